@@ -1,0 +1,104 @@
+//! Reads and writes pages for devices, without bringing them into Clear.
+//!
+//! A Clear page is locked, so that it stays mapped, and copied. Any other is opened in a bounce
+//! frame and, after a write, sealed again.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::bounce::BounceReserve;
+use crate::cipher::Cipher;
+use crate::engine::Engine;
+use crate::memory::Backing;
+use crate::pages::{Page, State};
+use crate::sys::mapping::Mapping;
+use crate::{AccessError, Fatal, PAGE_SIZE};
+
+/// The part of an access that falls in one page.
+struct Piece<'engine> {
+    page: Page<'engine>,
+    in_page: Range<usize>,
+    in_data: Range<usize>,
+}
+
+impl Engine {
+    /// Visits the pages of a range, locked one at a time.
+    fn for_each_piece(
+        &self,
+        (offset, len): (usize, usize),
+        mut visit: impl FnMut(&mut Cipher<'_>, Piece<'_>) -> Result<(), Fatal>,
+    ) -> Result<(), AccessError> {
+        let walk = |cipher: &mut Cipher<'_>| {
+            let mut done = 0;
+            while done < len {
+                let start = (offset + done) % PAGE_SIZE;
+                let count = (PAGE_SIZE - start).min(len - done);
+                let piece = Piece {
+                    page: self.pages.lock((offset + done) / PAGE_SIZE),
+                    in_page: start..start + count,
+                    in_data: done..done + count,
+                };
+                if piece.page.state != State::Clear {
+                    self.counters.bounced.fetch_add(1, Relaxed);
+                }
+                visit(cipher, piece)?;
+                done += count;
+            }
+            Ok(())
+        };
+        self.step(|| self.crypt.with_cipher(walk))
+            .ok_or(AccessError::Wiped)
+    }
+}
+
+impl Backing for Engine {
+    fn mapping(&self) -> &Mapping {
+        &self.mapping
+    }
+
+    fn bounce(&self) -> &BounceReserve {
+        &self.bounce
+    }
+
+    fn read(&self, offset: usize, out: &mut [u8], scratch: &mut [u8]) -> Result<(), AccessError> {
+        self.for_each_piece((offset, out.len()), |cipher, piece| {
+            let at = offset + piece.in_data.start;
+            let out = &mut out[piece.in_data];
+            match piece.page.state {
+                State::Clear => self.mapping.read(at, out),
+                State::Zero => out.fill(0),
+                State::Crypt => {
+                    cipher.open(&piece.page, scratch)?;
+                    out.copy_from_slice(&scratch[piece.in_page]);
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn write(&self, offset: usize, data: &[u8], scratch: &mut [u8]) -> Result<(), AccessError> {
+        self.for_each_piece((offset, data.len()), |cipher, mut piece| {
+            let at = offset + piece.in_data.start;
+            let data = &data[piece.in_data];
+            match piece.page.state {
+                State::Clear => {
+                    self.mapping.write(at, data);
+                    return Ok(());
+                }
+                _ if data.len() == PAGE_SIZE => {}
+                State::Zero => scratch.fill(0),
+                State::Crypt => cipher.open(&piece.page, scratch)?,
+            }
+            scratch[piece.in_page].copy_from_slice(data);
+            cipher.seal(&mut piece.page, scratch)
+        })
+    }
+
+    fn lent(&self, frames: usize) {
+        self.pool.bounce_lent(frames);
+    }
+
+    fn returned(&self, frames: usize) {
+        self.pool.bounce_returned(frames);
+    }
+}

@@ -1,0 +1,160 @@
+//! Takes pages out of Clear: to keep frames free, to shrink Clear, or to discard them.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use crate::budget::Budget;
+use crate::cipher::Crypt;
+use crate::engine::Engine;
+use crate::pages::{Batch, Page, State};
+use crate::pool::{Chore, Frames, Vacancy};
+use crate::slots::MAX_RUN;
+use crate::{Fatal, ResizeError};
+
+/// The pause when every page that could be evicted is busy or pinned.
+const BACK_OFF: Duration = Duration::from_millis(1);
+/// How long a shrink may make no progress before it is given up.
+const PINNED_FOR_GOOD: Duration = Duration::from_secs(5);
+
+/// Pages that no thread or vCPU can reach any more, with their frames. Only these are sealed, so
+/// no write can race the cipher.
+struct Unmapped<'engine> {
+    frames: Frames<'engine>,
+    pages: Batch<'engine>,
+}
+
+impl Unmapped<'_> {
+    fn seal(mut self, crypt: &Crypt) -> Result<(), Fatal> {
+        crypt.with_cipher(|cipher| {
+            (self.pages.iter_mut().zip(self.frames.iter_mut()))
+                .try_for_each(|(page, frame)| cipher.seal(page, frame))
+        })
+    }
+}
+
+impl Engine {
+    /// The body of the evictor thread: keeps the free frames between the watermarks.
+    pub(crate) fn evict_in_background(&self) {
+        while !self.gate.is_shut() {
+            match self.pool.next_chore() {
+                Chore::Evict => self.refill(),
+                Chore::Flush => self.step(|| {
+                    self.pool.flush_idle();
+                    Ok(())
+                }),
+                Chore::Exit => return,
+            };
+        }
+    }
+
+    fn refill(&self) -> Option<()> {
+        loop {
+            let usage = self.pool.usage();
+            if usage.available >= usage.budget.high() {
+                return Some(());
+            }
+            if self.step(|| self.sample_recency().and_then(|()| self.evict_batch()))? == 0 {
+                sleep(BACK_OFF);
+            }
+        }
+    }
+
+    /// Seals one batch of the policy's victims, and returns how many there were.
+    pub(crate) fn evict_batch(&self) -> Result<usize, Fatal> {
+        let Some(mut vacancy) = self.pool.vacancy(self.pool.usage().budget.batch) else {
+            return Ok(0);
+        };
+        let mut victims = Batch::new();
+        self.policy.lock().evict(vacancy.len(), |number| {
+            let page = self.pages.try_lock(number);
+            page.map(|page| victims.push(page)).is_some()
+        });
+        let unmapped = self.unmap(victims, &mut vacancy)?;
+        let count = unmapped.pages.len();
+        unmapped.seal(&self.crypt)?;
+        self.counters.evictions.fetch_add(count as u64, Relaxed);
+        Ok(count)
+    }
+
+    /// Unmaps `pages` with one call for each run. Those that the kernel has pinned stay in Clear.
+    fn unmap<'a>(
+        &'a self,
+        mut pages: Batch<'a>,
+        vacancy: &mut Vacancy<'a>,
+    ) -> Result<Unmapped<'a>, Fatal> {
+        pages.sort_unstable_by_key(Page::number);
+        let mut done = 0;
+        while let Some(first) = pages.get(done).map(Page::number) {
+            let run = pages[done..].iter().zip(first..);
+            let len = run.take_while(|(page, n)| page.number() == *n).count();
+            match vacancy.unmap(&self.uffd, &self.mapping, first..first + len) {
+                Ok(()) => done += len,
+                Err(partial) if partial.error.raw_os_error() == Some(libc::EBUSY) => {
+                    done += partial.moved;
+                    let pinned = pages.remove(done);
+                    self.policy.lock().spared(pinned.number());
+                }
+                Err(partial) => return Err(Fatal::during("unmap a page")(partial.error)),
+            }
+        }
+        let frames = vacancy.take_frames();
+        Ok(Unmapped { frames, pages })
+    }
+
+    /// Returns once no more than `pages` frames exist.
+    pub(crate) fn resize(&self, pages: usize) -> Result<(), ResizeError> {
+        let wanted = Budget::new(pages, self.threads, self.pages.len())?;
+        let _one_at_a_time = self.resizing.lock();
+        let before = self.pool.usage().budget;
+        self.policy.lock().set_budget(wanted);
+        let result = self.shrink_to(wanted.frames);
+        let budget = if result.is_ok() { wanted } else { before };
+        self.policy.lock().set_budget(budget);
+        self.pool.set_budget(budget);
+        result
+    }
+
+    /// Lowers the limit a batch at a time, so that faults are served all the while.
+    fn shrink_to(&self, target: usize) -> Result<(), ResizeError> {
+        let (mut fewest, mut progress) = (usize::MAX, Instant::now());
+        loop {
+            let frames = self.pool.lower_limit(target, MAX_RUN);
+            if self.gate.is_shut() {
+                return Err(ResizeError::Wiped);
+            } else if frames <= target {
+                return Ok(());
+            } else if frames < fewest {
+                (fewest, progress) = (frames, Instant::now());
+            } else if progress.elapsed() > PINNED_FOR_GOOD {
+                return Err(ResizeError::Pinned);
+            }
+            let evicted = self.step(|| {
+                let evicted = self.evict_batch()?;
+                self.pool.trim().map(|()| evicted)
+            });
+            if evicted == Some(0) {
+                sleep(BACK_OFF);
+            }
+        }
+    }
+
+    /// Makes `number` a zero page. Returns false if it is pinned, or no slot is empty just now.
+    pub(crate) fn discard(&self, number: usize) -> Result<bool, Fatal> {
+        let mut page = self.pages.lock(number);
+        if page.state != State::Clear {
+            return self.crypt.discard(&mut page).map(|()| true);
+        }
+        let Some(mut vacancy) = self.pool.vacancy(1) else {
+            return self.pool.trim().map(|()| false);
+        };
+        let mut unmapped = self.unmap(Batch::from_iter([page]), &mut vacancy)?;
+        let Some(page) = unmapped.pages.first_mut() else {
+            return Ok(false);
+        };
+        self.policy.lock().remove(number);
+        self.crypt.discard(page)?;
+        drop(unmapped);
+        self.pool.trim().map(|()| true)
+    }
+}

@@ -1,0 +1,33 @@
+//! What encrypted memory needs from the host, for tools that check it beforehand.
+
+use crate::budget::BOUNCE_FRAMES;
+use crate::keys::vault_pages;
+use crate::pool::POOL_PAGES;
+use crate::sys::mapping::Mapping;
+use crate::sys::uffd::Uffd;
+use crate::{PAGE_SIZE, SetupError};
+
+/// Room in the memlock limit for the parts of stacks on which the cipher runs.
+pub(crate) const LOCKED_STACK_BYTES: usize = 2 << 20;
+
+/// Checks that this process may use userfaultfd, and that the kernel's is new enough.
+pub fn check_userfaultfd() -> Result<(), SetupError> {
+    Uffd::open().map(drop)
+}
+
+/// Whether the host has swap. If so, an encrypted memory must be able to lock its frames.
+pub fn has_swap() -> bool {
+    crate::sys::has_swap()
+}
+
+/// Whether keys can be kept in `memfd_secret` memory.
+pub fn has_secret_memory() -> bool {
+    Mapping::secret(1).is_ok()
+}
+
+/// The memlock limit, in bytes, that a memory of `size` bytes needs. The kernel charges the whole
+/// mapping, although only Clear ever has frames.
+pub fn memlock_needed(size: usize) -> usize {
+    let extra_pages = POOL_PAGES + BOUNCE_FRAMES + vault_pages(size / PAGE_SIZE);
+    size.saturating_add(extra_pages * PAGE_SIZE + LOCKED_STACK_BYTES)
+}

@@ -1,0 +1,63 @@
+//! Memory that stays encrypted but for a bounded working set.
+//!
+//! An [`EncryptedMemory`] is an ordinary range of addresses. Each of its pages is *zero* (no
+//! storage), *Clear* (mapped plaintext) or *Crypt* (ciphertext in the arena):
+//!
+//! ```text
+//!            fault                      evict: unmap, then seal
+//!   zero ------------>  Clear  ----------------------------------->  Crypt
+//!        <------------         <-----------------------------------
+//!      evict, all zeros                   fault: open, then map
+//! ```
+//!
+//! Every frame that can hold plaintext counts against one budget, [`Config::clear_pages`].
+//! A [`Buffer`] reads and writes pages without bringing them into Clear.
+//!
+//! ```
+//! use memory_backend::{Config, EncryptedMemory, Memory};
+//!
+//! let memory = EncryptedMemory::new(Config::new(64 << 20))?;
+//! memory.write(4096, b"a secret")?;
+//! assert_eq!((memory.stats().crypt, memory.stats().resident), (1, 0));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod accessor;
+mod arena;
+mod bounce;
+mod budget;
+mod cipher;
+mod config;
+mod encrypted;
+mod engine;
+mod error;
+mod evictor;
+mod gate;
+#[cfg(feature = "test-hooks")]
+mod hooks;
+pub mod host;
+mod keys;
+mod memory;
+mod pager;
+mod pages;
+mod plain;
+mod policy;
+mod pool;
+mod readahead;
+mod recency;
+mod slots;
+mod stats;
+mod sys;
+mod wipe;
+
+pub use budget::{default_clear_pages, min_clear_pages};
+pub use config::Config;
+pub use encrypted::EncryptedMemory;
+pub use error::{AccessError, Fatal, ResizeError, SetupError};
+pub use memory::{Buffer, MAX_BUFFER, Memory};
+pub use plain::PlainMemory;
+pub use recency::Recency;
+pub use stats::Stats;
+
+/// The unit of paging and of sealing, in bytes.
+pub const PAGE_SIZE: usize = 4096;

@@ -1,0 +1,141 @@
+//! What plain and encrypted memory have in common: an address range, and buffers to reach it by.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut, Range};
+
+use crate::bounce::{BounceReserve, Loan};
+use crate::sys::mapping::Mapping;
+use crate::{AccessError, PAGE_SIZE};
+
+/// The longest [`Buffer`]: enough for 64 KiB and a header.
+pub const MAX_BUFFER: usize = 17 * PAGE_SIZE;
+
+/// A range of memory, plain or encrypted.
+#[expect(
+    private_bounds,
+    reason = "only this crate can keep the promise of `as_ptr`"
+)]
+pub trait Memory: Sealed + Send + Sync {
+    /// The first byte. The [`size`](Self::size) bytes from there stay readable and writable for
+    /// as long as `self` lives.
+    fn as_ptr(&self) -> *mut u8 {
+        self.backing().mapping().as_ptr()
+    }
+
+    /// The size in bytes.
+    fn size(&self) -> usize {
+        self.backing().mapping().len()
+    }
+
+    /// A zeroed, page-aligned buffer of `len` bytes, inside Clear's budget. It waits while others
+    /// hold the reserve, so a thread must hold no more than one buffer at a time.
+    fn buffer(&self, len: usize) -> Result<Buffer<'_>, AccessError> {
+        if len > MAX_BUFFER {
+            return Err(AccessError::BufferTooLarge(len));
+        }
+        let backing = self.backing();
+        // The extra frame is where pages are opened.
+        let frames = len.div_ceil(PAGE_SIZE) + 1;
+        let loan = backing.bounce().borrow(frames);
+        backing.lent(frames);
+        Ok(Buffer { backing, loan, len })
+    }
+
+    /// Copies from the memory into `out`, which is outside the budget. No page enters Clear.
+    fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), AccessError> {
+        check_range(self.backing(), offset, out.len())?;
+        self.backing().read(offset, out, &mut self.buffer(0)?.loan)
+    }
+
+    /// Copies `data`, which is outside the budget, into the memory. No page enters Clear.
+    fn write(&self, offset: usize, data: &[u8]) -> Result<(), AccessError> {
+        check_range(self.backing(), offset, data.len())?;
+        self.backing()
+            .write(offset, data, &mut self.buffer(0)?.loan)
+    }
+}
+
+pub(crate) trait Sealed {
+    fn backing(&self) -> &dyn Backing;
+}
+
+/// The part that differs. Ranges are checked before they get here, and `scratch` is one frame.
+pub(crate) trait Backing: Sync {
+    fn mapping(&self) -> &Mapping;
+    fn bounce(&self) -> &BounceReserve;
+    fn read(&self, offset: usize, out: &mut [u8], scratch: &mut [u8]) -> Result<(), AccessError>;
+    fn write(&self, offset: usize, data: &[u8], scratch: &mut [u8]) -> Result<(), AccessError>;
+    fn lent(&self, _frames: usize) {}
+    fn returned(&self, _frames: usize) {}
+}
+
+pub(crate) fn check_range(of: &dyn Backing, offset: usize, len: usize) -> Result<(), AccessError> {
+    match offset.checked_add(len) {
+        Some(end) if end <= of.mapping().len() => Ok(()),
+        _ => Err(AccessError::OutOfRange { offset, len }),
+    }
+}
+
+/// Room for a payload on its way between a [`Memory`] and a file. Dropping it wipes it.
+pub struct Buffer<'memory> {
+    backing: &'memory dyn Backing,
+    loan: Loan<'memory>,
+    len: usize,
+}
+
+impl Buffer<'_> {
+    /// Fills `part` of the buffer from the memory at `offset`. No page enters Clear.
+    ///
+    /// # Panics
+    /// If `part` is not inside the buffer.
+    pub fn load(&mut self, part: Range<usize>, offset: usize) -> Result<(), AccessError> {
+        let backing = self.backing;
+        check_range(backing, offset, part.len())?;
+        let (bytes, scratch) = self.split();
+        backing.read(offset, &mut bytes[part], scratch)
+    }
+
+    /// Copies `part` of the buffer into the memory at `offset`. No page enters Clear.
+    ///
+    /// # Panics
+    /// If `part` is not inside the buffer.
+    pub fn store(&mut self, part: Range<usize>, offset: usize) -> Result<(), AccessError> {
+        let backing = self.backing;
+        check_range(backing, offset, part.len())?;
+        let (bytes, scratch) = self.split();
+        backing.write(offset, &bytes[part], scratch)
+    }
+
+    fn split(&mut self) -> (&mut [u8], &mut [u8]) {
+        let last_frame = self.loan.len() - PAGE_SIZE;
+        let (bytes, scratch) = self.loan.split_at_mut(last_frame);
+        (&mut bytes[..self.len], scratch)
+    }
+}
+
+impl Deref for Buffer<'_> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.loan[..self.len]
+    }
+}
+
+impl DerefMut for Buffer<'_> {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.loan[..self.len]
+    }
+}
+
+/// Shows the length alone: the bytes are the guest's.
+impl fmt::Debug for Buffer<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Buffer({} bytes)", self.len)
+    }
+}
+
+impl Drop for Buffer<'_> {
+    fn drop(&mut self) {
+        self.backing.returned(self.loan.len() / PAGE_SIZE);
+    }
+}

@@ -1,0 +1,52 @@
+//! Unencrypted memory behind the same interface: the baseline for every measurement.
+
+use crate::bounce::BounceReserve;
+use crate::config::page_count;
+use crate::memory::{Backing, Sealed};
+use crate::sys::mapping::Mapping;
+use crate::{AccessError, Memory, SetupError};
+
+/// Ordinary anonymous memory, in 4 KiB pages like its encrypted twin.
+pub struct PlainMemory {
+    mapping: Mapping,
+    bounce: BounceReserve,
+}
+
+impl PlainMemory {
+    /// Maps `size` bytes of zeros: a whole number of pages.
+    pub fn new(size: usize) -> Result<Self, SetupError> {
+        let mapping = Mapping::for_plaintext(page_count(size)?);
+        Ok(Self {
+            mapping: mapping.map_err(SetupError::during("map memory"))?,
+            bounce: BounceReserve::new()?,
+        })
+    }
+}
+
+impl Memory for PlainMemory {}
+
+impl Sealed for PlainMemory {
+    fn backing(&self) -> &dyn Backing {
+        self
+    }
+}
+
+impl Backing for PlainMemory {
+    fn mapping(&self) -> &Mapping {
+        &self.mapping
+    }
+
+    fn bounce(&self) -> &BounceReserve {
+        &self.bounce
+    }
+
+    fn read(&self, offset: usize, out: &mut [u8], _: &mut [u8]) -> Result<(), AccessError> {
+        self.mapping.read(offset, out);
+        Ok(())
+    }
+
+    fn write(&self, offset: usize, data: &[u8], _: &mut [u8]) -> Result<(), AccessError> {
+        self.mapping.write(offset, data);
+        Ok(())
+    }
+}

@@ -1,0 +1,65 @@
+//! Learns which Clear pages are in use. Hits cause no fault, so the pager cannot see them.
+
+use std::io;
+use std::sync::atomic::Ordering;
+
+use crate::Fatal;
+use crate::engine::Engine;
+
+/// A source of hits, such as KVM's dirty log.
+///
+/// After each report, the memory makes KVM drop its mappings of the pages, so that the next
+/// access of any kind is logged. Reports only guide eviction: a wrong one costs time, never data.
+pub trait Recency: Send {
+    /// Calls `touched` with each page used since the last call.
+    fn report(&mut self, touched: &mut dyn FnMut(usize)) -> io::Result<()>;
+}
+
+pub(crate) struct Sampler {
+    source: Box<dyn Recency>,
+    /// The count of faults at the last sample.
+    sampled_at: u64,
+}
+
+impl Sampler {
+    pub(crate) fn new(source: Box<dyn Recency>) -> Self {
+        Self {
+            source,
+            sampled_at: 0,
+        }
+    }
+}
+
+impl Engine {
+    /// Tells the policy of the latest hits, if enough faults have passed to pay for a sample.
+    pub(crate) fn sample_recency(&self) -> Result<(), Fatal> {
+        let mut slot = self.sampler.lock();
+        let Some(sampler) = slot.as_mut() else {
+            return Ok(());
+        };
+        // A sample costs a soft fault for each page in use, and a walk of the whole page table.
+        let interval = (self.pool.usage().budget.pages / 4).max(self.pages.len() / 2048);
+        let faults = self.counters.faults.load(Ordering::Relaxed);
+        if faults - sampler.sampled_at < interval as u64 {
+            return Ok(());
+        }
+        sampler.sampled_at = faults;
+
+        let mut hits = 0;
+        let reported = sampler.source.report(&mut |page| {
+            if page < self.pages.len() {
+                self.policy.lock().touched(page);
+                hits += 1;
+            }
+        });
+        self.counters.hits_seen.fetch_add(hits, Ordering::Relaxed);
+        if reported.is_err() {
+            // The policy works without reports.
+            *slot = None;
+            return Ok(());
+        }
+        self.uffd
+            .drop_secondary_mappings(&self.mapping)
+            .map_err(Fatal::during("reset the record of hits"))
+    }
+}

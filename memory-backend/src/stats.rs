@@ -1,0 +1,40 @@
+//! The counters of an encrypted memory.
+
+use std::sync::atomic::AtomicU64;
+
+/// A reading of the counters. The first four are taken at one instant.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The size of Clear: the most frames that may hold plaintext.
+    pub pages: usize,
+    /// Frames that hold plaintext now: mapped, in transit or lent as buffers.
+    pub resident: usize,
+    /// The highest `resident` since the start or the last resize.
+    pub peak: usize,
+    /// Frames that the memory owns, wiped or not, the whole bounce reserve included.
+    pub frames: usize,
+    /// Pages that exist only as ciphertext.
+    pub crypt: usize,
+    /// Faults that brought a page into Clear.
+    pub faults: u64,
+    /// Pages brought in ahead of a fault.
+    pub prefetched: u64,
+    /// Pages taken out of Clear.
+    pub evictions: u64,
+    /// Reads and writes of a page outside Clear, through a bounce frame.
+    pub bounced: u64,
+    /// Uses of a page that the [`Recency`](crate::Recency) source reported.
+    pub hits_seen: u64,
+    /// The size of all tables, keys, nonces and tags when every page is in use.
+    pub metadata_bytes: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Counters {
+    pub(crate) faults: AtomicU64,
+    pub(crate) prefetched: AtomicU64,
+    pub(crate) evictions: AtomicU64,
+    pub(crate) bounced: AtomicU64,
+    pub(crate) hits_seen: AtomicU64,
+}

@@ -1,0 +1,193 @@
+//! An owned range of virtual memory.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::ptr;
+
+use super::{check, own, scrub};
+use crate::PAGE_SIZE;
+
+/// Pages from `mmap`, unmapped on drop.
+///
+/// vCPUs and other threads may change the bytes at any time, so they are copied through raw
+/// pointers, and borrowed only where the caller can show that it has them to itself.
+pub(crate) struct Mapping {
+    base: *mut u8,
+    pages: usize,
+}
+
+// SAFETY: the pointer is owned and never changes, and no safe method lends out the bytes.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Private memory that takes no frames until it is touched.
+    pub(crate) fn anonymous(pages: usize) -> io::Result<Self> {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        Self::map(pages, flags, -1)
+    }
+
+    /// Anonymous memory whose frames the kernel neither merges, dumps nor shares with a child.
+    pub(crate) fn for_plaintext(pages: usize) -> io::Result<Self> {
+        let mapping = Self::anonymous(pages)?;
+        mapping.prefer(libc::MADV_NOHUGEPAGE)?;
+        mapping.prefer(libc::MADV_UNMERGEABLE)?;
+        mapping.keep_to_this_process()
+    }
+
+    /// `memfd_secret` memory: locked, and absent from the kernel's own map of RAM.
+    pub(crate) fn secret(pages: usize) -> io::Result<Self> {
+        // SAFETY: the call takes only flags and returns a new descriptor.
+        let file = unsafe { own(libc::syscall(libc::SYS_memfd_secret, libc::O_CLOEXEC)) }?;
+        file.set_len((pages * PAGE_SIZE) as u64)?;
+        Self::map(pages, libc::MAP_SHARED, file.as_raw_fd())?.keep_to_this_process()
+    }
+
+    fn map(pages: usize, flags: i32, fd: i32) -> io::Result<Self> {
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        let len = pages * PAGE_SIZE;
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let base = unsafe { libc::mmap(ptr::null_mut(), len, protection, flags, fd, 0) };
+        if base == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let base = base.cast();
+        Ok(Self { base, pages })
+    }
+
+    fn keep_to_this_process(self) -> io::Result<Self> {
+        self.advise(self.all(), libc::MADV_DONTDUMP)?;
+        self.advise(self.all(), libc::MADV_DONTFORK)?;
+        Ok(self)
+    }
+
+    /// Gives advice about a feature that the kernel may have been built without.
+    pub(crate) fn prefer(&self, advice: i32) -> io::Result<()> {
+        match self.advise(self.all(), advice) {
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(()),
+            result => result,
+        }
+    }
+
+    fn advise(&self, pages: Range<usize>, advice: i32) -> io::Result<()> {
+        let (start, len) = self.span(pages);
+        // SAFETY: the range lies in this mapping.
+        check(unsafe { libc::madvise(start.cast(), len, advice) }).map(drop)
+    }
+
+    /// Keeps the frames out of swap. The whole mapping counts against `RLIMIT_MEMLOCK`.
+    pub(crate) fn lock(&self) -> io::Result<()> {
+        // SAFETY: the range is this mapping.
+        check(unsafe { libc::mlock2(self.base.cast(), self.len(), libc::MLOCK_ONFAULT) }).map(drop)
+    }
+
+    pub(crate) fn unlock(&self) -> io::Result<()> {
+        // SAFETY: the range is this mapping.
+        check(unsafe { libc::munlock(self.base.cast(), self.len()) }).map(drop)
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        self.base
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.pages * PAGE_SIZE
+    }
+
+    pub(crate) fn all(&self) -> Range<usize> {
+        0..self.pages
+    }
+
+    /// The page that holds `address`, if this mapping has it.
+    pub(crate) fn page_at(&self, address: usize) -> Option<usize> {
+        let page = address.checked_sub(self.base.addr())? / PAGE_SIZE;
+        (page < self.pages).then_some(page)
+    }
+
+    /// The address and byte length of `pages`.
+    pub(super) fn span(&self, pages: Range<usize>) -> (*mut u8, usize) {
+        let len = pages.len() * PAGE_SIZE;
+        (self.at(pages.start * PAGE_SIZE, len), len)
+    }
+
+    fn at(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset <= self.len() && len <= self.len() - offset);
+        self.base.wrapping_add(offset)
+    }
+
+    pub(crate) fn read(&self, offset: usize, out: &mut [u8]) {
+        // SAFETY: `at` checks the bounds, and `out` is valid for its length.
+        unsafe { ptr::copy(self.at(offset, out.len()), out.as_mut_ptr(), out.len()) }
+    }
+
+    pub(crate) fn write(&self, offset: usize, data: &[u8]) {
+        // SAFETY: `at` checks the bounds, and `data` is valid for its length.
+        unsafe { ptr::copy(data.as_ptr(), self.at(offset, data.len()), data.len()) }
+    }
+
+    /// # Safety
+    /// Nothing may change `pages` while the slice lives.
+    pub(crate) unsafe fn view(&self, pages: Range<usize>) -> &[u8] {
+        let (start, len) = self.span(pages);
+        // SAFETY: `span` checks the bounds, and the caller rules out writers.
+        unsafe { std::slice::from_raw_parts(start, len) }
+    }
+
+    /// # Safety
+    /// Nothing else may use `pages` while the slice lives.
+    #[expect(clippy::mut_from_ref, reason = "the caller vouches for exclusive use")]
+    pub(crate) unsafe fn borrow(&self, pages: Range<usize>) -> &mut [u8] {
+        let (start, len) = self.span(pages);
+        // SAFETY: `span` checks the bounds, and the caller rules out other users.
+        unsafe { std::slice::from_raw_parts_mut(start, len) }
+    }
+
+    /// Overwrites `pages` with zeros. DRAM keeps the old bytes until [`Self::flush`].
+    pub(crate) fn zero(&self, pages: Range<usize>) {
+        let (start, len) = self.span(pages);
+        // SAFETY: `span` checks the bounds.
+        unsafe { libc::explicit_bzero(start.cast(), len) }
+    }
+
+    /// Writes `pages` from the CPU's caches to DRAM.
+    pub(crate) fn flush(&self, pages: Range<usize>) {
+        let (start, len) = self.span(pages);
+        // SAFETY: `span` checks the bounds.
+        unsafe { scrub::flush(start, len) }
+    }
+
+    /// Overwrites `pages` with zeros, in DRAM too.
+    pub(crate) fn wipe(&self, pages: Range<usize>) {
+        self.zero(pages.clone());
+        self.flush(pages);
+    }
+
+    /// Gives frames back to the kernel as they are: wipe them first if they held plaintext.
+    pub(crate) fn release(&self, pages: Range<usize>) -> io::Result<()> {
+        self.advise(pages, libc::MADV_DONTNEED_LOCKED)
+    }
+
+    /// Calls `visit` for each page that has a frame, by the kernel's account.
+    pub(crate) fn for_each_present(&self, mut visit: impl FnMut(usize)) -> io::Result<()> {
+        let mut present = [0u8; 4096];
+        for first in self.all().step_by(present.len()) {
+            let pages = first..self.pages.min(first + present.len());
+            let (start, len) = self.span(pages.clone());
+            // SAFETY: the range lies in this mapping, and `present` has a byte for each page.
+            check(unsafe { libc::mincore(start.cast(), len, present.as_mut_ptr()) })?;
+            pages
+                .filter(|page| present[page - first] & 1 != 0)
+                .for_each(&mut visit);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is this mapping, and no borrow outlives it.
+        unsafe { libc::munmap(self.base.cast(), self.len()) };
+    }
+}

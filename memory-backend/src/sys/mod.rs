@@ -1,0 +1,41 @@
+//! Thin wrappers over the kernel and the CPU.
+#![allow(unsafe_code)]
+
+pub(crate) mod mapping;
+pub(crate) mod scrub;
+pub(crate) mod uffd;
+
+use std::io;
+
+/// Turns a system call's -1 into its `errno`.
+fn check(result: impl Into<i64>) -> io::Result<i64> {
+    match result.into() {
+        -1 => Err(io::Error::last_os_error()),
+        value => Ok(value),
+    }
+}
+
+/// Takes ownership of the descriptor that a system call returned.
+///
+/// # Safety
+/// `result` is -1 or a new descriptor that nothing else owns.
+unsafe fn own(result: impl Into<i64>) -> io::Result<std::fs::File> {
+    let fd = i32::try_from(check(result)?).map_err(io::Error::other)?;
+    // SAFETY: the caller hands the descriptor over.
+    Ok(unsafe { std::os::fd::FromRawFd::from_raw_fd(fd) })
+}
+
+/// Whether any swap space is on. If the kernel will not say, assume so.
+pub(crate) fn has_swap() -> bool {
+    // SAFETY: all zeros is a valid `sysinfo`.
+    let mut info: libc::sysinfo = unsafe { std::mem::zeroed() };
+    // SAFETY: `info` is valid for writing.
+    let failed = unsafe { libc::sysinfo(&mut info) } != 0;
+    failed || info.totalswap > 0
+}
+
+/// Ends the process at once: no other thread may go on to use the memory.
+pub(crate) fn exit_now(status: i32) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(status) }
+}

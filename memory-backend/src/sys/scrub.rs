@@ -1,0 +1,119 @@
+//! Removes what the cipher and `memcpy` leave in caches, on the stack and in registers.
+
+use std::arch::asm;
+use std::arch::x86_64::{__cpuid_count, _mm_clflush, _mm_mfence};
+use std::cell::Cell;
+use std::mem::MaybeUninit;
+use std::sync::LazyLock;
+
+/// How much stack below its caller [`scrubbed`] overwrites. A test in `cipher` checks that it is
+/// enough.
+const STACK_DEPTH: usize = if cfg!(debug_assertions) { 32 } else { 12 } << 10;
+const CACHE_LINE: usize = 64;
+
+/// Runs `work` on stack that cannot be swapped, then clears that stack and the vector registers,
+/// also if `work` panics.
+pub(crate) fn scrubbed<T>(work: impl FnOnce() -> T) -> T {
+    struct Scrub;
+    impl Drop for Scrub {
+        #[inline(always)]
+        fn drop(&mut self) {
+            clear_vector_registers();
+            with_stack_below(clear);
+        }
+    }
+
+    #[inline(never)]
+    fn one_frame_down<T>(work: impl FnOnce() -> T) -> T {
+        work()
+    }
+
+    with_stack_below(lock_once);
+    let _scrub = Scrub;
+    one_frame_down(work)
+}
+
+type Stack = MaybeUninit<[u8; STACK_DEPTH]>;
+
+#[inline(never)]
+fn with_stack_below(action: fn(&mut Stack)) {
+    action(&mut Stack::uninit());
+}
+
+fn clear(stack: &mut Stack) {
+    // SAFETY: `stack` is valid for writes of its size.
+    unsafe { libc::explicit_bzero(stack.as_mut_ptr().cast(), STACK_DEPTH) }
+}
+
+fn lock_once(stack: &mut Stack) {
+    thread_local! {
+        /// The highest and lowest window that this thread has locked.
+        static LOCKED: Cell<(usize, usize)> = const { Cell::new((usize::MAX, 0)) };
+    }
+    let start = stack.as_ptr().addr();
+    let (low, high) = LOCKED.get();
+    if !(low..=high).contains(&start) {
+        let (low, high) = (low.min(start), high.max(start));
+        LOCKED.set((low, high));
+        // A refusal is harmless: set-up has checked that either the limit has room for stacks or
+        // the host has no swap.
+        // SAFETY: `mlock` changes no memory, and fails on a range that is not mapped.
+        unsafe { libc::mlock(low as *const _, high - low + STACK_DEPTH) };
+    }
+}
+
+/// Zeroes every vector register: ring leaves round keys there, and `memcpy` leaves what it copied.
+fn clear_vector_registers() {
+    if is_x86_feature_detected!("avx512f") {
+        // SAFETY: the CPU has these registers, and they are declared clobbered.
+        unsafe {
+            asm!(
+                ".irp n,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31",
+                r"vpxord zmm\n, zmm\n, zmm\n",
+                ".endr",
+                clobber_abi("C"),
+            );
+        }
+    }
+    if is_x86_feature_detected!("avx") {
+        // SAFETY: as above.
+        unsafe { asm!("vzeroall", clobber_abi("C")) }
+    } else {
+        // SAFETY: every x86-64 CPU has these registers, and they are declared clobbered.
+        unsafe {
+            asm!(
+                ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
+                r"pxor xmm\n, xmm\n",
+                ".endr",
+                clobber_abi("C"),
+            );
+        }
+    }
+}
+
+/// Writes a range back from every cache, so that DRAM holds what was last stored.
+///
+/// # Safety
+/// The range must be mapped.
+pub(super) unsafe fn flush(start: *const u8, len: usize) {
+    #[allow(unused_unsafe, reason = "CPUID is safe only in newer compilers")]
+    static HAS_CLFLUSHOPT: LazyLock<bool> = LazyLock::new(|| {
+        // SAFETY: every x86-64 CPU has CPUID.
+        unsafe { __cpuid_count(0, 0).eax >= 7 && __cpuid_count(7, 0).ebx & (1 << 23) != 0 }
+    });
+    let unordered = *HAS_CLFLUSHOPT;
+    for line in (0..len)
+        .step_by(CACHE_LINE)
+        .map(|at| start.wrapping_add(at))
+    {
+        if unordered {
+            // SAFETY: the CPU has the instruction, and the caller vouches for the address.
+            unsafe { asm!("clflushopt [{}]", in(reg) line, options(nostack, preserves_flags)) }
+        } else {
+            // SAFETY: the caller vouches for the address.
+            unsafe { _mm_clflush(line) }
+        }
+    }
+    // SAFETY: every x86-64 CPU has SSE2.
+    unsafe { _mm_mfence() }
+}

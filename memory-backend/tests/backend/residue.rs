@@ -1,0 +1,104 @@
+//! Where plaintext and keys are, and where they are not.
+
+use std::io::Read;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::Ordering::Relaxed;
+
+use memory_backend::{AccessError, EncryptedMemory, Memory, PAGE_SIZE};
+
+use crate::{WORDS, memory, words};
+
+const MARK: u64 = 0x5345_4352_4554_2121;
+
+fn has_mark(bytes: &[u8]) -> bool {
+    bytes.windows(8).any(|word| word == MARK.to_ne_bytes())
+}
+
+fn mark(memory: &EncryptedMemory, pages: std::ops::Range<usize>) {
+    for word in &words(memory)[pages.start * WORDS..pages.end * WORDS] {
+        word.store(MARK, Relaxed);
+    }
+}
+
+/// Marks page 0, runs `action`, and says whether the *physical frame* that the page had still
+/// holds the mark. A pipe keeps a reference to that frame, wherever it goes.
+fn frame_keeps_the_mark(action: fn(EncryptedMemory) -> Option<EncryptedMemory>) -> bool {
+    let memory = memory(2048, 1024, 1);
+    mark(&memory, 0..1);
+    let (mut reader, writer) = std::io::pipe().unwrap();
+    let page = libc::iovec {
+        iov_base: memory.as_ptr().cast(),
+        iov_len: PAGE_SIZE,
+    };
+    // SAFETY: `page` describes mapped memory.
+    assert_eq!(
+        unsafe { libc::vmsplice(writer.as_raw_fd(), &page, 1, 0) },
+        4096
+    );
+    let _alive = action(memory);
+    let mut frame = [0; PAGE_SIZE];
+    reader.read_exact(&mut frame).unwrap();
+    has_mark(&frame)
+}
+
+#[test]
+fn no_frame_goes_back_to_the_kernel_unwiped() {
+    assert!(frame_keeps_the_mark(Some), "the control");
+    assert!(!frame_keeps_the_mark(|_dropped| None));
+    assert!(!frame_keeps_the_mark(|memory| {
+        memory.discard(0..1).unwrap();
+        Some(memory)
+    }));
+    assert!(!frame_keeps_the_mark(|memory| {
+        for page in 1..400 {
+            words(&memory)[page * 3 * WORDS].load(Relaxed);
+        }
+        memory.resize(128).unwrap();
+        Some(memory)
+    }));
+}
+
+#[test]
+fn the_arena_holds_no_plaintext() {
+    let memory = memory(1024, 128, 1);
+    mark(&memory, 0..1024);
+    assert!(memory.stats().crypt > 850);
+    assert!(!(0..1024).any(|page| has_mark(&memory.hook_ciphertext(page))));
+    assert_ne!(memory.hook_ciphertext(0), memory.hook_ciphertext(1));
+
+    let mut opened = [0; PAGE_SIZE];
+    memory.read(0, &mut opened).unwrap();
+    assert!(has_mark(&opened), "the control");
+}
+
+#[test]
+fn a_wipe_leaves_no_key_and_no_frame() {
+    let memory = memory(1024, 128, 1);
+    mark(&memory, 0..1024);
+    let has_keys = || memory.hook_vault().iter().any(|&byte| byte != 0);
+    assert!(has_keys() && memory.count_frames().unwrap() > 64);
+    memory.wipe();
+    assert!(!has_keys());
+    assert_eq!(memory.count_frames().unwrap(), 0);
+    assert_eq!(memory.read(0, &mut [0]), Err(AccessError::Wiped));
+    assert!(memory.resize(256).is_err());
+}
+
+#[test]
+fn plaintext_is_kept_from_swap_core_dumps_children_and_huge_pages() {
+    let memory = memory(1024, 128, 1);
+    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let start = memory.as_ptr().addr();
+    let holds_memory = |line: &str| {
+        let bounds = line
+            .split([' ', '-'])
+            .map(|hex| usize::from_str_radix(hex, 16));
+        matches!(bounds.take(2).collect::<Vec<_>>()[..], [Ok(a), Ok(b)] if (a..b).contains(&start))
+    };
+    let mut entry = maps.lines().skip_while(|line| !holds_memory(line));
+    let flags = entry.find(|line| line.starts_with("VmFlags")).unwrap();
+    for flag in [" dd", " dc", " nh"] {
+        assert!(flags.contains(flag), "{flags}");
+    }
+    assert_eq!(flags.contains(" lo"), memory.is_locked(), "{flags}");
+}
