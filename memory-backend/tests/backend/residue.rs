@@ -31,10 +31,8 @@ fn frame_keeps_the_mark(action: fn(EncryptedMemory) -> Option<EncryptedMemory>) 
         iov_len: PAGE_SIZE,
     };
     // SAFETY: `page` describes mapped memory.
-    assert_eq!(
-        unsafe { libc::vmsplice(writer.as_raw_fd(), &page, 1, 0) },
-        4096
-    );
+    let spliced = unsafe { libc::vmsplice(writer.as_raw_fd(), &page, 1, 0) };
+    assert_eq!(spliced, 4096);
     let _alive = action(memory);
     let mut frame = [0; PAGE_SIZE];
     reader.read_exact(&mut frame).unwrap();

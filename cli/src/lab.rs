@@ -1,0 +1,59 @@
+//! `cryptvmm lab`
+
+use std::ffi::OsString;
+use std::io::{stderr, stdout};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use lab::Lab;
+
+use crate::Usage;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What the lab's clock follows
+    #[arg(long, value_enum, default_value = "wall")]
+    clock: Clock,
+    /// Write the lab's whole physical RAM to this file when the command has ended
+    #[arg(long, value_name = "FILE")]
+    dump_ram: Option<PathBuf>,
+    /// The lab's RAM
+    #[arg(long, value_name = "SIZE", default_value = "1536")]
+    memory: u64,
+    /// Give up on the command after this much real time
+    #[arg(long, value_name = "SECONDS", default_value_t = 3600)]
+    timeout: u64,
+    /// Run the command again, up to this often, if the lab itself dies under it
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    retries: u8,
+    /// The command. It runs as root, and can write to the current folder
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Clock {
+    /// Real time
+    Wall,
+    /// A nanosecond for each instruction, whatever the machine's load: use it for timing
+    Instructions,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let mut lab = Lab::new(args.command);
+    lab.inherit_stdin = true;
+    lab.clock = match args.clock {
+        Clock::Wall => lab::Clock::Wall,
+        Clock::Instructions => lab::Clock::Instructions,
+    };
+    lab.dump_ram = args.dump_ram;
+    lab.memory_mib = args.memory;
+    lab.timeout = Duration::from_secs(args.timeout);
+    lab.retries = args.retries.into();
+    match lab.run(&mut stdout(), &mut stderr()) {
+        Err(lab::Error::Usage(message)) => Err(Usage(message.into()).into()),
+        result => Ok(result?.into()),
+    }
+}

@@ -1,0 +1,45 @@
+#!/bin/sh
+# The lab's first process: makes the outer file system its root.
+set -e
+export PATH=/bin
+mount -t proc proc /proc
+for module in /modules/*.ko; do
+    insmod "$module"
+done
+
+share() {
+    mount -t 9p -o "trans=virtio,version=9p2000.L,msize=512000,$3" "$1" "$2"
+}
+mkdir /outer /scratch
+share outer /outer ro,cache=loose
+mount -t proc proc /outer/proc
+mount -t sysfs sysfs /outer/sys
+mount -t devtmpfs devtmpfs /outer/dev
+mkdir -p /outer/dev/pts /outer/dev/shm
+mount -t devpts -o gid=5,mode=620 devpts /outer/dev/pts
+mount -t tmpfs tmpfs /outer/dev/shm
+mount -t tmpfs -o mode=755 tmpfs /outer/run
+ln -s /proc/self/fd /outer/dev/fd
+ln -s /proc/self/fd/0 /outer/dev/stdin
+ln -s /proc/self/fd/1 /outer/dev/stdout
+ln -s /proc/self/fd/2 /outer/dev/stderr
+chmod 666 /outer/dev/net/tun
+
+# The outer /tmp shows through, but what is written there stays in the lab.
+mount -t tmpfs tmpfs /scratch
+mkdir -m 1777 /scratch/upper /scratch/work
+mount -t overlay -o lowerdir=/outer/tmp,upperdir=/scratch/upper,workdir=/scratch/work overlay /outer/tmp
+
+mkdir /outer/run/lab
+cp /bin/busybox /job/* /supervise /outer/run/lab
+# The dot protects a newline at the end of the name.
+folder=$(cat /job/folder && echo .)
+folder=/outer${folder%.}
+mkdir -p "$folder"
+share folder "$folder" cache=mmap
+
+ip link set lo up
+hostname lab
+# Cold-boot experiments must not find copies that this kernel made.
+echo 0 >/proc/sys/vm/compact_unevictable_allowed
+exec switch_root /outer /run/lab/busybox sh /run/lab/supervise

@@ -1,0 +1,49 @@
+#!/bin/sh
+# Runs the job in the lab, with its three streams and a control line on virtio serial ports.
+cd /run/lab || exit
+mkdir bin
+./busybox --install -s /run/lab/bin
+export PATH=/run/lab/bin
+
+for name in control stdin stdout stderr; do
+    until port=$(grep -lx "$name" /sys/class/virtio-ports/*/name); do
+        usleep 10000
+    done
+    ln -s "/dev/$(basename "$(dirname "$port")")" "$name.port"
+done
+mkfifo stdin stdout stderr
+
+# A port reads as ended until the other side has connected; a write waits for that.
+exec 3<>control.port 4<>stdin.port
+echo started >&3
+echo >&4
+while read -r _; do echo alive; done <&3 >&3 &
+keep=$!
+cat <&4 >stdin &
+exec 4>&-
+
+# The counts tell the other side how much output to wait for.
+for name in stdout stderr; do
+    sh -c "tee $name.port <$name | wc -c >$name.count" &
+    forwarders="$forwarders $!"
+done
+
+setsid sh ./command <stdin >stdout 2>stderr 3>&-
+status=$?
+
+# Whatever the job left running would keep the streams open. It is all outside this session.
+own_session=$(cut -d ' ' -f 6 "/proc/$keep/stat")
+leftovers() {
+    cat /proc/[0-9]*/stat 2>/dev/null |
+        sed 's/ (.*) / /' |
+        awk -v own="$own_session" '$5 != own && $5 != 0 && $2 != "Z" { print $1 }'
+}
+while pids=$(leftovers) && [ -n "$pids" ]; do
+    # shellcheck disable=SC2086 # a list of numbers
+    kill -KILL $pids 2>/dev/null
+done
+# shellcheck disable=SC2086 # a list of numbers
+wait $forwarders
+sync
+echo "exit $status $(cat stdout.count) $(cat stderr.count)" >&3
+wait "$keep"

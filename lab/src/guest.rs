@@ -1,0 +1,79 @@
+//! The demo guest: Debian's cloud kernel, a busybox shell and nginx, all in an initramfs.
+
+use std::fs;
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::process::Command;
+
+use crate::apt::Apt;
+use crate::error::At;
+use crate::initramfs::Initramfs;
+use crate::{Error, Image, cache, kernel, tool};
+
+/// The demo guest's address, in a /24.
+pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(172, 16, 0, 2);
+/// The address to give the host's end of the demo guest's tap.
+pub const HOST_ADDRESS: Ipv4Addr = Ipv4Addr::new(172, 16, 0, 1);
+
+const MODULES: &[&str] = &["virtio_mmio", "virtio_blk", "virtio_net"];
+const INIT: &str = include_str!("../guest/init.sh");
+const FILES: &[(&str, &str)] = &[
+    ("etc/inittab", include_str!("../guest/inittab")),
+    ("etc/nginx/nginx.conf", include_str!("../guest/nginx.conf")),
+    ("srv/index.html", include_str!("../guest/index.html")),
+    ("etc/group", "root:x:0:\nwww-data:x:33:\n"),
+    (
+        "etc/passwd",
+        "root:x:0:0::/root:/bin/sh\nwww-data:x:33:33::/srv:/bin/false\n",
+    ),
+];
+const FOLDERS: &[&str] = &["mnt", "root", "run", "var/lib/nginx", "var/log/nginx"];
+const LOADER: &str = "ld-linux-x86-64.so.2";
+
+/// The demo guest, from the cache if it is there. With `refresh` it is built again from the
+/// newest packages.
+pub fn demo_guest(refresh: bool) -> Result<Image, Error> {
+    let recipe = (MODULES, INIT, FILES, FOLDERS);
+    cache::entry("guest", recipe, refresh, build).map(Image::in_folder)
+}
+
+fn build(folder: &Path) -> Result<(), Error> {
+    tracing::info!("building the demo guest (once; about 50 MB to download)");
+    let (apt, image) = (Apt::new(folder)?, Image::in_folder(folder));
+    let mut initramfs = kernel::base_system(&apt, &image, "cloud-amd64", MODULES)?;
+    initramfs.program("init", INIT);
+    initramfs.folder("tmp", 0o1777);
+    for folder in FOLDERS {
+        initramfs.folder(folder, 0o755);
+    }
+    for (path, contents) in FILES {
+        initramfs.file(path, contents);
+    }
+    add_nginx(&apt, &mut initramfs)?;
+    fs::write(image.initrd(), initramfs.finish()).at(image.initrd())
+}
+
+fn add_nginx(apt: &Apt, initramfs: &mut Initramfs) -> Result<(), Error> {
+    let mut packages = apt.libraries_of("nginx")?;
+    packages.push("nginx".into());
+    apt.unpack(&packages)?;
+    let nginx = apt.find("nginx", |path| path.ends_with("sbin/nginx"))?;
+    let loader = apt.find("the dynamic loader", |path| path.ends_with(LOADER))?;
+    initramfs.copy_program("usr/sbin/nginx", &nginx)?;
+    initramfs.copy_program(&format!("lib64/{LOADER}"), &loader)?;
+
+    // The unpacked loader tells which of the unpacked libraries nginx really uses.
+    let search = "lib/x86_64-linux-gnu:usr/lib/x86_64-linux-gnu";
+    let mut list = Command::new(&loader);
+    list.current_dir(&apt.tree).env_clear();
+    list.args(["--inhibit-cache", "--library-path", search]);
+    list.arg("--list").arg(&nginx);
+    for line in tool::text(&mut list)?.lines() {
+        if let [name, "=>", path, ..] = line.split_whitespace().collect::<Vec<_>>()[..]
+            && name.starts_with("lib")
+        {
+            initramfs.copy_program(&format!("lib/{name}"), &apt.tree.join(path))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,64 @@
+//! Builds an initramfs in memory. It is not compressed: unpacking is slow under emulation.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use cpio::newc;
+
+use crate::Error;
+use crate::error::At;
+
+const FOLDER: u32 = 0o040_000;
+const FILE: u32 = 0o100_000;
+const LINK: u32 = 0o120_000;
+const IN_MEMORY: &str = "writing to memory cannot fail";
+
+#[derive(Default)]
+pub(crate) struct Initramfs {
+    archive: Vec<u8>,
+    folders: BTreeSet<String>,
+}
+
+impl Initramfs {
+    pub(crate) fn folder(&mut self, path: &str, permissions: u32) {
+        if self.folders.insert(path.into()) {
+            self.add(path, FOLDER | permissions, &[]);
+        }
+    }
+
+    pub(crate) fn file(&mut self, path: &str, contents: impl AsRef<[u8]>) {
+        self.add(path, FILE | 0o644, contents.as_ref());
+    }
+
+    pub(crate) fn program(&mut self, path: &str, contents: impl AsRef<[u8]>) {
+        self.add(path, FILE | 0o755, contents.as_ref());
+    }
+
+    pub(crate) fn copy_program(&mut self, path: &str, from: &Path) -> Result<(), Error> {
+        fs::read(from)
+            .at(from)
+            .map(|bytes| self.program(path, bytes))
+    }
+
+    pub(crate) fn link(&mut self, path: &str, target: &str) {
+        self.add(path, LINK | 0o777, target.as_bytes());
+    }
+
+    fn add(&mut self, path: &str, mode: u32, contents: &[u8]) {
+        if let Some((parent, _)) = path.rsplit_once('/') {
+            self.folder(parent, 0o755);
+        }
+        let len = u32::try_from(contents.len()).expect("no file of an image nears 4 GiB");
+        let mut entry = newc::Builder::new(path)
+            .mode(mode)
+            .write(&mut self.archive, len);
+        entry.write_all(contents).expect(IN_MEMORY);
+        entry.finish().expect(IN_MEMORY);
+    }
+
+    pub(crate) fn finish(self) -> Vec<u8> {
+        newc::trailer(self.archive).expect(IN_MEMORY)
+    }
+}

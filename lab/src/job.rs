@@ -1,0 +1,176 @@
+//! A command to run in the lab, and the settings of the lab that runs it.
+
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::error::At;
+use crate::initramfs::Initramfs;
+use crate::{Error, host, qemu, session};
+
+/// Nothing has run yet when the lab dies while booting, so that is always tried again.
+const BOOT_RETRIES: u32 = 2;
+
+/// What the lab's clock follows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Clock {
+    /// Real time.
+    #[default]
+    Wall,
+    /// One nanosecond for each instruction, whatever the load outside: the clock for timing.
+    Instructions,
+}
+
+/// A command, run as root in a fresh emulated KVM host.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Lab {
+    /// The program and its arguments.
+    pub command: Vec<OsString>,
+    /// Its environment: by default, this process's.
+    pub environment: Vec<(OsString, OsString)>,
+    /// Where it starts, and the one folder in which its writes last.
+    pub folder: PathBuf,
+    /// Whether it reads this process's standard input, and not an empty one.
+    pub inherit_stdin: bool,
+    /// What the clock follows.
+    pub clock: Clock,
+    /// The lab's RAM.
+    pub memory_mib: u64,
+    /// Where to put an image of the lab's whole physical RAM once the command has ended.
+    pub dump_ram: Option<PathBuf>,
+    /// How long the command may take, in real time.
+    pub timeout: Duration,
+    /// How often to start the command again if the lab itself dies under it.
+    pub retries: u32,
+}
+
+impl Lab {
+    /// The defaults for `command`, in the current folder.
+    pub fn new(command: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        Self {
+            command: command.into_iter().map(Into::into).collect(),
+            environment: std::env::vars_os().collect(),
+            folder: ".".into(),
+            inherit_stdin: false,
+            clock: Clock::Wall,
+            memory_mib: 1536,
+            dump_ram: None,
+            timeout: Duration::from_secs(3600),
+            retries: 0,
+        }
+    }
+
+    /// Boots the lab, passes on the command's output, and returns its exit status (128 plus the
+    /// number of a signal that ended it).
+    pub fn run(
+        &self,
+        stdout: &mut (dyn Write + Send),
+        stderr: &mut (dyn Write + Send),
+    ) -> Result<u8, Error> {
+        let mut lab = self.clone();
+        lab.folder = fs::canonicalize(&self.folder).at(&self.folder)?;
+        if lab.command.is_empty() {
+            return Err(Error::Usage("the lab needs a command to run"));
+        } else if lab.folder == Path::new("/") {
+            return Err(Error::Usage(
+                "the lab cannot make / writable: change to another folder",
+            ));
+        }
+        let mut deaths = 0;
+        loop {
+            let result = lab.attempt(stdout, stderr);
+            let Err(error @ Error::Died { started, .. }) = &result else {
+                return result;
+            };
+            deaths += 1;
+            if deaths > lab.retries + if *started { 0 } else { BOOT_RETRIES } {
+                return result;
+            }
+            tracing::warn!("{error}\nStarting the lab again.");
+        }
+    }
+
+    fn attempt(
+        &self,
+        stdout: &mut (dyn Write + Send),
+        stderr: &mut (dyn Write + Send),
+    ) -> Result<u8, Error> {
+        let image = host::image()?;
+        // The job's file holds the environment, so nobody else may look into this folder.
+        let mut private = tempfile::Builder::new();
+        private.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
+        let work = private.tempdir().at(std::env::temp_dir())?;
+        let mut initrd = fs::read(image.initrd()).at(image.initrd())?;
+        initrd.extend(self.job_archive());
+        fs::write(work.path().join(qemu::INITRD), initrd).at(&work)?;
+
+        // The dump is the very file that backs the lab's RAM. It gets its name when it is whole.
+        let ram = self.dump_ram.as_deref().map(temporary_beside).transpose()?;
+        let command = qemu::command(self, &image.kernel(), ram.as_deref())?;
+        let status = session::run(self, command, work, [stdout, stderr])?;
+        if let Some((ram, path)) = ram.zip(self.dump_ram.as_ref()) {
+            ram.persist(path).map_err(|failed| failed.error).at(path)?;
+        }
+        Ok(status)
+    }
+
+    /// The files that tell the lab's scripts what to run.
+    fn job_archive(&self) -> Vec<u8> {
+        let mut words: Vec<OsString> = ["/usr/bin/env", "-i", "-C"].map(Into::into).into();
+        words.extend([self.folder.clone().into(), "--".into()]);
+        for (name, value) in &self.environment {
+            words.push([name, value].map(OsString::as_os_str).join("=".as_ref()));
+        }
+        // env would take a program with "=" in its name for one more variable.
+        words.extend(["/bin/sh", "-c", "exec \"$@\"", "lab"].map(Into::into));
+        words.extend(self.command.iter().cloned());
+
+        let mut script = b"exec".to_vec();
+        for word in &words {
+            script.push(b' ');
+            script.extend(shell_quote(word));
+        }
+        let mut archive = Initramfs::default();
+        archive.file("job/command", script);
+        archive.file("job/folder", self.folder.as_os_str().as_bytes());
+        archive.finish()
+    }
+}
+
+fn temporary_beside(path: &Path) -> Result<tempfile::TempPath, Error> {
+    if path.is_dir() {
+        return Err(std::io::ErrorKind::IsADirectory.into()).at(path);
+    }
+    let absolute = std::path::absolute(path).at(path)?;
+    let file = tempfile::NamedTempFile::new_in(absolute.parent().unwrap_or(&absolute));
+    file.map(tempfile::NamedTempFile::into_temp_path).at(path)
+}
+
+/// Quotes any bytes as one word for a POSIX shell.
+pub fn shell_quote(word: impl AsRef<OsStr>) -> Vec<u8> {
+    let parts: Vec<_> = word.as_ref().as_bytes().split(|&b| b == b'\'').collect();
+    [b"'", &parts.join(&br"'\''"[..])[..], b"'"].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shell_reads_back_any_quoted_word() {
+        let mut rng = fastrand::Rng::with_seed(8);
+        let alphabet = b"a'\"\\$` \n*;#\xff";
+        for len in 0..60 {
+            let word: Vec<u8> = (0..len).map(|_| *rng.choice(alphabet).unwrap()).collect();
+            let script = [b"printf %s ", &shell_quote(OsStr::from_bytes(&word))[..]].concat();
+            let mut shell = std::process::Command::new("sh");
+            shell.arg("-c").arg(OsStr::from_bytes(&script));
+            assert_eq!(shell.output().unwrap().stdout, word);
+        }
+    }
+}

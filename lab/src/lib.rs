@@ -1,0 +1,24 @@
+//! An emulated KVM host, and a demo guest, both made from Debian's packages.
+//!
+//! QEMU's software emulation has AMD SVM with nested paging, and Linux's own `kvm_amd` runs inside
+//! it. So a [`Lab`] gives real KVM on any x86-64 machine, slowly. It sees the outer file system
+//! read-only, but for one folder.
+//!
+//! Packages are downloaded and unpacked into a cache, never installed, so none of this needs root.
+
+mod apt;
+mod cache;
+mod error;
+mod guest;
+mod host;
+mod initramfs;
+mod job;
+mod kernel;
+mod qemu;
+mod session;
+mod tool;
+
+pub use cache::Image;
+pub use error::Error;
+pub use guest::{GUEST_ADDRESS, HOST_ADDRESS, demo_guest};
+pub use job::{Clock, Lab, shell_quote};

@@ -1,0 +1,101 @@
+//! Finds QEMU and makes its command line.
+
+use std::ffi::OsString;
+use std::fs;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal;
+
+use crate::apt::Apt;
+use crate::error::At;
+use crate::{Clock, Error, Lab, cache, tool};
+
+const PROGRAM: &str = "qemu-system-x86_64";
+/// The virtio serial ports. Each connects to a socket of the same name in QEMU's folder.
+pub(crate) const PORTS: [&str; 4] = ["control", "stdin", "stdout", "stderr"];
+/// The name of the initramfs in QEMU's folder.
+pub(crate) const INITRD: &str = "initrd";
+
+/// The command that boots the lab. Its standard output is the lab kernel's console.
+pub(crate) fn command(lab: &Lab, kernel: &Path, ram: Option<&Path>) -> Result<Command, Error> {
+    let mut qemu = installed_or_unpacked()?;
+    // One CPU: with more, the emulation of nested virtualisation crashes or deadlocks.
+    qemu.args(["-accel", "tcg", "-cpu", "max", "-smp", "1"]);
+    qemu.args(["-nodefaults", "-no-user-config", "-no-reboot"]);
+    qemu.args(["-display", "none", "-serial", "stdio"]);
+    qemu.args(["-m", &format!("{}M", lab.memory_mib)]);
+    qemu.arg("-kernel").arg(kernel).args(["-initrd", INITRD]);
+    qemu.arg("-append");
+    qemu.arg("console=ttyS0 quiet panic=-1 oops=panic init_on_free=0 mitigations=off");
+    if lab.clock == Clock::Instructions {
+        qemu.args(["-icount", "shift=0,sleep=off"]);
+    }
+    if let Some(file) = ram {
+        let size = lab.memory_mib;
+        let backend = format!("memory-backend-file,id=ram,size={size}M,share=on,mem-path=");
+        qemu.arg("-object").arg(with_path(&backend, file));
+        qemu.args(["-machine", "memory-backend=ram"]);
+    }
+
+    let share = "local,security_model=none,multidevs=remap,mount_tag";
+    qemu.args(["-virtfs", &format!("{share}=outer,readonly=on,path=/")]);
+    qemu.arg("-virtfs");
+    qemu.arg(with_path(&format!("{share}=folder,path="), &lab.folder));
+    qemu.args(["-device", "virtio-serial-pci"]);
+    for port in PORTS {
+        qemu.args(["-chardev", &format!("socket,id={port},path={port}")]);
+        qemu.args([
+            "-device",
+            &format!("virtserialport,chardev={port},name={port}"),
+        ]);
+    }
+
+    #[allow(unsafe_code)]
+    // SAFETY: the closure makes one system call and allocates nothing.
+    unsafe {
+        qemu.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?));
+    }
+    Ok(qemu)
+}
+
+fn installed_or_unpacked() -> Result<Command, Error> {
+    if tool::is_on_path(PROGRAM) {
+        return Ok(Command::new(PROGRAM));
+    }
+    let folder = cache::entry("qemu", (), false, |folder| {
+        tracing::info!("QEMU is not installed: unpacking a private copy (once)");
+        let apt = Apt::new(folder)?;
+        let mut packages = apt.missing_for("qemu-system-x86")?;
+        let found_by_path = [
+            "qemu-system-x86",
+            "qemu-system-common",
+            "qemu-system-data",
+            "seabios",
+        ];
+        packages.extend(found_by_path.map(String::from));
+        packages.sort();
+        packages.dedup();
+        apt.unpack(&packages)?;
+        fs::rename(&apt.tree, folder.join("tree")).at(folder)
+    })?;
+    let tree = folder.join("tree");
+    let libraries = ["usr/lib/x86_64-linux-gnu", "lib/x86_64-linux-gnu"].map(|l| tree.join(l));
+    let mut qemu = Command::new(tree.join("usr/bin").join(PROGRAM));
+    let search = std::env::join_paths(&libraries).map_err(|error| tool::failed(&qemu, error))?;
+    qemu.env("LD_LIBRARY_PATH", search);
+    qemu.env("QEMU_MODULE_DIR", libraries[0].join("qemu"));
+    for firmware in ["usr/share/qemu", "usr/share/seabios"] {
+        qemu.arg("-L").arg(tree.join(firmware));
+    }
+    Ok(qemu)
+}
+
+/// Appends `path` to a list of QEMU's options, in which a comma is written twice.
+fn with_path(options: &str, path: &Path) -> OsString {
+    let parts: Vec<_> = path.as_os_str().as_bytes().split(|&b| b == b',').collect();
+    OsString::from_vec([options.as_bytes(), &parts.join(&b",,"[..])].concat())
+}

@@ -1,0 +1,205 @@
+//! Watches over one boot of the lab: its streams, its heartbeat and its deadline.
+
+use std::collections::VecDeque;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use tempfile::TempDir;
+
+use crate::error::At;
+use crate::{Error, Lab, qemu, tool};
+
+const BEAT: Duration = Duration::from_secs(2);
+/// Beats that may go unanswered before the lab counts as frozen; more while it boots.
+const SILENT_BEATS: u32 = 30;
+const SILENT_BEATS_AT_BOOT: u32 = 90;
+const CONSOLE_LINES: usize = 25;
+
+enum Event {
+    Line(String),
+    ControlClosed,
+    /// Bytes passed on, of stdout (0) or stderr (1).
+    Forwarded(usize, u64),
+    OutputFailed(io::Error),
+}
+
+/// Kills QEMU when dropped. The job's writes have been synced, and a dump wants RAM as it is.
+struct Qemu(Child);
+
+impl Drop for Qemu {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+pub(crate) fn run(
+    lab: &Lab,
+    mut command: Command,
+    work: TempDir,
+    outputs: [&mut (dyn Write + Send); 2],
+) -> Result<u8, Error> {
+    let listen = |port: &&str| UnixListener::bind(work.path().join(port)).at(&work);
+    let listeners = qemu::PORTS
+        .iter()
+        .map(listen)
+        .collect::<Result<Vec<_>, _>>()?;
+    let (console, console_input) = io::pipe().at(&work)?;
+    command.current_dir(&work).stdin(Stdio::null());
+    command
+        .stdout(console_input.try_clone().at(&work)?)
+        .stderr(console_input);
+    let qemu = Qemu(command.spawn().map_err(|e| tool::failed(&command, e))?);
+    drop(command);
+
+    thread::scope(|scope| {
+        let last_words = scope.spawn(|| last_lines(console));
+        let mut qemu = qemu;
+        let result = accept(&listeners, &mut qemu).and_then(|[control, stdin, stdout, stderr]| {
+            let (sender, events) = mpsc::channel();
+            for (index, (from, to)) in [stdout, stderr].into_iter().zip(outputs).enumerate() {
+                let sender = sender.clone();
+                scope.spawn(move || forward(from, to, index, &sender));
+            }
+            let lines = BufReader::new(control.try_clone().at(&work)?).lines();
+            scope.spawn(move || {
+                let lines = lines.map_while(Result::ok).map(Event::Line);
+                (lines.chain([Event::ControlClosed])).try_for_each(|event| sender.send(event))
+            });
+            watch(lab, &events, control, || {
+                // QEMU has read its files, so an interrupt from here on leaves none behind.
+                drop(work);
+                feed(stdin, lab.inherit_stdin);
+            })
+        });
+        drop(qemu);
+        let mut result = result;
+        if let Err(Error::Died { console, .. }) = &mut result {
+            *console = last_words.join().unwrap_or_default();
+        }
+        result
+    })
+}
+
+fn accept(listeners: &[UnixListener], qemu: &mut Qemu) -> Result<[UnixStream; 4], Error> {
+    let mut streams = Vec::new();
+    let start = Instant::now();
+    while let Some(listener) = listeners.get(streams.len()) {
+        match (listener.set_nonblocking(true)).and_then(|()| listener.accept()) {
+            Ok((stream, _)) => streams.push(stream),
+            Err(_) if start.elapsed() > BEAT * SILENT_BEATS => break,
+            Err(_) if matches!(qemu.0.try_wait(), Ok(None)) => thread::sleep(BEAT / 200),
+            Err(_) => break,
+        }
+    }
+    (streams.try_into()).map_err(|_| died("QEMU did not start", false))
+}
+
+/// Follows the lab until the job has ended and all of its output has been passed on.
+fn watch(
+    lab: &Lab,
+    events: &Receiver<Event>,
+    mut control: UnixStream,
+    on_start: impl FnOnce(),
+) -> Result<u8, Error> {
+    let mut on_start = Some(on_start);
+    let (mut started, mut next_beat) = (None::<Instant>, Instant::now());
+    let (mut silent_beats, mut forwarded, mut ending) = (0, [0, 0], None);
+    loop {
+        match events.recv_timeout(next_beat.saturating_duration_since(Instant::now())) {
+            Ok(Event::Line(line)) => {
+                silent_beats = 0;
+                if let Some(on_start) = on_start.take() {
+                    started = Some(Instant::now());
+                    on_start();
+                }
+                ending = ending.or_else(|| parse_exit(&line));
+            }
+            Ok(Event::Forwarded(index, bytes)) => forwarded[index] += bytes,
+            Ok(Event::OutputFailed(error)) => return Err(Error::Output(error)),
+            Ok(Event::ControlClosed) | Err(RecvTimeoutError::Disconnected) => {
+                return Err(died("its kernel or QEMU ended", started.is_some()));
+            }
+            Err(RecvTimeoutError::Timeout) => {}
+        }
+        match ending {
+            Some((status, expected)) if expected == forwarded => return Ok(status),
+            None if started.is_some_and(|at| at.elapsed() > lab.timeout) => {
+                return Err(Error::Deadline(lab.timeout));
+            }
+            _ => {}
+        }
+        // Beats are counted, not seconds, so that a stopped or suspended machine kills no lab.
+        if Instant::now() >= next_beat {
+            next_beat = Instant::now() + BEAT;
+            silent_beats += 1;
+            if silent_beats > started.map_or(SILENT_BEATS_AT_BOOT, |_| SILENT_BEATS) {
+                return Err(died("it froze", started.is_some()));
+            }
+            // If this fails, the reader of the same socket says so.
+            let _ = control.write_all(b"\n");
+        }
+    }
+}
+
+/// Reads "exit STATUS STDOUT_BYTES STDERR_BYTES".
+fn parse_exit(line: &str) -> Option<(u8, [u64; 2])> {
+    let ["exit", status, stdout, stderr] = line.split(' ').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    Some((
+        status.parse().ok()?,
+        [stdout.parse().ok()?, stderr.parse().ok()?],
+    ))
+}
+
+fn forward(mut from: UnixStream, to: &mut dyn Write, index: usize, events: &Sender<Event>) {
+    let mut chunk = [0; 16 << 10];
+    while let Ok(len @ 1..) = from.read(&mut chunk) {
+        let event = match to.write_all(&chunk[..len]).and_then(|()| to.flush()) {
+            Ok(()) => Event::Forwarded(index, len as u64),
+            Err(error) => Event::OutputFailed(error),
+        };
+        if events.send(event).is_err() {
+            return;
+        }
+    }
+}
+
+/// Copies standard input to the lab, on a thread that may outlive it in a read.
+fn feed(mut lab_stdin: UnixStream, inherit: bool) {
+    thread::spawn(move || {
+        // Its one byte says that the port is connected: until then an end would be lost.
+        if lab_stdin.read_exact(&mut [0]).is_ok() && inherit {
+            // An unreadable input ends like an empty one.
+            let _ = io::copy(&mut io::stdin().lock(), &mut lab_stdin);
+        }
+        let _ = lab_stdin.shutdown(Shutdown::Write);
+        // A full close would make QEMU drop what the lab has not read yet.
+        let _ = lab_stdin.read(&mut [0]);
+    });
+}
+
+fn last_lines(console: impl Read) -> String {
+    let mut lines = VecDeque::new();
+    for line in BufReader::new(console).split(b'\n').map_while(Result::ok) {
+        if lines.len() == CONSOLE_LINES {
+            lines.pop_front();
+        }
+        lines.push_back(String::from_utf8_lossy(&line).trim_end().to_owned());
+    }
+    Vec::from(lines).join("\n")
+}
+
+fn died(reason: &'static str, started: bool) -> Error {
+    Error::Died {
+        reason,
+        started,
+        console: String::new(),
+    }
+}
