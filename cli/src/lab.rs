@@ -20,8 +20,8 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     dump_ram: Option<PathBuf>,
     /// The lab's RAM
-    #[arg(long, value_name = "SIZE", default_value = "1536")]
-    memory: u64,
+    #[arg(long, value_name = "SIZE", default_value = "1536M", value_parser = vmm::parse_size)]
+    memory: usize,
     /// Give up on the command after this much real time
     #[arg(long, value_name = "SECONDS", default_value_t = 3600)]
     timeout: u64,
@@ -49,7 +49,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Clock::Instructions => lab::Clock::Instructions,
     };
     lab.dump_ram = args.dump_ram;
-    lab.memory_mib = args.memory;
+    lab.memory_mib = (args.memory >> 20) as u64;
     lab.timeout = Duration::from_secs(args.timeout);
     lab.retries = args.retries.into();
     match lab.run(&mut stdout(), &mut stderr()) {

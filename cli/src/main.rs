@@ -1,8 +1,12 @@
 //! The `cryptvmm` command.
 
+mod ctl;
+mod demo;
+mod doctor;
 mod image;
 mod lab;
 mod messages;
+mod run;
 
 use std::process::ExitCode;
 
@@ -10,8 +14,16 @@ use clap::Parser;
 
 /// Runs virtual machines whose RAM stays encrypted, but for a small working set called Clear.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "cryptvmm", version)]
 enum Command {
+    /// Boot a Linux guest on encrypted RAM
+    Run(run::Args),
+    /// Look at a running VM, or resize its Clear
+    Ctl(ctl::Args),
+    /// Boot the demo guest, fetch a page from its nginx, shrink Clear and fetch again
+    Demo(demo::Args),
+    /// Check whether this host can run VMs and how safe it is, and print the fixes
+    Doctor(doctor::Args),
     /// Build the demo guest from Debian's packages
     Image(image::Args),
     /// Run a command in an emulated host that has KVM
@@ -22,6 +34,10 @@ fn main() -> ExitCode {
     let command = Command::parse();
     messages::init();
     let result = match command {
+        Command::Run(args) => run::run(args),
+        Command::Ctl(args) => ctl::run(&args),
+        Command::Demo(args) => demo::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
         Command::Image(args) => image::run(&args),
         Command::Lab(args) => lab::run(args),
     };

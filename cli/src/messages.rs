@@ -1,7 +1,7 @@
-//! The program's own messages. They go to stderr, for stdout is the guest's console.
+//! What the program prints. Its own messages go to stderr, for stdout may be the guest's console.
 
 use std::fmt;
-use std::io::stderr;
+use std::io::{self, Write, stderr};
 
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
@@ -37,5 +37,13 @@ where
         })?;
         context.format_fields(writer.by_ref(), event)?;
         writeln!(writer)
+    }
+}
+
+/// Prints a line of a command's result. Unlike `println!`, it minds no closed pipe.
+pub fn print(line: impl fmt::Display) -> io::Result<()> {
+    match writeln!(io::stdout(), "{line}") {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result,
     }
 }

@@ -1,0 +1,79 @@
+//! `cryptvmm demo`: finds a place where KVM works, and runs the tour there.
+
+mod network;
+mod tour;
+
+use std::env::current_exe;
+use std::ffi::OsString;
+use std::io::{stderr, stdout};
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result};
+use lab::{Image, Lab};
+use memory_backend::{Config, EncryptedMemory};
+
+use crate::messages::print;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Use the guest that `cryptvmm image` wrote to this folder
+    #[arg(long, value_name = "DIR")]
+    image: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    stage: Option<Stage>,
+}
+
+/// The demo runs itself for the parts that change the process or need the lab.
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Stage {
+    Probe,
+    Tour,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    if let Some(Stage::Probe) = args.stage {
+        return probe().map(|()| ExitCode::SUCCESS);
+    }
+    let image = match &args.image {
+        Some(folder) => Image::in_folder(std::path::absolute(folder)?),
+        None => lab::demo_guest(false)?,
+    };
+    if args.stage.is_none() {
+        let probe = Command::new(current_exe()?)
+            .args(["demo", "--stage=probe"])
+            .output()?;
+        if !probe.status.success() {
+            let said = String::from_utf8_lossy(&probe.stderr);
+            return in_the_lab(&image, said.trim().trim_start_matches("error: "));
+        }
+        print("Using this machine's hardware KVM.")?;
+    }
+    tour::run(&image).map(|()| ExitCode::SUCCESS)
+}
+
+/// Tries all that the tour needs from the host.
+fn probe() -> Result<()> {
+    vmm::kvm::check()?;
+    network::isolate()?;
+    network::check_tap_driver()?;
+    EncryptedMemory::new(Config::new(tour::MEMORY))?;
+    Ok(())
+}
+
+fn in_the_lab(image: &Image, reason: &str) -> Result<ExitCode> {
+    print(format_args!(
+        "Using the lab, an emulated KVM host that is far slower than real hardware.\n\
+         Why: {reason}. `cryptvmm doctor` says more.\n\
+         Starting the lab..."
+    ))?;
+    let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
+    let mut lab = Lab::new([current_exe()?]);
+    lab.command
+        .extend(["demo", "--stage=tour", "--image"].map(OsString::from));
+    lab.command.push(image.folder().into());
+    lab.environment.clear();
+    lab.folder = folder.path().into();
+    lab.retries = 2;
+    Ok(lab.run(&mut stdout(), &mut stderr())?.into())
+}

@@ -1,0 +1,97 @@
+//! Where could this host leave plaintext that cryptvmm cannot reach?
+
+use memory_backend::host;
+
+use super::{Check, Verdict, fixes, read};
+
+pub(super) fn checks() -> Vec<Check> {
+    let has_iommu = std::fs::read_dir("/sys/class/iommu").is_ok_and(|mut all| all.next().is_some());
+    let can_hibernate = read("/sys/power/state").contains("disk") && host::has_swap();
+    let mut init_on_free = judge(
+        "init_on_free",
+        wipes_freed_pages(),
+        "the kernel wipes the frames that it frees",
+        "off: SIGKILL and page migration leave plaintext in free frames",
+    );
+    let mut compaction = judge(
+        "compaction",
+        read("/proc/sys/vm/compact_unevictable_allowed") != "1",
+        "the kernel does not compact locked pages",
+        "vm.compact_unevictable_allowed is 1: the kernel may copy Clear pages",
+    );
+    for (check, fix) in [
+        (&mut init_on_free, fixes::INIT_ON_FREE),
+        (&mut compaction, fixes::COMPACTION),
+    ] {
+        check.fix = (check.status != Verdict::Ok).then(|| fix.into());
+    }
+    vec![
+        init_on_free,
+        compaction,
+        judge(
+            "secret memory",
+            host::has_secret_memory(),
+            "keys go in memfd_secret memory",
+            "no memfd_secret: keys go in ordinary locked memory",
+        ),
+        judge(
+            "hibernation",
+            !can_hibernate,
+            "not possible now",
+            "possible: it writes Clear, and any keys outside memfd_secret, to disk",
+        ),
+        judge(
+            "crash dumps",
+            read("/sys/kernel/kexec_crash_loaded") != "1",
+            "no crash kernel is loaded",
+            "kdump is on: a host crash writes Clear and the keys to disk",
+        ),
+        judge(
+            "iommu",
+            has_iommu,
+            "present, so the kernel can limit devices' DMA",
+            "none: any device that can do DMA can read Clear and the keys",
+        ),
+    ]
+}
+
+fn judge(name: &'static str, is_good: bool, good: &str, bad: &str) -> Check {
+    if is_good {
+        Check::new(name, Verdict::Ok, good)
+    } else {
+        Check::new(name, Verdict::Warn, bad)
+    }
+}
+
+fn wipes_freed_pages() -> bool {
+    let config = read(format!(
+        "/boot/config-{}",
+        read("/proc/sys/kernel/osrelease")
+    ));
+    let by_default = config.contains("CONFIG_INIT_ON_FREE_DEFAULT_ON=y");
+    init_on_free(&read("/proc/cmdline")).unwrap_or(by_default)
+}
+
+/// The last setting among the kernel's own arguments.
+fn init_on_free(cmdline: &str) -> Option<bool> {
+    let arguments = cmdline.split_whitespace().take_while(|&word| word != "--");
+    let value = arguments
+        .filter_map(|word| word.strip_prefix("init_on_free="))
+        .last()?;
+    Some(value.starts_with(['1', 'y', 'Y', 't', 'T']) || value.eq_ignore_ascii_case("on"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_kernels_last_word_on_init_on_free_counts() {
+        assert_eq!(init_on_free("ro quiet"), None);
+        assert_eq!(init_on_free("init_on_free=0 init_on_free=on"), Some(true));
+        assert_eq!(
+            init_on_free("init_on_free=off -- init_on_free=1"),
+            Some(false)
+        );
+    }
+}

@@ -1,0 +1,96 @@
+//! A blocking client for the routes.
+
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+
+use crate::ClearStatus;
+use crate::types::{Fault, Resize};
+
+const STATUS_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_REPLY: u64 = 1 << 20;
+
+/// Why a request failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ClientError {
+    /// Nothing answered.
+    #[error("no VM answers at {}: {cause}. Is one running with that --api-sock?", path.display())]
+    Unreachable {
+        /// The socket.
+        path: PathBuf,
+        /// The kernel's answer.
+        cause: io::Error,
+    },
+    /// The server refused, with this message.
+    #[error("{0}")]
+    Refused(String),
+    /// The reply made no sense.
+    #[error("the reply was cut short, or is not cryptvmm's")]
+    BadReply,
+}
+
+/// Talks to the socket at a path, with a connection for each request.
+#[derive(Clone, Debug)]
+pub struct Client {
+    path: PathBuf,
+}
+
+impl Client {
+    /// A client for the socket at `path`.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into() }
+    }
+
+    /// Reads the counters.
+    pub fn status(&self) -> Result<ClearStatus, ClientError> {
+        json(&self.request("GET", "", Some(STATUS_TIMEOUT))?)
+    }
+
+    /// Resizes Clear, and returns once the new bound holds.
+    pub fn resize(&self, pages: usize) -> Result<(), ClientError> {
+        let body = serde_json::json!(Resize { pages }).to_string();
+        self.request("PATCH", &body, None).map(drop)
+    }
+
+    fn request(
+        &self,
+        method: &str,
+        body: &str,
+        timeout: Option<Duration>,
+    ) -> Result<Vec<u8>, ClientError> {
+        let request = format!(
+            "{method} /clear HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\
+             Content-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
+            body.len()
+        );
+        let mut reply = Vec::new();
+        let exchange = UnixStream::connect(&self.path).and_then(|mut stream| {
+            stream.set_read_timeout(timeout)?;
+            stream.write_all(request.as_bytes())?;
+            stream.take(MAX_REPLY).read_to_end(&mut reply)
+        });
+        exchange.map_err(|cause| ClientError::Unreachable {
+            path: self.path.clone(),
+            cause,
+        })?;
+
+        let mut headers = [httparse::EMPTY_HEADER; 32];
+        let mut head = httparse::Response::new(&mut headers);
+        let Ok(httparse::Status::Complete(body_start)) = head.parse(&reply) else {
+            return Err(ClientError::BadReply);
+        };
+        let body = &reply[body_start..];
+        match head.code {
+            Some(200..300) => Ok(body.to_vec()),
+            _ => Err(ClientError::Refused(json::<Fault>(body)?.fault_message)),
+        }
+    }
+}
+
+fn json<T: DeserializeOwned>(body: &[u8]) -> Result<T, ClientError> {
+    serde_json::from_slice(body).map_err(|_| ClientError::BadReply)
+}

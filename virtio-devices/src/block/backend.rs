@@ -1,0 +1,201 @@
+//! The host's side of a disk: a locked file, read and written past the page cache.
+
+use std::fs::{File, TryLockError};
+use std::io::{self, Seek, SeekFrom};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use memory_backend::PAGE_SIZE;
+use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_setfl, fstatfs, major, minor, statx};
+
+use super::SECTOR;
+
+/// Image formats that would boot as garbage, by their first bytes.
+const FORMATS: [(&[u8], &str); 3] = [
+    (b"QFI\xfb", "qcow2"),
+    (b"KDMV", "vmdk"),
+    (b"vhdxfile", "vhdx"),
+];
+
+/// Why a disk cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[error("disk {}: {problem}", path.display())]
+pub struct DiskError {
+    path: PathBuf,
+    problem: Problem,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Problem {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("it is neither a file nor a block device")]
+    NotADisk,
+    #[error("it is read-only. Add \",ro\" after its name, or make it writable.")]
+    ReadOnly,
+    #[error(
+        "it is in use by another VM, or mounted. A disk can be shared only if all use \",ro\"."
+    )]
+    InUse,
+    #[error(
+        "it is a {0} image, and only raw ones are supported. \
+         Convert it: qemu-img convert -O raw FILE FILE.raw"
+    )]
+    Format(&'static str),
+}
+
+/// An open disk. It stays locked against other VMs until it is dropped.
+pub struct Disk {
+    file: File,
+    pub(super) path: PathBuf,
+    pub(super) read_only: bool,
+    /// In bytes, with any part of a sector at the end.
+    len: u64,
+    /// What offsets and lengths of I/O must be multiples of.
+    pub(super) alignment: u64,
+}
+
+impl Disk {
+    /// Opens a raw image or a block device.
+    pub fn open(path: &Path, read_only: bool) -> Result<Self, DiskError> {
+        Self::try_open(path, read_only).map_err(|problem| DiskError {
+            path: path.into(),
+            problem,
+        })
+    }
+
+    fn try_open(path: &Path, read_only: bool) -> Result<Self, Problem> {
+        let mut file = open_locked(path, read_only)?;
+        let len = file.seek(SeekFrom::End(0))?;
+        let name = path.display();
+        if len % SECTOR != 0 {
+            let tail = len % SECTOR;
+            tracing::warn!(
+                "disk {name}: the guest will not see its last {tail} bytes, which are less than a sector"
+            );
+        }
+        let alignment = bypass_page_cache(&file).unwrap_or_else(|| {
+            tracing::warn!(
+                "disk {name}: its file system has no direct I/O, so what the guest reads and \
+                 writes stays in the host's page cache"
+            );
+            SECTOR
+        });
+        let disk = Self {
+            file,
+            path: path.into(),
+            read_only,
+            len,
+            alignment,
+        };
+
+        #[repr(align(4096))]
+        struct Aligned([u8; PAGE_SIZE]);
+        let mut start = Aligned([0; PAGE_SIZE]);
+        disk.read(&mut start.0, 0)?;
+        match FORMATS.iter().find(|(magic, _)| start.0.starts_with(magic)) {
+            Some((_, format)) => Err(Problem::Format(format)),
+            None => Ok(disk),
+        }
+    }
+
+    pub(super) fn sectors(&self) -> u64 {
+        self.len / SECTOR
+    }
+
+    /// The smallest aligned range around `bytes`.
+    pub(super) fn widen(&self, bytes: &Range<u64>) -> Range<u64> {
+        bytes.start - bytes.start % self.alignment..bytes.end.next_multiple_of(self.alignment)
+    }
+
+    /// Reads an aligned range, which may reach past the end of the file.
+    pub(super) fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        let mut done = 0;
+        while done < buffer.len() && offset + (done as u64) < self.len {
+            match self.file.read_at(&mut buffer[done..], offset + done as u64) {
+                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Ok(count) => done += count,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes an aligned range, which may reach past the end of the file.
+    pub(super) fn write(&self, buffer: &[u8], offset: u64) -> io::Result<()> {
+        self.file.write_all_at(buffer, offset)?;
+        if offset + buffer.len() as u64 > self.len {
+            self.file.set_len(self.len)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn flush(&self) -> io::Result<()> {
+        if self.read_only {
+            return Ok(());
+        }
+        self.file.sync_data()
+    }
+}
+
+fn open_locked(path: &Path, read_only: bool) -> Result<File, Problem> {
+    // Before opening, which would wait for ever on a pipe.
+    let metadata = path.metadata()?;
+    let is_device = metadata.file_type().is_block_device();
+    if !is_device && !metadata.is_file() {
+        return Err(Problem::NotADisk);
+    }
+    // Root could write in spite of the mode, and a read-only device opens for writing.
+    if !read_only
+        && (metadata.permissions().readonly() || is_device && is_protected(metadata.rdev()))
+    {
+        return Err(Problem::ReadOnly);
+    }
+    let mut options = File::options();
+    options.read(true).write(!read_only);
+    // On a block device, O_EXCL fails if it is mounted.
+    options.custom_flags(if is_device && !read_only {
+        libc::O_EXCL
+    } else {
+        0
+    });
+    let file = options
+        .open(path)
+        .map_err(|error| match error.raw_os_error() {
+            Some(libc::EBUSY) => Problem::InUse,
+            Some(libc::EROFS | libc::EACCES | libc::EPERM) if File::open(path).is_ok() => {
+                Problem::ReadOnly
+            }
+            _ => error.into(),
+        })?;
+    match if read_only {
+        file.try_lock_shared()
+    } else {
+        file.try_lock()
+    } {
+        Ok(()) => Ok(file),
+        Err(TryLockError::WouldBlock) => Err(Problem::InUse),
+        Err(TryLockError::Error(error)) => Err(error.into()),
+    }
+}
+
+fn is_protected(device: u64) -> bool {
+    let flag = format!("/sys/dev/block/{}:{}/ro", major(device), minor(device));
+    std::fs::read(flag).is_ok_and(|flag| flag.starts_with(b"1"))
+}
+
+/// Turns on `O_DIRECT` and returns the alignment it needs, unless it would not work.
+fn bypass_page_cache(file: &File) -> Option<u64> {
+    const PAGE: u64 = PAGE_SIZE as u64;
+    let status = statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).ok();
+    let alignment = match status.filter(|s| s.stx_mask & StatxFlags::DIOALIGN.bits() != 0) {
+        Some(status) => status.stx_dio_offset_align.into(),
+        // tmpfs accepts the flag, but its files are nothing but page cache.
+        None if fstatfs(file).is_ok_and(|fs| fs.f_type == libc::TMPFS_MAGIC) => return None,
+        None => PAGE,
+    };
+    let works = (1..=PAGE).contains(&alignment) && fcntl_setfl(file, OFlags::DIRECT).is_ok();
+    works.then(|| alignment.max(SECTOR))
+}

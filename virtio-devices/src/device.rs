@@ -1,0 +1,53 @@
+//! What a device gives to the transport.
+
+use std::os::fd::BorrowedFd;
+
+use memory_backend::AccessError;
+
+use crate::queue::Virtqueue;
+
+/// A device, ready to be put behind an [`MmioTransport`](crate::MmioTransport).
+pub struct Device {
+    /// The device ID (5).
+    pub(crate) kind: u32,
+    /// The feature bits of this kind of device.
+    pub(crate) features: u64,
+    pub(crate) config: Vec<u8>,
+    pub(crate) queues: usize,
+    pub(crate) handler: Box<dyn Handler>,
+}
+
+/// The part of a device that runs on its worker thread.
+pub(crate) trait Handler: Send {
+    /// Does a bounded amount of work. Returns whether more may be waiting.
+    fn process(&mut self, turn: Turn<'_>) -> Result<bool, Fault>;
+
+    /// A descriptor whose becoming readable is a reason to process.
+    fn input(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+}
+
+/// One call of [`Handler::process`].
+pub(crate) struct Turn<'a> {
+    pub(crate) queues: &'a mut [Virtqueue],
+    /// The features that the driver accepted.
+    pub(crate) features: u64,
+    pub(crate) input_is_ready: bool,
+}
+
+/// Why a device stops until its driver resets it. The VM goes on.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Fault {
+    #[error("the guest's driver made {0}")]
+    Driver(&'static str),
+    #[error(transparent)]
+    Memory(#[from] AccessError),
+}
+
+impl From<virtio_queue::Error> for Fault {
+    /// Drops the detail, which could quote the guest's memory.
+    fn from(_: virtio_queue::Error) -> Self {
+        Self::Driver("a corrupt ring")
+    }
+}

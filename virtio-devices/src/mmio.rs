@@ -1,0 +1,236 @@
+//! The virtio-mmio registers, version 2 (4.2.2).
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use parking_lot::Mutex;
+use virtio_bindings::virtio_config::{
+    VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_CONFIG_S_NEEDS_RESET,
+    VIRTIO_F_VERSION_1,
+};
+use virtio_bindings::virtio_mmio::*;
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
+use virtio_queue::{Queue, QueueT};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+
+use crate::queue::{Interrupt, QUEUE_SIZE, Virtqueue};
+use crate::worker::{Live, Shared};
+use crate::{Device, GuestRam, Worker};
+
+/// The register whose writes may go straight to [`MmioTransport::kick_event`].
+pub const QUEUE_NOTIFY_OFFSET: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
+
+const MAGIC: u32 = u32::from_le_bytes(*b"virt");
+const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
+const EVENT_IDX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
+
+/// The vCPU side of a device.
+pub struct MmioTransport {
+    kind: u32,
+    offered: u64,
+    config: Vec<u8>,
+    ram: Arc<GuestRam>,
+    registers: Mutex<Registers>,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Registers {
+    status: u32,
+    offered_select: u32,
+    accepted_select: u32,
+    accepted: u64,
+    queue_select: u32,
+    queues: Vec<Queue>,
+}
+
+impl Registers {
+    fn new(queues: usize) -> Self {
+        let queue = |_| Queue::new(QUEUE_SIZE).expect("the size is a power of two");
+        Self {
+            queues: (0..queues).map(queue).collect(),
+            ..Self::default()
+        }
+    }
+
+    fn queue(&mut self) -> Option<&mut Queue> {
+        self.queues.get_mut(self.queue_select as usize)
+    }
+}
+
+impl MmioTransport {
+    /// Splits `device` into its registers and its worker.
+    pub fn new(device: Device, ram: Arc<GuestRam>) -> io::Result<(Self, Worker)> {
+        let event = || EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK);
+        let shared = Arc::new(Shared {
+            live: Mutex::new(None),
+            interrupt: Arc::new(Interrupt {
+                causes: 0.into(),
+                line: event()?,
+            }),
+            kick: event()?,
+            needs_reset: false.into(),
+            stop: false.into(),
+        });
+        let transport = Self {
+            kind: device.kind,
+            offered: device.features | VERSION_1 | EVENT_IDX,
+            config: device.config,
+            ram,
+            registers: Mutex::new(Registers::new(device.queues)),
+            shared: Arc::clone(&shared),
+        };
+        let handler = device.handler;
+        Ok((transport, Worker { shared, handler }))
+    }
+
+    /// Written to for each interrupt.
+    pub fn interrupt_event(&self) -> &EventFd {
+        &self.shared.interrupt.line
+    }
+
+    /// Writing to it notifies the device, as a write to [`QUEUE_NOTIFY_OFFSET`] does.
+    pub fn kick_event(&self) -> &EventFd {
+        &self.shared.kick
+    }
+
+    /// Ends the worker after the request in hand.
+    pub fn stop(&self) {
+        self.shared.stop.store(true, SeqCst);
+        self.shared.kick();
+    }
+
+    /// A guest's read. Whatever is not defined reads as zeros.
+    pub fn read(&self, offset: u64, data: &mut [u8]) {
+        data.fill(0);
+        let Ok(offset) = u32::try_from(offset) else {
+            return;
+        };
+        if let Some(start) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
+            let config = self.config.iter().skip(start as usize);
+            data.iter_mut()
+                .zip(config)
+                .for_each(|(to, from)| *to = *from);
+        } else if data.len() == 4 {
+            data.copy_from_slice(&self.register(offset).to_le_bytes());
+        }
+    }
+
+    fn register(&self, offset: u32) -> u32 {
+        let mut registers = self.registers.lock();
+        match offset {
+            VIRTIO_MMIO_MAGIC_VALUE => MAGIC,
+            VIRTIO_MMIO_VERSION => 2,
+            VIRTIO_MMIO_DEVICE_ID => self.kind,
+            VIRTIO_MMIO_DEVICE_FEATURES => {
+                let shift = registers.offered_select.saturating_mul(32);
+                (self.offered.checked_shr(shift).unwrap_or(0) & 0xFFFF_FFFF) as u32
+            }
+            VIRTIO_MMIO_QUEUE_NUM_MAX => registers.queue().map_or(0, |q| q.max_size().into()),
+            VIRTIO_MMIO_QUEUE_READY => registers.queue().map_or(0, |q| q.ready().into()),
+            VIRTIO_MMIO_INTERRUPT_STATUS => self.shared.interrupt.causes.load(SeqCst),
+            VIRTIO_MMIO_STATUS if self.shared.needs_reset.load(SeqCst) => {
+                registers.status | VIRTIO_CONFIG_S_NEEDS_RESET
+            }
+            VIRTIO_MMIO_STATUS => registers.status,
+            // There is no shared memory region.
+            VIRTIO_MMIO_SHM_LEN_LOW..=VIRTIO_MMIO_SHM_BASE_HIGH => u32::MAX,
+            _ => 0,
+        }
+    }
+
+    /// A guest's write. Whatever is not defined is ignored.
+    pub fn write(&self, offset: u64, data: &[u8]) {
+        let (Ok(offset), Ok(bytes)) = (u32::try_from(offset), data.try_into()) else {
+            return;
+        };
+        let value = u32::from_le_bytes(bytes);
+        let mut registers = self.registers.lock();
+        match offset {
+            VIRTIO_MMIO_DEVICE_FEATURES_SEL => registers.offered_select = value,
+            VIRTIO_MMIO_DRIVER_FEATURES_SEL => registers.accepted_select = value,
+            VIRTIO_MMIO_DRIVER_FEATURES => {
+                if registers.status & VIRTIO_CONFIG_S_FEATURES_OK == 0
+                    && registers.accepted_select < 2
+                {
+                    let shift = registers.accepted_select * 32;
+                    registers.accepted &= !(0xFFFF_FFFF << shift);
+                    registers.accepted |= u64::from(value) << shift;
+                }
+            }
+            VIRTIO_MMIO_QUEUE_SEL => registers.queue_select = value,
+            VIRTIO_MMIO_QUEUE_NOTIFY => self.shared.kick(),
+            VIRTIO_MMIO_INTERRUPT_ACK => {
+                self.shared.interrupt.causes.fetch_and(!value, SeqCst);
+            }
+            VIRTIO_MMIO_STATUS if value == 0 => self.reset(&mut registers),
+            VIRTIO_MMIO_STATUS => self.set_status(&mut registers, value),
+            _ => {
+                if let Some(queue) = registers.queue() {
+                    set_up_queue(queue, offset, value);
+                }
+            }
+        }
+    }
+
+    fn reset(&self, registers: &mut Registers) {
+        *self.shared.live.lock() = None;
+        *registers = Registers::new(registers.queues.len());
+        self.shared.needs_reset.store(false, SeqCst);
+        self.shared.interrupt.causes.store(0, SeqCst);
+    }
+
+    fn set_status(&self, registers: &mut Registers, value: u32) {
+        let mut new_bits = value & !registers.status;
+        if registers.accepted & !self.offered != 0 || registers.accepted & VERSION_1 == 0 {
+            new_bits &= !VIRTIO_CONFIG_S_FEATURES_OK;
+        }
+        registers.status |= new_bits;
+        if new_bits & VIRTIO_CONFIG_S_DRIVER_OK != 0 {
+            let live = self.activate(registers);
+            if live.is_none() {
+                self.shared.fail();
+            }
+            *self.shared.live.lock() = live;
+            self.shared.kick();
+        }
+    }
+
+    /// The worker gets its own copy of the queues, which later writes to registers cannot change.
+    fn activate(&self, registers: &Registers) -> Option<Live> {
+        let features = registers.accepted;
+        let is_agreed = registers.status & VIRTIO_CONFIG_S_FEATURES_OK != 0;
+        let queues = registers.queues.iter().map(|queue| {
+            let mut queue = Queue::try_from(queue.state()).ok()?;
+            queue.set_event_idx(features & EVENT_IDX != 0);
+            (is_agreed && queue.is_valid(self.ram.rings())).then(|| Virtqueue {
+                queue,
+                ram: Arc::clone(&self.ram),
+                interrupt: Arc::clone(&self.shared.interrupt),
+            })
+        });
+        let queues = queues.collect::<Option<_>>()?;
+        Some(Live { queues, features })
+    }
+}
+
+impl Drop for MmioTransport {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+fn set_up_queue(queue: &mut Queue, offset: u32, value: u32) {
+    match offset {
+        VIRTIO_MMIO_QUEUE_NUM => queue.set_size(u16::try_from(value).unwrap_or(0)),
+        VIRTIO_MMIO_QUEUE_READY => queue.set_ready(value == 1),
+        VIRTIO_MMIO_QUEUE_DESC_LOW => queue.set_desc_table_address(Some(value), None),
+        VIRTIO_MMIO_QUEUE_DESC_HIGH => queue.set_desc_table_address(None, Some(value)),
+        VIRTIO_MMIO_QUEUE_AVAIL_LOW => queue.set_avail_ring_address(Some(value), None),
+        VIRTIO_MMIO_QUEUE_AVAIL_HIGH => queue.set_avail_ring_address(None, Some(value)),
+        VIRTIO_MMIO_QUEUE_USED_LOW => queue.set_used_ring_address(Some(value), None),
+        VIRTIO_MMIO_QUEUE_USED_HIGH => queue.set_used_ring_address(None, Some(value)),
+        _ => {}
+    }
+}

@@ -1,0 +1,88 @@
+//! The host's side of a network device.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use rustix::fs::{OFlags, fcntl_setfl};
+
+/// Why a tap cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum TapError {
+    /// The name cannot be an interface's.
+    #[error("tap {0:?}: a name has 1 to 15 bytes, and no space, '/', ':' or '%'")]
+    Name(String),
+    /// `/dev/net/tun` cannot be opened.
+    #[error(
+        "cannot open /dev/net/tun: {0}. Fix it: sudo modprobe tun && sudo chmod 666 /dev/net/tun"
+    )]
+    NoDriver(io::Error),
+    /// The tap is missing or somebody else's.
+    #[error(
+        "tap {0} does not exist, or is not yours. \
+         Make it: sudo ip tuntap add {0} mode tap user \"$USER\" && sudo ip link set {0} up"
+    )]
+    NotOurs(String),
+    /// Another process has it open.
+    #[error("tap {0} is in use by another process")]
+    InUse(String),
+    /// The interface is of another kind, or the kernel refused for some other reason.
+    #[error("{0} cannot be used as a single-queue tap: {1}")]
+    Refused(String, io::Error),
+}
+
+/// Where Ethernet frames go and come from, one for each write or read.
+pub struct Tap(pub(super) File);
+
+impl Tap {
+    /// Attaches to the tap `name`. With `CAP_NET_ADMIN`, one that does not exist is made, and
+    /// lasts until it is dropped.
+    pub fn open(name: &str) -> Result<Self, TapError> {
+        Self::check_name(name)?;
+        let tun = File::options().read(true).write(true).open("/dev/net/tun");
+        let tun = tun.map_err(TapError::NoDriver)?;
+        let tap = attach(&tun, name).and_then(|()| Self::from_fd(tun.into()));
+        tap.map_err(|error| match error.raw_os_error() {
+            Some(libc::EPERM) => TapError::NotOurs(name.into()),
+            Some(libc::EBUSY) => TapError::InUse(name.into()),
+            _ => TapError::Refused(name.into(), error),
+        })
+    }
+
+    /// Uses a tap that is already attached, or a datagram socket.
+    pub fn from_fd(fd: OwnedFd) -> io::Result<Self> {
+        fcntl_setfl(&fd, OFlags::NONBLOCK)?;
+        Ok(Self(fd.into()))
+    }
+
+    /// Checks that `name` can be an interface's.
+    pub fn check_name(name: &str) -> Result<(), TapError> {
+        let is_bad = |c: char| c.is_whitespace() || c.is_control() || "/:%".contains(c);
+        if (1..libc::IFNAMSIZ).contains(&name.len()) && !name.contains(is_bad) {
+            Ok(())
+        } else {
+            Err(TapError::Name(name.into()))
+        }
+    }
+}
+
+#[allow(unsafe_code)]
+fn attach(tun: &File, name: &str) -> io::Result<()> {
+    // A `struct ifreq`: the name, then a union that starts with 16 bits of flags.
+    let mut request = [0; size_of::<libc::ifreq>()];
+    request[..name.len()].copy_from_slice(name.as_bytes());
+    let flags = (libc::IFF_TAP | libc::IFF_NO_PI).to_le_bytes();
+    request[libc::IFNAMSIZ..][..2].copy_from_slice(&flags[..2]);
+    let fd = tun.as_raw_fd();
+    // SAFETY: the first request reads and writes one `ifreq`, and the second takes a number. That
+    // one clears the offloads that an earlier user of the tap may have left on.
+    let failed = unsafe {
+        libc::ioctl(fd, libc::TUNSETIFF, request.as_mut_ptr()) < 0
+            || libc::ioctl(fd, libc::TUNSETOFFLOAD, 0) < 0
+    };
+    if failed {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(())
+}

@@ -1,0 +1,7 @@
+//! The network device (5.1), on a tap.
+
+mod backend;
+mod device;
+mod request;
+
+pub use backend::{Tap, TapError};

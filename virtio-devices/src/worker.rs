@@ -1,0 +1,100 @@
+//! The thread side of a device.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use parking_lot::{Mutex, MutexGuard};
+use rustix::event::{PollFd, PollFlags, poll};
+use virtio_bindings::virtio_mmio::VIRTIO_MMIO_INT_CONFIG;
+use vmm_sys_util::eventfd::EventFd;
+
+use crate::device::{Fault, Handler, Turn};
+use crate::queue::{Interrupt, Virtqueue};
+
+/// What a transport and its worker both use.
+pub(crate) struct Shared {
+    /// Locked for each turn, so a reset waits for the request in hand.
+    pub(crate) live: Mutex<Option<Live>>,
+    pub(crate) interrupt: Arc<Interrupt>,
+    pub(crate) kick: EventFd,
+    pub(crate) needs_reset: AtomicBool,
+    pub(crate) stop: AtomicBool,
+}
+
+/// A device between DRIVER_OK and the next reset.
+pub(crate) struct Live {
+    pub(crate) queues: Vec<Virtqueue>,
+    pub(crate) features: u64,
+}
+
+impl Shared {
+    pub(crate) fn kick(&self) {
+        // It fails only on a full counter, and then the worker wakes anyway.
+        let _ = self.kick.write(1);
+    }
+
+    /// Tells the driver that the device has stopped (2.1.2).
+    pub(crate) fn fail(&self) {
+        self.needs_reset.store(true, SeqCst);
+        self.interrupt.raise(VIRTIO_MMIO_INT_CONFIG);
+    }
+}
+
+/// Serves one device's queues. Give it a thread.
+pub struct Worker {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) handler: Box<dyn Handler>,
+}
+
+impl Worker {
+    /// Runs until [`MmioTransport::stop`](crate::MmioTransport::stop), or until the transport is
+    /// dropped.
+    pub fn run(mut self) -> io::Result<()> {
+        let (mut is_live, mut has_warned) = (false, false);
+        while !self.shared.stop.load(SeqCst) {
+            let input_is_ready = self.wait(is_live)?;
+            let mut live = self.shared.live.lock();
+            let outcome = live.as_mut().map(|live| {
+                self.handler.process(Turn {
+                    queues: &mut live.queues,
+                    features: live.features,
+                    input_is_ready,
+                })
+            });
+            match outcome {
+                Some(Ok(true)) => self.shared.kick(),
+                Some(Err(fault)) => {
+                    *live = None;
+                    self.shared.fail();
+                    // Once, so that a guest cannot flood the log.
+                    if matches!(fault, Fault::Driver(_))
+                        && !std::mem::replace(&mut has_warned, true)
+                    {
+                        tracing::warn!("a virtio device stopped until it is reset: {fault}");
+                    }
+                }
+                _ => {}
+            }
+            is_live = live.is_some();
+            MutexGuard::unlock_fair(live);
+        }
+        Ok(())
+    }
+
+    /// Waits for a kick or for input, and returns whether there is input.
+    fn wait(&self, is_live: bool) -> io::Result<bool> {
+        #[allow(unsafe_code)]
+        // SAFETY: `self` keeps the eventfd open for longer than the borrow.
+        let kick = unsafe { BorrowedFd::borrow_raw(self.shared.kick.as_raw_fd()) };
+        let input = self.handler.input().filter(|_| is_live);
+        let mut waits =
+            [kick, input.unwrap_or(kick)].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        rustix::io::retry_on_intr(|| poll(&mut waits, None))?;
+        if !waits[0].revents().is_empty() {
+            self.shared.kick.read()?;
+        }
+        Ok(input.is_some() && !waits[1].revents().is_empty())
+    }
+}

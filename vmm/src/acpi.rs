@@ -1,0 +1,110 @@
+//! The ACPI tables of a hardware-reduced machine (ACPI 6.5, section 4.1).
+//!
+//! Distribution kernels learn of CPUs and virtio-mmio devices in no other way.
+
+use acpi_tables::Aml;
+use acpi_tables::aml::{self, Device, EISAName, Name, ResourceTemplate};
+use acpi_tables::fadt::{FADTBuilder, Flags};
+use acpi_tables::gas::{AccessSize, AddressSpace, GAS};
+use acpi_tables::madt::{
+    EnabledStatus, IoApic, LocalInterruptController, MADT, ProcessorLocalApic,
+};
+use acpi_tables::rsdp::Rsdp;
+use acpi_tables::sdt::Sdt;
+use acpi_tables::xsdt::XSDT;
+
+use crate::layout::{self, ACPI_TABLES};
+
+const OEM: [u8; 6] = *b"CRYPTV";
+const OEM_TABLE: [u8; 8] = *b"CRYPTVMM";
+/// IA-PC boot flags: no VGA and no CMOS clock. The 8042's bit stays clear too.
+const NOTHING_TO_PROBE: u16 = 1 << 2 | 1 << 5;
+
+/// The tables, laid out for [`ACPI_TABLES`].
+pub(crate) fn tables(cpus: usize, virtio_devices: usize) -> Vec<u8> {
+    let mut bytes = vec![0; Rsdp::len()];
+    let mut append = |table: &dyn Aml| {
+        bytes.resize(bytes.len().next_multiple_of(16), 0);
+        let address = (ACPI_TABLES + bytes.len()) as u64;
+        table.to_aml_bytes(&mut bytes);
+        address
+    };
+    let dsdt = append(&dsdt(virtio_devices));
+    let mut xsdt = XSDT::new(OEM, OEM_TABLE, 1);
+    xsdt.add_entry(append(&fadt(dsdt)));
+    xsdt.add_entry(append(&madt(cpus)));
+    let rsdp = encode(&Rsdp::new(OEM, append(&xsdt)));
+    bytes[..rsdp.len()].copy_from_slice(&rsdp);
+    bytes
+}
+
+fn fadt(dsdt: u64) -> impl Aml {
+    let port = |port: u16| {
+        GAS::new(
+            AddressSpace::SystemIo,
+            8,
+            0,
+            AccessSize::ByteAccess,
+            port.into(),
+        )
+    };
+    let mut fadt = FADTBuilder::new(OEM, OEM_TABLE, 1)
+        .dsdt_64(dsdt)
+        .flag(Flags::HwReducedAcpi)
+        .flag(Flags::ResetRegSup)
+        // These two mean that there is no such fixed button.
+        .flag(Flags::PwrButton)
+        .flag(Flags::SlpButton);
+    fadt.iapc_boot_arch = NOTHING_TO_PROBE.into();
+    fadt.reset_reg = port(layout::RESET_PORT);
+    fadt.reset_value = layout::RESET_COMMAND;
+    fadt.sleep_control_reg = port(layout::SLEEP_PORT);
+    fadt.sleep_status_reg = port(layout::SLEEP_PORT);
+    fadt.finalize()
+}
+
+fn madt(cpus: usize) -> MADT {
+    let local_apic = LocalInterruptController::Address(layout::LOCAL_APIC);
+    let mut madt = MADT::new(OEM, OEM_TABLE, 1, local_apic);
+    for id in (0..).take(cpus) {
+        madt.add_structure(ProcessorLocalApic::new(id, id, EnabledStatus::Enabled));
+    }
+    madt.add_structure(IoApic::new(0, layout::IO_APIC, 0));
+    madt
+}
+
+fn dsdt(virtio_devices: usize) -> Sdt {
+    let mut dsdt = Sdt::new(*b"DSDT", 36, 6, OEM, OEM_TABLE, 1);
+    let serial = layout::SERIAL_PORTS.start;
+    let ports = aml::IO::new(serial, serial, 1, 8);
+    let uart = EISAName::new("PNP0501");
+    dsdt.append_slice(&device("COM1", &uart, 0, &ports, layout::SERIAL_IRQ));
+    for (index, (address, irq)) in layout::virtio_slots().take(virtio_devices).enumerate() {
+        let registers = aml::Memory32Fixed::new(true, address, layout::VIRTIO_SIZE);
+        let name = format!("VM{index:02}");
+        dsdt.append_slice(&device(&name, &"LNRO0005", index, &registers, irq));
+    }
+    let power_off = aml::Package::new(vec![&layout::SLEEP_S5]);
+    dsdt.append_slice(&encode(&Name::new("_S5_".into(), &power_off)));
+    dsdt
+}
+
+fn device(name: &str, hardware: &dyn Aml, index: usize, registers: &dyn Aml, irq: u32) -> Vec<u8> {
+    let (consumer, edge, active_low, shared) = (true, true, false, false);
+    let interrupt = aml::Interrupt::new(consumer, edge, active_low, shared, irq);
+    let resources = ResourceTemplate::new(vec![registers, &interrupt]);
+    encode(&Device::new(
+        format!("\\_SB_.{name}").as_str().into(),
+        vec![
+            &Name::new("_HID".into(), hardware),
+            &Name::new("_UID".into(), &index),
+            &Name::new("_CRS".into(), &resources),
+        ],
+    ))
+}
+
+fn encode(item: &dyn Aml) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    item.to_aml_bytes(&mut bytes);
+    bytes
+}

@@ -1,0 +1,68 @@
+//! Routes a vCPU's port and memory-mapped I/O to the devices. Where none is, reads give ones.
+
+use virtio_devices::MmioTransport;
+
+use crate::layout::{
+    RESET_COMMAND, RESET_PORT, SERIAL_PORTS, SLEEP_PORT, SLEEP_S5, VIRTIO_BASE, VIRTIO_SIZE,
+};
+use crate::{Console, Exit};
+
+/// The sleep control register's SLP_EN bit, with the type in bits 2 to 4 (ACPI 6.5, 4.8.3.7).
+const POWER_OFF: u8 = 1 << 5 | SLEEP_S5 << 2;
+
+pub(crate) struct Bus {
+    pub(crate) console: Console,
+    pub(crate) virtio: Vec<MmioTransport>,
+}
+
+impl Bus {
+    pub(crate) fn read_port(&self, port: u16, data: &mut [u8]) {
+        match port {
+            _ if SERIAL_PORTS.contains(&port) => {
+                data.fill_with(|| self.console.read(register(port)))
+            }
+            // A kernel waits for the keyboard controller to be idle before it resets through it.
+            RESET_PORT | SLEEP_PORT => data.fill(0),
+            _ => data.fill(0xFF),
+        }
+    }
+
+    pub(crate) fn write_port(&self, port: u16, data: &[u8]) -> Option<Exit> {
+        match (port, data) {
+            (RESET_PORT, [RESET_COMMAND]) => return Some(Exit::Reboot),
+            (SLEEP_PORT, [POWER_OFF]) => return Some(Exit::PowerOff),
+            _ if SERIAL_PORTS.contains(&port) => {
+                data.iter()
+                    .for_each(|&byte| self.console.write(register(port), byte));
+            }
+            _ => {}
+        }
+        None
+    }
+
+    pub(crate) fn read_memory(&self, address: u64, data: &mut [u8]) {
+        match self.virtio_at(address) {
+            Some((device, offset)) => device.read(offset, data),
+            None => data.fill(0xFF),
+        }
+    }
+
+    pub(crate) fn write_memory(&self, address: u64, data: &[u8]) {
+        if let Some((device, offset)) = self.virtio_at(address) {
+            device.write(offset, data);
+        }
+    }
+
+    fn virtio_at(&self, address: u64) -> Option<(&MmioTransport, u64)> {
+        let (offset, size) = (
+            address.checked_sub(VIRTIO_BASE.into())?,
+            u64::from(VIRTIO_SIZE),
+        );
+        let device = self.virtio.get(usize::try_from(offset / size).ok()?)?;
+        Some((device, offset % size))
+    }
+}
+
+fn register(port: u16) -> u8 {
+    (port & 7) as u8
+}

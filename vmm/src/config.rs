@@ -1,0 +1,153 @@
+//! The description of a VM, and the one place where it is validated.
+
+use std::path::PathBuf;
+
+use memory_backend::{default_clear_pages, min_clear_pages};
+use virtio_devices::net::{Tap, TapError};
+
+use crate::layout::VIRTIO_IRQS;
+
+/// The most vCPUs that a VM can have.
+pub const MAX_CPUS: usize = 32;
+const MIB: usize = 1 << 20;
+const MAX_MEMORY: usize = 1 << 42;
+
+/// Everything that describes a VM.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct VmConfig {
+    /// A bzImage, or an ELF kernel with or without a PVH entry point.
+    pub kernel: PathBuf,
+    /// An initial RAM disk.
+    pub initrd: Option<PathBuf>,
+    /// Follows the VMM's own arguments on the kernel's command line, untouched.
+    pub cmdline: String,
+    /// The guest's `/dev/vda`, `/dev/vdb` and so on.
+    pub disks: Vec<DiskConfig>,
+    /// The taps behind the guest's `eth0`, `eth1` and so on.
+    pub taps: Vec<String>,
+    /// RAM in bytes: a whole number of MiB.
+    pub memory: usize,
+    /// From 1 to [`MAX_CPUS`].
+    pub cpus: usize,
+    /// The size of Clear; by default 1024 pages, or 128 for each vCPU if that is more.
+    pub clear_pages: Option<usize>,
+    /// False gives the same machine on plain memory.
+    pub encryption: bool,
+    /// Where to serve the REST API.
+    pub api_sock: Option<PathBuf>,
+}
+
+/// One disk.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DiskConfig {
+    /// A raw image or a block device.
+    pub path: PathBuf,
+    /// Whether the guest is kept from writing.
+    pub read_only: bool,
+}
+
+impl DiskConfig {
+    /// The disk at `path`.
+    pub fn new(path: impl Into<PathBuf>, read_only: bool) -> Self {
+        let path = path.into();
+        Self { path, read_only }
+    }
+}
+
+/// A setting that is wrong whatever the files hold and whatever the host is.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConfigError {
+    /// Too few or too many vCPUs.
+    #[error("--cpus {0} is out of range. Use 1 to {MAX_CPUS}.")]
+    Cpus(usize),
+    /// An impossible amount of RAM.
+    #[error(
+        "--memory of {0} bytes is out of range. Use a whole number of MiB, from 2M to 4T; \
+         a bare number is MiB."
+    )]
+    Memory(usize),
+    /// Clear is below the floor.
+    #[error(
+        "--clear-pages {pages} is too small for {cpus} vCPU{}: one instruction can need more \
+         pages than that. Use at least {}.",
+        if *cpus == 1 { "" } else { "s" },
+        min_clear_pages(*cpus)
+    )]
+    ClearTooSmall {
+        /// The size asked for.
+        pages: usize,
+        /// The number of vCPUs.
+        cpus: usize,
+    },
+    /// More devices than interrupt lines.
+    #[error("{0} disks and taps are too many. Use at most {max}.", max = VIRTIO_IRQS.len())]
+    TooManyDevices(usize),
+    /// A tap's name is impossible.
+    #[error(transparent)]
+    Tap(#[from] TapError),
+    /// The kernel would cut the command line short.
+    #[error("the kernel's command line cannot hold a NUL byte")]
+    NulInCmdline,
+}
+
+impl VmConfig {
+    /// The defaults for `kernel`: 256 MiB of encrypted RAM, one vCPU and no devices.
+    pub fn new(kernel: impl Into<PathBuf>) -> Self {
+        Self {
+            kernel: kernel.into(),
+            initrd: None,
+            cmdline: String::new(),
+            disks: Vec::new(),
+            taps: Vec::new(),
+            memory: 256 * MIB,
+            cpus: 1,
+            clear_pages: None,
+            encryption: true,
+            api_sock: None,
+        }
+    }
+
+    /// Checks the settings, without opening anything.
+    pub fn validate(&self) -> Result<(), ConfigError> {
+        let (pages, cpus) = (self.clear_pages(), self.cpus);
+        let devices = self.disks.len() + self.taps.len();
+        if !(1..=MAX_CPUS).contains(&cpus) {
+            Err(ConfigError::Cpus(cpus))
+        } else if !self.memory.is_multiple_of(MIB) || !(2 * MIB..=MAX_MEMORY).contains(&self.memory)
+        {
+            Err(ConfigError::Memory(self.memory))
+        } else if pages < min_clear_pages(cpus) {
+            Err(ConfigError::ClearTooSmall { pages, cpus })
+        } else if devices > VIRTIO_IRQS.len() {
+            Err(ConfigError::TooManyDevices(devices))
+        } else if self.cmdline.contains('\0') {
+            Err(ConfigError::NulInCmdline)
+        } else {
+            Ok(self
+                .taps
+                .iter()
+                .try_for_each(|name| Tap::check_name(name))?)
+        }
+    }
+
+    pub(crate) fn clear_pages(&self) -> usize {
+        (self.clear_pages).unwrap_or_else(|| default_clear_pages(self.cpus))
+    }
+
+    /// Ours come first. So they precede any `--`, and the user's override them.
+    pub(crate) fn full_cmdline(&self) -> String {
+        let root = match self.disks.first() {
+            Some(disk) if disk.read_only => " root=/dev/vda ro",
+            Some(_) => " root=/dev/vda rw",
+            None => "",
+        };
+        let space = if self.cmdline.is_empty() { "" } else { " " };
+        format!(
+            "console=ttyS0 reboot=k panic=-1{root}{space}{}",
+            self.cmdline
+        )
+    }
+}

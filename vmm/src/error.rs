@@ -1,0 +1,66 @@
+//! Why a VM did not start, or did not end as a guest should.
+
+use std::io;
+
+use crate::kvm::KvmError;
+use crate::{BootError, ConfigError};
+
+/// An error of the VMM, never of the guest's own making.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting is wrong.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// The kernel, initrd or command line cannot be booted.
+    #[error(transparent)]
+    Boot(#[from] BootError),
+    /// A disk cannot be used.
+    #[error(transparent)]
+    Disk(#[from] virtio_devices::block::DiskError),
+    /// A tap cannot be used.
+    #[error(transparent)]
+    Tap(#[from] virtio_devices::net::TapError),
+    /// The API socket cannot be made.
+    #[error(transparent)]
+    Socket(#[from] control::SocketError),
+    /// KVM is not to be had.
+    #[error(transparent)]
+    Kvm(#[from] KvmError),
+    /// The guest's RAM cannot be set up.
+    #[error(transparent)]
+    Memory(#[from] memory_backend::SetupError),
+    /// A system call failed.
+    #[error("cannot {action}: {cause}")]
+    System {
+        /// What was being done.
+        action: &'static str,
+        /// The kernel's answer.
+        cause: io::Error,
+    },
+    /// KVM stopped a vCPU that cannot go on.
+    #[error("vCPU {index} stopped: {reason}")]
+    Vcpu {
+        /// Which one.
+        index: u8,
+        /// What KVM said.
+        reason: String,
+    },
+    /// One of the VMM's threads panicked.
+    #[error("the {0} thread panicked")]
+    Panic(String),
+}
+
+/// Names what a failed system call was for.
+pub(crate) trait During<T> {
+    fn during(self, action: &'static str) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
+    fn during(self, action: &'static str) -> Result<T, Error> {
+        self.map_err(|cause| Error::System {
+            action,
+            cause: cause.into(),
+        })
+    }
+}

@@ -1,0 +1,71 @@
+//! How a VM ends: the first thread with a reason says so.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread::{self, JoinHandle};
+
+use crate::Error;
+use crate::error::During;
+
+/// Why a VM ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Exit {
+    /// The guest powered off.
+    PowerOff,
+    /// The guest rebooted, which by default it also does after a panic.
+    Reboot,
+    /// A [`Stopper`] asked.
+    Stopped,
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::PowerOff => "the guest powered off",
+            Self::Reboot => "the guest rebooted",
+            Self::Stopped => "the VM was stopped",
+        })
+    }
+}
+
+pub(crate) type Outcome = Result<Exit, Error>;
+
+/// Ends a VM from any thread.
+#[derive(Clone, Debug)]
+pub struct Stopper(Sender<Outcome>);
+
+impl Stopper {
+    pub(crate) fn new() -> (Self, Receiver<Outcome>) {
+        let (sender, receiver) = channel();
+        (Self(sender), receiver)
+    }
+
+    /// Makes [`Vm::run`](crate::Vm::run) stop the guest, wipe its memory and return.
+    pub fn stop(&self) {
+        self.end(Ok(Exit::Stopped));
+    }
+
+    fn end(&self, outcome: Outcome) {
+        // It fails only if the VM has ended already.
+        let _ = self.0.send(outcome);
+    }
+
+    /// Starts a thread that ends the VM if it returns an exit, fails or panics.
+    pub(crate) fn spawn(
+        &self,
+        name: String,
+        body: impl FnOnce() -> Result<Option<Exit>, Error> + Send + 'static,
+    ) -> Result<JoinHandle<()>, Error> {
+        let stopper = self.clone();
+        let builder = thread::Builder::new().name(name.clone());
+        let guarded = move || {
+            let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Error::Panic(name)));
+            if let Some(outcome) = result.transpose() {
+                stopper.end(outcome);
+            }
+        };
+        builder.spawn(guarded).during("start a thread")
+    }
+}

@@ -1,0 +1,6 @@
+//! The PC devices that are left: a 16550 serial port.
+
+mod output;
+mod serial;
+
+pub use serial::Console;

@@ -1,0 +1,32 @@
+//! The cryptvmm machine: a small x86-64 KVM guest on encrypted RAM.
+//!
+//! ```no_run
+//! let mut config = vmm::VmConfig::new("bzImage");
+//! config.initrd = Some("initrd".into());
+//! let vm = vmm::Vm::new(&config, vmm::Host::default())?;
+//! println!("{}", vm.run()?);
+//! # Ok::<(), vmm::Error>(())
+//! ```
+
+mod acpi;
+mod boot;
+mod bus;
+mod config;
+mod devices;
+mod error;
+mod exit;
+pub mod kvm;
+mod layout;
+mod legacy;
+mod machine;
+mod ram;
+mod size;
+mod vcpu;
+
+pub use boot::BootError;
+pub use config::{ConfigError, DiskConfig, MAX_CPUS, VmConfig};
+pub use error::Error;
+pub use exit::{Exit, Stopper};
+pub use legacy::Console;
+pub use machine::{Host, Vm};
+pub use size::{SizeError, parse_size};

@@ -1,0 +1,120 @@
+//! Gives the guest its RAM, and gives the pager KVM's dirty log to see hits with.
+
+use std::io;
+use std::sync::Arc;
+
+use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
+use kvm_ioctls::VmFd;
+use memory_backend::{Config, EncryptedMemory, Fatal, Memory, PAGE_SIZE, PlainMemory, Recency};
+use virtio_devices::{GuestRam, Region};
+
+use crate::error::During;
+use crate::{Error, VmConfig, layout};
+
+pub(crate) struct Ram {
+    pub(crate) guest: Arc<GuestRam>,
+    pub(crate) encrypted: Option<Arc<EncryptedMemory>>,
+}
+
+impl Ram {
+    pub(crate) fn new(
+        config: &VmConfig,
+        on_fatal: impl Fn(&Fatal) + Send + Sync + 'static,
+    ) -> Result<Self, Error> {
+        let encrypted = config
+            .encryption
+            .then(|| encrypted(config, on_fatal))
+            .transpose()?;
+        let memory: Arc<dyn Memory> = match &encrypted {
+            Some(memory) => memory.clone(),
+            None => Arc::new(PlainMemory::new(config.memory)?),
+        };
+        let guest = Arc::new(GuestRam::new(memory, &layout::regions(config.memory)));
+        Ok(Self { guest, encrypted })
+    }
+
+    /// # Safety
+    /// No vCPU of `vm` may run once `self` has been dropped.
+    #[allow(unsafe_code)]
+    pub(crate) unsafe fn attach(&self, vm: &Arc<VmFd>) -> Result<(), Error> {
+        let base = self.guest.memory().as_ptr().addr();
+        for (slot, region) in (0..).zip(self.guest.regions()) {
+            let slot = kvm_userspace_memory_region {
+                slot,
+                flags: self
+                    .encrypted
+                    .as_ref()
+                    .map_or(0, |_| KVM_MEM_LOG_DIRTY_PAGES),
+                guest_phys_addr: region.address,
+                memory_size: region.len as u64,
+                userspace_addr: (base + region.offset) as u64,
+            };
+            // SAFETY: the range is the memory's, and the caller keeps it for as long as it is used.
+            unsafe { vm.set_user_memory_region(slot) }.during("give the guest its RAM")?;
+        }
+        if let Some(memory) = &self.encrypted {
+            memory.set_recency(Some(Box::new(DirtyLog {
+                vm: Arc::clone(vm),
+                regions: self.guest.regions().to_vec(),
+            })));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Ram {
+    /// Wipes now, whoever else still has a handle on the memory.
+    fn drop(&mut self) {
+        if let Some(memory) = &self.encrypted {
+            // This closes the VM, which waits for KVM's workers, which may be waiting for a page.
+            memory.set_recency(None);
+            memory.wipe();
+        }
+    }
+}
+
+fn encrypted(
+    config: &VmConfig,
+    on_fatal: impl Fn(&Fatal) + Send + Sync + 'static,
+) -> Result<Arc<EncryptedMemory>, Error> {
+    let mut settings = Config::new(config.memory);
+    settings.clear_pages = config.clear_pages();
+    settings.threads = config.cpus;
+    settings.on_fatal = Box::new(on_fatal);
+    let memory = EncryptedMemory::new(settings)?;
+    if config.clear_pages() >= config.memory / PAGE_SIZE {
+        tracing::info!(
+            "Clear is as large as the guest's memory, so nothing need be sealed: \
+             all of it may be plaintext until Clear is resized"
+        );
+    }
+    if !memory.is_locked() {
+        tracing::warn!(
+            "the memlock limit is too low to lock Clear. This host has no swap, so that is safe \
+             as long as none is added; `cryptvmm doctor` shows the fix."
+        );
+    }
+    Ok(Arc::new(memory))
+}
+
+/// Once the memory has dropped KVM's mappings, any access maps a page again, writable, and so
+/// logs it. KVM does not promise that; a lab test pins it.
+struct DirtyLog {
+    vm: Arc<VmFd>,
+    regions: Vec<Region>,
+}
+
+impl Recency for DirtyLog {
+    fn report(&mut self, touched: &mut dyn FnMut(usize)) -> io::Result<()> {
+        for (slot, region) in (0..).zip(&self.regions) {
+            let log = self.vm.get_dirty_log(slot, region.len)?;
+            for (first, mut word) in (region.offset / PAGE_SIZE..).step_by(64).zip(log) {
+                while word != 0 {
+                    touched(first + word.trailing_zeros() as usize);
+                    word &= word - 1;
+                }
+            }
+        }
+        Ok(())
+    }
+}

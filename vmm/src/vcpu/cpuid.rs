@@ -1,0 +1,90 @@
+//! The CPU that the guest sees: the host's, as one socket of single-threaded cores.
+
+use kvm_bindings::{
+    CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2,
+};
+use kvm_ioctls::{Cap, Kvm};
+
+const VMX: u32 = 1 << 5;
+const TSC_DEADLINE: u32 = 1 << 24;
+const HYPERVISOR: u32 = 1 << 31;
+const MULTI_CORE: u32 = 1 << 28;
+const SVM: u32 = 1 << 2;
+const KVM_PV_EOI: u32 = 1 << 6;
+const TOPOLOGY_LEAVES: [u32; 2] = [0xB, 0x1F];
+
+/// What is the same on every vCPU.
+pub(super) fn template(kvm: &Kvm) -> Result<CpuId, kvm_ioctls::Error> {
+    let mut cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
+    let has_deadline_timer = kvm.check_extension(Cap::TscDeadlineTimer);
+    for entry in cpuid.as_mut_slice() {
+        match entry.function {
+            // No nested guests: KVM would write to their pages by references that an eviction
+            // does not see.
+            0x1 => {
+                entry.ecx = entry.ecx & !VMX
+                    | HYPERVISOR
+                    | if has_deadline_timer { TSC_DEADLINE } else { 0 }
+            }
+            0x8000_0001 => entry.ecx &= !SVM,
+            // No performance counters.
+            0xA => (entry.eax, entry.ebx, entry.ecx, entry.edx) = (0, 0, 0, 0),
+            // It would have KVM touch a page of the guest around each interrupt.
+            0x4000_0001 => entry.eax &= !KVM_PV_EOI,
+            _ => {}
+        }
+    }
+    // KVM lists only the first level of the topology; the guest needs threads, cores and an end.
+    for function in TOPOLOGY_LEAVES {
+        if cpuid
+            .as_slice()
+            .iter()
+            .any(|entry| entry.function == function)
+        {
+            cpuid.retain(|entry| entry.function != function);
+            for index in 0..3 {
+                let level = kvm_cpuid_entry2 {
+                    function,
+                    index,
+                    flags: KVM_CPUID_FLAG_SIGNIFCANT_INDEX,
+                    ..Default::default()
+                };
+                (cpuid.push(level)).map_err(|_| kvm_ioctls::Error::new(libc::E2BIG))?;
+            }
+        }
+    }
+    Ok(cpuid)
+}
+
+pub(super) fn for_vcpu(template: &CpuId, index: u8, count: u8) -> CpuId {
+    let (id, count) = (u32::from(index), u32::from(count));
+    let ids = count.next_power_of_two();
+    let mut cpuid = template.clone();
+    for entry in cpuid.as_mut_slice() {
+        match entry.function {
+            0x1 => {
+                entry.ebx = entry.ebx & 0xFFFF | ids << 16 | id << 24;
+                entry.edx = entry.edx & !MULTI_CORE | if count > 1 { MULTI_CORE } else { 0 };
+            }
+            // Caches, Intel's and AMD's: the third level is shared by all, the others by none.
+            0x4 | 0x8000_001D if entry.eax & 0x1F != 0 => {
+                let sharers = if entry.eax >> 5 & 7 >= 3 { ids } else { 1 };
+                let cores = if entry.function == 0x4 { ids } else { 1 };
+                entry.eax = entry.eax & 0x3FFF | (sharers - 1) << 14 | (cores - 1) << 26;
+            }
+            function if TOPOLOGY_LEAVES.contains(&function) => {
+                let (shift, members, kind) = match entry.index {
+                    0 => (0, 1, 1),
+                    1 => (ids.ilog2(), count, 2),
+                    _ => (0, 0, 0),
+                };
+                (entry.eax, entry.ebx, entry.ecx, entry.edx) =
+                    (shift, members, kind << 8 | entry.index, id);
+            }
+            0x8000_0008 => entry.ecx = ids.ilog2() << 12 | (count - 1),
+            0x8000_001E => (entry.eax, entry.ebx, entry.ecx) = (id, id, 0),
+            _ => {}
+        }
+    }
+    cpuid
+}
