@@ -31,7 +31,7 @@ mkdir -m 1777 /scratch/upper /scratch/work
 mount -t overlay -o lowerdir=/outer/tmp,upperdir=/scratch/upper,workdir=/scratch/work overlay /outer/tmp
 
 mkdir /outer/run/lab
-cp /bin/busybox /job/* /supervise /outer/run/lab
+cp -r /bin/busybox /job/* /modules /supervise /outer/run/lab
 # The dot protects a newline at the end of the name.
 folder=$(cat /job/folder && echo .)
 folder=/outer${folder%.}

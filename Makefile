@@ -1,0 +1,47 @@
+# Each target first installs what it lacks, from Debian's packages.
+.PHONY: build demo test test-full lint bench bench-memeater bench-nginx dist
+
+export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin
+BINARY := $(or $(CARGO_TARGET_DIR),target)/release/cryptvmm
+DIST ?= dist
+NAME := cryptvmm-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-x86_64
+NEED := scripts/install-deps.sh
+FOR_TESTS := qemu-system-x86 iproute2 zstd git
+
+build:
+	$(NEED)
+	cargo build --release --locked --package cryptvmm
+
+demo: build
+	$(NEED) qemu-system-x86
+	$(BINARY) demo
+
+test:
+	$(NEED) $(FOR_TESTS)
+	scripts/test.sh
+
+test-full:
+	$(NEED) $(FOR_TESTS)
+	scripts/test.sh --include-ignored
+
+lint:
+	$(NEED) shellcheck
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	shellcheck .ci/run scripts/*.sh lab/*/*.sh
+
+bench: bench-memeater bench-nginx
+
+bench-memeater:
+	$(NEED)
+	cargo bench --locked --package benches --bench memeater
+
+# SIZES="1024 512" chooses the sizes of Clear.
+bench-nginx:
+	$(NEED) qemu-system-x86 iproute2 wrk
+	cargo bench --locked --package benches --bench nginx -- $(SIZES)
+
+dist: build
+	mkdir -p "$(DIST)"
+	tar --create --gzip --file "$(DIST)/$(NAME).tar.gz" --owner=0 --group=0 \
+		--transform 's,^,$(NAME)/,' README.md docs -C $(dir $(BINARY)) cryptvmm

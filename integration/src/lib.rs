@@ -1,0 +1,52 @@
+//! Drives the `cryptvmm` binary and its guests, for tests and benchmarks. Any failure is a panic.
+//!
+//! A test that runs a vCPU wraps its body in [`in_lab`], which runs the same test again inside
+//! the lab.
+
+mod guest;
+mod relaunch;
+pub mod tiny;
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+pub use guest::{Guest, Launch, Stream, fetch};
+pub use relaunch::{Built, built, cryptvmm, in_lab, lab_for, role, run_in_lab, this_test};
+
+/// How long any one thing may take. It only has to tell slow from hung.
+pub const PATIENCE: Duration = Duration::from_secs(900);
+
+/// Polls until `attempt` has a result.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(result) = attempt() {
+            return result;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}
+
+/// Runs `command`, which must succeed, and returns its output.
+#[track_caller]
+pub fn stdout_of(command: &mut Command) -> String {
+    let output = command
+        .output()
+        .unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let [stdout, stderr] =
+        [output.stdout, output.stderr].map(|o| String::from_utf8_lossy(&o).into_owned());
+    assert!(
+        output.status.success(),
+        "{command:?}: {}\n{stdout}{stderr}",
+        output.status
+    );
+    stdout
+}
+
+/// Runs a shell script, which must succeed, and returns its output.
+#[track_caller]
+pub fn sh(script: &str) -> String {
+    stdout_of(Command::new("sh").args(["-ec", script]))
+}

@@ -1,0 +1,143 @@
+//! Builds what tests need, and carries a test into the lab.
+
+use std::env::{current_exe, var, var_os};
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::OnceLock;
+
+use lab::{Image, Lab};
+
+use crate::stdout_of;
+
+const ROLE: &str = "CRYPTVMM_TEST_ROLE";
+const BINARY: &str = "CRYPTVMM_TEST_BINARY";
+const GUEST: &str = "CRYPTVMM_TEST_GUEST";
+
+/// The things under test.
+pub struct Built {
+    /// The release binary, built as users build it: without test hooks.
+    pub binary: PathBuf,
+    /// The demo guest.
+    pub guest: Image,
+}
+
+impl Built {
+    /// The variables that give a relaunched program its `role`, and spare it the building.
+    pub fn environment(&self, role: &str) -> Vec<(OsString, OsString)> {
+        vec![
+            (ROLE.into(), role.into()),
+            (BINARY.into(), self.binary.clone().into()),
+            (GUEST.into(), self.guest.folder().into()),
+            ("PATH".into(), "/usr/sbin:/usr/bin:/sbin:/bin".into()),
+        ]
+    }
+}
+
+/// Builds on first use, so that no test meets a stale binary.
+pub fn built() -> &'static Built {
+    static BUILT: OnceLock<Built> = OnceLock::new();
+    BUILT.get_or_init(|| {
+        // Shows the progress of downloads, and any retry of a lab that died.
+        let _ = tracing_subscriber::fmt()
+            .with_writer(std::io::stderr)
+            .try_init();
+        Built {
+            binary: var_os(BINARY).map_or_else(build_binary, PathBuf::from),
+            guest: var_os(GUEST).map_or_else(
+                || lab::demo_guest(false).expect("the demo guest"),
+                Image::in_folder,
+            ),
+        }
+    })
+}
+
+fn build_binary() -> PathBuf {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.current_dir(env!("CARGO_MANIFEST_DIR"));
+    // What cargo tells the running test would make the build scripts look changed.
+    for (name, _) in std::env::vars()
+        .filter(|(n, _)| n.starts_with("CARGO_PKG") || n.starts_with("CARGO_MANIFEST"))
+    {
+        cargo.env_remove(name);
+    }
+    cargo.args([
+        "build",
+        "--release",
+        "--package=cryptvmm",
+        "--message-format=json",
+    ]);
+    let executable = |line: &str| {
+        let message: serde_json::Value = serde_json::from_str(line).ok()?;
+        message["executable"].as_str().map(PathBuf::from)
+    };
+    stdout_of(&mut cargo)
+        .lines()
+        .find_map(executable)
+        .expect("cargo names the binary")
+}
+
+/// The binary, with `arguments`.
+pub fn cryptvmm(arguments: &[&str]) -> Command {
+    let mut command = Command::new(&built().binary);
+    command.args(arguments);
+    command
+}
+
+/// What this process was relaunched as, if it was.
+pub fn role() -> Option<String> {
+    var(ROLE).ok()
+}
+
+/// The command that runs the calling test alone.
+pub fn this_test() -> Vec<OsString> {
+    let name = std::thread::current()
+        .name()
+        .expect("a test's thread has its name")
+        .to_owned();
+    let arguments = [
+        "--exact",
+        &name,
+        "--include-ignored",
+        "--nocapture",
+        "--test-threads=2",
+    ];
+    let program = current_exe().expect("own path").into_os_string();
+    [program]
+        .into_iter()
+        .chain(arguments.map(OsString::from))
+        .collect()
+}
+
+/// A lab that runs `command` as `role`, and starts again if the lab itself dies.
+pub fn lab_for(command: Vec<OsString>, role: &str) -> Lab {
+    let mut lab = Lab::new(command);
+    lab.environment = built().environment(role);
+    lab.retries = 2;
+    lab
+}
+
+/// Runs the calling test in a lab, as `role`, in an empty folder. It must pass there.
+pub fn run_in_lab(role: &str, configure: impl FnOnce(&mut Lab)) {
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    let mut lab = lab_for(this_test(), role);
+    lab.folder = folder.path().into();
+    configure(&mut lab);
+    let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+    let status = lab.run(&mut stdout, &mut stderr);
+    let [stdout, stderr] = [&stdout, &stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    println!("{stdout}{stderr}");
+    assert!(matches!(status, Ok(0)), "in the lab: {status:?}");
+    assert!(
+        stdout.contains("1 passed"),
+        "the test did not run in the lab"
+    );
+}
+
+/// Runs `body` in the lab.
+pub fn in_lab(body: impl FnOnce()) {
+    match role() {
+        Some(_) => body(),
+        None => run_in_lab("lab", |_| {}),
+    }
+}

@@ -1,0 +1,134 @@
+//! A guest of a few instructions that starts at once. It prints `>`, then obeys one letter at a
+//! time from the console, and echoes each when it is done.
+//!
+//! | Letter | Action |
+//! |---|---|
+//! | `p`, `r`, `t` | power off, reboot, triple fault |
+//! | `w` | fill the [`DATA`] pages with the next word: [`PATTERN`], then that plus 1, … |
+//! | `c` | check them, and print `!` for each that is wrong |
+//! | `s` | read [`SCAN`] cold pages, and one of [`HOT`] pages between each two |
+//! | `f` | print 5000 dots |
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+/// The pages that `w` and `c` are about.
+pub const DATA: Range<usize> = 4096..6144;
+/// The word that the first `w` writes.
+pub const PATTERN: u64 = 0x7A6B_5C4D_3E2F_1001;
+/// The number of cold pages that `s` reads.
+pub const SCAN: u64 = 4096;
+/// The number of hot pages that `s` reads.
+pub const HOT: u64 = 128;
+const LOAD_ADDRESS: u64 = 1 << 20;
+
+std::arch::global_asm!(
+    r#"
+    .pushsection .rodata.tiny_guest, "a"
+    .global tiny_guest
+tiny_guest:
+    mov r15, {pattern} - 1
+    mov dx, 0x3F9
+    mov al, 1
+    out dx, al
+    mov dx, 0x3FC
+    mov al, 0x0B
+    out dx, al
+    mov bl, 0x3E
+2:  mov dx, 0x3F8
+    mov al, bl
+    out dx, al
+3:  mov dx, 0x3FA
+    in al, dx
+    test al, 4
+    jz 3b
+    mov dx, 0x3F8
+    in al, dx
+    mov bl, al
+    mov edi, {data}
+    cmp bl, 0x70
+    je 4f
+    cmp bl, 0x72
+    je 5f
+    cmp bl, 0x74
+    je 6f
+    cmp bl, 0x77
+    je 7f
+    cmp bl, 0x63
+    je 8f
+    cmp bl, 0x73
+    je 22f
+    cmp bl, 0x66
+    jne 2b
+    mov ecx, 5000
+    mov al, 0x2E
+24: out dx, al
+    loop 24b
+    jmp 2b
+
+4:  mov dx, 0x600
+    mov al, 0x34
+    out dx, al
+5:  mov al, 0xFE
+    out 0x64, al
+6:  ud2
+
+7:  inc r15
+    mov rax, r15
+    mov ecx, ({data_end} - {data}) / 8
+    rep stosq
+    jmp 2b
+
+8:  cmp [rdi], r15
+    je 9f
+    mov al, 0x21
+    out dx, al
+9:  add edi, 4096
+    cmp edi, {data_end}
+    jb 8b
+    jmp 2b
+
+22: xor ecx, ecx
+23: imul eax, ecx, 3 * 4096
+    mov rsi, [rax + 0x3000000]
+    mov eax, ecx
+    and eax, {hot} - 1
+    imul eax, eax, 3 * 4096
+    mov rsi, [rax + 0x2000000]
+    inc ecx
+    cmp ecx, {scan}
+    jb 23b
+    jmp 2b
+    .org tiny_guest + 512
+    .popsection
+    "#,
+    pattern = const PATTERN,
+    data = const DATA.start * 4096,
+    data_end = const DATA.end * 4096,
+    hot = const HOT,
+    scan = const SCAN,
+);
+
+// SAFETY: the assembly above defines it, read-only and of this size.
+unsafe extern "C" {
+    #[link_name = "tiny_guest"]
+    safe static CODE: [u8; 512];
+}
+
+/// The guest as an ELF kernel: a header, one program header, and the code.
+pub fn kernel() -> Vec<u8> {
+    let len = CODE.len() as u64;
+    let header = [
+        0x0001_0102_464C_457F,
+        0,
+        0x0001_003E_0002,
+        LOAD_ADDRESS,
+        64,
+        0,
+        0x0038_0040 << 32,
+        1,
+    ];
+    let segment = [7 << 32 | 1, 120, LOAD_ADDRESS, LOAD_ADDRESS, len, len, 1];
+    let headers = header.into_iter().chain(segment).flat_map(u64::to_le_bytes);
+    headers.chain(CODE).collect()
+}

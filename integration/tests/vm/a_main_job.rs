@@ -1,0 +1,110 @@
+//! Debian's kernel and nginx in a Clear of 1024 pages. It is the longest test, and so is named to
+//! start first.
+
+use std::os::unix::fs::PermissionsExt;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use integration::{Guest, cryptvmm, eventually, fetch, in_lab, stdout_of};
+use nix::sys::signal::Signal;
+
+const PAGE: &[u8] = include_bytes!("../../../lab/guest/index.html");
+
+/// The frames of the guest's mapping, the pool and the bounce reserve, by the kernel's account.
+/// They are the mappings that are locked on fault.
+fn frames(guest: &Guest) -> usize {
+    guest.signal(Signal::SIGSTOP);
+    // A vCPU may be unable to stop while it waits for a page, but only these move frames.
+    eventually("the pager to stop", || {
+        let mut threads = std::fs::read_dir(guest.proc("task")).unwrap();
+        let is_still = |stat: String| stat.contains(") T ") || stat.contains("(vcpu");
+        threads
+            .all(|t| std::fs::read_to_string(t.unwrap().path().join("stat")).is_ok_and(is_still))
+            .then_some(())
+    });
+    let plaintext = crate::mappings(guest)
+        .into_iter()
+        .filter(|m| m.flags.contains("lf") && m.flags.contains("dd"));
+    let frames = plaintext.map(|mapping| mapping.resident_pages).sum();
+    guest.signal(Signal::SIGCONT);
+    frames
+}
+
+#[test]
+fn nginx_serves_from_1024_pages_and_clear_resizes_under_load() {
+    in_lab(|| {
+        let guest = Guest::linux(&["--clear-pages", "1024"]).with_tap().start();
+        eventually("the API", || guest.api().status().ok());
+        let mut most_frames = 0;
+        eventually("the boot", || {
+            std::thread::sleep(Duration::from_secs(3));
+            most_frames = most_frames.max(frames(&guest));
+            guest.console.text().contains("is ready").then_some(())
+        });
+        let mut guest = guest.booted();
+        assert!((1000..=1024).contains(&most_frames), "{most_frames}");
+        assert_eq!(fetch("/").unwrap(), PAGE);
+        let status = guest.status();
+        println!("after the boot: {status:?}");
+        assert!(status.pages == 1024 && status.peak <= 1024 && status.crypt > 10_000);
+        assert!(status.metadata_bytes <= (256 << 20) / 100);
+        assert_eq!(
+            guest.socket().metadata().unwrap().permissions().mode() & 0o777,
+            0o600
+        );
+
+        resize_under_load(&guest);
+
+        let table = stdout_of(cryptvmm(&["ctl", "status", "--api-sock"]).arg(guest.socket()));
+        assert!(
+            table.starts_with("pages") && table.contains("1024      4.0 MiB"),
+            "{table}"
+        );
+        guest.send("poweroff\n");
+        assert_eq!(guest.wait(), Some(0));
+        assert!(!guest.socket().exists());
+        assert_eq!(guest.messages.text(), "");
+    });
+}
+
+fn resize_under_load(guest: &Guest) {
+    let (served, done) = (AtomicUsize::new(0), AtomicBool::new(false));
+    let start = std::time::Instant::now();
+    std::thread::scope(|scope| {
+        let clients = [(); 2].map(|()| {
+            scope.spawn(|| {
+                while !done.load(SeqCst) && start.elapsed() < integration::PATIENCE {
+                    assert_eq!(fetch("/").unwrap(), PAGE);
+                    served.fetch_add(1, SeqCst);
+                }
+            })
+        });
+        let serve = |count| {
+            let goal = served.load(SeqCst) + count;
+            eventually("requests", || {
+                assert!(
+                    !clients.iter().any(|client| client.is_finished()),
+                    "a request failed"
+                );
+                (served.load(SeqCst) >= goal).then_some(())
+            });
+        };
+        let checked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            serve(10);
+            for pages in [640, 4096, 1024] {
+                let mut ctl = cryptvmm(&["ctl", "--api-sock"]);
+                stdout_of(ctl.arg(guest.socket()).args(["resize", &pages.to_string()]));
+                assert!(frames(guest) <= pages);
+                serve(20);
+                let status = guest.status();
+                assert!(status.pages == pages && status.peak <= pages, "{status:?}");
+                assert!(
+                    status.peak > pages.min(1100) - 100,
+                    "Clear is not used: {status:?}"
+                );
+            }
+        }));
+        done.store(true, SeqCst);
+        checked.unwrap();
+    });
+}

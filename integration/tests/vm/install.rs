@@ -1,0 +1,65 @@
+//! The demo works from each way of installing, away from the checkout and with an empty cache.
+
+use std::path::Path;
+use std::process::Command;
+
+use integration::stdout_of;
+
+fn checkout() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+fn assert_demo_works(binary: &Path, folder: &Path) {
+    // With the CPU's flags hidden the demo must use the lab, so no test runs a vCPU on this machine.
+    let hide_kvm = "mount --bind /dev/null /proc/cpuinfo; exec \"$0\" demo";
+    let mut demo = Command::new("unshare");
+    demo.args(["--map-root-user", "--mount", "sh", "-ec", hide_kvm])
+        .arg(binary);
+    demo.current_dir(folder)
+        .env("CRYPTVMM_CACHE", folder.join("cache"));
+    let shown = stdout_of(&mut demo);
+    assert!(shown.starts_with("Using the lab"), "{shown}");
+    assert_eq!(
+        shown.matches("Hello from the cryptvmm demo guest").count(),
+        2,
+        "{shown}"
+    );
+    assert!(
+        shown.contains("pages           1024") && shown.contains("Done."),
+        "{shown}"
+    );
+}
+
+#[test]
+#[ignore = "slow"]
+fn from_cargo_install_of_the_committed_tree() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut install = Command::new(env!("CARGO"));
+    install.args([
+        "install",
+        "--git",
+        &format!("file://{}", checkout().display()),
+        "--root",
+        ".",
+    ]);
+    stdout_of(install.current_dir(&folder));
+    assert_demo_works(&folder.path().join("bin/cryptvmm"), folder.path());
+}
+
+#[test]
+#[ignore = "slow"]
+fn from_the_archive_of_make_dist() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut make = Command::new("make");
+    make.arg("dist")
+        .arg(format!("DIST={}", folder.path().display()));
+    stdout_of(make.current_dir(checkout()));
+    let mut unpack = Command::new("sh");
+    stdout_of(
+        unpack
+            .args(["-c", "tar --strip-components=1 -xf cryptvmm-*.tar.gz"])
+            .current_dir(&folder),
+    );
+    assert!(folder.path().join("docs/security.md").exists());
+    assert_demo_works(&folder.path().join("cryptvmm"), folder.path());
+}

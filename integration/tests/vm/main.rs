@@ -1,0 +1,62 @@
+//! The `cryptvmm` binary, from the outside. Every vCPU runs in the lab. The ignored tests are the
+//! slow ones, which `make test-full` adds.
+
+mod a_main_job;
+mod bad_input;
+mod boot;
+mod console;
+mod disks;
+mod exit;
+mod fail_closed;
+mod install;
+mod integrity;
+mod lab_command;
+mod unprivileged;
+
+use std::process::Command;
+
+/// Runs `command`, which must fail with `status` and a message that has all of `words`.
+#[track_caller]
+fn assert_refused(command: &mut Command, status: i32, words: &[&str]) {
+    let output = command.output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(status), "{command:?}: {message}");
+    assert!(
+        words.iter().all(|word| message.contains(word)),
+        "{command:?}: {message}"
+    );
+    assert!(output.stdout.is_empty());
+}
+
+/// One of a process's mappings, from `smaps`.
+struct Mapping {
+    start: u64,
+    resident_pages: usize,
+    flags: String,
+}
+
+fn mappings(guest: &integration::Guest) -> Vec<Mapping> {
+    let smaps = std::fs::read_to_string(guest.proc("smaps")).unwrap();
+    let (mut all, mut start, mut resident_pages) = (Vec::new(), 0, 0);
+    for line in smaps.lines() {
+        let (key, value) = line.split_once(' ').unwrap();
+        match key {
+            "Rss:" => {
+                resident_pages = value
+                    .trim_end_matches("kB")
+                    .trim()
+                    .parse::<usize>()
+                    .unwrap()
+                    / 4
+            }
+            "VmFlags:" => all.push(Mapping {
+                start,
+                resident_pages,
+                flags: value.into(),
+            }),
+            _ if key.ends_with(':') => {}
+            _ => start = u64::from_str_radix(key.split('-').next().unwrap(), 16).unwrap(),
+        }
+    }
+    all
+}

@@ -1,0 +1,179 @@
+//! A guest's driver, as far as the tests need one. It shares no code with the devices.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use memory_backend::{Config, EncryptedMemory, Memory, PAGE_SIZE};
+use virtio_devices::{Device, GuestRam, MmioTransport, Region};
+
+pub const RAM: usize = 8 << 20;
+/// Rings and headers lie below this, and payloads from here on.
+pub const PAYLOAD: usize = 1 << 20;
+pub const STATUS: u64 = 0x70;
+pub const NEEDS_RESET: u32 = 0x40;
+pub const NEXT: u16 = 1;
+pub const WRITE: u16 = 2;
+const SIZE: u16 = 16;
+
+/// Address, length, flags and the next index.
+pub type Descriptor = (u64, u32, u16, u16);
+
+pub struct Driver {
+    pub transport: MmioTransport,
+    pub memory: Arc<EncryptedMemory>,
+    offered: [u16; 2],
+}
+
+impl Driver {
+    /// A device that has been set up, in the smallest Clear.
+    pub fn new(device: Device) -> Self {
+        let mut config = Config::new(RAM);
+        config.clear_pages = 128;
+        let memory = Arc::new(EncryptedMemory::new(config).unwrap());
+        let whole = Region {
+            address: 0,
+            offset: 0,
+            len: RAM,
+        };
+        let ram = Arc::new(GuestRam::new(memory.clone(), &[whole]));
+        let (transport, worker) = MmioTransport::new(device, ram).unwrap();
+        std::thread::spawn(|| worker.run().unwrap());
+        let mut driver = Self {
+            transport,
+            memory,
+            offered: [0; 2],
+        };
+        driver.set_up();
+        driver
+    }
+
+    /// Resets the device and accepts all of its features.
+    pub fn set_up(&mut self) {
+        self.set(STATUS, 0);
+        self.offered = [0; 2];
+        self.memory.write(ring(0), &[0; 6 * PAGE_SIZE]).unwrap();
+        self.set(STATUS, 3);
+        for half in 0..2 {
+            self.set(0x14, half);
+            self.set(0x24, half);
+            self.set(0x20, self.get(0x10));
+        }
+        self.set(STATUS, 11);
+        for queue in 0..2 {
+            self.set(0x30, queue as u32);
+            self.set(0x38, SIZE.into());
+            for (part, register) in [0x80, 0x90, 0xA0].into_iter().enumerate() {
+                self.set(register, (ring(queue) + part * PAGE_SIZE) as u32);
+            }
+            self.set(0x44, 1);
+        }
+        self.set(STATUS, 15);
+        assert_eq!(self.get(STATUS), 15);
+    }
+
+    pub fn get(&self, register: u64) -> u32 {
+        let mut value = [0; 4];
+        self.transport.read(register, &mut value);
+        u32::from_le_bytes(value)
+    }
+
+    pub fn set(&self, register: u64, value: u32) {
+        self.transport.write(register, &value.to_le_bytes());
+    }
+
+    /// Offers a chain of `readable` and then `writable` ranges.
+    pub fn offer(
+        &mut self,
+        queue: usize,
+        readable: &[(usize, usize)],
+        writable: &[(usize, usize)],
+    ) {
+        let ranges = readable
+            .iter()
+            .map(|r| (r, 0))
+            .chain(writable.iter().map(|w| (w, WRITE)));
+        let mut chain: Vec<Descriptor> = (ranges.zip(1..))
+            .map(|((&(at, len), flags), next)| (at as u64, len as u32, flags | NEXT, next))
+            .collect();
+        chain.last_mut().unwrap().2 &= !NEXT;
+        self.offer_raw(queue, &chain);
+    }
+
+    /// Offers the chain that starts at the first of `table`. One chain is in flight at a time.
+    pub fn offer_raw(&mut self, queue: usize, table: &[Descriptor]) {
+        for (index, (address, len, flags, next)) in table.iter().enumerate() {
+            let bytes = [
+                &address.to_le_bytes()[..],
+                &len.to_le_bytes(),
+                &flags.to_le_bytes(),
+                &next.to_le_bytes(),
+            ];
+            self.memory
+                .write(ring(queue) + 16 * index, &bytes.concat())
+                .unwrap();
+        }
+        // Every entry of the available ring is zero already. Ask for an interrupt, then publish.
+        let available = ring(queue) + PAGE_SIZE;
+        self.word(available + 4 + 2 * usize::from(SIZE))
+            .store(self.offered[queue], SeqCst);
+        self.offered[queue] += 1;
+        self.word(available + 2).store(self.offered[queue], SeqCst);
+        self.set(0x50, queue as u32);
+    }
+
+    /// Waits for the interrupt. Returns the bytes written, or `None` if the device has failed.
+    pub fn wait(&self, queue: usize) -> Option<usize> {
+        let (used, start) = (ring(queue) + 2 * PAGE_SIZE, Instant::now());
+        while self.transport.interrupt_event().read().is_err() {
+            assert!(start.elapsed() < Duration::from_secs(120), "no interrupt");
+            std::thread::sleep(Duration::from_micros(50));
+        }
+        let causes = self.get(0x60);
+        self.set(0x64, causes);
+        if self.get(STATUS) & NEEDS_RESET != 0 {
+            assert_eq!(causes, 2);
+            return None;
+        }
+        assert_eq!(
+            (causes, self.word(used + 2).load(SeqCst)),
+            (1, self.offered[queue])
+        );
+        let len = used + 4 + 8 * usize::from((self.offered[queue] - 1) % SIZE) + 4;
+        Some(u32::from_le_bytes(self.read(len, 4).try_into().unwrap()) as usize)
+    }
+
+    pub fn read(&self, offset: usize, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        self.memory.read(offset, &mut bytes).unwrap();
+        bytes
+    }
+
+    /// Two bytes through the mapping, as a vCPU reaches them.
+    pub fn word(&self, offset: usize) -> &AtomicU16 {
+        assert!(offset < RAM && offset.is_multiple_of(2));
+        // SAFETY: it is aligned and inside the memory, which lives as long as `self`.
+        unsafe { AtomicU16::from_ptr(self.memory.as_ptr().add(offset).cast()) }
+    }
+
+    /// Asserts that no payload page is in Clear, nor has been since the start.
+    pub fn assert_no_payload_entered_clear(&self) {
+        let payload_in_clear = || {
+            self.memory
+                .hook_mapped_pages()
+                .iter()
+                .any(|page| page * PAGE_SIZE >= PAYLOAD)
+        };
+        assert!(!payload_in_clear());
+        let stats = self.memory.stats();
+        assert!(stats.evictions == 0 && stats.peak <= 128, "{stats:?}");
+        // The control: the same look finds a page that a vCPU has touched.
+        self.word(PAYLOAD).load(SeqCst);
+        assert!(payload_in_clear());
+    }
+}
+
+/// A queue's descriptor table; its available and used rings are on the next two pages.
+fn ring(queue: usize) -> usize {
+    (1 + 3 * queue) * PAGE_SIZE
+}

@@ -1,0 +1,13 @@
+//! The devices on real encrypted memory, under a mock driver.
+#![allow(unsafe_code, clippy::cast_possible_truncation)]
+
+mod block;
+mod driver;
+mod net;
+mod transport;
+
+fn random_bytes(len: usize, seed: u64) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
