@@ -28,7 +28,8 @@ for name in stdout stderr; do
     forwarders="$forwarders $!"
 done
 
-setsid sh ./command <stdin >stdout 2>stderr 3>&-
+# Opened by a shell with no children: a SIGCHLD would interrupt the wait for a pipe's other end.
+setsid sh -c 'exec <stdin >stdout 2>stderr; . ./command' 3>&-
 status=$?
 
 # Whatever the job left running would keep the streams open. It is all outside this session.

@@ -18,7 +18,7 @@ const BEAT: Duration = Duration::from_secs(2);
 /// Beats that may go unanswered before the lab counts as frozen; more while it boots.
 const SILENT_BEATS: u32 = 30;
 const SILENT_BEATS_AT_BOOT: u32 = 90;
-const CONSOLE_LINES: usize = 25;
+const CONSOLE_LINES: usize = 80;
 
 enum Event {
     Line(String),

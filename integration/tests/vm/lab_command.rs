@@ -1,10 +1,10 @@
 //! `cryptvmm lab`
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{Read, Write};
 use std::process::Stdio;
 
-use integration::cryptvmm;
+use integration::{cryptvmm, eventually, in_lab, tiny};
 
 use crate::assert_refused;
 
@@ -93,4 +93,25 @@ fn a_closed_pipe_ends_the_lab() {
         .unwrap();
     lab.stdout.take().unwrap().read_exact(&mut [0; 10]).unwrap();
     assert_eq!(lab.wait().unwrap().code(), Some(1));
+}
+
+#[test]
+fn an_api_socket_works_in_the_shared_folder() {
+    in_lab(|| {
+        fs::write("tiny", tiny::kernel()).unwrap();
+        let run = || cryptvmm(&["run", "--kernel=tiny", "--api-sock=vm.sock"]);
+        // The second start finds what the first, killed, left behind.
+        for is_killed in [true, false] {
+            let mut vm = run().stdin(Stdio::piped()).spawn().unwrap();
+            eventually("the API", || control::Client::new("vm.sock").status().ok());
+            assert_refused(&mut run(), 1, &["a running process is listening"]);
+            if is_killed {
+                vm.kill().unwrap();
+            } else {
+                vm.stdin.take().unwrap().write_all(b"p").unwrap();
+            }
+            vm.wait().unwrap();
+            assert_eq!(fs::symlink_metadata("vm.sock").is_ok(), is_killed);
+        }
+    });
 }

@@ -66,7 +66,7 @@ const RUN: [&str; 6] = [
 fn each_obstacle_names_its_fix_and_after_the_doctors_a_user_boots() {
     in_lab(|| {
         set_up_host();
-        sh("rmmod kvm_amd kvm");
+        sh("/run/lab/busybox rmmod kvm_amd kvm");
         assert_refused(
             &mut as_user(&RUN),
             1,
