@@ -7,6 +7,7 @@
 //! | `w` | fill the [`DATA`] pages with the next word: [`PATTERN`], then that plus 1, … |
 //! | `c` | check them, and print `!` for each that is wrong |
 //! | `s` | read [`SCAN`] cold pages, and one of [`HOT`] pages between each two |
+//! | `k` | print the first 16 of KVM's paravirtual feature bits, the lowest first |
 //! | `f` | print 5000 dots |
 #![allow(unsafe_code)]
 
@@ -58,12 +59,28 @@ tiny_guest:
     je 8f
     cmp bl, 0x73
     je 22f
+    cmp bl, 0x6B
+    je 25f
     cmp bl, 0x66
     jne 2b
     mov ecx, 5000
     mov al, 0x2E
 24: out dx, al
     loop 24b
+    jmp 2b
+
+25: mov eax, 0x40000001
+    cpuid
+    mov esi, eax
+    mov dx, 0x3F8
+    mov ecx, 16
+26: mov eax, esi
+    and al, 1
+    add al, 0x30
+    out dx, al
+    shr esi, 1
+    loop 26b
+    mov bl, 0x6B
     jmp 2b
 
 4:  mov dx, 0x600

@@ -134,3 +134,15 @@ fn a_kernel_with_no_root_boots_panics_and_ends_with_a_hint() {
         assert!(guest.messages.text().contains("`cryptvmm image`"));
     });
 }
+
+/// With them, most boots in a small Clear hang, but not all: so the boot is no test of this.
+#[test]
+fn the_guest_is_offered_kvmclock_but_no_async_page_faults() {
+    in_lab(|| {
+        let mut guest = Guest::tiny(&[]).start();
+        guest.console.until(">");
+        guest.send("k");
+        let bits = guest.console.until("k").into_bytes();
+        assert_eq!([3, 4, 10, 14].map(|bit| bits[bit]), *b"1000");
+    });
+}

@@ -10,7 +10,12 @@ const TSC_DEADLINE: u32 = 1 << 24;
 const HYPERVISOR: u32 = 1 << 31;
 const MULTI_CORE: u32 = 1 << 28;
 const SVM: u32 = 1 << 2;
+/// It would have KVM touch a page of the guest around each interrupt.
 const KVM_PV_EOI: u32 = 1 << 6;
+/// Paravirtual async page faults. KVM holds back "page ready" while the guest's APIC is off, and
+/// refuses the page until it has said so. Linux turns its APIC off for a moment as it boots, and
+/// would spin for ever on a fault from then.
+const KVM_ASYNC_FAULTS: u32 = 1 << 4 | 1 << 10 | 1 << 14;
 const TOPOLOGY_LEAVES: [u32; 2] = [0xB, 0x1F];
 
 /// What is the same on every vCPU.
@@ -29,8 +34,7 @@ pub(super) fn template(kvm: &Kvm) -> Result<CpuId, kvm_ioctls::Error> {
             0x8000_0001 => entry.ecx &= !SVM,
             // No performance counters.
             0xA => (entry.eax, entry.ebx, entry.ecx, entry.edx) = (0, 0, 0, 0),
-            // It would have KVM touch a page of the guest around each interrupt.
-            0x4000_0001 => entry.eax &= !KVM_PV_EOI,
+            0x4000_0001 => entry.eax &= !(KVM_PV_EOI | KVM_ASYNC_FAULTS),
             _ => {}
         }
     }
