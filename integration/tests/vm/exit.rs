@@ -3,7 +3,10 @@
 use std::io::Read;
 
 use integration::{Guest, in_lab, role, run_in_lab, tiny};
+use nix::sys::ptrace;
 use nix::sys::signal::Signal;
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::Pid;
 
 use crate::fail_closed::Arena;
 
@@ -44,7 +47,7 @@ fn the_status_is_0_only_when_the_guest_ended_itself() {
 }
 
 #[test]
-fn harmless_signals_interrupt_nothing() {
+fn harmless_signals_and_a_debugger_interrupt_nothing() {
     in_lab(|| {
         let mut guest = Guest::tiny(&["--clear-pages=128"]).start();
         guest.console.until(">");
@@ -58,6 +61,7 @@ fn harmless_signals_interrupt_nothing() {
                 .take(3)
                 .for_each(|&signal| guest.signal(signal));
             std::thread::sleep(std::time::Duration::from_millis(20));
+            attach_to_each_thread(&guest);
             guest.status();
         }
         guest.send("p");
@@ -66,6 +70,23 @@ fn harmless_signals_interrupt_nothing() {
             (Some(0), ">wcwcwc".into())
         );
     });
+}
+
+/// Stops and resumes each thread in turn, as a debugger does.
+fn attach_to_each_thread(guest: &Guest) {
+    for thread in std::fs::read_dir(guest.proc("task")).unwrap().flatten() {
+        let id = Pid::from_raw(thread.file_name().to_str().unwrap().parse().unwrap());
+        // KVM's own helper thread takes no part in this.
+        if !std::fs::read(thread.path().join("comm"))
+            .unwrap()
+            .starts_with(b"kvm")
+        {
+            ptrace::seize(id, ptrace::Options::empty()).unwrap();
+            ptrace::interrupt(id).unwrap();
+            waitpid(id, Some(WaitPidFlag::__WALL)).unwrap();
+            ptrace::detach(id, None).unwrap();
+        }
+    }
 }
 
 /// Fills a guest with the pattern, ends it by `ending`, and counts the pages of the lab's

@@ -87,7 +87,7 @@ fn each_obstacle_names_its_fix_and_after_the_doctors_a_user_boots() {
             1,
             &["swap", "memlock limit must be at least", "sudo prlimit"],
         );
-        sh("swapoff -a; swapoff /dev/loop0");
+        sh("swapoff /dev/loop0");
         assert_refused(
             &mut as_user(&RUN),
             1,
