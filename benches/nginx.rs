@@ -30,7 +30,7 @@ fn main() {
             isolated.status().expect("unshare").success()
         } else {
             println!("nginx in the lab: EMULATED, timed on the instruction clock");
-            let mut lab = lab_for(again, "2s");
+            let mut lab = lab_for(again, "1s");
             lab.clock = Clock::Instructions;
             lab.run(&mut stdout(), &mut stderr()).expect("the lab") == 0
         };
@@ -102,5 +102,8 @@ fn wrk(duration: &str) -> (f64, f64) {
             line.and_then(|line| line.split_whitespace().find_map(|word| word.parse().ok()));
         found.unwrap_or_else(|| panic!("no {marker:?} in {report}"))
     };
-    (number(" requests in "), number("Requests/sec:"))
+    let (requests, rate) = (number(" requests in "), number("Requests/sec:"));
+    assert!(requests > 0.0, "the guest answered nothing: {report}");
+    eprintln!("  ({requests} requests)");
+    (requests, rate)
 }

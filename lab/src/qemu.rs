@@ -24,7 +24,9 @@ pub(crate) const INITRD: &str = "initrd";
 pub(crate) fn command(lab: &Lab, kernel: &Path, ram: Option<&Path>) -> Result<Command, Error> {
     let mut qemu = installed_or_unpacked()?;
     // One CPU: with more, the emulation of nested virtualisation crashes or deadlocks.
-    qemu.args(["-accel", "tcg", "-cpu", "max", "-smp", "1"]);
+    qemu.args(["-accel", "tcg", "-smp", "1"]);
+    // QEMU 7.2 computes the upper half of a 256-bit AES round wrongly, so that would not be AES.
+    qemu.args(["-cpu", "max,-vaes"]);
     qemu.args(["-nodefaults", "-no-user-config", "-no-reboot"]);
     qemu.args(["-display", "none", "-serial", "stdio"]);
     qemu.args(["-m", &format!("{}M", lab.memory_mib)]);

@@ -170,7 +170,7 @@ mod tests {
                 };
                 let opened = aes_gcm::Aes256Gcm::new(&key.into())
                     .decrypt(&(*nonce(&seal).as_ref()).into(), payload);
-                assert_eq!(opened.unwrap(), plaintext);
+                assert!(opened.unwrap() == plaintext);
                 // Keys die and are made again under the cipher's cached one.
                 if rng.bool() {
                     crypt.leave(&mut page, State::Clear);
