@@ -2,95 +2,142 @@
 //! encryption off. Arguments, if any, are the sizes.
 //!
 //! It runs on hardware KVM, in a network namespace of its own, where this user has that; and
-//! otherwise in the lab, on the instruction clock.
+//! otherwise in the lab, on the instruction clock. There a guest under load hangs now and then,
+//! encrypted or not (docs/lab.md), so rounds are short and the rows that are left start again.
 
 use std::env::{args, current_exe};
-use std::io::{stderr, stdout};
-use std::process::Command;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+use std::sync::mpsc::channel;
+use std::thread;
+use std::time::Duration;
 
 use benches::Samples;
-use integration::{Guest, built, lab_for, role};
-use lab::{Clock, GUEST_ADDRESS};
+use integration::{Guest, built, cryptvmm, role};
+use lab::GUEST_ADDRESS;
 
 const SIZES: [usize; 5] = [4096, 1024, 768, 512, 384];
+const PLAIN: &str = "off";
 const ROUNDS: usize = 3;
+/// wrk stops only at multiples of this many seconds.
+const WRK_TICK: f64 = 0.1;
+/// A hung guest all but stops the lab's clock, and with it these beats.
+const BEAT: Duration = Duration::from_millis(50);
+const SILENCE: Duration = Duration::from_secs(90);
+const ATTEMPTS: usize = 8;
 
 fn main() {
-    if let Some(seconds) = role() {
-        return measure(&seconds);
+    if let Some(requests) = role() {
+        return measure(requests.parse().expect("a number of requests"));
     }
-    let mut again = vec![current_exe().expect("own path").into_os_string()];
-    again.extend(args().skip(1).map(Into::into));
-    let succeeded =
-        if vmm::kvm::check().is_ok() && memory_backend::host::check_userfaultfd().is_ok() {
-            println!("nginx on hardware KVM");
-            let mut isolated = Command::new("unshare");
-            isolated.args(["--map-root-user", "--net"]).args(again);
-            isolated.envs(built().environment("5s"));
-            isolated.status().expect("unshare").success()
-        } else {
-            println!("nginx in the lab: EMULATED, timed on the instruction clock");
-            let mut lab = lab_for(again, "1s");
-            lab.clock = Clock::Instructions;
-            lab.run(&mut stdout(), &mut stderr()).expect("the lab") == 0
-        };
-    assert!(succeeded, "the benchmark failed");
-}
-
-fn measure(duration: &str) {
     let mut sizes: Vec<usize> = args().filter_map(|word| word.parse().ok()).collect();
     if sizes.is_empty() {
         sizes = SIZES.into();
     }
+    let mut left = vec![PLAIN.to_owned()];
+    left.extend(sizes.iter().map(usize::to_string));
+
+    let is_native = vmm::kvm::check().is_ok() && memory_backend::host::check_userfaultfd().is_ok();
+    let (place, requests) = if is_native {
+        ("on hardware KVM", "20000")
+    } else {
+        ("in the lab: EMULATED, on the instruction clock", "100")
+    };
     println!(
-        "wrk, one connection at a time; median (range) of {ROUNDS} runs of {duration}\n\n\
+        "nginx {place}\n\
+         wrk, one connection at a time; median (range) of {ROUNDS} rounds of about {requests} \
+         requests\n\n\
          | Clear, pages | Requests/s | Slowdown | Faults per request |\n|---|---|---|---|"
     );
-    let plain = Guest::linux(&["--encryption=off"])
-        .with_tap()
-        .start()
-        .booted();
-    let (baseline, _) = rounds(duration, || 0);
-    println!("| encryption off | {baseline:.0} | 1.00 | |");
-    drop(plain);
-
-    let guest = Guest::linux(&["--clear-pages=32768"])
-        .with_tap()
-        .start()
-        .booted();
-    for pages in sizes {
-        guest.api().resize(pages).expect("resize");
-        let (rate, faults) = rounds(duration, || guest.status().faults);
-        let slowdown = baseline.median() / rate.median();
-        println!("| {pages} | {rate:.0} | {slowdown:.2} | {faults:.1} |");
+    let (mut baseline, mut failures) = (None, 0);
+    while !left.is_empty() {
+        let mut host = if is_native {
+            let mut isolated = Command::new("unshare");
+            isolated.args(["--map-root-user", "--net"]);
+            isolated
+        } else {
+            cryptvmm(&["lab", "--clock=instructions", "--timeout=36000", "--"])
+        };
+        host.arg(current_exe().expect("own path")).args(&left);
+        follow(host.envs(built().environment(requests)), |rate, row| {
+            let slowdown = *baseline.get_or_insert(rate) / rate;
+            let row = row.replace("SLOWDOWN", &format!("{slowdown:.2}"));
+            println!("| {} | {row} |", left.remove(0));
+            failures = 0;
+        });
+        if let Some(row) = left.first() {
+            failures += 1;
+            assert!(!is_native && failures < ATTEMPTS, "row {row} failed");
+            eprintln!("The guest hung or failed in row {row}. Starting the lab again.");
+        }
     }
 }
 
-/// Requests per second and faults per request, after one round to warm up.
-fn rounds(duration: &str, faults_so_far: impl Fn() -> u64) -> (Samples, Samples) {
-    wrk(duration);
+/// Passes on each row that `host` prints, with its median rate, until it ends or falls silent.
+fn follow(host: &mut Command, mut on_row: impl FnMut(f64, &str)) {
+    let host = host.stdin(Stdio::null()).stdout(Stdio::piped());
+    let mut host = host.spawn().expect("the benchmark's host");
+    let output = BufReader::new(host.stdout.take().expect("a pipe"));
+    let (sender, lines) = channel();
+    thread::spawn(move || (output.lines().map_while(Result::ok)).try_for_each(|l| sender.send(l)));
+    let mut patience = integration::PATIENCE;
+    while let Ok(line) = lines.recv_timeout(patience) {
+        patience = SILENCE;
+        if let Some((rate, row)) = line.split_once(' ') {
+            on_row(rate.parse().expect("a rate"), row);
+        }
+    }
+    let _ = host.kill();
+    let _ = host.wait();
+}
+
+fn measure(requests: f64) {
+    thread::spawn(|| {
+        loop {
+            println!();
+            thread::sleep(BEAT);
+        }
+    });
+    let boot = |setting| Guest::linux(&[setting]).with_tap().start().booted();
+    if args().any(|word| word == PLAIN) {
+        let _guest = boot("--encryption=off");
+        row(requests, || 0);
+    }
+    let guest = boot("--clear-pages=32768");
+    for pages in args().filter_map(|word| word.parse().ok()) {
+        guest.api().resize(pages).expect("resize");
+        row(requests, || guest.status().faults);
+    }
+}
+
+/// Warms up with as many requests as a round has, then measures.
+fn row(requests: f64, faults_so_far: impl Fn() -> u64) {
+    let (mut served, mut seconds) = (0.0, WRK_TICK);
+    while served < requests {
+        let count = wrk(seconds).0;
+        served += count;
+        seconds *= (requests / count.max(1.0)).clamp(1.0, 10.0);
+        assert!(seconds < 1000.0, "the guest does not answer");
+    }
     let (mut rates, mut faults) = <(Samples, Samples)>::default();
     for _ in 0..ROUNDS {
         let before = faults_so_far();
-        let (requests, rate) = wrk(duration);
+        let (count, rate) = wrk(seconds);
+        assert!(count > 0.0, "the guest answered nothing");
         rates.push(rate);
-        faults.push((faults_so_far() - before) as f64 / requests);
+        faults.push((faults_so_far() - before) as f64 / count);
     }
-    (rates, faults)
+    println!("{} {rates:.0} | SLOWDOWN | {faults:.1}", rates.median());
 }
 
-/// The number of requests, and their rate.
-fn wrk(duration: &str) -> (f64, f64) {
-    let mut wrk = Command::new("wrk");
-    wrk.args([
-        "-t1",
-        "-c1",
-        "--timeout=60s",
-        "-H",
-        "Connection: close",
-        "-d",
-        duration,
-    ]);
+/// The number of requests in about `seconds`, and their rate.
+fn wrk(seconds: f64) -> (f64, f64) {
+    // Its own duration is in whole seconds, but it also reports when it is interrupted.
+    let mut wrk = Command::new("timeout");
+    wrk.args(["--preserve-status", "--foreground", "--signal=INT"]);
+    wrk.arg(format!("{:.3}", seconds - WRK_TICK / 4.0));
+    wrk.args(["wrk", "-t1", "-c1", "-d1h", "--timeout=5s"]);
+    wrk.args(["-H", "Connection: close"]);
     let report = integration::stdout_of(wrk.arg(format!("http://{GUEST_ADDRESS}/")));
     assert!(
         !report.contains("Socket errors") && !report.contains("Non-2xx"),
@@ -102,8 +149,5 @@ fn wrk(duration: &str) -> (f64, f64) {
             line.and_then(|line| line.split_whitespace().find_map(|word| word.parse().ok()));
         found.unwrap_or_else(|| panic!("no {marker:?} in {report}"))
     };
-    let (requests, rate) = (number(" requests in "), number("Requests/sec:"));
-    assert!(requests > 0.0, "the guest answered nothing: {report}");
-    eprintln!("  ({requests} requests)");
-    (requests, rate)
+    (number(" requests in "), number("Requests/sec:"))
 }
