@@ -15,6 +15,8 @@ use std::time::Duration;
 use benches::Samples;
 use integration::{Guest, built, cryptvmm, role};
 use lab::GUEST_ADDRESS;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 const SIZES: [usize; 5] = [4096, 1024, 768, 512, 384];
 const PLAIN: &str = "off";
@@ -132,13 +134,19 @@ fn row(requests: f64, faults_so_far: impl Fn() -> u64) {
 
 /// The number of requests in about `seconds`, and their rate.
 fn wrk(seconds: f64) -> (f64, f64) {
-    // Its own duration is in whole seconds, but it also reports when it is interrupted.
-    let mut wrk = Command::new("timeout");
-    wrk.args(["--preserve-status", "--foreground", "--signal=INT"]);
-    wrk.arg(format!("{:.3}", seconds - WRK_TICK / 4.0));
-    wrk.args(["wrk", "-t1", "-c1", "-d1h", "--timeout=5s"]);
+    let mut wrk = Command::new("wrk");
+    wrk.args(["-t1", "-c1", "-d1h", "--timeout=5s"]);
     wrk.args(["-H", "Connection: close"]);
-    let report = integration::stdout_of(wrk.arg(format!("http://{GUEST_ADDRESS}/")));
+    wrk.arg(format!("http://{GUEST_ADDRESS}/"));
+    let wrk = wrk.stdout(Stdio::piped()).spawn().expect("wrk");
+    // Its own duration is in whole seconds, but once it has started it reports when interrupted.
+    while !catches_sigint(wrk.id()) {
+        thread::sleep(Duration::from_millis(5));
+    }
+    thread::sleep(Duration::from_secs_f64(seconds - WRK_TICK / 4.0));
+    kill(Pid::from_raw(wrk.id().cast_signed()), Signal::SIGINT).expect("wrk lives");
+    let report = wrk.wait_with_output().expect("wrk's report").stdout;
+    let report = String::from_utf8_lossy(&report);
     assert!(
         !report.contains("Socket errors") && !report.contains("Non-2xx"),
         "{report}"
@@ -150,4 +158,11 @@ fn wrk(seconds: f64) -> (f64, f64) {
         found.unwrap_or_else(|| panic!("no {marker:?} in {report}"))
     };
     (number(" requests in "), number("Requests/sec:"))
+}
+
+fn catches_sigint(process: u32) -> bool {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).expect("wrk lives");
+    assert!(!status.contains("(zombie)"), "wrk ended early");
+    let caught = status.lines().find_map(|line| line.strip_prefix("SigCgt:"));
+    caught.is_some_and(|hex| u64::from_str_radix(hex.trim(), 16).is_ok_and(|mask| mask & 2 != 0))
 }

@@ -11,14 +11,18 @@ for name in control stdin stdout stderr; do
     done
     ln -s "/dev/$(basename "$(dirname "$port")")" "$name.port"
 done
-mkfifo stdin stdout stderr
+mkfifo stdin stdout stderr image-wanted image-taken
 
 # A port reads as ended until the other side has connected; a write waits for that.
 exec 3<>control.port 4<>stdin.port
 echo started >&3
 echo >&4
-while read -r _; do echo alive; done <&3 >&3 &
+while read -r word; do
+    [ "$word" != taken ] || echo >&5
+    echo alive
+done <&3 >&3 5<>image-taken &
 keep=$!
+while read -r label; do echo "image $label"; done <>image-wanted >&3 &
 cat <&4 >stdin &
 exec 4>&-
 

@@ -8,7 +8,7 @@ use std::process::Command;
 use crate::apt::Apt;
 use crate::error::At;
 use crate::initramfs::Initramfs;
-use crate::{Error, Image, cache, kernel, tool};
+use crate::{Error, Image, Kernel, cache, kernel, tool};
 
 /// The demo guest's address, in a /24.
 pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(172, 16, 0, 2);
@@ -40,7 +40,8 @@ pub fn demo_guest(refresh: bool) -> Result<Image, Error> {
 fn build(folder: &Path) -> Result<(), Error> {
     tracing::info!("building the demo guest (once; about 50 MB to download)");
     let (apt, image) = (Apt::new(folder)?, Image::in_folder(folder));
-    let mut initramfs = kernel::base_system(&apt, &image, "cloud-amd64", MODULES)?;
+    let mut initramfs =
+        kernel::base_system(&apt, &image, ("cloud-amd64", Kernel::Newest), MODULES)?;
     initramfs.program("init", INIT);
     initramfs.folder("tmp", 0o1777);
     for folder in FOLDERS {

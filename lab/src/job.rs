@@ -9,10 +9,12 @@ use std::time::Duration;
 
 use crate::error::At;
 use crate::initramfs::Initramfs;
-use crate::{Error, host, qemu, session};
+use crate::{Error, Kernel, Swtpm, host, qemu, session};
 
 /// Nothing has run yet when the lab dies while booting, so that is always tried again.
 const BOOT_RETRIES: u32 = 2;
+
+type Observer<'a> = &'a mut dyn FnMut(&str, &Path);
 
 /// What the lab's clock follows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,6 +41,11 @@ pub struct Lab {
     pub inherit_stdin: bool,
     /// What the clock follows.
     pub clock: Clock,
+    /// The lab's kernel.
+    pub kernel: Kernel,
+    /// Whether the lab has a TPM, as `/dev/tpmrm0`. It is simulated outside, so its seeds are not in
+    /// the lab's RAM.
+    pub tpm: bool,
     /// The lab's RAM.
     pub memory_mib: u64,
     /// Where to put an image of the lab's whole physical RAM once the command has ended.
@@ -58,6 +65,8 @@ impl Lab {
             folder: ".".into(),
             inherit_stdin: false,
             clock: Clock::Wall,
+            kernel: Kernel::Newest,
+            tpm: false,
             memory_mib: 1536,
             dump_ram: None,
             timeout: Duration::from_secs(3600),
@@ -72,6 +81,25 @@ impl Lab {
         stdout: &mut (dyn Write + Send),
         stderr: &mut (dyn Write + Send),
     ) -> Result<u8, Error> {
+        self.run_with([stdout, stderr], None)
+    }
+
+    /// The same, but at each [`request_image`](crate::request_image) the lab stands still while
+    /// `observer` gets the label and the file that is the lab's whole physical RAM.
+    pub fn run_observed(
+        &self,
+        stdout: &mut (dyn Write + Send),
+        stderr: &mut (dyn Write + Send),
+        observer: &mut dyn FnMut(&str, &Path),
+    ) -> Result<u8, Error> {
+        self.run_with([stdout, stderr], Some(observer))
+    }
+
+    fn run_with(
+        &self,
+        [stdout, stderr]: [&mut (dyn Write + Send); 2],
+        mut observer: Option<Observer<'_>>,
+    ) -> Result<u8, Error> {
         let mut lab = self.clone();
         lab.folder = fs::canonicalize(&self.folder).at(&self.folder)?;
         if lab.command.is_empty() {
@@ -83,7 +111,7 @@ impl Lab {
         }
         let mut deaths = 0;
         loop {
-            let result = lab.attempt(stdout, stderr);
+            let result = lab.attempt([stdout, stderr], &mut observer);
             let Err(error @ Error::Died { started, .. }) = &result else {
                 return result;
             };
@@ -97,10 +125,10 @@ impl Lab {
 
     fn attempt(
         &self,
-        stdout: &mut (dyn Write + Send),
-        stderr: &mut (dyn Write + Send),
+        outputs: [&mut (dyn Write + Send); 2],
+        observer: &mut Option<Observer<'_>>,
     ) -> Result<u8, Error> {
-        let image = host::image()?;
+        let image = host::image(self.kernel)?;
         // The job's file holds the environment, so nobody else may look into this folder.
         let mut private = tempfile::Builder::new();
         private.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
@@ -110,9 +138,16 @@ impl Lab {
         fs::write(work.path().join(qemu::INITRD), initrd).at(&work)?;
 
         // The dump is the very file that backs the lab's RAM. It gets its name when it is whole.
-        let ram = self.dump_ram.as_deref().map(temporary_beside).transpose()?;
-        let command = qemu::command(self, &image.kernel(), ram.as_deref())?;
-        let status = session::run(self, command, work, [stdout, stderr])?;
+        let for_observer = (observer.is_some()).then(|| std::env::temp_dir().join("lab-ram"));
+        let ram = self.dump_ram.as_deref().or(for_observer.as_deref());
+        let ram = ram.map(temporary_beside).transpose()?;
+        let tpm = self.tpm.then(Swtpm::for_qemu).transpose()?;
+        let command = qemu::command(self, &image.kernel(), ram.as_deref(), tpm.as_ref())?;
+        let status = session::run(self, command, work, outputs, &mut |label| {
+            if let Some((observer, ram)) = observer.as_mut().zip(ram.as_ref()) {
+                observer(label, ram);
+            }
+        })?;
         if let Some((ram, path)) = ram.zip(self.dump_ram.as_ref()) {
             ram.persist(path).map_err(|failed| failed.error).at(path)?;
         }

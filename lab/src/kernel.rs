@@ -1,4 +1,4 @@
-//! What the lab and the guest share: Debian's newest kernel, some of its modules, and busybox.
+//! What the lab and the guest share: a kernel of Debian's, some of its modules, and busybox.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,16 +9,43 @@ use crate::error::At;
 use crate::initramfs::Initramfs;
 use crate::{Error, Image, tool};
 
+/// Which of Debian's kernels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Kernel {
+    /// The newest, which must have `UFFDIO_MOVE`.
+    #[default]
+    Newest,
+    /// Debian 12's own, which lacks it.
+    Linux6_1,
+}
+
+impl Kernel {
+    fn accepts(self, version: &[u32]) -> bool {
+        match self {
+            Self::Newest => version >= &[6, 8],
+            Self::Linux6_1 => version.starts_with(&[6, 1]),
+        }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Newest => "Linux 6.8 or later",
+            Self::Linux6_1 => "Linux 6.1",
+        }
+    }
+}
+
 /// Writes the kernel of `flavour` to `image`, and starts its initramfs: busybox, and `modules`
 /// with all that they need, under names that sort in loading order.
 pub(crate) fn base_system(
     apt: &Apt,
     image: &Image,
-    flavour: &str,
+    (flavour, wanted): (&str, Kernel),
     modules: &[&str],
 ) -> Result<Initramfs, Error> {
-    let package = newest(apt.search("^linux-image-[0-9]")?, flavour)
-        .ok_or_else(|| Error::NoPackage(format!("{flavour} kernel of Linux 6.8 or later")))?;
+    let package = newest(apt.search("^linux-image-[0-9]")?, flavour, wanted)
+        .ok_or_else(|| Error::NoPackage(format!("{flavour} kernel of {}", wanted.name())))?;
     apt.unpack(&[package, "busybox-static".into()])?;
     let kernel = apt.find("a kernel", |path| file_name(path).starts_with("vmlinuz"))?;
     fs::copy(&kernel, image.kernel()).at(image.kernel())?;
@@ -97,9 +124,8 @@ fn module_name(path: &Path) -> Option<String> {
     Some(name.replace('-', "_"))
 }
 
-/// The package with the highest version among those of exactly this flavour, if it has
-/// `UFFDIO_MOVE`.
-fn newest(packages: Vec<String>, flavour: &str) -> Option<String> {
+/// The package with the highest version among those of exactly this flavour that are `wanted`.
+fn newest(packages: Vec<String>, flavour: &str, wanted: Kernel) -> Option<String> {
     let version = |package: &str| {
         let version = package
             .strip_prefix("linux-image-")?
@@ -111,7 +137,7 @@ fn newest(packages: Vec<String>, flavour: &str) -> Option<String> {
             && !version.ends_with("-cloud");
         let numbers = version.split(|c: char| !c.is_ascii_digit());
         let numbers: Vec<u32> = numbers.filter_map(|number| number.parse().ok()).collect();
-        (is_ours && numbers[..] >= [6, 8][..]).then_some(numbers)
+        (is_ours && wanted.accepts(&numbers)).then_some(numbers)
     };
     let candidates = packages.into_iter().filter_map(|p| Some((version(&p)?, p)));
     candidates.max().map(|(_, package)| package)
@@ -134,11 +160,16 @@ mod tests {
             "6.12.103+deb12-cloud-amd64",
         ];
         let names = names.map(|name| format!("linux-image-{name}")).to_vec();
-        assert_eq!(newest(names.clone(), "amd64").as_ref(), Some(&names[3]));
         assert_eq!(
-            newest(names.clone(), "cloud-amd64").as_ref(),
+            newest(names.clone(), "amd64", Kernel::Newest).as_ref(),
+            Some(&names[3])
+        );
+        assert_eq!(
+            newest(names.clone(), "cloud-amd64", Kernel::Newest).as_ref(),
             Some(&names[7])
         );
-        assert_eq!(newest(names[..2].to_vec(), "amd64"), None);
+        assert_eq!(newest(names[..2].to_vec(), "amd64", Kernel::Newest), None);
+        let old = newest(names.clone(), "amd64", Kernel::Linux6_1);
+        assert_eq!(old.as_ref(), Some(&names[0]));
     }
 }

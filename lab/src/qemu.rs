@@ -3,16 +3,12 @@
 use std::ffi::OsString;
 use std::fs;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use nix::sys::prctl::set_pdeathsig;
-use nix::sys::signal::Signal;
-
 use crate::apt::Apt;
 use crate::error::At;
-use crate::{Clock, Error, Lab, cache, tool};
+use crate::{Clock, Error, Lab, Swtpm, cache, tool};
 
 const PROGRAM: &str = "qemu-system-x86_64";
 /// The virtio serial ports. Each connects to a socket of the same name in QEMU's folder.
@@ -21,7 +17,12 @@ pub(crate) const PORTS: [&str; 4] = ["control", "stdin", "stdout", "stderr"];
 pub(crate) const INITRD: &str = "initrd";
 
 /// The command that boots the lab. Its standard output is the lab kernel's console.
-pub(crate) fn command(lab: &Lab, kernel: &Path, ram: Option<&Path>) -> Result<Command, Error> {
+pub(crate) fn command(
+    lab: &Lab,
+    kernel: &Path,
+    ram: Option<&Path>,
+    tpm: Option<&Swtpm>,
+) -> Result<Command, Error> {
     let mut qemu = installed_or_unpacked()?;
     // One CPU: with more, the emulation of nested virtualisation crashes or deadlocks.
     qemu.args(["-accel", "tcg", "-smp", "1"]);
@@ -42,6 +43,12 @@ pub(crate) fn command(lab: &Lab, kernel: &Path, ram: Option<&Path>) -> Result<Co
         qemu.arg("-object").arg(with_path(&backend, file));
         qemu.args(["-machine", "memory-backend=ram"]);
     }
+    if let Some(tpm) = tpm {
+        let socket = with_path("socket,id=tpm,path=", &tpm.control_socket());
+        qemu.arg("-chardev").arg(socket);
+        qemu.args(["-tpmdev", "emulator,id=tpm,chardev=tpm"]);
+        qemu.args(["-device", "tpm-tis,tpmdev=tpm"]);
+    }
 
     let share = "local,security_model=none,multidevs=remap,mount_tag";
     qemu.args(["-virtfs", &format!("{share}=outer,readonly=on,path=/")]);
@@ -56,11 +63,7 @@ pub(crate) fn command(lab: &Lab, kernel: &Path, ram: Option<&Path>) -> Result<Co
         ]);
     }
 
-    #[allow(unsafe_code)]
-    // SAFETY: the closure makes one system call and allocates nothing.
-    unsafe {
-        qemu.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?));
-    }
+    tool::end_with_this_thread(&mut qemu);
     Ok(qemu)
 }
 

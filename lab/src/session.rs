@@ -9,6 +9,9 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::unistd::Pid;
 use tempfile::TempDir;
 
 use crate::error::At;
@@ -31,6 +34,18 @@ enum Event {
 /// Kills QEMU when dropped. The job's writes have been synced, and a dump wants RAM as it is.
 struct Qemu(Child);
 
+impl Qemu {
+    /// Runs `work` while every thread of QEMU is stopped, unless it has ended.
+    fn standing_still(&self, work: impl FnOnce()) {
+        let pid = Pid::from_raw(self.0.id().cast_signed());
+        let flags = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
+        if (kill(pid, Signal::SIGSTOP).and_then(|()| waitid(Id::Pid(pid), flags))).is_ok() {
+            work();
+        }
+        let _ = kill(pid, Signal::SIGCONT);
+    }
+}
+
 impl Drop for Qemu {
     fn drop(&mut self) {
         let _ = self.0.kill();
@@ -43,6 +58,7 @@ pub(crate) fn run(
     mut command: Command,
     work: TempDir,
     outputs: [&mut (dyn Write + Send); 2],
+    observe: &mut dyn FnMut(&str),
 ) -> Result<u8, Error> {
     let listen = |port: &&str| UnixListener::bind(work.path().join(port)).at(&work);
     let listeners = qemu::PORTS
@@ -71,7 +87,8 @@ pub(crate) fn run(
                 let lines = lines.map_while(Result::ok).map(Event::Line);
                 (lines.chain([Event::ControlClosed])).try_for_each(|event| sender.send(event))
             });
-            watch(lab, &events, control, || {
+            let on_image = &mut |label: &str| qemu.standing_still(|| observe(label));
+            watch(lab, &events, control, on_image, || {
                 // QEMU has read its files, so an interrupt from here on leaves none behind.
                 drop(work);
                 feed(stdin, lab.inherit_stdin);
@@ -105,6 +122,7 @@ fn watch(
     lab: &Lab,
     events: &Receiver<Event>,
     mut control: UnixStream,
+    on_image: &mut dyn FnMut(&str),
     on_start: impl FnOnce(),
 ) -> Result<u8, Error> {
     let mut on_start = Some(on_start);
@@ -117,6 +135,11 @@ fn watch(
                 if let Some(on_start) = on_start.take() {
                     started = Some(Instant::now());
                     on_start();
+                }
+                if let Some(label) = line.strip_prefix("image ") {
+                    on_image(label);
+                    // If this fails, the reader of the same socket says so.
+                    let _ = control.write_all(b"taken\n");
                 }
                 ending = ending.or_else(|| parse_exit(&line));
             }
@@ -141,7 +164,6 @@ fn watch(
             if silent_beats > started.map_or(SILENT_BEATS_AT_BOOT, |_| SILENT_BEATS) {
                 return Err(died("it froze", started.is_some()));
             }
-            // If this fails, the reader of the same socket says so.
             let _ = control.write_all(b"\n");
         }
     }

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::bounce::BounceReserve;
 use crate::cipher::Cipher;
 use crate::engine::Engine;
+use crate::gate::IfLocked;
 use crate::memory::Backing;
 use crate::pages::{Page, State};
 use crate::sys::mapping::Mapping;
@@ -46,14 +47,13 @@ impl Engine {
             }
             Ok(())
         };
-        self.step(|| self.crypt.with_cipher(walk))
-            .ok_or(AccessError::Wiped)
+        self.step(IfLocked::Fail, || self.crypt.with_cipher(walk))
     }
 }
 
 impl Backing for Engine {
     fn mapping(&self) -> &Mapping {
-        &self.mapping
+        self.pool.mover.mapping()
     }
 
     fn bounce(&self) -> &BounceReserve {
@@ -65,7 +65,7 @@ impl Backing for Engine {
             let at = offset + piece.in_data.start;
             let out = &mut out[piece.in_data];
             match piece.page.state {
-                State::Clear => self.mapping.read(at, out),
+                State::Clear => self.pool.mover.own_view().read(at, out),
                 State::Zero => out.fill(0),
                 State::Crypt => {
                     cipher.open(&piece.page, scratch)?;
@@ -82,7 +82,7 @@ impl Backing for Engine {
             let data = &data[piece.in_data];
             match piece.page.state {
                 State::Clear => {
-                    self.mapping.write(at, data);
+                    self.pool.mover.own_view().write(at, data);
                     return Ok(());
                 }
                 _ if data.len() == PAGE_SIZE => {}

@@ -3,32 +3,29 @@
 //! The nonce comes from one counter for all pages, so no key meets a nonce twice. The page's
 //! number is associated data, so ciphertext opens only where it was sealed.
 
-use std::io;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ring::aead::{Aad, LessSafeKey, Nonce, Tag};
 
-use crate::Fatal;
 use crate::arena::{Arena, Seal};
 use crate::keys::{KeyId, Keys};
 use crate::pages::{Page, State};
 use crate::sys::scrub::scrubbed;
+use crate::{Fatal, Protection, SetupError};
 
 /// The sealed part of a memory.
 pub(crate) struct Crypt {
     pub(crate) arena: Arena,
     pub(crate) keys: Keys,
     pub(crate) pages: AtomicUsize,
-    next_nonce: AtomicU64,
 }
 
 impl Crypt {
-    pub(crate) fn new(pages: usize) -> io::Result<Self> {
+    pub(crate) fn new(pages: usize, protection: &Protection) -> Result<Self, SetupError> {
         Ok(Self {
-            arena: Arena::new(pages)?,
-            keys: Keys::new(pages)?,
+            arena: Arena::new(pages, protection.arena_file.as_deref())?,
+            keys: Keys::new(pages, protection)?,
             pages: AtomicUsize::new(0),
-            next_nonce: AtomicU64::new(1),
         })
     }
 
@@ -54,9 +51,7 @@ impl Crypt {
     /// Makes an unmapped `page` a zero page, which has no storage.
     pub(crate) fn discard(&self, page: &mut Page<'_>) -> Result<(), Fatal> {
         self.leave(page, State::Zero);
-        self.arena
-            .discard(page)
-            .map_err(Fatal::during("release ciphertext"))
+        self.arena.discard(page)
     }
 }
 
@@ -78,31 +73,29 @@ impl Cipher<'_> {
             crypt.pages.fetch_add(1, Ordering::Relaxed);
             page.state = State::Crypt;
         }
-        // At a billion pages a second, the counter lasts five centuries.
+        let (id, count) = crypt.keys.for_sealing(page.number());
+        let tag = (self.key(id)?)
+            .seal_in_place_separate_tag(nonce(count), aad(page), frame)
+            .map_err(|_| Fatal::Crypto("seal a page"))?;
         let mut seal = Seal {
-            nonce: crypt.next_nonce.fetch_add(1, Ordering::Relaxed),
+            nonce: count,
             ..Seal::default()
         };
-        let tag = self
-            .key(page)?
-            .seal_in_place_separate_tag(nonce(&seal), aad(page), frame)
-            .map_err(|_| Fatal::Crypto("seal a page"))?;
         seal.tag.copy_from_slice(tag.as_ref());
-        crypt.arena.store(page, frame, &seal);
-        Ok(())
+        crypt.arena.store(page, frame, &seal)
     }
 
     /// Fills `frame` with the contents of a Crypt page, which stays Crypt.
     pub(crate) fn open(&mut self, page: &Page<'_>, frame: &mut [u8]) -> Result<(), Fatal> {
-        let seal = self.crypt.arena.load(page, frame);
-        self.key(page)?
-            .open_in_place_separate_tag(nonce(&seal), aad(page), Tag::from(seal.tag), frame, 0..)
+        let seal = self.crypt.arena.load(page, frame)?;
+        let (nonce, tag) = (nonce(seal.nonce), Tag::from(seal.tag));
+        self.key(self.crypt.keys.for_opening(page.number(), seal.nonce))?
+            .open_in_place_separate_tag(nonce, aad(page), tag, frame, 0..)
             .map(drop)
             .map_err(|_| Fatal::BadTag(page.number()))
     }
 
-    fn key(&mut self, page: &Page<'_>) -> Result<&LessSafeKey, Fatal> {
-        let id = self.crypt.keys.id(page.number());
+    fn key(&mut self, id: KeyId) -> Result<&LessSafeKey, Fatal> {
         self.key.take_if(|(cached, _)| *cached != id);
         let (_, key) = match &mut self.key {
             Some(cached) => cached,
@@ -112,9 +105,9 @@ impl Cipher<'_> {
     }
 }
 
-fn nonce(seal: &Seal) -> Nonce {
+pub(crate) fn nonce(count: u64) -> Nonce {
     let mut bytes = [0; 12];
-    bytes[..8].copy_from_slice(&seal.nonce.to_le_bytes());
+    bytes[..8].copy_from_slice(&count.to_le_bytes());
     Nonce::assume_unique_for_key(bytes)
 }
 
@@ -122,7 +115,7 @@ fn aad(page: &Page<'_>) -> Aad<[u8; 8]> {
     Aad::from((page.number() as u64).to_le_bytes())
 }
 
-fn is_zero(frame: &[u8]) -> bool {
+pub(crate) fn is_zero(frame: &[u8]) -> bool {
     // Folding a whole chunk before testing it lets the compiler use vectors.
     frame
         .chunks_exact(128)
@@ -142,8 +135,7 @@ mod tests {
     use crate::pages::PageTable;
 
     fn crypt() -> (Crypt, PageTable) {
-        let crypt = Crypt::new(512).unwrap();
-        crypt.keys.make_root().unwrap();
+        let crypt = Crypt::new(512, &Protection::default()).unwrap();
         (crypt, PageTable::new(512))
     }
 
@@ -160,16 +152,17 @@ mod tests {
                 cipher.seal(&mut page, &mut plaintext.clone()).unwrap();
 
                 let mut stored = vec![0; PAGE_SIZE];
-                let seal = crypt.arena.load(&page, &mut stored);
+                let seal = crypt.arena.load(&page, &mut stored).unwrap();
                 assert!(nonces.insert(seal.nonce));
                 stored.extend(seal.tag);
-                let key = crypt.keys.bytes(crypt.keys.id(page.number()));
+                let id = crypt.keys.for_opening(page.number(), seal.nonce);
+                let key = crypt.keys.bytes(id).unwrap();
                 let payload = Payload {
                     msg: &stored,
                     aad: &page.number().to_le_bytes(),
                 };
                 let opened = aes_gcm::Aes256Gcm::new(&key.into())
-                    .decrypt(&(*nonce(&seal).as_ref()).into(), payload);
+                    .decrypt(&(*nonce(seal.nonce).as_ref()).into(), payload);
                 assert!(opened.unwrap() == plaintext);
                 // Keys die and are made again under the cipher's cached one.
                 if rng.bool() {
@@ -195,7 +188,7 @@ mod tests {
             well_below_the_caller(&mut || run(&crypt, &mut table.lock(0), &mut frame));
             let bottom = (top - stack.len()) as u64;
             memory.read_exact_at(&mut stack, bottom).unwrap();
-            let key = crypt.keys.bytes(crypt.keys.id(0));
+            let key = crypt.keys.bytes(crypt.keys.for_sealing(0).0).unwrap();
             stack
                 .windows(16)
                 .any(|w| *w == key[..16] || *w == key[16..])

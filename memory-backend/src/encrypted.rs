@@ -3,13 +3,18 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::mpsc::channel;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use crate::engine::Engine;
+use crate::gate::{IfLocked, Mode};
 use crate::memory::{Backing, Sealed, check_range};
 use crate::recency::Sampler;
-use crate::{AccessError, Config, Memory, PAGE_SIZE, Recency, ResizeError, SetupError, Stats};
+use crate::{
+    AccessError, ActionError, Config, LockKey, Memory, PAGE_SIZE, Paging, Protection, Recency,
+    ResizeError, Secret, SetupError, Stats,
+};
 
 /// Every fault wakes all idle pagers, so more than a few do harm.
 const MAX_PAGERS: usize = 4;
@@ -24,22 +29,46 @@ pub struct EncryptedMemory {
 }
 
 impl EncryptedMemory {
-    /// Maps the memory, all zeros, and starts its pager and evictor threads.
+    /// Maps the memory, all zeros, and starts its threads.
     pub fn new(config: Config) -> Result<Self, SetupError> {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let pagers = config.threads.clamp(1, cores.min(MAX_PAGERS));
+        let (sender, news) = channel();
         let mut memory = Self {
-            engine: Arc::new(Engine::new(config)?),
+            engine: Arc::new(Engine::new(&config, sender)?),
             threads: Vec::new(),
         };
-        for _ in 0..pagers {
-            memory.spawn("pager", Engine::serve_faults)?;
+        let on_fatal = config.on_fatal;
+        memory.spawn("reporter", move |engine| {
+            engine.report_death(&news, &*on_fatal);
+        })?;
+
+        let confine: Arc<dyn Fn() -> io::Result<()> + Send + Sync> = config.confine.into();
+        let pager: (_, fn(&Engine)) = ("pager", Engine::serve_faults);
+        let others: [(_, fn(&Engine)); 2] = [
+            ("evictor", Engine::evict_in_background),
+            ("keeper", Engine::keep_house),
+        ];
+        for (name, body) in std::iter::repeat_n(pager, pagers).chain(others) {
+            let (confine, (sender, confined)) = (Arc::clone(&confine), channel());
+            memory.spawn(name, move |engine| {
+                let result = confine();
+                let is_confined = result.is_ok();
+                if sender.send(result).is_ok() && is_confined {
+                    body(engine);
+                }
+            })?;
+            (confined.recv().unwrap_or_else(|e| Err(io::Error::other(e))))
+                .map_err(SetupError::during("confine a thread"))?;
         }
-        memory.spawn("evictor", Engine::evict_in_background)?;
         Ok(memory)
     }
 
-    fn spawn(&mut self, name: &str, body: fn(&Engine)) -> Result<(), SetupError> {
+    fn spawn(
+        &mut self,
+        name: &str,
+        body: impl FnOnce(&Engine) + Send + 'static,
+    ) -> Result<(), SetupError> {
         let engine = Arc::clone(&self.engine);
         let thread = thread::Builder::new()
             .name(name.into())
@@ -56,8 +85,18 @@ impl EncryptedMemory {
 
     /// Whether plaintext is locked against swap. It is false only if locking was denied and the
     /// host had no swap.
-    pub fn is_locked(&self) -> bool {
-        self.engine.is_locked
+    pub fn is_unswappable(&self) -> bool {
+        self.engine.is_unswappable
+    }
+
+    /// The settings that it was made with.
+    pub fn protection(&self) -> &Protection {
+        &self.engine.protection
+    }
+
+    /// The way of paging that is in use.
+    pub fn paging(&self) -> Paging {
+        self.engine.uffd.paging
     }
 
     /// Changes the size of Clear while the memory is in use. Returns once the new bound holds;
@@ -78,7 +117,7 @@ impl EncryptedMemory {
         let [offset, len] = [pages.start, pages.len()].map(|n| n.saturating_mul(PAGE_SIZE));
         check_range(engine, offset, len)?;
         for page in pages {
-            while !(engine.step(|| engine.discard(page))).ok_or(AccessError::Wiped)? {
+            while !engine.step(IfLocked::Fail, || engine.discard(page))? {
                 thread::sleep(Duration::from_millis(1));
             }
         }
@@ -91,16 +130,54 @@ impl EncryptedMemory {
         let engine = &self.engine;
         let _still = engine.gate.hold();
         let mut count = 0;
-        for mapping in [&engine.mapping, &engine.pool.slots, &engine.bounce.frames] {
+        for mapping in (engine.pool.mover.holders().into_iter()).chain([&engine.bounce.frames]) {
             mapping.for_each_present(|_| count += 1)?;
         }
         Ok(count)
     }
 
-    /// Destroys the keys, Clear and Crypt. From then on the accessor fails, and a thread that
-    /// touches the memory waits for ever. A [`Buffer`](crate::Buffer) is wiped when it is dropped.
+    /// Empties Clear. Faults wait until it is empty, and then bring pages back as usual.
+    pub fn seal(&self) -> Result<(), ActionError> {
+        let engine = &*self.engine;
+        engine.alone(Mode::Open, Mode::Open, || {
+            let is_empty = engine.empty_clear(|unmapped| unmapped.seal(&engine.crypt))?;
+            Ok(is_empty.then_some(()))
+        })
+    }
+
+    /// Seals all of Crypt again under new section keys, while the memory is in use.
+    pub fn rekey(&self) -> Result<(), ActionError> {
+        Ok(self.engine.rekey_all()?)
+    }
+
+    /// Seals Clear, the salts, the root's secret and the caller's `state` under `key`, and destroys
+    /// that and every other key. Until [`Self::unlock`], faults wait and the accessor fails.
+    ///
+    /// A [`Buffer`](crate::Buffer) that is still out half a second later is wiped under its holder.
+    pub fn lock(&self, key: LockKey, state: &[u8]) -> Result<(), ActionError> {
+        self.engine.lock(key, state)
+    }
+
+    /// Undoes [`Self::lock`], given the bytes of its key, and returns the `state`.
+    pub fn unlock(&self, key: &[u8]) -> Result<Secret, ActionError> {
+        self.engine.unlock(key)
+    }
+
+    /// Destroys the keys and Clear. From then on the accessor fails, and a thread that touches the
+    /// memory waits. Buffers are treated as by [`Self::lock`].
     pub fn wipe(&self) {
         self.engine.wipe();
+    }
+
+    /// Wipes, and then lets whoever touches the memory go on with zeros. It is for ending threads
+    /// that may be waiting for a page, once they can do no harm with a wrong one.
+    pub fn abandon(&self) -> io::Result<()> {
+        self.wipe();
+        let engine = &self.engine;
+        engine.uffd.unregister(engine.pool.mover.mapping())?;
+        engine.crypt.arena.remove_file();
+        engine.crypt.keys.unload_root();
+        Ok(())
     }
 }
 
@@ -114,8 +191,14 @@ impl Sealed for EncryptedMemory {
 
 impl Drop for EncryptedMemory {
     fn drop(&mut self) {
-        self.wipe();
-        if self.engine.uffd.stop().is_ok() {
+        let engine = &self.engine;
+        let is_still = engine.wipe();
+        // In case the tables have missed a frame. There is nobody left to tell of an error.
+        let _ = engine.pool.mover.sweep();
+        engine.crypt.arena.remove_file();
+        let _ = engine.news.send(None);
+        // A thread that is stuck on a disk or a TPM is left behind.
+        if engine.uffd.stop().is_ok() && is_still {
             for thread in self.threads.drain(..) {
                 // A panic in one of them has already ended the process.
                 let _ = thread.join();

@@ -1,7 +1,9 @@
-//! The state that the pager, the evictor and the accessor share.
+//! The state that the pager, the evictor, the keeper and the accessor share.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::Sender;
 
 use parking_lot::Mutex;
 
@@ -9,23 +11,20 @@ use crate::bounce::BounceReserve;
 use crate::budget::{BOUNCE_FRAMES, Budget};
 use crate::cipher::Crypt;
 use crate::config::page_count;
-use crate::gate::Gate;
+use crate::gate::{Gate, IfLocked, Mode};
+use crate::lock::Parcels;
 use crate::pages::PageTable;
 use crate::policy::Policy;
 use crate::pool::Pool;
 use crate::readahead::ReadAhead;
 use crate::recency::Sampler;
 use crate::stats::Counters;
-use crate::sys::mapping::Mapping;
 use crate::sys::uffd::Uffd;
-use crate::{Config, Fatal, PAGE_SIZE, SetupError, Stats, host};
+use crate::{AccessError, ActionError, Config, Fatal, Protection, SetupError, Stats, mover};
 
 pub(crate) struct Engine {
-    /// The addresses that users of the memory see.
-    pub(crate) mapping: Mapping,
     pub(crate) pool: Pool,
-    /// After the mappings, so that it closes last: without it they would read as zeros.
-    pub(crate) uffd: Uffd,
+    pub(crate) uffd: Arc<Uffd>,
     pub(crate) bounce: BounceReserve,
     pub(crate) crypt: Crypt,
     pub(crate) pages: PageTable,
@@ -34,108 +33,126 @@ pub(crate) struct Engine {
     pub(crate) sampler: Mutex<Option<Sampler>>,
     pub(crate) gate: Gate,
     pub(crate) counters: Counters,
+    pub(crate) protection: Protection,
     pub(crate) threads: usize,
-    pub(crate) is_locked: bool,
+    pub(crate) is_unswappable: bool,
+    /// Present while locked. Held by the one lock or unlock in progress.
+    pub(crate) parcels: Mutex<Option<Parcels>>,
     /// Held by the one resize in progress.
     pub(crate) resizing: Mutex<()>,
     /// Held by the one wipe in progress.
     pub(crate) wiping: Mutex<()>,
-    pub(crate) on_fatal: Box<dyn Fn(&Fatal) + Send + Sync>,
+    /// To the thread that reports a fatal error. `None` dismisses it.
+    pub(crate) news: Sender<Option<Fatal>>,
     #[cfg(feature = "test-hooks")]
     pub(crate) panic_on_fault: std::sync::atomic::AtomicBool,
 }
 
 impl Engine {
-    pub(crate) fn new(config: Config) -> Result<Self, SetupError> {
+    pub(crate) fn new(config: &Config, news: Sender<Option<Fatal>>) -> Result<Self, SetupError> {
         let pages = page_count(config.size)?;
         let budget = Budget::new(config.clear_pages, config.threads, pages)?;
-        let uffd = Uffd::open()?;
-        let mapping = Mapping::for_plaintext(pages).map_err(SetupError::during("map memory"))?;
-        let pool = Pool::new(budget)?;
+        let uffd = Arc::new(Uffd::open(config.protection.paging)?);
         let bounce = BounceReserve::new()?;
-        let crypt = Crypt::new(pages).map_err(SetupError::during("map the arena"))?;
-
-        let is_locked = lock_all(&mapping, &pool.slots, &bounce.frames)?;
-        for mapping in [&mapping, &pool.slots] {
-            uffd.register(mapping)
-                .map_err(SetupError::during("register memory with userfaultfd"))?;
-        }
-        let no_root = SetupError::during("make the root key");
-        (crypt.keys.make_root()).map_err(|fatal| no_root(std::io::Error::other(fatal)))?;
-
+        let (mover, is_unswappable) = mover::new(&uffd, pages, &bounce.frames)?;
         Ok(Self {
-            mapping,
-            pool,
+            pool: Pool::new(mover, budget),
             uffd,
             bounce,
-            crypt,
+            crypt: Crypt::new(pages, &config.protection)?,
             pages: PageTable::new(pages),
             policy: Mutex::new(Policy::new(pages, budget)),
             read_ahead: Mutex::default(),
             sampler: Mutex::new(None),
             gate: Gate::default(),
             counters: Counters::default(),
+            protection: config.protection.clone(),
             threads: config.threads,
-            is_locked,
+            is_unswappable,
+            parcels: Mutex::new(None),
             resizing: Mutex::new(()),
             wiping: Mutex::new(()),
-            on_fatal: config.on_fatal,
+            news,
             #[cfg(feature = "test-hooks")]
             panic_on_fault: false.into(),
         })
     }
 
-    /// Runs one step that moves frames or uses keys. Returns `None` if the memory is wiped. If the
-    /// step fails or panics, the process ends.
-    pub(crate) fn step<T>(&self, work: impl FnOnce() -> Result<T, Fatal>) -> Option<T> {
-        let outcome = catch_unwind(AssertUnwindSafe(|| self.gate.enter().map(|_pass| work())));
-        match outcome.unwrap_or(Some(Err(Fatal::Panic)))? {
-            Ok(value) => Some(value),
-            Err(fatal) => self.die(&fatal),
+    /// Runs one step that moves frames or uses keys. If it fails or panics, the process ends.
+    pub(crate) fn step<T>(
+        &self,
+        if_locked: IfLocked,
+        work: impl FnOnce() -> Result<T, Fatal>,
+    ) -> Result<T, AccessError> {
+        let pass = self.gate.enter(if_locked)?;
+        self.or_die(pass, |_| work())
+    }
+
+    /// Runs a step with every other thread kept out, and takes the gate `from` one mode `to`
+    /// another. The step returns `None` if pinned pages defeat it, which leaves the mode as it was.
+    pub(crate) fn alone<T>(
+        &self,
+        from: Mode,
+        to: Mode,
+        work: impl FnOnce() -> Result<Option<T>, Fatal>,
+    ) -> Result<T, ActionError> {
+        let hold = self.gate.hold();
+        match hold.mode {
+            mode if mode == from => {}
+            Mode::Shut => return Err(ActionError::Wiped),
+            Mode::Locked => return Err(ActionError::Locked),
+            _ => return Err(ActionError::NotLocked),
+        }
+        let outcome = self.or_die(hold, |hold| {
+            // After a failure nobody may come in before the wipe.
+            hold.mode = Mode::Locked;
+            let outcome = work()?;
+            hold.mode = if outcome.is_some() { to } else { from };
+            Ok(outcome)
+        })?;
+        match outcome {
+            _ if self.gate.is_shut() => Err(ActionError::Wiped),
+            outcome => outcome.ok_or(ActionError::Pinned),
+        }
+    }
+
+    /// Gives up `pass` before it dies, since a wipe waits for those inside the gate.
+    fn or_die<P, T>(
+        &self,
+        mut pass: P,
+        work: impl FnOnce(&mut P) -> Result<T, Fatal>,
+    ) -> Result<T, AccessError> {
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut pass)));
+        drop(pass);
+        match outcome.unwrap_or(Err(Fatal::Panic)) {
+            Ok(value) => Ok(value),
+            // A wipe that could not wait for this step has taken its keys or frames.
+            Err(_) if self.gate.is_shut() => Err(AccessError::Wiped),
+            Err(fatal) => self.die(fatal),
         }
     }
 
     pub(crate) fn stats(&self) -> Stats {
-        let usage = self.pool.usage();
+        let (usage, counters) = (self.pool.usage(), &self.counters);
+        let (warm_keys, exposed) = self.crypt.keys.exposure();
         Stats {
             pages: usage.budget.pages,
             resident: usage.resident,
             peak: usage.peak,
             frames: usage.frames + BOUNCE_FRAMES,
-            crypt: self.crypt.pages.load(Relaxed),
-            faults: self.counters.faults.load(Relaxed),
-            prefetched: self.counters.prefetched.load(Relaxed),
-            evictions: self.counters.evictions.load(Relaxed),
-            bounced: self.counters.bounced.load(Relaxed),
-            hits_seen: self.counters.hits_seen.load(Relaxed),
+            crypt: self.crypt.pages.load(Relaxed) + counters.parked.load(Relaxed),
+            warm_keys,
+            exposed,
+            faults: counters.faults.load(Relaxed),
+            prefetched: counters.prefetched.load(Relaxed),
+            evictions: counters.evictions.load(Relaxed),
+            bounced: counters.bounced.load(Relaxed),
+            hits_seen: counters.hits_seen.load(Relaxed),
+            rekeys: counters.rekeys.load(Relaxed),
             metadata_bytes: self.pages.len()
                 + self.policy.lock().metadata_bytes()
                 + self.crypt.arena.metadata_bytes()
                 + self.crypt.keys.metadata_bytes(),
         }
     }
-}
-
-/// Keeps plaintext out of swap. Returns false if that is denied and there is no swap.
-fn lock_all(memory: &Mapping, pool: &Mapping, bounce: &Mapping) -> Result<bool, SetupError> {
-    // Locking and dropping this shows that the limit has room for the stacks too.
-    let stacks = Mapping::anonymous(host::LOCKED_STACK_BYTES / PAGE_SIZE)
-        .map_err(SetupError::during("map memory"))?;
-    if [bounce, pool, memory, &stacks]
-        .iter()
-        .all(|m| m.lock().is_ok())
-    {
-        return Ok(true);
-    }
-    if host::has_swap() {
-        let needed_kib = host::memlock_needed(memory.len()).div_ceil(1024);
-        return Err(SetupError::Memlock { needed_kib });
-    }
-    // Frames move only between mappings that are both locked or both not.
-    for mapping in [memory, pool] {
-        mapping
-            .unlock()
-            .map_err(SetupError::during("unlock memory"))?;
-    }
-    Ok(false)
 }

@@ -1,6 +1,7 @@
 //! What can go wrong. No error carries a key or a byte of the memory.
 
 use std::io;
+use std::path::PathBuf;
 
 use thiserror::Error;
 
@@ -17,9 +18,25 @@ pub enum SetupError {
     /// This process may not handle page faults.
     #[error("cannot use userfaultfd: /dev/userfaultfd: {0}")]
     Userfaultfd(io::Error),
-    /// The kernel has no `UFFDIO_MOVE`.
-    #[error("this kernel has no UFFDIO_MOVE: encrypted memory needs Linux 6.8 or later")]
-    KernelTooOld,
+    /// The kernel's userfaultfd lacks what the way of paging needs.
+    #[error("this kernel's userfaultfd is too old: it needs Linux {0} or later")]
+    KernelTooOld(&'static str),
+    /// The TPM cannot hold the root.
+    #[error("cannot use the TPM {}: {cause}", path.display())]
+    Tpm {
+        /// The device or socket.
+        path: PathBuf,
+        /// What went wrong.
+        cause: io::Error,
+    },
+    /// The arena's file cannot be made.
+    #[error("arena file {}: {cause}", path.display())]
+    ArenaFile {
+        /// The file.
+        path: PathBuf,
+        /// What went wrong.
+        cause: io::Error,
+    },
     /// Plaintext could reach swap.
     #[error(
         "cannot lock memory, so plaintext could reach this host's swap: \
@@ -63,6 +80,9 @@ pub enum ResizeError {
     /// The kernel holds too many pages in place.
     #[error("cannot shrink Clear now: the kernel has pinned too many of its pages")]
     Pinned,
+    /// The memory was locked while Clear shrank.
+    #[error("the memory is locked")]
+    Locked,
     /// The memory has been wiped.
     #[error("the memory has been wiped")]
     Wiped,
@@ -83,9 +103,45 @@ pub enum AccessError {
     /// The buffer would be longer than [`MAX_BUFFER`](crate::MAX_BUFFER).
     #[error("a buffer of {0} bytes is larger than the bounce reserve allows")]
     BufferTooLarge(usize),
+    /// The memory is locked, or was while the buffer was out. Try again with a new buffer.
+    #[error("the memory is locked")]
+    Locked,
     /// The memory has been wiped.
     #[error("the memory has been wiped")]
     Wiped,
+}
+
+/// Why a seal, rekey, lock or unlock did not happen. Nothing is lost.
+#[derive(Debug, Error, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ActionError {
+    /// The memory is locked.
+    #[error("the memory is locked")]
+    Locked,
+    /// There is nothing to unlock.
+    #[error("the memory is not locked")]
+    NotLocked,
+    /// The key is not this lock's.
+    #[error("that is not the key of this lock")]
+    WrongKey,
+    /// The kernel holds pages in place.
+    #[error("cannot empty Clear now: the kernel has pinned some of its pages")]
+    Pinned,
+    /// The kernel refused a small mapping.
+    #[error("the host is out of memory")]
+    NoMemory,
+    /// The memory has been wiped.
+    #[error("the memory has been wiped")]
+    Wiped,
+}
+
+impl From<AccessError> for ActionError {
+    fn from(error: AccessError) -> Self {
+        match error {
+            AccessError::Locked => Self::Locked,
+            _ => Self::Wiped,
+        }
+    }
 }
 
 /// Why the memory cannot go on. It is wiped and the process ends.
@@ -95,6 +151,15 @@ pub enum Fatal {
     /// A sealed page is not what was sealed.
     #[error("page {0:#x} failed authentication: its ciphertext was damaged, moved or replayed")]
     BadTag(usize),
+    /// What a lock sealed is not what was sealed.
+    #[error("the locked state failed authentication: it was damaged")]
+    BadParcel,
+    /// A cold key cannot be derived.
+    #[error("the TPM no longer gives keys, perhaps because it was reset: {0}")]
+    Tpm(io::Error),
+    /// The disk under the arena is full or broken.
+    #[error("the arena file's disk failed: {0}")]
+    ArenaFile(io::Error),
     /// Code that serves the memory panicked.
     #[error("the pager panicked")]
     Panic,

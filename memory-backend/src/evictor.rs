@@ -1,4 +1,4 @@
-//! Takes pages out of Clear: to keep frames free, to shrink Clear, or to discard them.
+//! Takes pages out of Clear: to keep frames free, to shrink or empty Clear, or to discard them.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::sleep;
@@ -7,28 +7,34 @@ use std::time::{Duration, Instant};
 use crate::budget::Budget;
 use crate::cipher::Crypt;
 use crate::engine::Engine;
+use crate::gate::IfLocked;
 use crate::pages::{Batch, Page, State};
 use crate::pool::{Chore, Frames, Vacancy};
 use crate::slots::MAX_RUN;
-use crate::{Fatal, ResizeError};
+use crate::{AccessError, Fatal, ResizeError};
 
 /// The pause when every page that could be evicted is busy or pinned.
 const BACK_OFF: Duration = Duration::from_millis(1);
 /// How long a shrink may make no progress before it is given up.
 const PINNED_FOR_GOOD: Duration = Duration::from_secs(5);
+/// How long emptying Clear waits for pins to end.
+const PINNED_IN_PASSING: Duration = Duration::from_millis(200);
 
 /// Pages that no thread or vCPU can reach any more, with their frames. Only these are sealed, so
 /// no write can race the cipher.
-struct Unmapped<'engine> {
+pub(crate) struct Unmapped<'engine> {
     frames: Frames<'engine>,
     pages: Batch<'engine>,
 }
 
-impl Unmapped<'_> {
-    fn seal(mut self, crypt: &Crypt) -> Result<(), Fatal> {
+impl<'engine> Unmapped<'engine> {
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = (&mut Page<'engine>, &mut [u8])> {
+        self.pages.iter_mut().zip(self.frames.iter_mut())
+    }
+
+    pub(crate) fn seal(mut self, crypt: &Crypt) -> Result<(), Fatal> {
         crypt.with_cipher(|cipher| {
-            (self.pages.iter_mut().zip(self.frames.iter_mut()))
-                .try_for_each(|(page, frame)| cipher.seal(page, frame))
+            (self.iter_mut()).try_for_each(|(page, frame)| cipher.seal(page, frame))
         })
     }
 }
@@ -36,25 +42,32 @@ impl Unmapped<'_> {
 impl Engine {
     /// The body of the evictor thread: keeps the free frames between the watermarks.
     pub(crate) fn evict_in_background(&self) {
-        while !self.gate.is_shut() {
-            match self.pool.next_chore() {
+        let flush = || {
+            self.pool.flush_idle();
+            Ok(())
+        };
+        loop {
+            let done = match self.pool.next_chore() {
                 Chore::Evict => self.refill(),
-                Chore::Flush => self.step(|| {
-                    self.pool.flush_idle();
-                    Ok(())
-                }),
+                Chore::Flush => self.step(IfLocked::Wait, flush),
                 Chore::Exit => return,
             };
+            if done.is_err() {
+                return;
+            }
         }
     }
 
-    fn refill(&self) -> Option<()> {
+    fn refill(&self) -> Result<(), AccessError> {
         loop {
             let usage = self.pool.usage();
             if usage.available >= usage.budget.high() {
-                return Some(());
+                return Ok(());
             }
-            if self.step(|| self.sample_recency().and_then(|()| self.evict_batch()))? == 0 {
+            // A sample costs a soft fault for each page in use, and a walk of the whole page table.
+            let interval = (usage.budget.pages / 4).max(self.pages.len() / 2048);
+            let evict = || (self.sample_recency(interval)).and_then(|()| self.evict_batch());
+            if self.step(IfLocked::Wait, evict)? == 0 {
                 sleep(BACK_OFF);
             }
         }
@@ -77,6 +90,52 @@ impl Engine {
         Ok(count)
     }
 
+    /// Takes out of Clear those of `pages` that are in it, and neither busy nor pinned. `seal` must
+    /// give each a new state.
+    pub(crate) fn evict_these(
+        &self,
+        mut pages: &[usize],
+        mut seal: impl FnMut(Unmapped<'_>) -> Result<(), Fatal>,
+    ) -> Result<(), Fatal> {
+        while !pages.is_empty() && !self.gate.is_shut() {
+            self.pool.trim()?;
+            let Some(mut vacancy) = self.pool.vacancy(pages.len().min(MAX_RUN)) else {
+                return Ok(());
+            };
+            let these = pages.split_off(..vacancy.len()).unwrap_or_default();
+            let locked = these.iter().filter_map(|&page| self.pages.try_lock(page));
+            let victims: Batch<'_> = locked.filter(|page| page.state == State::Clear).collect();
+            let mut policy = self.policy.lock();
+            victims.iter().for_each(|page| policy.remove(page.number()));
+            drop(policy);
+            let unmapped = self.unmap(victims, &mut vacancy)?;
+            (self.counters.evictions).fetch_add(unmapped.pages.len() as u64, Relaxed);
+            seal(unmapped)?;
+        }
+        Ok(())
+    }
+
+    /// Evicts every page, for a caller that holds the gate. Returns false if some stay pinned.
+    pub(crate) fn empty_clear(
+        &self,
+        mut seal: impl FnMut(Unmapped<'_>) -> Result<(), Fatal>,
+    ) -> Result<bool, Fatal> {
+        let mut pinned_since = None;
+        loop {
+            let clear = self.policy.lock().pages();
+            self.evict_these(&clear, &mut seal)?;
+            self.pool.trim_to(0)?;
+            if self.policy.lock().is_empty() {
+                return Ok(true);
+            } else if self.gate.is_shut()
+                || pinned_since.get_or_insert_with(Instant::now).elapsed() > PINNED_IN_PASSING
+            {
+                return Ok(false);
+            }
+            sleep(BACK_OFF);
+        }
+    }
+
     /// Unmaps `pages` with one call for each run. Those that the kernel has pinned stay in Clear.
     fn unmap<'a>(
         &'a self,
@@ -88,7 +147,7 @@ impl Engine {
         while let Some(first) = pages.get(done).map(Page::number) {
             let run = pages[done..].iter().zip(first..);
             let len = run.take_while(|(page, n)| page.number() == *n).count();
-            match vacancy.unmap(&self.uffd, &self.mapping, first..first + len) {
+            match vacancy.unmap(first..first + len) {
                 Ok(()) => done += len,
                 Err(partial) if partial.error.raw_os_error() == Some(libc::EBUSY) => {
                     done += partial.moved;
@@ -129,12 +188,14 @@ impl Engine {
             } else if progress.elapsed() > PINNED_FOR_GOOD {
                 return Err(ResizeError::Pinned);
             }
-            let evicted = self.step(|| {
+            let evicted = self.step(IfLocked::Fail, || {
                 let evicted = self.evict_batch()?;
                 self.pool.trim().map(|()| evicted)
             });
-            if evicted == Some(0) {
-                sleep(BACK_OFF);
+            match evicted {
+                Ok(0) => sleep(BACK_OFF),
+                Err(AccessError::Locked) => return Err(ResizeError::Locked),
+                _ => {}
             }
         }
     }

@@ -4,35 +4,55 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::{EncryptedMemory, PAGE_SIZE};
 
+/// The real secrets of a memory. Each is under [`mask`], so that these are no copies of them.
+#[derive(Default)]
+pub struct Secrets {
+    /// The root. A TPM never tells that, so there it is the value that the TPM derived it from.
+    pub root: Vec<u8>,
+    /// The start of the prekey, or the TPM's authorisation secret.
+    pub root_secret: Vec<u8>,
+    /// The salt of each section that has a key.
+    pub salts: Vec<Vec<u8>>,
+    /// Those keys, warm or cold.
+    pub keys: Vec<Vec<u8>>,
+}
+
+/// Hides `bytes` from a search, or reveals them again.
+pub fn mask(bytes: &[u8]) -> Vec<u8> {
+    bytes.iter().map(|byte| byte ^ 0xA5).collect()
+}
+
 impl EncryptedMemory {
     /// What the arena holds for `page`.
     pub fn hook_ciphertext(&self, page: usize) -> Vec<u8> {
         let mut bytes = vec![0; PAGE_SIZE];
-        let arena = &self.engine.crypt.arena.ciphertext;
-        arena.read(page * PAGE_SIZE, &mut bytes);
+        let read = self.engine.crypt.arena.read(page, &mut bytes);
+        read.expect("the arena works");
         bytes
     }
 
     /// Overwrites what the arena holds for `page`.
     pub fn hook_set_ciphertext(&self, page: usize, bytes: &[u8]) {
-        let arena = &self.engine.crypt.arena.ciphertext;
-        arena.write(page * PAGE_SIZE, bytes);
+        let written = self.engine.crypt.arena.write(page, bytes);
+        written.expect("the arena works");
     }
 
     /// The pages that the kernel says are mapped.
     pub fn hook_mapped_pages(&self) -> Vec<usize> {
         let mut pages = Vec::new();
-        let listed = (self.engine.mapping).for_each_present(|page| pages.push(page));
+        let listed = (self.engine.pool.mover.mapping()).for_each_present(|page| pages.push(page));
         listed.expect("mincore works on a live mapping");
         pages
     }
 
-    /// The bytes of the root, the salts and the section keys.
+    /// The bytes in which the root's secret, the salts and the warm keys are kept.
     pub fn hook_vault(&self) -> Vec<u8> {
-        let vault = &self.engine.crypt.keys.vault;
-        let mut bytes = vec![0; vault.len()];
-        vault.read(0, &mut bytes);
-        bytes
+        self.engine.crypt.keys.stored()
+    }
+
+    /// The secrets to search for.
+    pub fn hook_secrets(&self) -> Secrets {
+        self.engine.crypt.keys.secrets()
     }
 
     /// Makes the pager panic at the next fault.

@@ -2,17 +2,19 @@
 
 use crate::budget::BOUNCE_FRAMES;
 use crate::keys::vault_pages;
-use crate::pool::POOL_PAGES;
+use crate::mover::SLOTS;
+use crate::slots::MAX_RUN;
 use crate::sys::mapping::Mapping;
 use crate::sys::uffd::Uffd;
-use crate::{PAGE_SIZE, SetupError};
+use crate::{PAGE_SIZE, Paging, SetupError};
 
-/// Room in the memlock limit for the parts of stacks on which the cipher runs.
+/// Room in the memlock limit for the parts of stacks on which the cipher runs, and for a
+/// lock's [`Secret`](crate::Secret)s.
 pub(crate) const LOCKED_STACK_BYTES: usize = 2 << 20;
 
-/// Checks that this process may use userfaultfd, and that the kernel's is new enough.
-pub fn check_userfaultfd() -> Result<(), SetupError> {
-    Uffd::open().map(drop)
+/// Checks that this process may use userfaultfd, and returns the best way of paging that it has.
+pub fn check_userfaultfd() -> Result<Paging, SetupError> {
+    Uffd::open(None).map(|uffd| uffd.paging)
 }
 
 /// Whether the host has swap. If so, an encrypted memory must be able to lock its frames.
@@ -28,6 +30,6 @@ pub fn has_secret_memory() -> bool {
 /// The memlock limit, in bytes, that a memory of `size` bytes needs. The kernel charges the whole
 /// mapping, although only Clear ever has frames.
 pub fn memlock_needed(size: usize) -> usize {
-    let extra_pages = POOL_PAGES + BOUNCE_FRAMES + vault_pages(size / PAGE_SIZE);
+    let extra_pages = SLOTS + MAX_RUN + BOUNCE_FRAMES + vault_pages(size / PAGE_SIZE);
     size.saturating_add(extra_pages * PAGE_SIZE + LOCKED_STACK_BYTES)
 }

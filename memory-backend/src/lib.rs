@@ -34,10 +34,13 @@ mod error;
 mod evictor;
 mod gate;
 #[cfg(feature = "test-hooks")]
-mod hooks;
+pub mod hooks;
 pub mod host;
+mod keeper;
 mod keys;
+mod lock;
 mod memory;
+mod mover;
 mod pager;
 mod pages;
 mod plain;
@@ -45,19 +48,23 @@ mod policy;
 mod pool;
 mod readahead;
 mod recency;
+mod secret;
 mod slots;
 mod stats;
 mod sys;
 mod wipe;
 
 pub use budget::{default_clear_pages, min_clear_pages};
-pub use config::Config;
+pub use config::{Config, KeyRoot, Paging, Protection};
 pub use encrypted::EncryptedMemory;
-pub use error::{AccessError, Fatal, ResizeError, SetupError};
+pub use error::{AccessError, ActionError, Fatal, ResizeError, SetupError};
+pub use lock::LockKey;
 pub use memory::{Buffer, MAX_BUFFER, Memory};
 pub use plain::PlainMemory;
 pub use recency::Recency;
+pub use secret::Secret;
 pub use stats::Stats;
+pub use sys::scrub::scrubbed_deeply;
 
 /// The unit of paging and of sealing, in bytes.
 pub const PAGE_SIZE: usize = 4096;

@@ -92,7 +92,8 @@ impl Buffer<'_> {
         let backing = self.backing;
         check_range(backing, offset, part.len())?;
         let (bytes, scratch) = self.split();
-        backing.read(offset, &mut bytes[part], scratch)
+        backing.read(offset, &mut bytes[part], scratch)?;
+        self.check()
     }
 
     /// Copies `part` of the buffer into the memory at `offset`. No page enters Clear.
@@ -102,8 +103,29 @@ impl Buffer<'_> {
     pub fn store(&mut self, part: Range<usize>, offset: usize) -> Result<(), AccessError> {
         let backing = self.backing;
         check_range(backing, offset, part.len())?;
+        self.check()?;
         let (bytes, scratch) = self.split();
-        backing.write(offset, &bytes[part], scratch)
+        backing.write(offset, &bytes[part], scratch)?;
+        self.check()
+    }
+
+    /// Fails if a lock or a wipe, tired of waiting for this buffer, has wiped it. Whatever was done
+    /// with it must then be done again.
+    pub fn check(&self) -> Result<(), AccessError> {
+        if self.loan.is_recalled() {
+            return Err(AccessError::Locked);
+        }
+        Ok(())
+    }
+
+    /// Says that only `part` will hold the memory's bytes, so that such a wipe spares the rest.
+    ///
+    /// # Panics
+    /// If `part` is not inside the buffer.
+    pub fn limit_secret(&self, part: Range<usize>) {
+        assert!(part.start <= part.end && part.end <= self.len);
+        let scratch = self.loan.len() - PAGE_SIZE..self.loan.len();
+        self.loan.limit_secret([part, scratch]);
     }
 
     fn split(&mut self) -> (&mut [u8], &mut [u8]) {

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::Fatal;
 use crate::engine::Engine;
+use crate::gate::IfLocked;
 use crate::pages::{Batch, State};
 use crate::pool::Frames;
 
@@ -13,22 +14,26 @@ impl Engine {
         loop {
             match self.uffd.next_fault() {
                 // After a wipe the fault stays unanswered, and its thread waits for ever.
-                Ok(Some(address)) => drop(self.step(|| self.serve(address))),
+                Ok(Some(address)) => {
+                    while self.step(IfLocked::Wait, || self.serve(address)) == Ok(false) {}
+                }
                 Ok(None) => return,
-                Err(error) => self.die(&Fatal::during("read the next fault")(error)),
+                Err(error) => self.die(Fatal::during("read the next fault")(error)),
             }
         }
     }
 
-    fn serve(&self, address: usize) -> Result<(), Fatal> {
+    /// Returns false if it had to make way for a lock or the like.
+    fn serve(&self, address: usize) -> Result<bool, Fatal> {
         #[cfg(feature = "test-hooks")]
         assert!(!self.panic_on_fault.load(Relaxed), "a test asked for this");
 
-        let first = (self.mapping.page_at(address)).ok_or(Fatal::StrayFault(address))?;
+        let mover = &self.pool.mover;
+        let first = (mover.mapping().page_at(address)).ok_or(Fatal::StrayFault(address))?;
         let page = self.pages.lock(first);
         if page.state == State::Clear {
             // Another thread's fault, or a read-ahead, got there first.
-            let woken = self.uffd.wake(&self.mapping, first);
+            let woken = mover.map_again(first).map(|()| true);
             return woken.map_err(Fatal::during("wake a thread"));
         }
 
@@ -38,8 +43,9 @@ impl Engine {
             .map_while(|next| self.pages.try_lock(next))
             .take_while(|page| page.state != State::Clear);
         let mut batch: Batch<'_> = std::iter::once(page).chain(ahead).collect();
-        let Some(mut frames) = self.take_frames(batch.len())? else {
-            return Ok(());
+        let Some(mut frames) = self.take_frames(first, batch.len(), || self.gate.is_barred())?
+        else {
+            return Ok(false);
         };
         batch.truncate(frames.len());
 
@@ -55,16 +61,19 @@ impl Engine {
             self.crypt.leave(page, State::Clear);
         }
         self.record(first, batch.len());
-        frames
-            .map(&self.uffd, &self.mapping, first)
-            .map_err(Fatal::during("map a page"))
+        frames.map(first).map(|()| true)
     }
 
-    /// Waits for up to `want` frames, evicting here if the evictor has fallen behind. Returns
-    /// `None` if the memory is wiped meanwhile.
-    fn take_frames(&self, want: usize) -> Result<Option<Frames<'_>>, Fatal> {
-        while !self.gate.is_shut() {
-            if let Some(frames) = self.pool.take(&self.uffd, want)? {
+    /// Waits for up to `want` frames for the pages from `first` on, evicting here if the evictor
+    /// has fallen behind. Returns `None` if it is time to `give_up`.
+    pub(crate) fn take_frames(
+        &self,
+        first: usize,
+        want: usize,
+        give_up: impl Fn() -> bool,
+    ) -> Result<Option<Frames<'_>>, Fatal> {
+        while !give_up() {
+            if let Some(frames) = self.pool.take(first, want)? {
                 return Ok(Some(frames));
             }
             if self.evict_batch()? == 0 {

@@ -27,6 +27,11 @@ const LIST_BITS: u8 = 0b0011;
 const FRESH: u8 = 0b0100;
 /// The page turns hot when its guard ends.
 const REUSED: u8 = 0b1000;
+/// The high bits count the sweeps since the last known use.
+const ONE_SWEEP: u8 = 0b1_0000;
+
+/// A page is idle once it has gone unused between this many sweeps.
+pub(crate) const IDLE_SWEEPS: u8 = 4;
 
 pub(crate) struct Policy {
     /// The neighbours of each page in its circular list, then those of the three heads.
@@ -81,6 +86,7 @@ impl Policy {
 
     /// `page` was used since the last report.
     pub(crate) fn touched(&mut self, page: usize) {
+        self.flags[page] %= ONE_SWEEP;
         if self.flags[page] & FRESH != 0 {
             self.flags[page] &= !FRESH;
             return;
@@ -122,6 +128,33 @@ impl Policy {
                 page = next;
             }
         }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.lens == [0; 3]
+    }
+
+    /// The pages in Clear, in rising order.
+    pub(crate) fn pages(&self) -> Vec<usize> {
+        let mut pages = Vec::with_capacity(self.lens.iter().sum());
+        for list in LISTS {
+            let next = |&page: &usize| Some(self.links[page][1] as usize);
+            let members = std::iter::successors(Some(self.oldest(list)), next);
+            pages.extend(members.take(self.lens[list as usize]));
+        }
+        pages.sort_unstable();
+        pages
+    }
+
+    /// Ages every page in Clear, and returns the idle ones in rising order.
+    pub(crate) fn sweep(&mut self) -> Vec<usize> {
+        let mut pages = self.pages();
+        pages.retain(|&page| {
+            let is_idle = self.flags[page] / ONE_SWEEP >= IDLE_SWEEPS;
+            self.flags[page] += if is_idle { 0 } else { ONE_SWEEP };
+            is_idle
+        });
+        pages
     }
 
     fn admit(&mut self, page: usize) {
@@ -240,6 +273,19 @@ mod tests {
     }
 
     #[test]
+    fn a_page_is_idle_only_after_whole_sweeps_with_no_use() {
+        let mut policy = Policy::new(TOTAL, budget(128));
+        (0..3).for_each(|page| policy.faulted(page));
+        for _ in 0..IDLE_SWEEPS {
+            assert_eq!(policy.sweep(), []);
+            policy.touched(1);
+        }
+        assert_eq!(policy.sweep(), [0, 2]);
+        policy.faulted(2);
+        assert_eq!(policy.sweep(), [0]);
+    }
+
+    #[test]
     fn victims_are_in_clear_and_never_among_the_latest_faults() {
         let mut rng = fastrand::Rng::with_seed(3);
         let mut policy = Policy::new(TOTAL, budget(128));
@@ -267,6 +313,7 @@ mod tests {
                 _ => {}
             }
         }
+        assert!(policy.pages().iter().eq(&clear));
         policy.evict(TOTAL, |victim| clear.remove(&victim));
         assert_eq!(clear, latest.into_iter().collect());
     }

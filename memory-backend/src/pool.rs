@@ -1,35 +1,29 @@
 //! The frames of Clear, and the count that bounds them.
 //!
-//! The pool is a small mapping whose pages are *slots*. A slot is empty, holds a free (wiped)
+//! The pool is a row of *slots*, which a [`Mover`] backs. A slot is empty, holds a free (wiped)
 //! frame, or is lent out as part of [`Frames`] or a [`Vacancy`]. Frames are made only here, only
 //! while the count is below the limit, and leave only through [`Pool::trim`], wiped.
 //!
 //! The ledger's lock is never held across a system call or a pass over a frame.
 #![allow(unsafe_code)]
 
-use std::io;
 use std::ops::Range;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
+use crate::Fatal;
 use crate::budget::Budget;
+use crate::mover::{Mover, SLOTS};
 use crate::slots::{MAX_RUN, SlotSet};
-use crate::sys::mapping::Mapping;
-use crate::sys::uffd::{Partial, Uffd};
-use crate::{Fatal, PAGE_SIZE, SetupError};
+use crate::sys::uffd::Partial;
 
-const WORDS: usize = 16;
-/// The slot past the ledger's, through which a wipe empties the mapping in any state.
-pub(crate) const DRAIN_SLOT: usize = WORDS * MAX_RUN;
-pub(crate) const POOL_PAGES: usize = DRAIN_SLOT + 1;
+const WORDS: usize = SLOTS / MAX_RUN;
 /// How long a wiped frame may wait for reuse before the wipe is flushed to DRAM.
 const IDLE: Duration = Duration::from_millis(10);
 
 pub(crate) struct Pool {
-    pub(crate) slots: Mapping,
-    /// Never written: the source of new frames' contents.
-    zeros: Mapping,
+    pub(crate) mover: Box<dyn Mover>,
     ledger: Mutex<Ledger>,
     frames_returned: Condvar,
     chores: Condvar,
@@ -87,16 +81,14 @@ pub(crate) enum Chore {
 }
 
 impl Pool {
-    pub(crate) fn new(budget: Budget) -> Result<Self, SetupError> {
-        let failed = SetupError::during("map the frame pool");
-        Ok(Self {
-            slots: Mapping::for_plaintext(POOL_PAGES).map_err(&failed)?,
-            zeros: Mapping::anonymous(MAX_RUN).map_err(&failed)?,
+    pub(crate) fn new(mover: Box<dyn Mover>, budget: Budget) -> Self {
+        Self {
+            mover,
             ledger: Mutex::new(Ledger {
                 budget,
                 limit: budget.frames,
                 frames: 0,
-                empty: SlotSet::first(DRAIN_SLOT),
+                empty: SlotSet::first(SLOTS),
                 free: SlotSet::first(0),
                 unflushed: SlotSet::first(0),
                 resident: 0,
@@ -106,11 +98,12 @@ impl Pool {
             }),
             frames_returned: Condvar::new(),
             chores: Condvar::new(),
-        })
+        }
     }
 
-    /// Takes from 1 to `want` zeroed frames, or none if the budget is spent.
-    pub(crate) fn take(&self, uffd: &Uffd, want: usize) -> Result<Option<Frames<'_>>, Fatal> {
+    /// Takes from 1 to `want` zeroed frames for the locked pages from `first` on, or none if the
+    /// budget is spent.
+    pub(crate) fn take(&self, first: usize, want: usize) -> Result<Option<Frames<'_>>, Fatal> {
         let mut ledger = self.ledger.lock();
         let room = ledger.limit.saturating_sub(ledger.frames).min(want);
         let (run, is_new) = match ledger.take_free(want) {
@@ -125,10 +118,11 @@ impl Pool {
         let running_low = ledger.available() < ledger.budget.low;
         drop(ledger);
 
+        let no_frames = Fatal::during("get frames from the kernel");
         if is_new {
-            uffd.copy(&self.zeros, &self.slots, run.clone())
-                .map_err(Fatal::during("get frames from the kernel"))?;
+            self.mover.stock(run.clone()).map_err(&no_frames)?;
         }
+        self.mover.assign(run.clone(), first).map_err(&no_frames)?;
         Ok(Some(Frames {
             pool: self,
             run,
@@ -158,18 +152,23 @@ impl Pool {
     /// Gives free frames back to the kernel while there are more than the limit allows or than
     /// the watermarks call for.
     pub(crate) fn trim(&self) -> Result<(), Fatal> {
+        self.trim_to(self.usage().budget.high())
+    }
+
+    /// The same, but keeps no more than `free` of them.
+    pub(crate) fn trim_to(&self, free: usize) -> Result<(), Fatal> {
         loop {
             let mut ledger = self.ledger.lock();
             let over_limit = ledger.frames.saturating_sub(ledger.limit);
-            let spare = ledger.free.len().saturating_sub(ledger.budget.high());
+            let spare = ledger.free.len().saturating_sub(free);
             let excess = over_limit.max(spare).min(MAX_RUN);
             let Some(run) = (excess > 0).then(|| ledger.take_free(excess)).flatten() else {
                 return Ok(());
             };
             drop(ledger);
 
-            self.slots.flush(run.clone());
-            self.slots
+            self.mover.flush(run.clone());
+            self.mover
                 .release(run.clone())
                 .map_err(Fatal::during("give frames back to the kernel"))?;
             let mut ledger = self.ledger.lock();
@@ -181,14 +180,15 @@ impl Pool {
     /// Flushes the wipes of the frames that lie free.
     pub(crate) fn flush_idle(&self) {
         // Bounded, because under load new ones keep coming.
-        for _ in 0..MAX_RUN {
+        let waiting = self.ledger.lock().unflushed.len();
+        for _ in 0..waiting {
             let mut ledger = self.ledger.lock();
             let Some(run) = ledger.unflushed.take(MAX_RUN) else {
                 return;
             };
             ledger.free.remove(run.clone());
             drop(ledger);
-            self.slots.flush(run.clone());
+            self.mover.flush(run.clone());
             self.ledger.lock().free.insert(run);
         }
     }
@@ -256,7 +256,8 @@ impl Pool {
     }
 }
 
-/// A run of frames that only its holder can reach. Dropping it wipes and frees them.
+/// A run of frames that only its holder can reach. Dropping it wipes and frees them,
+/// which must happen before their pages are unlocked.
 pub(crate) struct Frames<'pool> {
     pool: &'pool Pool,
     run: Range<usize>,
@@ -270,14 +271,18 @@ impl Frames<'_> {
     }
 
     pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
-        // SAFETY: the ledger lends a slot to one holder at a time, and `self` is borrowed
-        // mutably for as long as the slice lives.
-        unsafe { self.pool.slots.borrow(self.run.clone()) }.chunks_exact_mut(PAGE_SIZE)
+        let mover = &*self.pool.mover;
+        self.run.clone().map(move |slot| {
+            let (mapping, page) = mover.frame(slot);
+            // SAFETY: the ledger lends a slot to one holder at a time, its frame is in no other
+            // slot and not mapped, and `self` is borrowed mutably for as long as the slices live.
+            unsafe { mapping.borrow(page..page + 1) }
+        })
     }
 
     /// Maps the frames at `first` and the pages after it, and wakes whoever waits for them.
-    pub(crate) fn map(mut self, uffd: &Uffd, to: &Mapping, first: usize) -> io::Result<()> {
-        let result = uffd.move_frames((&self.pool.slots, self.run.clone()), (to, first));
+    pub(crate) fn map(mut self, first: usize) -> Result<(), Fatal> {
+        let result = self.pool.mover.map(self.run.clone(), first);
         let moved = result.as_ref().map_or_else(|p| p.moved, |()| self.len());
         let vacated = self.run.start..self.run.start + moved;
         self.run.start = vacated.end;
@@ -286,7 +291,7 @@ impl Frames<'_> {
             // Only now, so that on a busy core the fault is answered first.
             self.pool.chores.notify_one();
         }
-        result.map_err(|partial| partial.error)
+        result.map_err(|partial| Fatal::during("map a page")(partial.error))
     }
 }
 
@@ -295,7 +300,7 @@ impl Drop for Frames<'_> {
         if self.run.is_empty() {
             return;
         }
-        self.pool.slots.zero(self.run.clone());
+        self.pool.mover.recycle(self.run.clone());
         let mut ledger = self.pool.ledger.lock();
         ledger.free.insert(self.run.clone());
         ledger.unflushed.insert(self.run.clone());
@@ -322,15 +327,10 @@ impl<'pool> Vacancy<'pool> {
     }
 
     /// Unmaps `pages` from every user, KVM included, in one step each, and keeps their frames.
-    pub(crate) fn unmap(
-        &mut self,
-        uffd: &Uffd,
-        from: &Mapping,
-        pages: Range<usize>,
-    ) -> Result<(), Partial> {
+    pub(crate) fn unmap(&mut self, pages: Range<usize>) -> Result<(), Partial> {
         let count = pages.len();
         assert!(self.filled + count <= self.run.end);
-        let result = uffd.move_frames((from, pages), (&self.pool.slots, self.filled));
+        let result = self.pool.mover.unmap(pages, self.filled);
         self.filled += result.as_ref().map_or_else(|p| p.moved, |()| count);
         result
     }

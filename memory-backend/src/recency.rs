@@ -31,14 +31,12 @@ impl Sampler {
 }
 
 impl Engine {
-    /// Tells the policy of the latest hits, if enough faults have passed to pay for a sample.
-    pub(crate) fn sample_recency(&self) -> Result<(), Fatal> {
+    /// Tells the policy of the latest hits, if `interval` faults have passed since the last time.
+    pub(crate) fn sample_recency(&self, interval: usize) -> Result<(), Fatal> {
         let mut slot = self.sampler.lock();
         let Some(sampler) = slot.as_mut() else {
             return Ok(());
         };
-        // A sample costs a soft fault for each page in use, and a walk of the whole page table.
-        let interval = (self.pool.usage().budget.pages / 4).max(self.pages.len() / 2048);
         let faults = self.counters.faults.load(Ordering::Relaxed);
         if faults - sampler.sampled_at < interval as u64 {
             return Ok(());
@@ -59,7 +57,7 @@ impl Engine {
             return Ok(());
         }
         self.uffd
-            .drop_secondary_mappings(&self.mapping)
+            .drop_secondary_mappings(self.pool.mover.mapping())
             .map_err(Fatal::during("reset the record of hits"))
     }
 }

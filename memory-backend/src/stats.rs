@@ -1,6 +1,6 @@
 //! The counters of an encrypted memory.
 
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 /// A reading of the counters. The first four are taken at one instant.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -16,6 +16,10 @@ pub struct Stats {
     pub frames: usize,
     /// Pages that exist only as ciphertext.
     pub crypt: usize,
+    /// Section keys that are in RAM.
+    pub warm_keys: usize,
+    /// Pages in Crypt that the warm keys open.
+    pub exposed: usize,
     /// Faults that brought a page into Clear.
     pub faults: u64,
     /// Pages brought in ahead of a fault.
@@ -26,6 +30,8 @@ pub struct Stats {
     pub bounced: u64,
     /// Uses of a page that the [`Recency`](crate::Recency) source reported.
     pub hits_seen: u64,
+    /// Section keys that have been replaced.
+    pub rekeys: u64,
     /// The size of all tables, keys, nonces and tags when every page is in use.
     pub metadata_bytes: usize,
 }
@@ -37,4 +43,7 @@ pub(crate) struct Counters {
     pub(crate) evictions: AtomicU64,
     pub(crate) bounced: AtomicU64,
     pub(crate) hits_seen: AtomicU64,
+    pub(crate) rekeys: AtomicU64,
+    /// Pages of Clear that a lock has sealed.
+    pub(crate) parked: AtomicUsize,
 }

@@ -1,72 +1,75 @@
 //! Destroys the keys and Clear, on request or on a fatal error.
-//!
-//! A wipe asks the kernel where the frames are, so it works whatever state a panic left the
-//! tables in.
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use crate::Fatal;
 use crate::engine::Engine;
-use crate::gate::wait_until;
-use crate::pool::DRAIN_SLOT;
 use crate::sys::exit_now;
 
-/// How long a fatal error waits for threads that may be stuck because of it.
+/// How long a wipe waits for threads that may be stuck on a disk or a TPM, or by a fatal error.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// How long the report of a fatal error may take.
+const LAST_WORDS: Duration = Duration::from_secs(10);
 
 impl Engine {
-    pub(crate) fn wipe(&self) {
-        self.gate.shut(Duration::MAX);
+    /// Returns whether every thread had left first.
+    pub(crate) fn wipe(&self) -> bool {
+        let is_still = self.gate.shut(PATIENCE);
         let one_at_a_time = self.wiping.lock();
-        let result = self.destroy();
+        let result = self.destroy(is_still);
         drop(one_at_a_time);
         if let Err(error) = result {
-            self.die(&Fatal::during("wipe Clear")(error));
+            self.die(Fatal::during("wipe Clear")(error));
         }
+        is_still
     }
 
     /// Fails closed. The userfaultfd stays open to the end, so nobody is handed a zero page.
-    pub(crate) fn die(&self, fatal: &Fatal) -> ! {
+    pub(crate) fn die(&self, fatal: Fatal) -> ! {
         // Never released: a second thread with the same news waits here for the exit.
         let _last_wipe = self.wiping.lock();
         let _ = catch_unwind(AssertUnwindSafe(|| {
             self.gate.shut(PATIENCE);
             // The error in hand is the one to report.
-            let _ = self.destroy();
-            // A buffer that is being written to a disk should get there unchanged.
-            wait_until(PATIENCE, || self.bounce.is_idle());
-            self.bounce.frames.wipe(self.bounce.frames.all());
-            (self.on_fatal)(fatal);
+            let _ = self.destroy(false);
         }));
+        if self.news.send(Some(fatal)).is_ok() {
+            std::thread::sleep(LAST_WORDS);
+        }
         exit_now(1)
     }
 
-    fn destroy(&self) -> io::Result<()> {
-        let vault = &self.crypt.keys.vault;
-        vault.wipe(vault.all());
+    /// The body of the thread that ends the process for [`Self::die`], whose own thread may be in
+    /// a sandbox.
+    pub(crate) fn report_death(&self, news: &Receiver<Option<Fatal>>, on_fatal: &dyn Fn(&Fatal)) {
+        if let Ok(Some(fatal)) = news.recv() {
+            self.crypt.arena.remove_file();
+            let _ = catch_unwind(AssertUnwindSafe(|| on_fatal(&fatal)));
+            exit_now(1);
+        }
+    }
 
-        let slots = &self.pool.slots;
-        slots.for_each_present(|slot| slots.wipe(slot..slot + 1))?;
-        slots.release(slots.all())?;
-        self.mapping.for_each_present(|page| {
-            // Unmap first, so that a running guest stops instead of computing on zeros.
-            let (page, drain) = (page..page + 1, DRAIN_SLOT..DRAIN_SLOT + 1);
-            let source = (&self.mapping, page.clone());
-            if self.uffd.move_frames(source, (slots, DRAIN_SLOT)).is_ok() {
-                slots.wipe(drain.clone());
-                // If this fails so does the next move, and that page is wiped in place.
-                let _ = slots.release(drain);
-            } else {
-                self.mapping.wipe(page);
-            }
-        })?;
-
+    /// With sound tables, the time does not grow with the memory's size. Otherwise it asks the
+    /// kernel where the frames are.
+    fn destroy(&self, tables_are_sound: bool) -> io::Result<()> {
+        self.crypt.keys.destroy();
+        let mover = &self.pool.mover;
+        let wiped = if tables_are_sound {
+            let mut policy = self.policy.lock();
+            let clear = policy.pages();
+            clear.iter().for_each(|&page| policy.remove(page));
+            mover.wipe(&clear)
+        } else {
+            mover.sweep()
+        };
         self.pool.close();
         self.crypt.pages.store(0, Relaxed);
-        let arena = &self.crypt.arena.ciphertext;
-        arena.release(arena.all())
+        self.counters.parked.store(0, Relaxed);
+        self.bounce.recall();
+        wiped
     }
 }

@@ -88,7 +88,7 @@ fn encrypted(
              all of it may be plaintext until Clear is resized"
         );
     }
-    if !memory.is_locked() {
+    if !memory.is_unswappable() {
         tracing::warn!(
             "the memlock limit is too low to lock Clear. This host has no swap, so that is safe \
              as long as none is added; `cryptvmm doctor` shows the fix."

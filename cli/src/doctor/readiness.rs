@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::path::Path;
 
-use memory_backend::{SetupError, host};
+use memory_backend::{Paging, SetupError, host};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::geteuid;
 use vmm::kvm::KvmError;
@@ -41,12 +41,16 @@ fn kvm() -> Check {
 fn userfaultfd() -> Check {
     const NAME: &str = "userfaultfd";
     match host::check_userfaultfd() {
-        Ok(()) => Check::new(NAME, Verdict::Ok, "allowed, and has UFFDIO_MOVE"),
+        Ok(Paging::Move) => Check::new(NAME, Verdict::Ok, "allowed, and has UFFDIO_MOVE"),
+        Ok(_) => {
+            let detail = "allowed, but faults are slower before Linux 6.8, which has UFFDIO_MOVE";
+            Check::new(NAME, Verdict::Warn, detail)
+        }
         Err(error @ SetupError::Userfaultfd(_)) if Path::new("/dev/userfaultfd").exists() => {
             Check::new(NAME, Verdict::Fail, error).fixed_by(fixes::open_to_group(NAME))
         }
         Err(SetupError::Userfaultfd(_)) => {
-            let detail = "there is no /dev/userfaultfd: this needs Linux 6.8 or later, with CONFIG_USERFAULTFD";
+            let detail = "there is no /dev/userfaultfd: this needs CONFIG_USERFAULTFD and, before Linux 6.1, root or vm.unprivileged_userfaultfd=1";
             Check::new(NAME, Verdict::Fail, detail)
         }
         Err(error) => Check::new(NAME, Verdict::Fail, error),

@@ -1,5 +1,6 @@
 //! An owned range of virtual memory.
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
@@ -31,10 +32,30 @@ impl Mapping {
 
     /// Anonymous memory whose frames the kernel neither merges, dumps nor shares with a child.
     pub(crate) fn for_plaintext(pages: usize) -> io::Result<Self> {
-        let mapping = Self::anonymous(pages)?;
-        mapping.prefer(libc::MADV_NOHUGEPAGE)?;
-        mapping.prefer(libc::MADV_UNMERGEABLE)?;
-        mapping.keep_to_this_process()
+        Self::anonymous(pages)?.fit_for_plaintext()
+    }
+
+    /// The same, as a view of `file`.
+    pub(crate) fn shared_plaintext(file: &File, pages: usize) -> io::Result<Self> {
+        Self::map(pages, libc::MAP_SHARED, file.as_raw_fd())?.fit_for_plaintext()
+    }
+
+    fn fit_for_plaintext(self) -> io::Result<Self> {
+        self.prefer(libc::MADV_NOHUGEPAGE)?;
+        self.prefer(libc::MADV_UNMERGEABLE)?;
+        self.keep_to_this_process()
+    }
+
+    /// The safest memory that there is for keys. It has its frames already, so a wipe is quick.
+    pub(crate) fn for_secret(pages: usize) -> io::Result<Self> {
+        let mapping = Self::secret(pages).or_else(|_| {
+            let mapping = Self::for_plaintext(pages)?;
+            // A limit too low for this is too low for the memory, where it is reported.
+            let _ = mapping.lock();
+            io::Result::Ok(mapping)
+        })?;
+        mapping.zero(mapping.all());
+        Ok(mapping)
     }
 
     /// `memfd_secret` memory: locked, and absent from the kernel's own map of RAM.
@@ -164,9 +185,27 @@ impl Mapping {
         self.flush(pages);
     }
 
-    /// Gives frames back to the kernel as they are: wipe them first if they held plaintext.
+    /// Overwrites `len` bytes at `offset` with zeros, in DRAM too.
+    pub(crate) fn wipe_bytes(&self, offset: usize, len: usize) {
+        let start = self.at(offset, len);
+        // SAFETY: `at` checks the bounds, and a flush reaches no page but those of the range.
+        unsafe {
+            libc::explicit_bzero(start.cast(), len);
+            scrub::flush(start, len);
+        }
+    }
+
+    /// Gives `pages` frames of zeros, if they have none.
+    pub(crate) fn populate(&self, pages: Range<usize>) -> io::Result<()> {
+        self.advise(pages, libc::MADV_POPULATE_WRITE)
+    }
+
+    /// Gives frames back to the kernel as they are: wipe them first if they held plaintext. A
+    /// shared mapping only forgets them.
     pub(crate) fn release(&self, pages: Range<usize>) -> io::Result<()> {
-        self.advise(pages, libc::MADV_DONTNEED_LOCKED)
+        // The first is unknown before Linux 5.18, where no locked mapping is ever released.
+        (self.advise(pages.clone(), libc::MADV_DONTNEED_LOCKED))
+            .or_else(|_| self.advise(pages, libc::MADV_DONTNEED))
     }
 
     /// Calls `visit` for each page that has a frame, by the kernel's account.

@@ -5,7 +5,12 @@ pub(crate) mod mapping;
 pub(crate) mod scrub;
 pub(crate) mod uffd;
 
+use std::fs::File;
 use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+
+use crate::PAGE_SIZE;
 
 /// Turns a system call's -1 into its `errno`.
 fn check(result: impl Into<i64>) -> io::Result<i64> {
@@ -19,10 +24,43 @@ fn check(result: impl Into<i64>) -> io::Result<i64> {
 ///
 /// # Safety
 /// `result` is -1 or a new descriptor that nothing else owns.
-unsafe fn own(result: impl Into<i64>) -> io::Result<std::fs::File> {
+unsafe fn own(result: impl Into<i64>) -> io::Result<File> {
     let fd = i32::try_from(check(result)?).map_err(io::Error::other)?;
     // SAFETY: the caller hands the descriptor over.
     Ok(unsafe { std::os::fd::FromRawFd::from_raw_fd(fd) })
+}
+
+/// A file of `pages` pages in RAM, all of them holes.
+pub(crate) fn memfd(pages: usize) -> io::Result<File> {
+    // SAFETY: the name is a C string, and the call returns a new descriptor.
+    let file = unsafe { own(libc::memfd_create(c"cryptvmm".as_ptr(), libc::MFD_CLOEXEC)) }?;
+    file.set_len((pages * PAGE_SIZE) as u64).map(|()| file)
+}
+
+/// Frees `pages` of a file, as they are: wipe them first if they held plaintext.
+pub(crate) fn punch_hole(file: &File, pages: Range<usize>) -> io::Result<()> {
+    let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+    let [offset, len] = [pages.start, pages.len()].map(|count| (count * PAGE_SIZE) as u64);
+    fallocate(file, mode, offset, len)
+}
+
+/// Makes a file `len` bytes long, with its blocks allotted if the file system can do that.
+pub(crate) fn reserve(file: &File, len: u64) -> io::Result<()> {
+    match fallocate(file, 0, 0, len) {
+        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => file.set_len(len),
+        result => result,
+    }
+}
+
+fn fallocate(file: &File, mode: i32, offset: u64, len: u64) -> io::Result<()> {
+    let (offset, len) = (offset.cast_signed(), len.cast_signed());
+    loop {
+        // SAFETY: the call takes only numbers.
+        match check(unsafe { libc::fallocate(file.as_raw_fd(), mode, offset, len) }) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            result => return result.map(drop),
+        }
+    }
 }
 
 /// Whether any swap space is on. If the kernel will not say, assume so.

@@ -9,17 +9,30 @@ use std::sync::LazyLock;
 /// How much stack below its caller [`scrubbed`] overwrites. A test in `cipher` checks that it is
 /// enough.
 const STACK_DEPTH: usize = if cfg!(debug_assertions) { 32 } else { 12 } << 10;
+const DEEP: usize = 128 << 10;
 const CACHE_LINE: usize = 64;
 
 /// Runs `work` on stack that cannot be swapped, then clears that stack and the vector registers,
 /// also if `work` panics.
 pub(crate) fn scrubbed<T>(work: impl FnOnce() -> T) -> T {
-    struct Scrub;
-    impl Drop for Scrub {
+    scrubbed_to::<STACK_DEPTH, T>(work)
+}
+
+/// Runs `work`, which handles secrets, on stack that cannot be swapped. Then clears 128 KiB of that
+/// stack and the vector registers, also if `work` panics. What it frees on the heap is for the
+/// program's allocator to wipe.
+pub fn scrubbed_deeply<T>(work: impl FnOnce() -> T) -> T {
+    scrubbed_to::<DEEP, T>(work)
+}
+
+#[inline(always)]
+fn scrubbed_to<const DEPTH: usize, T>(work: impl FnOnce() -> T) -> T {
+    struct Scrub<const DEPTH: usize>;
+    impl<const DEPTH: usize> Drop for Scrub<DEPTH> {
         #[inline(always)]
         fn drop(&mut self) {
             clear_vector_registers();
-            with_stack_below(clear);
+            with_stack_below(clear::<DEPTH>);
         }
     }
 
@@ -28,37 +41,42 @@ pub(crate) fn scrubbed<T>(work: impl FnOnce() -> T) -> T {
         work()
     }
 
-    with_stack_below(lock_once);
-    let _scrub = Scrub;
+    with_stack_below(|stack: &mut Stack<DEPTH>| lock_once(stack.as_ptr().addr(), DEPTH));
+    let _scrub = Scrub::<DEPTH>;
     one_frame_down(work)
 }
 
-type Stack = MaybeUninit<[u8; STACK_DEPTH]>;
+type Stack<const DEPTH: usize> = MaybeUninit<[u8; DEPTH]>;
 
 #[inline(never)]
-fn with_stack_below(action: fn(&mut Stack)) {
+fn with_stack_below<const DEPTH: usize>(action: fn(&mut Stack<DEPTH>)) {
     action(&mut Stack::uninit());
 }
 
-fn clear(stack: &mut Stack) {
+fn clear<const DEPTH: usize>(stack: &mut Stack<DEPTH>) {
+    let start = stack.as_mut_ptr().cast();
     // SAFETY: `stack` is valid for writes of its size.
-    unsafe { libc::explicit_bzero(stack.as_mut_ptr().cast(), STACK_DEPTH) }
+    unsafe { libc::explicit_bzero(start, DEPTH) }
+    // A busy thread's stack reaches DRAM soon enough, but after a lock this one goes to sleep.
+    if DEPTH == DEEP {
+        // SAFETY: as above.
+        unsafe { flush(start.cast(), DEPTH) }
+    }
 }
 
-fn lock_once(stack: &mut Stack) {
+fn lock_once(start: usize, len: usize) {
     thread_local! {
-        /// The highest and lowest window that this thread has locked.
+        /// The part of its stack that this thread has locked.
         static LOCKED: Cell<(usize, usize)> = const { Cell::new((usize::MAX, 0)) };
     }
-    let start = stack.as_ptr().addr();
     let (low, high) = LOCKED.get();
-    if !(low..=high).contains(&start) {
-        let (low, high) = (low.min(start), high.max(start));
+    if start < low || start + len > high {
+        let (low, high) = (low.min(start), high.max(start + len));
         LOCKED.set((low, high));
         // A refusal is harmless: set-up has checked that either the limit has room for stacks or
         // the host has no swap.
         // SAFETY: `mlock` changes no memory, and fails on a range that is not mapped.
-        unsafe { libc::mlock(low as *const _, high - low + STACK_DEPTH) };
+        unsafe { libc::mlock(low as *const _, high - low) };
     }
 }
 
@@ -102,10 +120,10 @@ pub(super) unsafe fn flush(start: *const u8, len: usize) {
         unsafe { __cpuid_count(0, 0).eax >= 7 && __cpuid_count(7, 0).ebx & (1 << 23) != 0 }
     });
     let unordered = *HAS_CLFLUSHOPT;
-    for line in (0..len)
-        .step_by(CACHE_LINE)
-        .map(|at| start.wrapping_add(at))
-    {
+    let before = start.addr() % CACHE_LINE;
+    let first = start.wrapping_sub(before);
+    let lines = (0..if len == 0 { 0 } else { before + len }).step_by(CACHE_LINE);
+    for line in lines.map(|at| first.wrapping_add(at)) {
         if unordered {
             // SAFETY: the CPU has the instruction, and the caller vouches for the address.
             unsafe { asm!("clflushopt [{}]", in(reg) line, options(nostack, preserves_flags)) }

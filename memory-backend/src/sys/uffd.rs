@@ -7,16 +7,19 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use linux_raw_sys::general::{
-    UFFD_FEATURE_MOVE, UFFDIO_REGISTER_MODE_MISSING, UFFDIO_REGISTER_MODE_WP, uffd_msg, uffdio_api,
+    UFFD_FEATURE_MINOR_SHMEM, UFFD_FEATURE_MISSING_SHMEM, UFFD_FEATURE_MOVE,
+    UFFD_FEATURE_PAGEFAULT_FLAG_WP, UFFD_FEATURE_WP_HUGETLBFS_SHMEM, UFFDIO_REGISTER_MODE_MINOR,
+    UFFDIO_REGISTER_MODE_MISSING, UFFDIO_REGISTER_MODE_WP, uffd_msg, uffdio_api, uffdio_continue,
     uffdio_copy, uffdio_move, uffdio_range, uffdio_register, uffdio_writeprotect,
 };
 use linux_raw_sys::ioctl::{
-    UFFDIO_API, UFFDIO_COPY, UFFDIO_REGISTER, UFFDIO_WAKE, UFFDIO_WRITEPROTECT,
+    UFFDIO_API, UFFDIO_CONTINUE, UFFDIO_COPY, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WAKE,
+    UFFDIO_WRITEPROTECT,
 };
 
 use super::mapping::Mapping;
 use super::{check, own};
-use crate::{PAGE_SIZE, SetupError};
+use crate::{PAGE_SIZE, Paging, SetupError};
 
 const API_VERSION: u64 = 0xAA;
 /// `_IOWR(0xAA, 0x05, struct uffdio_move)`
@@ -29,6 +32,8 @@ pub(crate) struct Uffd {
     file: File,
     /// Readable once the pager threads are to end.
     stop: File,
+    pub(crate) paging: Paging,
+    can_write_protect: bool,
 }
 
 /// A move that ended early.
@@ -39,20 +44,36 @@ pub(crate) struct Partial {
 }
 
 impl Uffd {
-    pub(crate) fn open() -> Result<Self, SetupError> {
-        let file = create().map_err(SetupError::Userfaultfd)?;
-        // SAFETY: the call takes only numbers and returns a new descriptor.
-        let stop = unsafe { own(libc::eventfd(0, libc::EFD_CLOEXEC)) }
-            .map_err(SetupError::during("create an eventfd"))?;
-        let uffd = Self { file, stop };
-        let mut api = uffdio_api {
-            api: API_VERSION,
-            features: UFFD_FEATURE_MOVE.into(),
-            ioctls: 0,
+    /// For the `wanted` way of paging, or the best that the kernel has.
+    pub(crate) fn open(wanted: Option<Paging>) -> Result<Self, SetupError> {
+        // A userfaultfd can be asked for its features only once.
+        let (_, offered) = handshake(0)?;
+        let has = |features: u32| offered & u64::from(features) == features.into();
+        let best = if has(UFFD_FEATURE_MOVE) {
+            Paging::Move
+        } else {
+            Paging::Memfd
         };
-        // SAFETY: the argument's type is the request's.
-        unsafe { uffd.ioctl(UFFDIO_API, &mut api) }.map_err(|_| SetupError::KernelTooOld)?;
-        Ok(uffd)
+        let paging = wanted.unwrap_or(best);
+        let (needed, write_protect, since) = match paging {
+            Paging::Move => (UFFD_FEATURE_MOVE, UFFD_FEATURE_PAGEFAULT_FLAG_WP, "6.8"),
+            Paging::Memfd => (
+                UFFD_FEATURE_MISSING_SHMEM | UFFD_FEATURE_MINOR_SHMEM,
+                UFFD_FEATURE_WP_HUGETLBFS_SHMEM,
+                "5.14",
+            ),
+        };
+        if !has(needed) {
+            return Err(SetupError::KernelTooOld(since));
+        }
+        Ok(Self {
+            file: handshake(needed)?.0,
+            // SAFETY: the call takes only numbers and returns a new descriptor.
+            stop: unsafe { own(libc::eventfd(0, libc::EFD_CLOEXEC)) }
+                .map_err(SetupError::during("create an eventfd"))?,
+            paging,
+            can_write_protect: has(write_protect),
+        })
     }
 
     /// # Safety
@@ -65,13 +86,29 @@ impl Uffd {
 
     /// From now on, touching a page of `mapping` that has no frame waits for the pager.
     pub(crate) fn register(&self, mapping: &Mapping) -> io::Result<()> {
+        let mut mode = UFFDIO_REGISTER_MODE_MISSING;
+        if self.can_write_protect {
+            mode |= UFFDIO_REGISTER_MODE_WP;
+        }
+        // Without it, a touch or a fault nearby would map a page that is being opened or sealed.
+        if self.paging == Paging::Memfd {
+            mode |= UFFDIO_REGISTER_MODE_MINOR;
+        }
         let mut register = uffdio_register {
             range: range(mapping, mapping.all()),
-            mode: (UFFDIO_REGISTER_MODE_MISSING | UFFDIO_REGISTER_MODE_WP).into(),
+            mode: mode.into(),
             ioctls: 0,
         };
         // SAFETY: the argument's type is the request's.
         unsafe { self.ioctl(UFFDIO_REGISTER, &mut register) }
+    }
+
+    /// From now on, and for those who wait, the pages of `mapping` with no frame are zeros.
+    pub(crate) fn unregister(&self, mapping: &Mapping) -> io::Result<()> {
+        // SAFETY: the argument's type is the request's.
+        unsafe { self.ioctl(UFFDIO_UNREGISTER, &mut range(mapping, mapping.all())) }?;
+        // SAFETY: as above.
+        unsafe { self.ioctl(UFFDIO_WAKE, &mut range(mapping, mapping.all())) }
     }
 
     /// Waits for a fault and returns its address, or `None` after [`Self::stop`].
@@ -112,7 +149,7 @@ impl Uffd {
         (from, pages): (&Mapping, Range<usize>),
         (to, first): (&Mapping, usize),
     ) -> Result<(), Partial> {
-        resume(pages.len(), |done| {
+        in_parts(pages.len(), |done| {
             let source = range(from, pages.start + done..pages.end);
             let mut request = uffdio_move {
                 dst: range(to, first + done..first + pages.len()).start,
@@ -129,7 +166,7 @@ impl Uffd {
 
     /// Gives the empty `pages` of `to` new frames, filled from the start of `from`.
     pub(crate) fn copy(&self, from: &Mapping, to: &Mapping, pages: Range<usize>) -> io::Result<()> {
-        resume(pages.len(), |done| {
+        in_parts(pages.len(), |done| {
             let source = range(from, done..pages.len());
             let mut request = uffdio_copy {
                 dst: range(to, pages.start + done..pages.end).start,
@@ -145,6 +182,20 @@ impl Uffd {
         .map_err(|partial| partial.error)
     }
 
+    /// Maps `pages` of a shared mapping, whose file has them, and wakes whoever waits for them.
+    pub(crate) fn resume(&self, mapping: &Mapping, pages: Range<usize>) -> Result<(), Partial> {
+        in_parts(pages.len(), |done| {
+            let mut request = uffdio_continue {
+                range: range(mapping, pages.start + done..pages.end),
+                mode: 0,
+                mapped: 0,
+            };
+            // SAFETY: the argument's type is the request's, and the range is ours.
+            let result = unsafe { self.ioctl(UFFDIO_CONTINUE, &mut request) };
+            (result, request.mapped)
+        })
+    }
+
     pub(crate) fn wake(&self, mapping: &Mapping, page: usize) -> io::Result<()> {
         // SAFETY: the argument's type is the request's.
         unsafe { self.ioctl(UFFDIO_WAKE, &mut range(mapping, page..page + 1)) }
@@ -153,6 +204,9 @@ impl Uffd {
     /// Makes KVM drop its own mappings of `mapping` and leaves the host's. Lifting a write
     /// protection that was never set does that and nothing else.
     pub(crate) fn drop_secondary_mappings(&self, mapping: &Mapping) -> io::Result<()> {
+        if !self.can_write_protect {
+            return Ok(());
+        }
         let mut request = uffdio_writeprotect {
             range: range(mapping, mapping.all()),
             mode: 0,
@@ -160,6 +214,20 @@ impl Uffd {
         // SAFETY: the argument's type is the request's.
         unsafe { self.ioctl(UFFDIO_WRITEPROTECT, &mut request) }
     }
+}
+
+/// A new userfaultfd with `features`, and all the features that the kernel offers.
+fn handshake(features: u32) -> Result<(File, u64), SetupError> {
+    let file = create().map_err(SetupError::Userfaultfd)?;
+    let mut api = uffdio_api {
+        api: API_VERSION,
+        features: features.into(),
+        ioctls: 0,
+    };
+    // SAFETY: the argument's type is the request's.
+    check(unsafe { libc::ioctl(file.as_raw_fd(), UFFDIO_API as _, &raw mut api) })
+        .map_err(SetupError::during("set up userfaultfd"))?;
+    Ok((file, api.features))
 }
 
 /// The system call is for the privileged; the device is for whoever may open it.
@@ -178,7 +246,7 @@ fn create() -> io::Result<File> {
 
 /// Repeats a call that may stop short. It then fails with EAGAIN and reports the bytes it did;
 /// only the next call tells the real error.
-fn resume(
+fn in_parts(
     pages: usize,
     mut call: impl FnMut(usize) -> (io::Result<()>, i64),
 ) -> Result<(), Partial> {

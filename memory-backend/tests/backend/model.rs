@@ -5,14 +5,22 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
+use std::time::Duration;
 
-use memory_backend::{EncryptedMemory, Memory};
+use memory_backend::{AccessError, EncryptedMemory, Memory};
 
-use crate::{WORDS, memory, words};
+use crate::{WORDS, lock, memory, protected, words};
 
 const THREADS: usize = 4;
 const PAGES: usize = 3000;
 const FLOOR: usize = 128 * THREADS;
+
+fn once_unlocked(access: impl Fn() -> Result<(), AccessError>) {
+    while let Err(error) = access() {
+        assert_eq!(error, AccessError::Locked);
+        thread::yield_now();
+    }
+}
 
 fn work(memory: &EncryptedMemory, model: &[AtomicU64], owner: usize, seed: u64) {
     let mut rng = fastrand::Rng::with_seed(seed);
@@ -34,32 +42,42 @@ fn work(memory: &EncryptedMemory, model: &[AtomicU64], owner: usize, seed: u64) 
                 assert_eq!(mapped[word].swap(value, Relaxed), expected, "seed {seed}");
                 model[word].store(value, Relaxed);
             }
-            4 => {
-                let mut buffer = memory.buffer(8).unwrap();
-                buffer.load(0..8, word * 8).unwrap();
-                assert_eq!(*buffer, expected.to_ne_bytes(), "seed {seed}");
-            }
+            4 => once_unlocked(|| {
+                let mut buffer = memory.buffer(8)?;
+                buffer.load(0..8, word * 8)?;
+                let read = u64::from_ne_bytes(buffer[..].try_into().unwrap());
+                buffer.check()?;
+                assert_eq!(read, expected, "seed {seed}");
+                Ok(())
+            }),
             _ => {
-                memory.write(word * 8, &value.to_ne_bytes()).unwrap();
+                once_unlocked(|| memory.write(word * 8, &value.to_ne_bytes()));
                 model[word].store(value, Relaxed);
             }
         }
     }
 }
 
-/// Resizes and counts until `done`. Returns how often the kernel's count was near the bound.
+/// Resizes, seals, rekeys, locks and counts until `done`. Returns how often the kernel's count was near the bound.
 fn resize_and_count(memory: &EncryptedMemory, done: &AtomicBool, seed: u64) -> usize {
     let mut rng = fastrand::Rng::with_seed(seed);
     let mut near = 0;
     while !done.load(Relaxed) {
         let budget = rng.usize(FLOOR..3 * FLOOR);
+        let key = (rng.u8(..4) == 0).then(|| lock(memory, &[]));
         memory.resize(budget).unwrap();
+        match (key, rng.u8(..4)) {
+            (Some(key), _) => drop(memory.unlock(&key).unwrap()),
+            (None, 0) => memory.seal().unwrap(),
+            (None, 1) => memory.rekey().unwrap(),
+            _ => {}
+        }
         for _ in 0..5 {
             let (frames, stats) = (memory.count_frames().unwrap(), memory.stats());
             assert!(frames <= budget, "{frames} frames in a Clear of {budget}");
             assert!(stats.pages == budget && stats.peak <= budget, "{stats:?}");
-            near += usize::from(frames + 24 >= budget);
-            thread::sleep(std::time::Duration::from_millis(2));
+            near += usize::from(frames + budget / 8 >= budget);
+            thread::sleep(Duration::from_millis(2));
         }
     }
     near
@@ -68,7 +86,14 @@ fn resize_and_count(memory: &EncryptedMemory, done: &AtomicBool, seed: u64) -> u
 #[test]
 fn racing_users_lose_no_write_and_frames_never_exceed_the_budget() {
     for seed in 0..4 {
-        let memory = &memory(PAGES, FLOOR, THREADS);
+        let memory = &protected((PAGES, FLOOR, THREADS), |protection| {
+            if seed % 2 == 1 {
+                protection.warm_keys = (seed as usize * 7).try_into().ok();
+                protection.drop_keys_after = Duration::from_millis(20);
+                protection.rekey_after_seals = 200.try_into().unwrap();
+                protection.seal_idle_after = Some(Duration::from_millis(20));
+            }
+        });
         let model: &Vec<_> = &(0..PAGES * WORDS).map(|_| AtomicU64::new(0)).collect();
         let done = &AtomicBool::new(false);
         thread::scope(|scope| {

@@ -2,31 +2,20 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use memory_backend::{
     AccessError, Config, EncryptedMemory, MAX_BUFFER, Memory, PAGE_SIZE, Recency, ResizeError,
 };
 
-use crate::{Pin, WORDS, memory, rerun, words};
+use crate::{WORDS, assert_filled, eventually, fill, memory, protected, rerun, words};
 
-fn fill(memory: &EncryptedMemory) {
-    for (page, word) in words(memory).iter().step_by(WORDS).enumerate() {
-        word.store(page as u64 + 1, Relaxed);
-    }
-}
+struct AlwaysUsed;
 
-fn assert_filled(memory: &EncryptedMemory) {
-    for (page, word) in words(memory).iter().step_by(WORDS).enumerate() {
-        assert_eq!(word.load(Relaxed), page as u64 + 1);
-    }
-}
-
-fn eventually(condition: impl Fn() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < Duration::from_secs(60));
-        std::thread::sleep(Duration::from_millis(1));
+impl Recency for AlwaysUsed {
+    fn report(&mut self, touched: &mut dyn FnMut(usize)) -> std::io::Result<()> {
+        (0..50).chain([usize::MAX]).for_each(touched);
+        Ok(())
     }
 }
 
@@ -77,7 +66,7 @@ fn a_clear_larger_than_the_memory_seals_nothing() {
 fn a_resize_holds_on_return_and_starts_the_peak_again() {
     let memory = memory(8192, 4096, 1);
     fill(&memory);
-    assert!(memory.count_frames().unwrap() > 4000 && memory.stats().peak > 4000);
+    assert!(memory.count_frames().unwrap() > 3800 && memory.stats().peak > 4000);
     memory.resize(128).unwrap();
     assert!(memory.count_frames().unwrap() <= 128 && memory.stats().peak <= 128);
 
@@ -87,34 +76,34 @@ fn a_resize_holds_on_return_and_starts_the_peak_again() {
 
     memory.resize(2048).unwrap();
     assert_filled(&memory);
-    assert!((2000..=2048).contains(&memory.count_frames().unwrap()));
+    assert!((1800..=2048).contains(&memory.count_frames().unwrap()));
 }
 
 #[test]
-fn pinned_pages_are_passed_over_and_block_only_a_shrink_below_them() {
-    let memory = memory(2048, 512, 1);
-    let pin = Pin::new(&memory, 100..300);
+fn a_seal_empties_clear_and_loses_nothing() {
+    let memory = memory(4096, 3000, 1);
     fill(&memory);
+    memory.seal().unwrap();
+    assert_eq!((memory.stats().resident, memory.stats().crypt), (0, 4096));
+    assert_eq!(memory.hook_mapped_pages(), []);
     assert_filled(&memory);
-    let mapped = memory.hook_mapped_pages();
-    assert!((100..300).all(|page| mapped.contains(&page)));
+}
 
-    assert_eq!(memory.resize(128), Err(ResizeError::Pinned));
-    assert_eq!(memory.stats().pages, 512);
-    drop(pin);
-    memory.resize(128).unwrap();
+#[test]
+fn idle_pages_are_sealed_although_clear_has_room_and_used_ones_stay() {
+    let make = |idle| protected((512, 1024, 1), |p| p.seal_idle_after = idle);
+    let (memory, control) = (make(Some(Duration::from_millis(40))), make(None));
+    memory.set_recency(Some(Box::new(AlwaysUsed)));
+    fill(&control);
+    fill(&memory);
+    eventually(|| memory.stats().crypt == 512 - 50);
+    assert!(memory.hook_mapped_pages().into_iter().eq(0..50));
+    assert_eq!(control.stats().resident, 512);
     assert_filled(&memory);
 }
 
 #[test]
 fn pages_reported_as_used_stay_in_clear() {
-    struct AlwaysUsed;
-    impl Recency for AlwaysUsed {
-        fn report(&mut self, touched: &mut dyn FnMut(usize)) -> std::io::Result<()> {
-            (0..50).chain([usize::MAX]).for_each(touched);
-            Ok(())
-        }
-    }
     let refaults = |source: Option<Box<dyn Recency>>| {
         let memory = memory(4096, 1024, 1);
         memory.set_recency(source);

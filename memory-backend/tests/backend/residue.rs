@@ -4,7 +4,7 @@ use std::io::Read;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
-use memory_backend::{AccessError, EncryptedMemory, Memory, PAGE_SIZE};
+use memory_backend::{AccessError, EncryptedMemory, Memory, PAGE_SIZE, Paging};
 
 use crate::{WORDS, memory, words};
 
@@ -43,6 +43,18 @@ fn frame_keeps_the_mark(action: fn(EncryptedMemory) -> Option<EncryptedMemory>) 
 fn no_frame_goes_back_to_the_kernel_unwiped() {
     assert!(frame_keeps_the_mark(Some), "the control");
     assert!(!frame_keeps_the_mark(|_dropped| None));
+    assert!(!frame_keeps_the_mark(|memory| {
+        memory.wipe();
+        Some(memory)
+    }));
+    assert!(!frame_keeps_the_mark(|memory| {
+        memory.seal().unwrap();
+        Some(memory)
+    }));
+    assert!(!frame_keeps_the_mark(|memory| {
+        crate::lock(&memory, &[]);
+        Some(memory)
+    }));
     assert!(!frame_keeps_the_mark(|memory| {
         memory.discard(0..1).unwrap();
         Some(memory)
@@ -83,6 +95,20 @@ fn a_wipe_leaves_no_key_and_no_frame() {
 }
 
 #[test]
+fn a_thread_waits_after_a_wipe_until_the_memory_is_abandoned() {
+    let memory = memory(16, 128, 1);
+    mark(&memory, 0..16);
+    memory.wipe();
+    std::thread::scope(|scope| {
+        let reader = scope.spawn(|| words(&memory)[0].load(Relaxed));
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        assert!(!reader.is_finished());
+        memory.abandon().unwrap();
+        assert_eq!(reader.join().unwrap(), 0);
+    });
+}
+
+#[test]
 fn plaintext_is_kept_from_swap_core_dumps_children_and_huge_pages() {
     let memory = memory(1024, 128, 1);
     let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
@@ -98,5 +124,12 @@ fn plaintext_is_kept_from_swap_core_dumps_children_and_huge_pages() {
     for flag in [" dd", " dc", " nh"] {
         assert!(flags.contains(flag), "{flags}");
     }
-    assert_eq!(flags.contains(" lo"), memory.is_locked(), "{flags}");
+    // A memfd's frames are locked through the pager's own view of it.
+    if memory.paging() == Paging::Memfd {
+        let views = maps.split("/memfd:cryptvmm").skip(1);
+        let mut flags = views.filter_map(|entry| entry.lines().find(|l| l.starts_with("VmFlags")));
+        assert_eq!(flags.any(|f| f.contains(" lo")), memory.is_unswappable());
+    } else {
+        assert_eq!(flags.contains(" lo"), memory.is_unswappable(), "{flags}");
+    }
 }

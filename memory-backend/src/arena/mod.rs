@@ -1,0 +1,115 @@
+//! Where ciphertext rests: one page for each page of the memory, and its nonce and tag beside it.
+
+mod file;
+
+use std::path::Path;
+
+use crate::pages::Page;
+use crate::sys::mapping::Mapping;
+use crate::{Fatal, PAGE_SIZE, SetupError};
+use file::ArenaFile;
+
+const SEAL_BYTES: usize = 24;
+
+/// What it takes, besides the key, to open a page.
+#[derive(Default)]
+pub(crate) struct Seal {
+    /// Zero only if the page has no ciphertext.
+    pub(crate) nonce: u64,
+    pub(crate) tag: [u8; 16],
+}
+
+/// Holds nothing secret, so it is never locked and may be swapped.
+pub(crate) struct Arena {
+    store: Store,
+    seals: Mapping,
+}
+
+enum Store {
+    Memory(Mapping),
+    File(ArenaFile),
+}
+
+impl Arena {
+    pub(crate) fn new(pages: usize, file: Option<&Path>) -> Result<Self, SetupError> {
+        let failed = SetupError::during("map the arena");
+        let in_memory = || {
+            let ciphertext = Mapping::anonymous(pages)?;
+            ciphertext.prefer(libc::MADV_HUGEPAGE)?;
+            ciphertext.prefer(libc::MADV_DONTFORK).map(|()| ciphertext)
+        };
+        Ok(Self {
+            store: match file {
+                Some(path) => Store::File(ArenaFile::create(path, pages)?),
+                None => Store::Memory(in_memory().map_err(&failed)?),
+            },
+            seals: Mapping::anonymous((pages * SEAL_BYTES).div_ceil(PAGE_SIZE)).map_err(&failed)?,
+        })
+    }
+
+    pub(crate) fn metadata_bytes(&self) -> usize {
+        self.seals.len()
+    }
+
+    pub(crate) fn store(&self, page: &Page<'_>, bytes: &[u8], seal: &Seal) -> Result<(), Fatal> {
+        self.set_seal(page, seal);
+        self.write(page.number(), bytes)
+    }
+
+    pub(crate) fn load(&self, page: &Page<'_>, bytes: &mut [u8]) -> Result<Seal, Fatal> {
+        self.read(page.number(), bytes).map(|()| self.seal(page))
+    }
+
+    /// Destroys the page's ciphertext, if it has any.
+    pub(crate) fn discard(&self, page: &Page<'_>) -> Result<(), Fatal> {
+        static ZEROS: [u8; PAGE_SIZE] = [0; PAGE_SIZE];
+        if self.seal(page).nonce == 0 {
+            return Ok(());
+        }
+        self.set_seal(page, &Seal::default());
+        match &self.store {
+            Store::Memory(mapping) => (mapping.release(page.number()..page.number() + 1))
+                .map_err(Fatal::during("release ciphertext")),
+            // A hole would give up the block that was reserved.
+            Store::File(_) => self.write(page.number(), &ZEROS),
+        }
+    }
+
+    pub(crate) fn remove_file(&self) {
+        if let Store::File(file) = &self.store {
+            file.remove();
+        }
+    }
+
+    pub(crate) fn read(&self, page: usize, bytes: &mut [u8]) -> Result<(), Fatal> {
+        match &self.store {
+            Store::Memory(mapping) => mapping.read(page * PAGE_SIZE, bytes),
+            Store::File(file) => file.read(page, bytes).map_err(Fatal::ArenaFile)?,
+        }
+        Ok(())
+    }
+
+    pub(crate) fn write(&self, page: usize, bytes: &[u8]) -> Result<(), Fatal> {
+        match &self.store {
+            Store::Memory(mapping) => mapping.write(page * PAGE_SIZE, bytes),
+            Store::File(file) => file.write(page, bytes).map_err(Fatal::ArenaFile)?,
+        }
+        Ok(())
+    }
+
+    fn seal(&self, page: &Page<'_>) -> Seal {
+        let (mut nonce, mut tag) = ([0; 8], [0; 16]);
+        let at = page.number() * SEAL_BYTES;
+        self.seals.read(at, &mut nonce);
+        self.seals.read(at + nonce.len(), &mut tag);
+        let nonce = u64::from_ne_bytes(nonce);
+        Seal { nonce, tag }
+    }
+
+    fn set_seal(&self, page: &Page<'_>, seal: &Seal) {
+        let at = page.number() * SEAL_BYTES;
+        let nonce = seal.nonce.to_ne_bytes();
+        self.seals.write(at, &nonce);
+        self.seals.write(at + nonce.len(), &seal.tag);
+    }
+}

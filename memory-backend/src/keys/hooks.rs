@@ -1,0 +1,42 @@
+//! Tells tests the real secrets, so that they can search a dump for them.
+
+use super::root::{Root, unshield};
+use super::{Key, Keys};
+use crate::hooks::{Secrets, mask};
+use crate::sys::scrub::scrubbed;
+
+impl Keys {
+    /// No key turns warm by this.
+    pub(crate) fn secrets(&self) -> Secrets {
+        scrubbed(|| {
+            let mut start = Key::default();
+            self.vault.read(0, &mut start);
+            let mut secrets = Secrets {
+                root: match &self.root {
+                    Root::Shielded => mask(unshield(&self.vault).as_ref()),
+                    Root::Tpm(tpm) => tpm.lock().masked_unique.clone(),
+                },
+                root_secret: mask(&start),
+                ..Secrets::default()
+            };
+            for (index, section) in self.sections.iter().enumerate() {
+                let section = section.lock();
+                if section.crypt_pages > 0 {
+                    let key = self.current(index, &section).expect("a key");
+                    self.vault.read(super::salt_at(index), &mut start[..16]);
+                    secrets.salts.push(mask(&start[..16]));
+                    secrets.keys.push(mask(&key));
+                }
+            }
+            secrets
+        })
+    }
+
+    pub(crate) fn stored(&self) -> Vec<u8> {
+        let (vault, table) = (&self.vault, &self.warm.table);
+        let mut bytes = vec![0; vault.len() + table.len()];
+        vault.read(0, &mut bytes[..vault.len()]);
+        table.read(0, &mut bytes[vault.len()..]);
+        bytes
+    }
+}

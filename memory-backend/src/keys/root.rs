@@ -1,0 +1,79 @@
+//! Derives a section's key from the root and the section's salt.
+
+use parking_lot::Mutex;
+use ring::aead::AES_256_GCM;
+use ring::digest::{Context, SHA256};
+use ring::hkdf::{HKDF_SHA256, Salt};
+
+use super::tpm::Tpm;
+use super::{Key, random};
+use crate::sys::mapping::Mapping;
+use crate::{Fatal, KeyRoot, SetupError};
+
+/// The room, at the start of the vault, for the prekey or the TPM's authorisation secret.
+pub(super) const SECRET_BYTES: usize = 16 << 10;
+const CHUNK: usize = 512;
+const LABEL: &[u8] = b"cryptvmm section key";
+
+pub(super) enum Root {
+    /// The root is the hash of the prekey, and exists only while a key is being derived.
+    Shielded,
+    Tpm(Mutex<Tpm>),
+}
+
+impl Root {
+    pub(super) fn new(place: &KeyRoot, vault: &Mapping) -> Result<Self, SetupError> {
+        let no_root = |fatal| SetupError::during("make the root")(std::io::Error::other(fatal));
+        match place {
+            KeyRoot::Memory => {
+                for offset in (0..SECRET_BYTES).step_by(CHUNK) {
+                    vault.write(offset, &random::<CHUNK>().map_err(no_root)?);
+                }
+                Ok(Self::Shielded)
+            }
+            KeyRoot::Tpm(path) => {
+                let [auth, unique] = [random().map_err(no_root)?, random().map_err(no_root)?];
+                vault.write(0, &auth);
+                let tpm = Tpm::create_root(path, &auth, &unique);
+                let path = path.clone();
+                let tpm = tpm.map_err(|cause| SetupError::Tpm { path, cause })?;
+                Ok(Self::Tpm(Mutex::new(tpm)))
+            }
+        }
+    }
+
+    pub(super) fn derive(&self, vault: &Mapping, salt: &[u8]) -> Result<Key, Fatal> {
+        let mut key = Key::default();
+        match self {
+            Self::Shielded => Salt::new(HKDF_SHA256, salt)
+                .extract(unshield(vault).as_ref())
+                .expand(&[LABEL], &AES_256_GCM)
+                .and_then(|output| output.fill(&mut key))
+                .map_err(|_| Fatal::Crypto("derive a key"))?,
+            Self::Tpm(tpm) => {
+                let mut auth = Key::default();
+                vault.read(0, &mut auth);
+                key = (tpm.lock().hmac(&auth, &[LABEL, salt])).map_err(Fatal::Tpm)?;
+            }
+        }
+        Ok(key)
+    }
+
+    /// Unloads a TPM's root. With its authorisation secret gone it is of no use anyway.
+    pub(super) fn unload(&self) {
+        if let Self::Tpm(tpm) = self
+            && let Some(mut tpm) = tpm.try_lock()
+        {
+            tpm.unload();
+        }
+    }
+}
+
+pub(super) fn unshield(vault: &Mapping) -> ring::digest::Digest {
+    let (mut hash, mut chunk) = (Context::new(&SHA256), [0; CHUNK]);
+    for offset in (0..SECRET_BYTES).step_by(CHUNK) {
+        vault.read(offset, &mut chunk);
+        hash.update(&chunk);
+    }
+    hash.finish()
+}

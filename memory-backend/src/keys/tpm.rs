@@ -1,0 +1,241 @@
+//! The four TPM 2.0 commands that a root needs (TPM 2.0 Library, part 3), with no TPM library.
+//!
+//! The root is a primary HMAC key in the null hierarchy. The TPM derives it from that hierarchy's
+//! seed, which a reset replaces, and from a random `unique` value that is not kept. Commands and
+//! replies lie on the caller's stack, which must be scrubbed.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+
+use super::Key;
+
+const NO_SESSIONS: u16 = 0x8001;
+const SESSIONS: u16 = 0x8002;
+const CREATE_PRIMARY: u32 = 0x131;
+const STARTUP: u32 = 0x144;
+const HMAC: u32 = 0x155;
+const FLUSH_CONTEXT: u32 = 0x165;
+const NULL_HIERARCHY: u32 = 0x4000_0007;
+const PASSWORD_SESSION: u32 = 0x4000_0009;
+const ALG_HMAC: u16 = 0x05;
+const ALG_KEYED_HASH: u16 = 0x08;
+const ALG_SHA256: u16 = 0x0B;
+/// fixedTPM, fixedParent, sensitiveDataOrigin, userWithAuth, noDA and sign.
+const ROOT_ATTRIBUTES: u32 = 1 << 1 | 1 << 4 | 1 << 5 | 1 << 6 | 1 << 10 | 1 << 18;
+const NOT_STARTED: u32 = 0x100;
+const NO_ROOM: u32 = 0x902;
+/// Yielded, testing, and retry.
+const BUSY: [u32; 3] = [0x908, 0x90A, 0x922];
+
+/// A tag, a size, and a command or response code.
+const HEADER: usize = 10;
+const MAX_COMMAND: usize = 160;
+const MAX_REPLY: usize = 512;
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(super) struct Tpm {
+    link: File,
+    is_device: bool,
+    root: Option<u32>,
+    #[cfg(feature = "test-hooks")]
+    pub(super) masked_unique: Vec<u8>,
+}
+
+impl Tpm {
+    pub(super) fn create_root(path: &Path, auth: &Key, unique: &Key) -> io::Result<Self> {
+        let mut tpm = Self::connect(path)?;
+        #[cfg(feature = "test-hooks")]
+        tpm.masked_unique.extend(crate::hooks::mask(unique));
+        let sensitive = Wire::default().sized(auth).sized(&[]);
+        let public = (Wire::default().short(ALG_KEYED_HASH).short(ALG_SHA256))
+            .long(ROOT_ATTRIBUTES)
+            .sized(&[])
+            .short(ALG_HMAC)
+            .short(ALG_SHA256)
+            .sized(unique);
+        let body = Wire::authorised(NULL_HIERARCHY, &[]).sized(&sensitive.0);
+        // No outside information, and no PCRs.
+        let body = body.sized(&public.0).sized(&[]).long(0);
+        let reply = tpm.call(SESSIONS, CREATE_PRIMARY, &body)?;
+        tpm.root = Some(u32::from_be_bytes(field(&reply, HEADER)?));
+        Ok(tpm)
+    }
+
+    fn connect(path: &Path) -> io::Result<Self> {
+        let kind = path.metadata()?.file_type();
+        let link = if kind.is_socket() {
+            let socket = UnixStream::connect(path)?;
+            socket.set_read_timeout(Some(TIMEOUT))?;
+            OwnedFd::from(socket).into()
+        } else if kind.is_char_device() {
+            File::options().read(true).write(true).open(path)?
+        } else {
+            return Err(io::Error::other("it is neither a device nor a socket"));
+        };
+        Ok(Self {
+            link,
+            is_device: kind.is_char_device(),
+            root: None,
+            #[cfg(feature = "test-hooks")]
+            masked_unique: Vec::new(),
+        })
+    }
+
+    /// HMAC-SHA256 of `parts`, under the root.
+    pub(super) fn hmac(&mut self, auth: &Key, parts: &[&[u8]]) -> io::Result<Key> {
+        let root = self.root.ok_or(io::ErrorKind::NotConnected)?;
+        let message = parts.iter().fold(Wire::default(), |all, p| all.bytes(p));
+        let body = Wire::authorised(root, auth).sized(&message.0);
+        let reply = self.call(SESSIONS, HMAC, &body.short(ALG_SHA256))?;
+        // After the size of the parameters comes that of the digest.
+        if field(&reply, HEADER + 4)? != [0, 32] {
+            return Err(garbled());
+        }
+        field(&reply, HEADER + 6)
+    }
+
+    pub(super) fn unload(&mut self) {
+        if let Some(root) = self.root.take() {
+            // Closing the kernel's resource manager does the same.
+            let _ = self.call(NO_SESSIONS, FLUSH_CONTEXT, &Wire::default().long(root));
+        }
+    }
+
+    fn call(&mut self, tag: u16, code: u32, body: &Wire) -> io::Result<ArrayVec<u8, MAX_REPLY>> {
+        let size = u32::try_from(HEADER + body.0.len()).map_err(io::Error::other)?;
+        let command = (Wire::default().short(tag).long(size).long(code)).bytes(&body.0);
+        let mut status = 0;
+        for attempt in 0..12 {
+            let reply = self.exchange(&command.0)?;
+            status = u32::from_be_bytes(field(&reply, 6)?);
+            match status {
+                0 => return Ok(reply),
+                // Firmware starts a real TPM, but nothing starts a simulator.
+                NOT_STARTED if code == CREATE_PRIMARY => {
+                    self.call(NO_SESSIONS, STARTUP, &Wire::default().short(0))?;
+                }
+                _ if BUSY.contains(&status) => {
+                    std::thread::sleep(Duration::from_millis(1 << attempt));
+                }
+                _ => break,
+            }
+        }
+        Err(io::Error::other(match status {
+            NO_ROOM => "it has no room for another key: restart it, or use /dev/tpmrm0".into(),
+            _ => format!("it refused command {code:#x} with code {status:#x}"),
+        }))
+    }
+
+    fn exchange(&mut self, command: &[u8]) -> io::Result<ArrayVec<u8, MAX_REPLY>> {
+        self.link.write_all(command)?;
+        let reply = read_reply(&mut self.link);
+        if self.is_device {
+            // The driver clears only as much of its buffer as the reply took, which leaves the end
+            // of the command. It copies this over that, and then refuses it for its absurd size.
+            let _ = self.link.write(&[0xFF; MAX_COMMAND]);
+        }
+        reply
+    }
+}
+
+impl Drop for Tpm {
+    fn drop(&mut self) {
+        self.unload();
+    }
+}
+
+/// A device gives the whole reply to one read, and a socket may give it in parts.
+fn read_reply(link: &mut impl Read) -> io::Result<ArrayVec<u8, MAX_REPLY>> {
+    let (mut reply, mut len) = (ArrayVec::from([0; MAX_REPLY]), 0);
+    loop {
+        match link.read(&mut reply[len..]) {
+            Ok(0) => return Err(garbled()),
+            Ok(count) => len += count,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                return Err(io::Error::other("it does not answer"));
+            }
+            Err(error) => return Err(error),
+        }
+        if len >= HEADER {
+            let size = u32::from_be_bytes(field(&reply, 2)?) as usize;
+            let tag = u16::from_be_bytes(field(&reply, 0)?);
+            if ![NO_SESSIONS, SESSIONS].contains(&tag) || !(len..=MAX_REPLY).contains(&size) {
+                return Err(garbled());
+            } else if len == size {
+                reply.truncate(len);
+                return Ok(reply);
+            }
+        }
+    }
+}
+
+fn field<const N: usize>(reply: &[u8], offset: usize) -> io::Result<[u8; N]> {
+    let bytes = reply.get(offset..).and_then(<[u8]>::first_chunk);
+    bytes.copied().ok_or_else(garbled)
+}
+
+fn garbled() -> io::Error {
+    io::Error::other("its reply is cut short, or is not that of a TPM 2.0")
+}
+
+/// Bytes in the TPM's big-endian encoding.
+#[derive(Default)]
+struct Wire(ArrayVec<u8, MAX_COMMAND>);
+
+impl Wire {
+    /// A handle, and the password that authorises its use.
+    fn authorised(handle: u32, password: &[u8]) -> Self {
+        let session = Self::default().long(PASSWORD_SESSION).sized(&[]);
+        let session = session.bytes(&[0]).sized(password);
+        // The area's size has four bytes.
+        Self::default().long(handle).short(0).sized(&session.0)
+    }
+
+    fn bytes(mut self, bytes: &[u8]) -> Self {
+        self.0.extend(bytes.iter().copied());
+        self
+    }
+
+    fn short(self, value: u16) -> Self {
+        self.bytes(&value.to_be_bytes())
+    }
+
+    fn long(self, value: u32) -> Self {
+        self.bytes(&value.to_be_bytes())
+    }
+
+    fn sized(self, bytes: &[u8]) -> Self {
+        let len = u16::try_from(bytes.len()).expect("a command is short");
+        self.short(len).bytes(bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reply_is_taken_in_any_pieces_but_only_whole() {
+        let mut rng = fastrand::Rng::with_seed(20);
+        for _ in 0..5000 {
+            let len = rng.u16(10..600);
+            let mut sent = [[0x80, 2], [0, 0], len.to_be_bytes()].concat();
+            sent.resize_with(len.into(), || rng.u8(..));
+            let end = sent.len() - rng.usize(..2) * rng.usize(..sent.len());
+            let (front, back) = sent[..end].split_at(rng.usize(..=end));
+            match read_reply(&mut front.chain(back)) {
+                Ok(reply) => assert_eq!(reply[..], sent),
+                Err(_) => assert!(end < sent.len() || sent.len() > MAX_REPLY),
+            }
+        }
+        assert!(read_reply(&mut &b"HTTP/1.1 400 Bad Request\r\n"[..]).is_err());
+    }
+}

@@ -1,0 +1,181 @@
+//! The keys that are in RAM: bounded in number, and dropped when they are idle.
+//!
+//! A section's lock is taken before the queue's, and never with another section's.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::{KEY_BYTES, Key, Keys, Section};
+use crate::sys::mapping::Mapping;
+use crate::{Fatal, PAGE_SIZE};
+
+pub(super) struct Warm {
+    /// A place for each section's key, and then one for the key that a rekey is retiring.
+    pub(super) table: Mapping,
+    sections: usize,
+    limit: usize,
+    count: AtomicUsize,
+    /// Pages in Crypt under a warm key.
+    pub(super) exposed: AtomicUsize,
+    /// Each warm section, once, and some that have gone cold. The front is the next to go.
+    queue: Mutex<VecDeque<usize>>,
+}
+
+pub(super) fn pages(sections: usize) -> usize {
+    ((sections + 1) * KEY_BYTES).div_ceil(PAGE_SIZE)
+}
+
+impl Warm {
+    pub(super) fn new(sections: usize, limit: usize) -> io::Result<Self> {
+        Ok(Self {
+            table: Mapping::for_secret(pages(sections))?,
+            sections,
+            limit,
+            count: AtomicUsize::new(0),
+            exposed: AtomicUsize::new(0),
+            queue: Mutex::new(VecDeque::with_capacity(sections)),
+        })
+    }
+
+    pub(super) fn metadata_bytes(&self) -> usize {
+        self.table.len() + self.sections * size_of::<usize>()
+    }
+
+    pub(super) fn get(&self, place: usize) -> Key {
+        let mut key = Key::default();
+        self.table.read(place * KEY_BYTES, &mut key);
+        key
+    }
+
+    pub(super) fn retiring(&self) -> Key {
+        self.get(self.sections)
+    }
+
+    pub(super) fn set_retiring(&self, key: &Key) {
+        self.table.write(self.sections * KEY_BYTES, key);
+    }
+
+    pub(super) fn wipe_retiring(&self) {
+        self.table.wipe_bytes(self.sections * KEY_BYTES, KEY_BYTES);
+    }
+
+    pub(super) fn destroy(&self) {
+        self.table.wipe(self.table.all());
+        self.count.store(0, Relaxed);
+        self.exposed.store(0, Relaxed);
+    }
+}
+
+impl Keys {
+    /// The number of warm keys, and of the pages in Crypt that they open.
+    pub(crate) fn exposure(&self) -> (usize, usize) {
+        let warm = &self.warm;
+        (warm.count.load(Relaxed), warm.exposed.load(Relaxed))
+    }
+
+    /// Makes a section's key warm, at the cost of another if the bound requires it.
+    pub(super) fn warm_up(&self, index: usize) -> Result<(Key, MutexGuard<'_, Section>), Fatal> {
+        let warm = &self.warm;
+        let one_more = |count| (count < warm.limit).then_some(count + 1);
+        loop {
+            let mut section = self.sections[index].lock();
+            if section.is_warm {
+                return Ok((warm.get(index), section));
+            } else if warm.count.fetch_update(Relaxed, Relaxed, one_more).is_ok() {
+                let key = self.current(index, &section)?;
+                warm.table.write(index * KEY_BYTES, &key);
+                section.is_warm = true;
+                warm.exposed.fetch_add(section.crypt_pages.into(), Relaxed);
+                if !std::mem::replace(&mut section.is_queued, true) {
+                    warm.queue.lock().push_back(index);
+                }
+                return Ok((key, section));
+            }
+            drop(section);
+            if !self.next_turn(|section| std::mem::take(&mut section.is_recent)) {
+                // Every place is promised to a key that is being derived.
+                std::thread::sleep(Duration::from_micros(100));
+            }
+        }
+    }
+
+    /// Drops the keys that have not been used for `period`; with zero, all of them.
+    pub(crate) fn drop_idle(&self, period: Duration) {
+        let now = self.clock.load(Relaxed);
+        let is_in_use = |section: &mut Section| {
+            u128::from(now.saturating_sub(section.used_at)) < period.as_millis()
+        };
+        let queued = self.warm.queue.lock().len();
+        for _ in 0..queued {
+            self.next_turn(is_in_use);
+        }
+    }
+
+    /// Sends the front of the queue to its back if `stays`, and otherwise drops its key. Returns
+    /// false if the queue is empty.
+    fn next_turn(&self, stays: impl Fn(&mut Section) -> bool) -> bool {
+        let Some(index) = self.warm.queue.lock().pop_front() else {
+            return false;
+        };
+        let mut section = self.sections[index].lock();
+        section.is_queued = section.is_warm && stays(&mut section);
+        if section.is_queued {
+            self.warm.queue.lock().push_back(index);
+        } else {
+            self.cool(index, &mut section);
+        }
+        true
+    }
+
+    pub(super) fn cool(&self, index: usize, section: &mut Section) {
+        if std::mem::take(&mut section.is_warm) {
+            let warm = &self.warm;
+            warm.table.wipe_bytes(index * KEY_BYTES, KEY_BYTES);
+            warm.exposed.fetch_sub(section.crypt_pages.into(), Relaxed);
+            warm.count.fetch_sub(1, Relaxed);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{BTreeMap, BTreeSet};
+
+    use super::*;
+    use crate::Protection;
+
+    #[test]
+    fn the_bound_holds_the_exposure_is_exact_and_a_cold_key_comes_back_the_same() {
+        let protection = Protection {
+            warm_keys: 3.try_into().ok(),
+            ..Protection::default()
+        };
+        let keys = Keys::new(8 * 128, &protection).unwrap();
+        let mut rng = fastrand::Rng::with_seed(21);
+        let (mut crypt, mut known) = (BTreeSet::new(), BTreeMap::new());
+        for _ in 0..10_000 {
+            let (section, within) = (rng.usize(..8), rng.usize(..3));
+            let page = section * 128 + within;
+            match rng.u8(..20) {
+                0..6 if crypt.insert(page) => keys.retain(page).unwrap(),
+                6..9 if crypt.remove(&page) => keys.release(page),
+                9..18 if crypt.contains(&page) => {
+                    let key = keys.bytes(keys.for_sealing(page).0).unwrap();
+                    assert_eq!(*known.entry(section).or_insert(key), key);
+                }
+                18 if keys.rekey(section, || Ok(())).unwrap() => drop(known.remove(&section)),
+                19 => keys.drop_idle(Duration::from_millis(rng.u64(..30))),
+                _ => drop(keys.clock.fetch_add(1, Relaxed)),
+            }
+            known.retain(|section, _| crypt.iter().any(|page| page / 128 == *section));
+            let in_ram = |section: &usize| keys.warm.get(*section) != [0; 32];
+            let warm = (0..8).filter(in_ram).count();
+            let exposed = crypt.iter().filter(|&page| in_ram(&(page / 128))).count();
+            assert!(warm <= 3 && keys.exposure() == (warm, exposed));
+        }
+    }
+}

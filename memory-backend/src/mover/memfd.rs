@@ -1,0 +1,138 @@
+//! Before Linux 6.8: a memfd, mapped once for its users and once for the pager.
+//!
+//! A page is opened and sealed through the pager's view, while the users' view lacks it and their
+//! faults on it wait. Its frame cannot move, so a slot only stands for a page of the file, and a
+//! frame is wiped and freed as soon as it is recycled. The pool thus counts more frames than exist.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::{Mover, SLOTS};
+use crate::sys::mapping::Mapping;
+use crate::sys::uffd::{Partial, Uffd};
+use crate::sys::{memfd, punch_hole};
+
+const NO_PAGE: usize = usize::MAX;
+
+pub(super) struct Memfd {
+    mapping: Mapping,
+    /// The pager's. Each frame stays mapped here, which is what locks it against swap.
+    view: Mapping,
+    file: File,
+    /// The page that each slot stands for.
+    pages: Box<[AtomicUsize]>,
+    /// After the mappings, so that it closes last: without it they would read as zeros.
+    uffd: Arc<Uffd>,
+}
+
+impl Memfd {
+    pub(super) fn new(uffd: Arc<Uffd>, pages: usize) -> io::Result<Self> {
+        let file = memfd(pages)?;
+        let mapping = Mapping::shared_plaintext(&file, pages)?;
+        uffd.register(&mapping)?;
+        Ok(Self {
+            mapping,
+            view: Mapping::shared_plaintext(&file, pages)?,
+            file,
+            pages: (0..SLOTS).map(|_| NO_PAGE.into()).collect(),
+            uffd,
+        })
+    }
+
+    fn bind(&self, slots: Range<usize>, first: usize) {
+        (slots.zip(first..)).for_each(|(slot, page)| self.pages[slot].store(page, Relaxed));
+    }
+
+    fn free(&self, pages: Range<usize>) -> io::Result<()> {
+        self.view.wipe(pages.clone());
+        punch_hole(&self.file, pages)
+    }
+}
+
+impl Mover for Memfd {
+    fn mapping(&self) -> &Mapping {
+        &self.mapping
+    }
+
+    fn own_view(&self) -> &Mapping {
+        &self.view
+    }
+
+    fn holders(&self) -> Vec<&Mapping> {
+        vec![&self.view]
+    }
+
+    fn stock(&self, _: Range<usize>) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn assign(&self, slots: Range<usize>, first: usize) -> io::Result<()> {
+        self.bind(slots.clone(), first);
+        self.view.populate(first..first + slots.len())
+    }
+
+    fn frame(&self, slot: usize) -> (&Mapping, usize) {
+        (&self.view, self.pages[slot].load(Relaxed))
+    }
+
+    fn map(&self, slots: Range<usize>, first: usize) -> Result<(), Partial> {
+        let result = self.uffd.resume(&self.mapping, first..first + slots.len());
+        let mapped = result.as_ref().map_or_else(|p| p.moved, |()| slots.len());
+        (slots.take(mapped)).for_each(|slot| self.pages[slot].store(NO_PAGE, Relaxed));
+        result
+    }
+
+    /// The kernel may have dropped the users' entry for a frame that it has kept.
+    fn map_again(&self, page: usize) -> io::Result<()> {
+        match self.uffd.resume(&self.mapping, page..page + 1) {
+            Err(partial) if partial.error.raw_os_error() == Some(libc::EEXIST) => {
+                self.uffd.wake(&self.mapping, page)
+            }
+            result => result.map_err(|partial| partial.error),
+        }
+    }
+
+    fn unmap(&self, pages: Range<usize>, first_slot: usize) -> Result<(), Partial> {
+        (self.mapping.release(pages.clone())).map_err(|error| Partial { moved: 0, error })?;
+        self.bind(first_slot..first_slot + pages.len(), pages.start);
+        Ok(())
+    }
+
+    fn recycle(&self, slots: Range<usize>) {
+        let pages = slots.map(|slot| self.pages[slot].swap(NO_PAGE, Relaxed));
+        let mut pages = pages.filter(|&page| page != NO_PAGE).peekable();
+        while let Some(first) = pages.next() {
+            let mut run = first..first + 1;
+            while pages.next_if_eq(&run.end).is_some() {
+                run.end += 1;
+            }
+            // If the kernel keeps the frames they hold zeros, as a hole would.
+            let _ = self.free(run);
+        }
+    }
+
+    fn flush(&self, _: Range<usize>) {}
+
+    fn release(&self, _: Range<usize>) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn wipe(&self, clear: &[usize]) -> io::Result<()> {
+        self.recycle(0..SLOTS);
+        for run in clear.chunk_by(|page, next| page + 1 == *next) {
+            let run = run[0]..run[0] + run.len();
+            self.mapping.release(run.clone())?;
+            self.free(run)?;
+        }
+        Ok(())
+    }
+
+    fn sweep(&self) -> io::Result<()> {
+        self.mapping.release(self.mapping.all())?;
+        (self.view).for_each_present(|page| self.view.wipe(page..page + 1))?;
+        punch_hole(&self.file, self.view.all())
+    }
+}

@@ -1,0 +1,81 @@
+//! The root in a TPM: Debian's swtpm.
+
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use lab::Swtpm;
+use memory_backend::{EncryptedMemory, KeyRoot, SetupError};
+
+use crate::{assert_filled, config, eventually, fill, lock, rerun};
+
+fn rooted_in(tpm: &Path) -> Result<EncryptedMemory, SetupError> {
+    EncryptedMemory::new(config((128 * 80, 128, 1), |p| {
+        p.key_root = KeyRoot::Tpm(tpm.into());
+        p.drop_keys_after = Duration::from_millis(500);
+    }))
+}
+
+#[test]
+fn cold_keys_come_from_the_tpm_also_after_a_lock_and_a_rekey() {
+    let tpm = Swtpm::start().unwrap();
+    // More often than a TPM has room for, unless each root is unloaded.
+    for _ in 0..4 {
+        let memory = rooted_in(&tpm.socket()).unwrap();
+        fill(&memory);
+        let stats = memory.stats();
+        assert!((1..=64).contains(&stats.warm_keys) && stats.exposed < stats.crypt);
+        memory.unlock(&lock(&memory, &[])).unwrap();
+        memory.rekey().unwrap();
+        assert_filled(&memory);
+    }
+}
+
+#[test]
+fn a_lock_needs_no_answer_from_the_tpm() {
+    let tpm = Swtpm::start().unwrap();
+    let memory = rooted_in(&tpm.socket()).unwrap();
+    fill(&memory);
+    eventually(|| memory.stats().warm_keys == 0);
+    drop(tpm);
+    lock(&memory, &[]);
+    assert_eq!(memory.stats().resident, 0);
+}
+
+/// The attacker of a cold boot has all that is in RAM, as this process has, and a TPM that was reset.
+#[test]
+fn after_a_reset_of_the_tpm_no_cold_section_opens() {
+    if let Ok(role) = std::env::var("CHILD") {
+        let tpm = Swtpm::start().unwrap();
+        let memory = rooted_in(&tpm.socket()).unwrap();
+        fill(&memory);
+        if role == "reset" {
+            // swtpm's CMD_INIT is the TPM's power going off and on.
+            let mut control = UnixStream::connect(tpm.control_socket()).unwrap();
+            control.write_all(&[0, 0, 0, 2, 0, 0, 0, 0]).unwrap();
+            control.read_exact(&mut [0; 4]).unwrap();
+        }
+        return assert_filled(&memory);
+    }
+    assert!(rerun("control").status.success());
+    let output = rerun("reset");
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(1), "{stderr}");
+    assert!(stderr.contains("error: the TPM no longer gives keys"));
+}
+
+#[test]
+fn what_is_not_a_tpm_is_named_and_left_alone() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (path, problem) in [
+        (file.path(), "neither a device nor a socket"),
+        ("/no/such/tpm".as_ref(), "No such file"),
+        ("/dev/null".as_ref(), "not that of a TPM 2.0"),
+        ("/dev/zero".as_ref(), "not that of a TPM 2.0"),
+    ] {
+        let message = rooted_in(path).err().unwrap().to_string();
+        assert!(message.contains(problem), "{message}");
+    }
+    assert_eq!(file.path().metadata().unwrap().len(), 0);
+}
