@@ -1,12 +1,14 @@
 # Each target first installs what it lacks, from Debian's packages.
-.PHONY: build demo test test-full lint bench bench-memeater bench-nginx dist
+.PHONY: build demo test test-full lint fuzz bench bench-keys bench-memeater bench-nginx dist
 
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin
-BINARY := $(or $(CARGO_TARGET_DIR),target)/release/cryptvmm
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+BINARY := $(TARGET)/release/cryptvmm
 DIST ?= dist
+FUZZ_SECONDS ?= 60
 NAME := cryptvmm-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-x86_64
 NEED := scripts/install-deps.sh
-FOR_TESTS := qemu-system-x86 iproute2 zstd git
+FOR_TESTS := qemu-system-x86 iproute2 zstd git swtpm aeskeyfind age
 
 build:
 	$(NEED)
@@ -25,12 +27,23 @@ test-full:
 	scripts/test.sh --include-ignored
 
 lint:
-	$(NEED) shellcheck
+	$(NEED) shellcheck g++
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	shellcheck .ci/run scripts/*.sh lab/*/*.sh
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
+	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) -- -D warnings
+	shellcheck .ci/run contrib/*.sh scripts/*.sh lab/*/*.sh
 
-bench: bench-memeater bench-nginx
+fuzz:
+	$(NEED) g++
+	scripts/fuzz.sh $(FUZZ_SECONDS)
+
+bench: bench-memeater bench-keys bench-nginx
+
+# TPM=/dev/tpmrm0 measures a real one.
+bench-keys:
+	$(NEED) swtpm
+	cargo bench --locked --package benches --bench keys
 
 bench-memeater:
 	$(NEED)
@@ -44,4 +57,4 @@ bench-nginx:
 dist: build
 	mkdir -p "$(DIST)"
 	tar --create --gzip --file "$(DIST)/$(NAME).tar.gz" --owner=0 --group=0 \
-		--transform 's,^,$(NAME)/,' README.md docs -C $(dir $(BINARY)) cryptvmm
+		--transform 's,^,$(NAME)/,' README.md docs contrib -C $(dir $(BINARY)) cryptvmm

@@ -23,6 +23,9 @@ const PLAIN: &str = "off";
 const ROUNDS: usize = 3;
 /// wrk stops only at multiples of this many seconds.
 const WRK_TICK: f64 = 0.1;
+/// A guest that thrashes gets fewer requests, so that a round takes about this many seconds.
+const LONGEST_ROUND: f64 = 2.0;
+const FEWEST_REQUESTS: f64 = 5.0;
 /// A hung guest all but stops the lab's clock, and with it these beats.
 const BEAT: Duration = Duration::from_millis(50);
 const SILENCE: Duration = Duration::from_secs(90);
@@ -47,7 +50,7 @@ fn main() {
     };
     println!(
         "nginx {place}\n\
-         wrk, one connection at a time; median (range) of {ROUNDS} rounds of about {requests} \
+         wrk, one connection at a time; median (range) of {ROUNDS} rounds of up to {requests} \
          requests\n\n\
          | Clear, pages | Requests/s | Slowdown | Faults per request |\n|---|---|---|---|"
     );
@@ -112,13 +115,15 @@ fn measure(requests: f64) {
     }
 }
 
-/// Warms up with as many requests as a round has, then measures.
+/// Warms up for about as long as a round, then measures.
 fn row(requests: f64, faults_so_far: impl Fn() -> u64) {
     let (mut served, mut seconds) = (0.0, WRK_TICK);
-    while served < requests {
+    while served < requests && (seconds < LONGEST_ROUND || served < FEWEST_REQUESTS) {
         let count = wrk(seconds).0;
         served += count;
-        seconds *= (requests / count.max(1.0)).clamp(1.0, 10.0);
+        let wanted = seconds * requests / count.max(1.0);
+        let needed = seconds * FEWEST_REQUESTS / count.max(1.0);
+        seconds = wanted.min(LONGEST_ROUND).max(needed).max(seconds);
         assert!(seconds < 1000.0, "the guest does not answer");
     }
     let (mut rates, mut faults) = <(Samples, Samples)>::default();
@@ -135,7 +140,7 @@ fn row(requests: f64, faults_so_far: impl Fn() -> u64) {
 /// The number of requests in about `seconds`, and their rate.
 fn wrk(seconds: f64) -> (f64, f64) {
     let mut wrk = Command::new("wrk");
-    wrk.args(["-t1", "-c1", "-d1h", "--timeout=5s"]);
+    wrk.args(["-t1", "-c1", "-d1h", "--timeout=20s"]);
     wrk.args(["-H", "Connection: close"]);
     wrk.arg(format!("http://{GUEST_ADDRESS}/"));
     let wrk = wrk.stdout(Stdio::piped()).spawn().expect("wrk");

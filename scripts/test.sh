@@ -8,8 +8,8 @@ cryptvmm=$(realpath "${CARGO_TARGET_DIR:-target}/release/cryptvmm")
 (
     # The largest memory that a native test makes is 8 GiB.
     if [ -n "${NATIVE_IN_LAB:-}" ] ||
-        "$cryptvmm" doctor --memory 8G | grep -E 'FAIL (userfaultfd|memlock)'; then
-        echo "This user cannot have encrypted memory on this kernel, so the native tests run in the lab."
+        "$cryptvmm" doctor --memory 8G | grep -E '(FAIL|WARN) userfaultfd|FAIL memlock'; then
+        echo "This user cannot have both ways of paging on this kernel, so the native tests run in the lab."
         export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="$cryptvmm lab --retries 2 --"
     fi
     cargo test --release --locked --workspace --exclude integration

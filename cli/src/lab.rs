@@ -16,6 +16,12 @@ pub struct Args {
     /// What the lab's clock follows
     #[arg(long, value_enum, default_value = "wall")]
     clock: Clock,
+    /// The lab's kernel
+    #[arg(long, value_enum, value_name = "VERSION", default_value = "newest")]
+    linux: Linux,
+    /// Give the lab a TPM, simulated outside it by swtpm
+    #[arg(long)]
+    tpm: bool,
     /// Write the lab's whole physical RAM to this file when the command has ended
     #[arg(long, value_name = "FILE")]
     dump_ram: Option<PathBuf>,
@@ -41,6 +47,24 @@ enum Clock {
     Instructions,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Linux {
+    /// Debian's newest
+    Newest,
+    /// Debian 12's own, which has no UFFDIO_MOVE
+    #[value(name = "6.1")]
+    Old,
+}
+
+impl From<Linux> for lab::Kernel {
+    fn from(linux: Linux) -> Self {
+        match linux {
+            Linux::Newest => Self::Newest,
+            Linux::Old => Self::Linux6_1,
+        }
+    }
+}
+
 pub fn run(args: Args) -> Result<ExitCode> {
     let mut lab = Lab::new(args.command);
     lab.inherit_stdin = true;
@@ -48,6 +72,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Clock::Wall => lab::Clock::Wall,
         Clock::Instructions => lab::Clock::Instructions,
     };
+    (lab.kernel, lab.tpm) = (args.linux.into(), args.tpm);
     lab.dump_ram = args.dump_ram;
     lab.memory_mib = (args.memory >> 20) as u64;
     lab.timeout = Duration::from_secs(args.timeout);

@@ -1,5 +1,6 @@
 //! The `cryptvmm` command.
 
+mod audit;
 mod ctl;
 mod demo;
 mod doctor;
@@ -7,19 +8,31 @@ mod image;
 mod lab;
 mod messages;
 mod run;
+mod settings;
 
+use std::alloc::System;
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::Parser;
+use nix::sys::prctl;
+use nix::sys::resource::{Resource, setrlimit};
+use zeroizing_alloc::ZeroAlloc;
+
+/// Keys pass through the heap in age, and the guest's addresses do in the devices.
+#[global_allocator]
+static ALLOCATOR: ZeroAlloc<System> = ZeroAlloc(System);
 
 /// Runs virtual machines whose RAM stays encrypted, but for a small working set called Clear.
 #[derive(Parser)]
 #[command(name = "cryptvmm", version)]
 enum Command {
     /// Boot a Linux guest on encrypted RAM
-    Run(run::Args),
-    /// Look at a running VM, or resize its Clear
+    Run(Box<run::Args>),
+    /// Look at a running VM, resize or seal its Clear, or lock, unlock or wipe it
     Ctl(ctl::Args),
+    /// Image the RAM of a host that runs a guest with these settings, and count the plaintext
+    Audit(Box<audit::Args>),
     /// Boot the demo guest, fetch a page from its nginx, shrink Clear and fetch again
     Demo(demo::Args),
     /// Check whether this host can run VMs and how safe it is, and print the fixes
@@ -34,8 +47,9 @@ fn main() -> ExitCode {
     let command = Command::parse();
     messages::init();
     let result = match command {
-        Command::Run(args) => run::run(args),
+        Command::Run(args) => run::run(*args),
         Command::Ctl(args) => ctl::run(&args),
+        Command::Audit(args) => audit::run(&args),
         Command::Demo(args) => demo::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Image(args) => image::run(&args),
@@ -45,6 +59,13 @@ fn main() -> ExitCode {
         tracing::error!("{error:#}");
         ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
     })
+}
+
+/// For commands whose registers and stacks hold a guest's bytes or keys, if only for moments.
+fn forbid_core_dumps() -> anyhow::Result<()> {
+    setrlimit(Resource::RLIMIT_CORE, 0, 0)
+        .and_then(|()| prctl::set_dumpable(false))
+        .context("cannot turn off core dumps")
 }
 
 /// An error in the arguments themselves, which has its own exit status.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 
 use crate::ClearStatus;
-use crate::types::{Fault, Resize};
+use crate::types::{Action, ActionType, Fault, Lock, Resize};
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REPLY: u64 = 1 << 20;
@@ -47,23 +47,64 @@ impl Client {
 
     /// Reads the counters.
     pub fn status(&self) -> Result<ClearStatus, ClientError> {
-        json(&self.request("GET", "", Some(STATUS_TIMEOUT))?)
+        json(&self.request("GET /clear", "", Some(STATUS_TIMEOUT))?)
     }
 
     /// Resizes Clear, and returns once the new bound holds.
     pub fn resize(&self, pages: usize) -> Result<(), ClientError> {
         let body = serde_json::json!(Resize { pages }).to_string();
-        self.request("PATCH", &body, None).map(drop)
+        self.request("PATCH /clear", &body, None).map(drop)
+    }
+
+    /// Empties Clear.
+    pub fn seal(&self) -> Result<(), ClientError> {
+        self.act(ActionType::Seal, None)
+    }
+
+    /// Replaces every section key, and returns when the old ones are gone.
+    pub fn rekey(&self) -> Result<(), ClientError> {
+        self.act(ActionType::Rekey, None)
+    }
+
+    /// Locks the VM, and returns when no page and no key is left.
+    pub fn lock(&self) -> Result<(), ClientError> {
+        self.act(ActionType::Lock, None)
+    }
+
+    /// The key of the lock, for [`Identity::unwrap`](crate::Identity::unwrap).
+    pub fn wrapped_key(&self) -> Result<String, ClientError> {
+        let reply = self.request("GET /clear/lock", "", Some(STATUS_TIMEOUT))?;
+        json(&reply).map(|lock: Lock| lock.wrapped_key)
+    }
+
+    /// Resumes the VM, given the unwrapped key.
+    pub fn unlock(&self, key: &[u8]) -> Result<(), ClientError> {
+        self.act(ActionType::Unlock, Some(hex::encode(key)))
+    }
+
+    /// Puts off the automatic lock.
+    pub fn ping(&self) -> Result<(), ClientError> {
+        self.act(ActionType::Ping, None)
+    }
+
+    /// Ends the VM, and returns when its keys and Clear are gone.
+    pub fn wipe(&self) -> Result<(), ClientError> {
+        self.act(ActionType::Wipe, None)
+    }
+
+    fn act(&self, action_type: ActionType, key: Option<String>) -> Result<(), ClientError> {
+        let body = serde_json::json!(Action { action_type, key }).to_string();
+        self.request("PUT /clear/actions", &body, None).map(drop)
     }
 
     fn request(
         &self,
-        method: &str,
+        route: &str,
         body: &str,
         timeout: Option<Duration>,
     ) -> Result<Vec<u8>, ClientError> {
         let request = format!(
-            "{method} /clear HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\
+            "{route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\
              Content-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
             body.len()
         );

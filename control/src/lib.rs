@@ -4,15 +4,23 @@
 //! |---|---|
 //! | `GET /clear` | 200 and a [`ClearStatus`] |
 //! | `PATCH /clear` with `{"pages": n}` | 204, once the new bound holds |
+//! | `PUT /clear/actions` with `{"action_type": …}` | 204, once it is done |
+//! | `GET /clear/lock` | 200 and `{"wrapped_key": "…"}`, while locked |
 //! | anything wrong | 400 and `{"fault_message": "…"}` |
 
 mod client;
+mod machine;
 mod routes;
 mod server;
 mod socket;
 mod types;
+mod wrap;
 
 pub use client::{Client, ClientError};
+pub use machine::Machine;
 pub use server::Server;
 pub use socket::{Socket, SocketError};
-pub use types::ClearStatus;
+#[cfg(feature = "fuzzing")]
+pub use types::fuzz_body;
+pub use types::{ClearStatus, KeyRoot};
+pub use wrap::{Identity, Recipients, WrapError};

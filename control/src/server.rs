@@ -3,12 +3,17 @@
 use std::io;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use memory_backend::EncryptedMemory;
 use tokio::net::UnixListener;
 use tokio::sync::oneshot;
 
-use crate::{Socket, routes};
+use crate::routes::{Target, router};
+use crate::{Machine, Socket};
+
+/// How long the end waits for replies, such as that to the wipe which brought it.
+const LAST_REPLIES: Duration = Duration::from_secs(1);
 
 /// A running server. Dropping it closes every connection.
 pub struct Server {
@@ -17,21 +22,31 @@ pub struct Server {
 }
 
 impl Server {
-    /// Serves `memory` on `socket`. With `None`, requests are told that encryption is off.
-    pub fn start(socket: &Socket, memory: Option<Arc<EncryptedMemory>>) -> io::Result<Self> {
+    /// Serves `memory` and its `machine` on `socket`. With `None`, requests are told that
+    /// encryption is off.
+    pub fn start(
+        socket: &Socket,
+        memory: Option<Arc<EncryptedMemory>>,
+        machine: Arc<dyn Machine>,
+    ) -> io::Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
-            // Resizes run one at a time anyway.
-            .max_blocking_threads(1)
-            .thread_name("resize")
+            .thread_name("action")
             .build()?;
         let listener = socket.listener.try_clone()?;
         let listener = runtime.block_on(async { UnixListener::from_std(listener) })?;
-        runtime.spawn(axum::serve(listener, routes::router(memory)).into_future());
-        let (stop, stopped) = oneshot::channel();
-        let thread = thread::Builder::new()
-            .name("api".into())
-            .spawn(move || drop(runtime.block_on(stopped)))?;
+        let ((stop, stopped), (finish, finished)) = (oneshot::channel(), oneshot::channel::<()>());
+        let serve = axum::serve(listener, router(Target { memory, machine }));
+        let serve = serve.with_graceful_shutdown(async { drop(finished.await) });
+        let serving = runtime.spawn(serve.into_future());
+        let thread = thread::Builder::new().name("api".into()).spawn(move || {
+            runtime.block_on(async {
+                let _ = stopped.await;
+                drop(finish);
+                let _ = tokio::time::timeout(LAST_REPLIES, serving).await;
+            });
+            runtime.shutdown_timeout(LAST_REPLIES);
+        })?;
         Ok(Self {
             stop: Some(stop),
             thread: Some(thread),

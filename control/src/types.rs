@@ -1,8 +1,10 @@
 //! The bodies of requests and replies.
 
-use memory_backend::Stats;
+use memory_backend::EncryptedMemory;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+use crate::Machine;
 
 /// The reply to `GET /clear`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,10 +30,36 @@ pub struct ClearStatus {
     pub hits_seen: u64,
     /// The size of the tables, keys, nonces and tags.
     pub metadata_bytes: usize,
+    /// Where the root is. In memory, a flawless image gives every key and not just the warm ones.
+    pub key_root: KeyRoot,
+    /// Section keys that are in RAM.
+    pub warm_keys: usize,
+    /// Pages in Crypt that the warm keys open.
+    pub exposed: usize,
+    /// Section keys that have been replaced.
+    pub rekeys: u64,
+    /// Whether a lock would be accepted.
+    pub can_lock: bool,
+    /// Whether it is locked now.
+    pub locked: bool,
 }
 
-impl From<Stats> for ClearStatus {
-    fn from(stats: Stats) -> Self {
+/// Where the root of all keys is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum KeyRoot {
+    /// Shielded in RAM.
+    Memory,
+    /// In a TPM.
+    Tpm,
+}
+
+impl ClearStatus {
+    pub(crate) fn of(memory: &EncryptedMemory, machine: &dyn Machine) -> Self {
+        // First, so that the counters of a locked machine are from after the lock.
+        let locked = machine.wrapped_key().is_some();
+        let stats = memory.stats();
         Self {
             pages: stats.pages,
             resident: stats.resident,
@@ -43,6 +71,15 @@ impl From<Stats> for ClearStatus {
             bounced: stats.bounced,
             hits_seen: stats.hits_seen,
             metadata_bytes: stats.metadata_bytes,
+            key_root: match memory.protection().key_root {
+                memory_backend::KeyRoot::Tpm(_) => KeyRoot::Tpm,
+                _ => KeyRoot::Memory,
+            },
+            warm_keys: stats.warm_keys,
+            exposed: stats.exposed,
+            rekeys: stats.rekeys,
+            can_lock: machine.can_lock(),
+            locked,
         }
     }
 }
@@ -52,6 +89,60 @@ impl From<Stats> for ClearStatus {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Resize {
     pub(crate) pages: usize,
+}
+
+/// The body of `PUT /clear/actions`.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Action {
+    pub(crate) action_type: ActionType,
+    /// For `Unlock`: the key of the lock, in hexadecimal.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) key: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum ActionType {
+    Seal,
+    Rekey,
+    Lock,
+    Unlock,
+    Ping,
+    Wipe,
+}
+
+impl Action {
+    pub(crate) fn parse(body: &[u8]) -> Result<Self, String> {
+        // Before the parser, whose errors quote values.
+        if (body.windows(14)).any(|word| word.eq_ignore_ascii_case(b"AGE-SECRET-KEY")) {
+            return Err(format!(
+                "never send an identity: a copy here would open later locks. {HOW_TO_UNLOCK}"
+            ));
+        }
+        let action: Self = parse(body)?;
+        if action.key.is_some() && action.action_type != ActionType::Unlock {
+            return Err("key: only Unlock takes one".into());
+        }
+        Ok(action)
+    }
+
+    pub(crate) fn key(&self) -> Result<Vec<u8>, String> {
+        let key = self
+            .key
+            .as_ref()
+            .and_then(|key| hex::decode(key.trim()).ok());
+        let key = key.filter(|key| key.len() == 32);
+        key.ok_or_else(|| format!("key: it must be 64 hexadecimal digits. {HOW_TO_UNLOCK}"))
+    }
+}
+
+const HOW_TO_UNLOCK: &str =
+    "Decrypt the wrapped_key of GET /clear/lock with age, and send the result as \"key\".";
+
+/// The reply to `GET /clear/lock`.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Lock {
+    pub(crate) wrapped_key: String,
 }
 
 /// The body of every error, as in Firecracker.
@@ -78,6 +169,23 @@ pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, String> {
     json.end()
         .map_err(|error| format!("bad request body: {error}"))?;
     Ok(value)
+}
+
+/// Reads `body` as each route would, and checks what is accepted against a plain JSON parser.
+#[cfg(feature = "fuzzing")]
+pub fn fuzz_body(body: &[u8]) {
+    let plain = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    let plain = || serde_json::from_slice::<serde_json::Value>(plain).expect("it is JSON");
+    if let Ok(resize) = parse::<Resize>(body) {
+        assert_eq!(plain(), serde_json::json!(resize));
+    }
+    if let Ok(action) = Action::parse(body) {
+        assert_eq!(
+            plain()["action_type"],
+            serde_json::json!(action.action_type)
+        );
+        assert!(action.key().ok().is_none_or(|key| key.len() == 32));
+    }
 }
 
 #[cfg(test)]

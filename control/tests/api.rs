@@ -6,11 +6,50 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use control::{Client, Server, Socket};
+use control::{Client, Machine, Server, Socket};
 use memory_backend::{Config, EncryptedMemory, Memory};
+use parking_lot::Mutex;
+
+/// Records what it is asked.
+#[derive(Default)]
+struct Recorder(Mutex<Vec<String>>);
+
+impl Recorder {
+    fn note(&self, what: impl ToString) -> Result<(), String> {
+        self.0.lock().push(what.to_string());
+        Ok(())
+    }
+}
+
+impl Machine for Recorder {
+    fn can_lock(&self) -> bool {
+        true
+    }
+
+    fn wrapped_key(&self) -> Option<String> {
+        (self.0.lock().last()? == "lock").then(|| "wrapped".into())
+    }
+
+    fn lock(&self) -> Result<(), String> {
+        self.note("lock")
+    }
+
+    fn unlock(&self, key: &[u8]) -> Result<(), String> {
+        self.note(format!("unlock {}", key[31]))
+    }
+
+    fn ping(&self) -> Result<(), String> {
+        Err("no pings here".into())
+    }
+
+    fn wipe(&self) {
+        self.note("wipe").unwrap();
+    }
+}
 
 struct Api {
     _server: Server,
+    machine: Arc<Recorder>,
     _socket: Socket,
     path: PathBuf,
     _folder: tempfile::TempDir,
@@ -21,8 +60,10 @@ impl Api {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("a sock, é");
         let socket = Socket::bind(&path).unwrap();
+        let machine = Arc::<Recorder>::default();
         Self {
-            _server: Server::start(&socket, memory).unwrap(),
+            _server: Server::start(&socket, memory, machine.clone()).unwrap(),
+            machine,
             _socket: socket,
             path,
             _folder: folder,
@@ -77,10 +118,13 @@ fn get_has_the_documented_fields() {
         ("crypt", 2),
         ("faults", 0),
         ("evictions", 0),
+        ("warm_keys", 1),
+        ("exposed", 2),
     ];
     for (field, value) in expected {
         assert_eq!(body[field], value, "{field}");
     }
+    assert!(body["key_root"] == "memory" && body["can_lock"] == true && body["locked"] == false);
 }
 
 #[test]
@@ -118,6 +162,79 @@ fn a_bad_body_is_named_and_changes_nothing() {
         let message = api.fault("PATCH /clear", body);
         assert!(message.contains(named), "{message}");
         assert_eq!(api.pages(), 1024);
+    }
+}
+
+#[test]
+fn each_action_reaches_the_memory_or_the_machine() {
+    let api = Api::new();
+    let (client, done) = (Client::new(&api.path), (204, String::new()));
+    let act = |fields: &str| {
+        api.raw(
+            "PUT /clear/actions",
+            &format!(r#"{{"action_type": {fields}}}"#),
+        )
+    };
+    assert_eq!(
+        (act(r#""Seal""#), act(r#""Rekey""#)),
+        (done.clone(), done.clone())
+    );
+    assert_eq!(client.status().unwrap().rekeys, 1);
+    assert!(api.fault("GET /clear/lock", "").contains("not locked"));
+    assert_eq!(act(r#""Lock""#), done);
+    assert!(client.status().unwrap().locked && client.wrapped_key().unwrap() == "wrapped");
+    assert_eq!(
+        act(&format!(r#""Unlock", "key": "{}\r\n""#, "0A".repeat(32))),
+        done
+    );
+    assert_eq!(client.ping().unwrap_err().to_string(), "no pings here");
+    assert_eq!(act(r#""Wipe""#), done);
+    assert_eq!(*api.machine.0.lock(), ["lock", "unlock 10", "wipe"]);
+}
+
+#[test]
+fn a_bad_action_is_named_and_does_nothing() {
+    let api = Api::new();
+    for (body, named) in [
+        (r#"{"action_type": "wipe"}"#, "`Wipe`"),
+        (r#"{"action": "Wipe"}"#, "action_type"),
+        (r#"{"action_type": "Wipe", "later": true}"#, "later"),
+        (r#"{"action_type": "Wipe", "key": "00"}"#, "only Unlock"),
+        (r#"{"action_type": "Unlock"}"#, "GET /clear/lock"),
+        (
+            r#"{"action_type": "Unlock", "key": "0011"}"#,
+            "64 hexadecimal",
+        ),
+        (
+            r#"{"action_type": "AGE-SECRET-KEY-1QQQQ"}"#,
+            "never send an identity",
+        ),
+    ] {
+        let message = api.fault("PUT /clear/actions", body);
+        assert!(
+            message.contains(named) && !message.contains("QQQQ"),
+            "{message}"
+        );
+    }
+    assert!(api.machine.0.lock().is_empty());
+}
+
+#[test]
+fn a_body_that_is_too_long_is_refused_without_waiting_for_its_end() {
+    let api = Api::new();
+    let chunk = format!(
+        "Transfer-Encoding: chunked\r\n\r\n5000\r\n{}",
+        " ".repeat(0x5000)
+    );
+    for rest in ["Content-Length: 9999999999\r\n\r\n", &chunk] {
+        let mut stream = UnixStream::connect(&api.path).unwrap();
+        stream
+            .set_read_timeout(Some(std::time::Duration::from_secs(120)))
+            .unwrap();
+        write!(stream, "PUT /clear/actions HTTP/1.1\r\nHost: x\r\n{rest}").unwrap();
+        let mut status = [0; 12];
+        stream.read_exact(&mut status).unwrap();
+        assert_eq!(&status, b"HTTP/1.1 400");
     }
 }
 

@@ -11,7 +11,9 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 pub use guest::{Guest, Launch, Stream, fetch};
-pub use relaunch::{Built, built, cryptvmm, in_lab, lab_for, role, run_in_lab, this_test};
+pub use relaunch::{
+    Built, built, cryptvmm, in_lab, lab_for, observe_in_lab, role, run_in_lab, this_test,
+};
 
 /// How long any one thing may take. It only has to tell slow from hung.
 pub const PATIENCE: Duration = Duration::from_secs(900);

@@ -2,7 +2,7 @@
 
 use std::env::{current_exe, var, var_os};
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
@@ -119,12 +119,34 @@ pub fn lab_for(command: Vec<OsString>, role: &str) -> Lab {
 
 /// Runs the calling test in a lab, as `role`, in an empty folder. It must pass there.
 pub fn run_in_lab(role: &str, configure: impl FnOnce(&mut Lab)) {
+    relaunch(role, configure, |lab, stdout, stderr| {
+        lab.run(stdout, stderr)
+    });
+}
+
+/// The same, and `observer` gets the label of each image, the lab's RAM and the test's folder.
+pub fn observe_in_lab(
+    configure: impl FnOnce(&mut Lab),
+    mut observer: impl FnMut(&str, &Path, &Path),
+) {
+    relaunch("observed", configure, |lab, stdout, stderr| {
+        lab.run_observed(stdout, stderr, &mut |label, ram| {
+            observer(label, ram, &lab.folder)
+        })
+    });
+}
+
+fn relaunch(
+    role: &str,
+    configure: impl FnOnce(&mut Lab),
+    run: impl FnOnce(&Lab, &mut Vec<u8>, &mut Vec<u8>) -> Result<u8, lab::Error>,
+) {
     let folder = tempfile::tempdir().expect("a temporary folder");
     let mut lab = lab_for(this_test(), role);
     lab.folder = folder.path().into();
     configure(&mut lab);
     let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
-    let status = lab.run(&mut stdout, &mut stderr);
+    let status = run(&lab, &mut stdout, &mut stderr);
     let [stdout, stderr] = [&stdout, &stderr].map(|bytes| String::from_utf8_lossy(bytes));
     println!("{stdout}{stderr}");
     assert!(matches!(status, Ok(0)), "in the lab: {status:?}");

@@ -8,6 +8,8 @@
 //! | `c` | check them, and print `!` for each that is wrong |
 //! | `s` | read [`SCAN`] cold pages, and one of [`HOT`] pages between each two |
 //! | `k` | print the first 16 of KVM's paravirtual feature bits, the lowest first |
+//! | `x` | put a value made from [`IN_REGISTERS`] in XMM7 |
+//! | `y` | check it, and print `!` if it is wrong |
 //! | `f` | print 5000 dots |
 #![allow(unsafe_code)]
 
@@ -21,7 +23,8 @@ pub const PATTERN: u64 = 0x7A6B_5C4D_3E2F_1001;
 pub const SCAN: u64 = 4096;
 /// The number of hot pages that `s` reads.
 pub const HOT: u64 = 128;
-const LOAD_ADDRESS: u64 = 1 << 20;
+/// The two words that `x` puts in a register are this plus 1 and plus 2. They are never in RAM.
+pub const IN_REGISTERS: u64 = 0x1357_9BDF_2468_ACE0;
 
 std::arch::global_asm!(
     r#"
@@ -61,6 +64,10 @@ tiny_guest:
     je 22f
     cmp bl, 0x6B
     je 25f
+    cmp bl, 0x78
+    je 27f
+    cmp bl, 0x79
+    je 28f
     cmp bl, 0x66
     jne 2b
     mov ecx, 5000
@@ -81,6 +88,24 @@ tiny_guest:
     shr esi, 1
     loop 26b
     mov bl, 0x6B
+    jmp 2b
+
+27: mov rax, cr4
+    or eax, 1 << 9
+    mov cr4, rax
+    mov rax, {in_registers}
+    inc rax
+    movq xmm7, rax
+    inc rax
+    pinsrq xmm7, rax, 1
+    jmp 2b
+
+28: pextrq rax, xmm7, 1
+    mov rsi, {in_registers}
+    sub rax, rsi
+    cmp rax, 2
+    je 2b
+    mov bl, 0x21
     jmp 2b
 
 4:  mov dx, 0x600
@@ -122,6 +147,7 @@ tiny_guest:
     pattern = const PATTERN,
     data = const DATA.start * 4096,
     data_end = const DATA.end * 4096,
+    in_registers = const IN_REGISTERS,
     hot = const HOT,
     scan = const SCAN,
 );
@@ -132,20 +158,7 @@ unsafe extern "C" {
     safe static CODE: [u8; 512];
 }
 
-/// The guest as an ELF kernel: a header, one program header, and the code.
+/// The guest as an ELF kernel.
 pub fn kernel() -> Vec<u8> {
-    let len = CODE.len() as u64;
-    let header = [
-        0x0001_0102_464C_457F,
-        0,
-        0x0001_003E_0002,
-        LOAD_ADDRESS,
-        64,
-        0,
-        0x0038_0040 << 32,
-        1,
-    ];
-    let segment = [7 << 32 | 1, 120, LOAD_ADDRESS, LOAD_ADDRESS, len, len, 1];
-    let headers = header.into_iter().chain(segment).flat_map(u64::to_le_bytes);
-    headers.chain(CODE).collect()
+    lab::elf_kernel(&CODE)
 }

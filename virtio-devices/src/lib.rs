@@ -12,11 +12,13 @@ mod chain;
 mod device;
 mod mmio;
 pub mod net;
+mod persist;
 mod queue;
 mod ram;
 mod worker;
 
 pub use device::Device;
 pub use mmio::{MmioTransport, QUEUE_NOTIFY_OFFSET};
+pub use persist::{Frozen, MAX_STATE_BYTES};
 pub use ram::{GuestRam, Region};
 pub use worker::Worker;

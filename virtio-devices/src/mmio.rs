@@ -31,27 +31,37 @@ pub struct MmioTransport {
     offered: u64,
     config: Vec<u8>,
     ram: Arc<GuestRam>,
-    registers: Mutex<Registers>,
-    shared: Arc<Shared>,
+    pub(crate) registers: Mutex<Registers>,
+    pub(crate) shared: Arc<Shared>,
 }
 
 #[derive(Default)]
-struct Registers {
+pub(crate) struct Registers {
     status: u32,
     offered_select: u32,
     accepted_select: u32,
-    accepted: u64,
+    pub(crate) accepted: u64,
     queue_select: u32,
-    queues: Vec<Queue>,
+    pub(crate) queues: Vec<Queue>,
 }
 
 impl Registers {
-    fn new(queues: usize) -> Self {
+    pub(crate) fn new(queues: usize) -> Self {
         let queue = |_| Queue::new(QUEUE_SIZE).expect("the size is a power of two");
         Self {
             queues: (0..queues).map(queue).collect(),
             ..Self::default()
         }
+    }
+
+    /// The status, and the registers that select among others.
+    pub(crate) fn selectors(&mut self) -> [&mut u32; 4] {
+        [
+            &mut self.status,
+            &mut self.offered_select,
+            &mut self.accepted_select,
+            &mut self.queue_select,
+        ]
     }
 
     fn queue(&mut self) -> Option<&mut Queue> {
@@ -81,8 +91,12 @@ impl MmioTransport {
             registers: Mutex::new(Registers::new(device.queues)),
             shared: Arc::clone(&shared),
         };
-        let handler = device.handler;
-        Ok((transport, Worker { shared, handler }))
+        let worker = Worker {
+            shared,
+            handler: device.handler,
+            has_warned: false,
+        };
+        Ok((transport, worker))
     }
 
     /// Written to for each interrupt.
@@ -204,14 +218,18 @@ impl MmioTransport {
         let queues = registers.queues.iter().map(|queue| {
             let mut queue = Queue::try_from(queue.state()).ok()?;
             queue.set_event_idx(features & EVENT_IDX != 0);
-            (is_agreed && queue.is_valid(self.ram.rings())).then(|| Virtqueue {
-                queue,
-                ram: Arc::clone(&self.ram),
-                interrupt: Arc::clone(&self.shared.interrupt),
-            })
+            (is_agreed && queue.is_valid(self.ram.rings())).then(|| self.virtqueue(queue))
         });
         let queues = queues.collect::<Option<_>>()?;
         Some(Live { queues, features })
+    }
+
+    pub(crate) fn virtqueue(&self, queue: Queue) -> Virtqueue {
+        Virtqueue {
+            queue,
+            ram: Arc::clone(&self.ram),
+            interrupt: Arc::clone(&self.shared.interrupt),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
+use memory_backend::AccessError;
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_INT_VRING;
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
 use vmm_sys_util::eventfd::EventFd;
@@ -48,6 +49,19 @@ impl Virtqueue {
     /// Undoes the last [`Self::pop`].
     pub(crate) fn put_back(&mut self) {
         self.queue.go_to_previous_position();
+    }
+
+    /// The outcome of serving the last chain, unless a lock of the memory cut that short. Then the
+    /// chain is put back, and the next touch of the ring waits for the unlock.
+    pub(crate) fn unless_locked<T>(
+        &mut self,
+        served: Result<T, Fault>,
+    ) -> Result<Option<T>, Fault> {
+        if let Err(Fault::Memory(AccessError::Locked)) = served {
+            self.put_back();
+            return Ok(None);
+        }
+        served.map(Some)
     }
 
     pub(crate) fn complete(&mut self, chain: &Chain, written: usize) -> Result<(), Fault> {

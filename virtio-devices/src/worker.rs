@@ -46,41 +46,55 @@ impl Shared {
 pub struct Worker {
     pub(crate) shared: Arc<Shared>,
     pub(crate) handler: Box<dyn Handler>,
+    pub(crate) has_warned: bool,
 }
 
 impl Worker {
     /// Runs until [`MmioTransport::stop`](crate::MmioTransport::stop), or until the transport is
     /// dropped.
     pub fn run(mut self) -> io::Result<()> {
-        let (mut is_live, mut has_warned) = (false, false);
+        let mut is_live = false;
         while !self.shared.stop.load(SeqCst) {
             let input_is_ready = self.wait(is_live)?;
-            let mut live = self.shared.live.lock();
-            let outcome = live.as_mut().map(|live| {
-                self.handler.process(Turn {
-                    queues: &mut live.queues,
-                    features: live.features,
-                    input_is_ready,
-                })
-            });
-            match outcome {
-                Some(Ok(true)) => self.shared.kick(),
-                Some(Err(fault)) => {
-                    *live = None;
-                    self.shared.fail();
-                    // Once, so that a guest cannot flood the log.
-                    if matches!(fault, Fault::Driver(_))
-                        && !std::mem::replace(&mut has_warned, true)
-                    {
-                        tracing::warn!("a virtio device stopped until it is reset: {fault}");
-                    }
-                }
-                _ => {}
-            }
-            is_live = live.is_some();
-            MutexGuard::unlock_fair(live);
+            is_live = self.take_turn(input_is_ready);
         }
         Ok(())
+    }
+
+    /// One turn of [`Self::run`], with no waiting, for a fuzzer that has no threads.
+    #[cfg(feature = "fuzzing")]
+    pub fn step(&mut self) {
+        self.take_turn(true);
+    }
+
+    /// Returns whether the device is live.
+    fn take_turn(&mut self, input_is_ready: bool) -> bool {
+        let mut live = self.shared.live.lock();
+        let outcome = live.as_mut().map(|live| {
+            self.handler.process(Turn {
+                queues: &mut live.queues,
+                features: live.features,
+                input_is_ready,
+            })
+        });
+        match outcome {
+            Some(Ok(true)) => self.shared.kick(),
+            Some(Err(fault)) => {
+                *live = None;
+                self.shared.fail();
+                // Once, so that a guest cannot flood the log; and a wiped ring is not its doing.
+                if matches!(fault, Fault::Driver(_))
+                    && !self.shared.stop.load(SeqCst)
+                    && !std::mem::replace(&mut self.has_warned, true)
+                {
+                    tracing::warn!("a virtio device stopped until it is reset: {fault}");
+                }
+            }
+            _ => {}
+        }
+        let is_live = live.is_some();
+        MutexGuard::unlock_fair(live);
+        is_live
     }
 
     /// Waits for a kick or for input, and returns whether there is input.

@@ -1,16 +1,20 @@
 //! The description of a VM, and the one place where it is validated.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use memory_backend::{default_clear_pages, min_clear_pages};
+use control::{Recipients, WrapError};
+use memory_backend::{Protection, default_clear_pages, min_clear_pages};
 use virtio_devices::net::{Tap, TapError};
 
 use crate::layout::VIRTIO_IRQS;
+use crate::sandbox::Sandbox;
 
 /// The most vCPUs that a VM can have.
 pub const MAX_CPUS: usize = 32;
 const MIB: usize = 1 << 20;
 const MAX_MEMORY: usize = 1 << 42;
+const SHORTEST_PERIOD: Duration = Duration::from_millis(20);
 
 /// Everything that describes a VM.
 #[derive(Clone, Debug)]
@@ -36,6 +40,16 @@ pub struct VmConfig {
     pub encryption: bool,
     /// Where to serve the REST API.
     pub api_sock: Option<PathBuf>,
+    /// How the keys and pages are kept.
+    pub protection: Protection,
+    /// The age recipients who can unlock the VM. With none, it cannot be locked.
+    pub lock_to: Vec<String>,
+    /// Locks the VM when this long passes with no ping.
+    pub lock_unless_pinged: Option<Duration>,
+    /// Whether the vCPU, device and pager threads run under a seccomp filter.
+    pub seccomp: bool,
+    /// Whether they run under Landlock, where the kernel has it.
+    pub landlock: bool,
 }
 
 /// One disk.
@@ -91,6 +105,15 @@ pub enum ConfigError {
     /// The kernel would cut the command line short.
     #[error("the kernel's command line cannot hold a NUL byte")]
     NulInCmdline,
+    /// A recipient is not one.
+    #[error("--lock-to: {0}")]
+    LockTo(#[from] WrapError),
+    /// One setting is of no use without another.
+    #[error("{0} needs {1}")]
+    Needs(&'static str, &'static str),
+    /// A period would leave the guest no time to run.
+    #[error("{0} is too short. Use at least {SHORTEST_PERIOD:?}.")]
+    Period(&'static str),
 }
 
 impl VmConfig {
@@ -107,6 +130,11 @@ impl VmConfig {
             clear_pages: None,
             encryption: true,
             api_sock: None,
+            protection: Protection::default(),
+            lock_to: Vec::new(),
+            lock_unless_pinged: None,
+            seccomp: true,
+            landlock: true,
         }
     }
 
@@ -126,14 +154,40 @@ impl VmConfig {
         } else if self.cmdline.contains('\0') {
             Err(ConfigError::NulInCmdline)
         } else {
-            Ok(self
-                .taps
-                .iter()
-                .try_for_each(|name| Tap::check_name(name))?)
+            (self.taps.iter()).try_for_each(|name| Tap::check_name(name))?;
+            self.validate_periods()?;
+            self.recipients().map(drop)
         }
     }
 
-    pub(crate) fn clear_pages(&self) -> usize {
+    fn validate_periods(&self) -> Result<(), ConfigError> {
+        let periods = [
+            ("--drop-keys-after", Some(self.protection.drop_keys_after)),
+            ("--rekey-after", Some(self.protection.rekey_after)),
+            ("--seal-idle-after", self.protection.seal_idle_after),
+            ("--lock-unless-pinged", self.lock_unless_pinged),
+        ];
+        let is_short = |period: Option<Duration>| period.is_some_and(|p| p < SHORTEST_PERIOD);
+        let short = periods.into_iter().find(|(_, period)| is_short(*period));
+        short.map_or(Ok(()), |(flag, _)| Err(ConfigError::Period(flag)))
+    }
+
+    pub(crate) fn recipients(&self) -> Result<Option<Recipients>, ConfigError> {
+        match (self.lock_to.is_empty(), self.lock_unless_pinged) {
+            (true, None) => Ok(None),
+            (true, Some(_)) => Err(ConfigError::Needs("--lock-unless-pinged", "--lock-to")),
+            _ if !self.encryption => Err(ConfigError::Needs("--lock-to", "--encryption on")),
+            _ => Ok(Some(Recipients::parse(&self.lock_to)?)),
+        }
+    }
+
+    pub(crate) fn sandbox(&self) -> Sandbox {
+        let (seccomp, landlock) = (self.seccomp, self.landlock);
+        Sandbox { seccomp, landlock }
+    }
+
+    /// The size of Clear, chosen or not.
+    pub fn clear_pages(&self) -> usize {
         (self.clear_pages).unwrap_or_else(|| default_clear_pages(self.cpus))
     }
 

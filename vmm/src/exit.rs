@@ -6,6 +6,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::{self, JoinHandle};
 
 use crate::Error;
+use crate::controller::{Reply, Request};
 use crate::error::During;
 
 /// Why a VM ended.
@@ -16,7 +17,7 @@ pub enum Exit {
     PowerOff,
     /// The guest rebooted, which by default it also does after a panic.
     Reboot,
-    /// A [`Stopper`] asked.
+    /// A [`Stopper`] asked, or a [`Controller`](crate::Controller) wiped it.
     Stopped,
 }
 
@@ -32,24 +33,30 @@ impl fmt::Display for Exit {
 
 pub(crate) type Outcome = Result<Exit, Error>;
 
+/// What the thread in [`Vm::run`](crate::Vm::run) waits for.
+pub(crate) enum Event {
+    End(Outcome),
+    Request(Request, Reply),
+}
+
 /// Ends a VM from any thread.
 #[derive(Clone, Debug)]
-pub struct Stopper(Sender<Outcome>);
+pub struct Stopper(Sender<Event>);
 
 impl Stopper {
-    pub(crate) fn new() -> (Self, Receiver<Outcome>) {
+    pub(crate) fn new() -> (Self, Receiver<Event>) {
         let (sender, receiver) = channel();
         (Self(sender), receiver)
     }
 
     /// Makes [`Vm::run`](crate::Vm::run) stop the guest, wipe its memory and return.
     pub fn stop(&self) {
-        self.end(Ok(Exit::Stopped));
+        self.send(Event::End(Ok(Exit::Stopped)));
     }
 
-    fn end(&self, outcome: Outcome) {
+    pub(crate) fn send(&self, event: Event) {
         // It fails only if the VM has ended already.
-        let _ = self.0.send(outcome);
+        let _ = self.0.send(event);
     }
 
     /// Starts a thread that ends the VM if it returns an exit, fails or panics.
@@ -63,7 +70,7 @@ impl Stopper {
         let guarded = move || {
             let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Error::Panic(name)));
             if let Some(outcome) = result.transpose() {
-                stopper.end(outcome);
+                stopper.send(Event::End(outcome));
             }
         };
         builder.spawn(guarded).during("start a thread")

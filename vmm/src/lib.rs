@@ -12,6 +12,7 @@ mod acpi;
 mod boot;
 mod bus;
 mod config;
+mod controller;
 mod devices;
 mod error;
 mod exit;
@@ -20,11 +21,16 @@ mod layout;
 mod legacy;
 mod machine;
 mod ram;
+mod sandbox;
 mod size;
+mod supervisor;
 mod vcpu;
 
 pub use boot::BootError;
+#[cfg(feature = "fuzzing")]
+pub use boot::fuzz_load;
 pub use config::{ConfigError, DiskConfig, MAX_CPUS, VmConfig};
+pub use controller::{Controller, LockError};
 pub use error::Error;
 pub use exit::{Exit, Stopper};
 pub use legacy::Console;

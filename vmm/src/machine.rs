@@ -3,21 +3,27 @@
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
-use control::{Server, Socket};
+use control::{Recipients, Server, Socket};
 use kvm_bindings::{KVM_PIT_SPEAKER_DUMMY, kvm_pit_config};
-use kvm_ioctls::{Kvm, VmFd};
-use memory_backend::{EncryptedMemory, Fatal};
+use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use memory_backend::{EncryptedMemory, Fatal, scrubbed_deeply};
 use virtio_devices::Worker;
 
 use crate::boot::Plan;
 use crate::bus::Bus;
 use crate::error::During;
-use crate::exit::Outcome;
+use crate::exit::Event;
 use crate::ram::Ram;
+use crate::sandbox::{Role, Sandbox};
+use crate::supervisor::Supervisor;
 use crate::vcpu::{RunningVcpus, Vcpu};
-use crate::{Console, Error, Exit, Stopper, VmConfig, acpi, devices, kvm, layout};
+use crate::{Console, Controller, Error, Exit, Stopper, VmConfig, acpi, devices, kvm, layout};
+
+/// How long the end waits for threads, before it leaves behind those that are stuck on a disk.
+const STRAGGLERS: Duration = Duration::from_secs(2);
 
 /// What a VM needs from the program that hosts it.
 #[non_exhaustive]
@@ -40,16 +46,19 @@ impl Default for Host {
 
 /// A VM that is loaded and ready for its first instruction.
 pub struct Vm {
-    // Fields drop in this order. KVM must be closed while the pager in `ram` still answers.
-    vcpus: Vec<Vcpu>,
+    // Fields drop in this order. Requests that wait in `events` are refused before the API ends.
+    vcpus: Vec<(Vcpu, VcpuFd)>,
     workers: Vec<Worker>,
     bus: Arc<Bus>,
-    _kvm: Arc<VmFd>,
     ram: Ram,
+    _kvm: Arc<VmFd>,
+    events: Receiver<Event>,
     _api: Option<Server>,
     _socket: Option<Arc<Socket>>,
-    stopper: Stopper,
-    outcomes: Receiver<Outcome>,
+    controller: Controller,
+    recipients: Option<Recipients>,
+    ping_period: Option<Duration>,
+    sandbox: Sandbox,
 }
 
 impl Vm {
@@ -85,11 +94,22 @@ impl Vm {
             .during("attach the serial port")?;
         let (virtio, workers) = devices::attach(devices, &vm, &ram.guest)?;
         let vcpus = Vcpu::create_all(&kvm, &vm, config.cpus, &entry)?;
-        let api = socket
-            .as_deref()
-            .map(|socket| Server::start(socket, ram.encrypted.clone()));
 
-        let (stopper, outcomes) = Stopper::new();
+        let (stopper, events) = Stopper::new();
+        let recipients = config.recipients()?;
+        let controller = Controller {
+            stopper,
+            memory: ram
+                .encrypted
+                .as_ref()
+                .map(Arc::downgrade)
+                .unwrap_or_default(),
+            can_lock: recipients.is_some(),
+            wrapped_key: Arc::default(),
+        };
+        let serve =
+            |socket| Server::start(socket, ram.encrypted.clone(), Arc::new(controller.clone()));
+        let api = socket.as_deref().map(serve);
         Ok(Self {
             vcpus,
             workers,
@@ -98,14 +118,22 @@ impl Vm {
             _api: api.transpose().during("start the API server")?,
             ram,
             _socket: socket,
-            stopper,
-            outcomes,
+            events,
+            controller,
+            recipients,
+            ping_period: config.lock_unless_pinged,
+            sandbox: config.sandbox(),
         })
     }
 
     /// A handle that ends the VM.
     pub fn stopper(&self) -> Stopper {
-        self.stopper.clone()
+        self.controller.stopper.clone()
+    }
+
+    /// A handle that locks, unlocks or wipes the VM.
+    pub fn controller(&self) -> Controller {
+        self.controller.clone()
     }
 
     /// A handle on the serial console.
@@ -121,35 +149,60 @@ impl Vm {
     /// Runs the guest to its end. By the time this returns, with an error or not, Clear and the
     /// keys have been wiped. Console output may still be on its way: see [`Console::drain`].
     pub fn run(mut self) -> Result<Exit, Error> {
-        // Locals drop in reverse: the vCPUs stop, then the devices, then `self`.
-        let mut devices = RunningDevices {
+        let (sandbox, stopper, cpus) = (self.sandbox, self.stopper(), self.vcpus.len());
+        let mut running = Running {
             bus: &self.bus,
+            ram: &self.ram,
+            vcpus: RunningVcpus::default(),
             threads: Vec::new(),
         };
         for (index, worker) in self.workers.drain(..).enumerate() {
-            let body = move || worker.run().during("wait for I/O").map(|()| None);
-            devices
-                .threads
-                .push(self.stopper.spawn(format!("virtio{index}"), body)?);
+            let thread = stopper.spawn(format!("virtio{index}"), move || {
+                sandbox.enter(Role::Device).during("confine a device")?;
+                worker.run().during("wait for I/O").map(|()| None)
+            });
+            running.threads.push(thread?);
         }
-        let _vcpus = RunningVcpus::start(self.vcpus.drain(..), &self.bus, &self.stopper)?;
-        self.outcomes.recv().expect("`self` holds a sender")
+        for vcpu in self.vcpus.drain(..) {
+            (running.vcpus).start(vcpu, Arc::clone(&self.bus), sandbox, &stopper)?;
+        }
+        let supervisor = Supervisor {
+            events: &self.events,
+            controller: &self.controller,
+            bus: &self.bus,
+            cpus,
+            locking: self.ram.encrypted.as_deref().zip(self.recipients.as_ref()),
+            ping_period: self.ping_period,
+        };
+        supervisor.watch(&mut running.vcpus)
     }
 }
 
-/// Dropping it stops the devices' threads.
-struct RunningDevices<'bus> {
-    bus: &'bus Bus,
+/// The guest's threads. Dropping it ends them, and wipes without waiting for any.
+struct Running<'vm> {
+    bus: &'vm Bus,
+    ram: &'vm Ram,
+    vcpus: RunningVcpus,
     threads: Vec<JoinHandle<()>>,
 }
 
-impl Drop for RunningDevices<'_> {
+impl Drop for Running<'_> {
     fn drop(&mut self) {
+        self.vcpus.stop();
         self.bus.virtio.iter().for_each(|device| device.stop());
-        // The threads catch their own panics.
-        self.threads
-            .drain(..)
-            .for_each(|thread| drop(thread.join()));
+        self.ram.abandon();
+        let paused = self.vcpus.pause();
+        if let Err(error) = scrubbed_deeply(|| paused.blank()) {
+            tracing::warn!("cannot overwrite KVM's copy of the registers: {error}");
+        }
+        drop(paused);
+        self.bus.console.unplug();
+
+        self.threads.extend(self.vcpus.take_threads());
+        let start = Instant::now();
+        while !self.threads.iter().all(JoinHandle::is_finished) && start.elapsed() < STRAGGLERS {
+            thread::sleep(Duration::from_millis(1));
+        }
     }
 }
 

@@ -5,10 +5,13 @@ use std::sync::Arc;
 
 use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
-use memory_backend::{Config, EncryptedMemory, Fatal, Memory, PAGE_SIZE, PlainMemory, Recency};
+use memory_backend::{
+    Config, EncryptedMemory, Fatal, Memory, PAGE_SIZE, PlainMemory, Protection, Recency,
+};
 use virtio_devices::{GuestRam, Region};
 
 use crate::error::During;
+use crate::sandbox::Role;
 use crate::{Error, VmConfig, layout};
 
 pub(crate) struct Ram {
@@ -21,6 +24,9 @@ impl Ram {
         config: &VmConfig,
         on_fatal: impl Fn(&Fatal) + Send + Sync + 'static,
     ) -> Result<Self, Error> {
+        if !config.encryption && config.protection != Protection::default() {
+            tracing::warn!("with --encryption off, the settings for keys and Crypt do nothing");
+        }
         let encrypted = config
             .encryption
             .then(|| encrypted(config, on_fatal))
@@ -31,6 +37,13 @@ impl Ram {
         };
         let guest = Arc::new(GuestRam::new(memory, &layout::regions(config.memory)));
         Ok(Self { guest, encrypted })
+    }
+
+    /// Wipes, and lets all who wait for a page go on with zeros. No vCPU may enter the guest again.
+    pub(crate) fn abandon(&self) {
+        if let Some(Err(error)) = self.encrypted.as_ref().map(|memory| memory.abandon()) {
+            tracing::warn!("cannot release the threads that wait for a page: {error}");
+        }
     }
 
     /// # Safety
@@ -65,10 +78,10 @@ impl Ram {
 impl Drop for Ram {
     /// Wipes now, whoever else still has a handle on the memory.
     fn drop(&mut self) {
+        self.abandon();
         if let Some(memory) = &self.encrypted {
-            // This closes the VM, which waits for KVM's workers, which may be waiting for a page.
+            // This closes the VM, which waits for KVM's workers. None of them waits for a page now.
             memory.set_recency(None);
-            memory.wipe();
         }
     }
 }
@@ -80,6 +93,9 @@ fn encrypted(
     let mut settings = Config::new(config.memory);
     settings.clear_pages = config.clear_pages();
     settings.threads = config.cpus;
+    settings.protection = config.protection.clone();
+    let sandbox = config.sandbox();
+    settings.confine = Box::new(move || sandbox.enter(Role::Pager));
     settings.on_fatal = Box::new(on_fatal);
     let memory = EncryptedMemory::new(settings)?;
     if config.clear_pages() >= config.memory / PAGE_SIZE {

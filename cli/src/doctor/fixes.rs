@@ -1,10 +1,14 @@
 //! The commands that fix a host. Each lasting fix also takes effect at once, where it can, and may
 //! be run twice.
 
+use std::path::Path;
+
 use lab::HOST_ADDRESS;
 use memory_backend::SetupError;
 use nix::unistd::{User, geteuid};
 use vmm::kvm::KvmError;
+
+use crate::settings::TPM;
 
 pub(super) const INIT_ON_FREE: &str = r#"if command -v update-grub >/dev/null; then
     mkdir -p /etc/default/grub.d
@@ -33,6 +37,11 @@ pub fn quick_fix(error: &vmm::Error) -> Option<String> {
         vmm::Error::Kvm(KvmError::NoDriver { module }) => format!("sudo modprobe {module}"),
         vmm::Error::Kvm(_) => own("kvm"),
         vmm::Error::Memory(SetupError::Userfaultfd(_)) => own("userfaultfd"),
+        vmm::Error::Memory(SetupError::Tpm { path, cause })
+            if cause.kind() == std::io::ErrorKind::PermissionDenied && path == Path::new(TPM) =>
+        {
+            own("tpmrm0")
+        }
         vmm::Error::Memory(SetupError::Memlock { .. }) => {
             "sudo prlimit --pid $$ --memlock=unlimited".into()
         }
@@ -71,6 +80,12 @@ echo 'KERNEL=="{device}", GROUP="kvm", MODE="0660"' >/etc/udev/rules.d/70-cryptv
 chgrp kvm /dev/{device}
 chmod 660 /dev/{device}"#
     )
+}
+
+/// Debian gives the TPM to the group `tss`, by a rule that is in its own package.
+pub(super) fn tpm() -> String {
+    let user = quoted_user();
+    format!("apt-get install -y tpm-udev\nusermod --append --groups tss {user}")
 }
 
 pub(super) fn memlock() -> String {

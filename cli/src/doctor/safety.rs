@@ -1,8 +1,12 @@
 //! Where could this host leave plaintext that cryptvmm cannot reach?
 
+use std::fs::File;
+use std::io::ErrorKind;
+
 use memory_backend::host;
 
 use super::{Check, Verdict, fixes, read};
+use crate::settings::TPM;
 
 pub(super) fn checks() -> Vec<Check> {
     let has_iommu = std::fs::read_dir("/sys/class/iommu").is_ok_and(|mut all| all.next().is_some());
@@ -28,6 +32,7 @@ pub(super) fn checks() -> Vec<Check> {
     vec![
         init_on_free,
         compaction,
+        tpm(),
         judge(
             "secret memory",
             host::has_secret_memory(),
@@ -53,6 +58,25 @@ pub(super) fn checks() -> Vec<Check> {
             "none: any device that can do DMA can read Clear and the keys",
         ),
     ]
+}
+
+fn tpm() -> Check {
+    match File::options().read(true).write(true).open(TPM) {
+        Ok(_) => Check::new(
+            "tpm",
+            Verdict::Ok,
+            "--key-root tpm can keep the root out of RAM",
+        ),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            let detail = format!("this user may not open {TPM}, as --key-root tpm must");
+            Check::new("tpm", Verdict::Warn, detail).fixed_by(fixes::tpm())
+        }
+        Err(_) => Check::new(
+            "tpm",
+            Verdict::Warn,
+            "no TPM 2.0: the root is in RAM unless the VM is locked",
+        ),
+    }
 }
 
 fn judge(name: &'static str, is_good: bool, good: &str, bad: &str) -> Check {

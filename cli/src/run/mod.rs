@@ -12,18 +12,19 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use nix::sys::prctl;
-use nix::sys::resource::{Resource, setrlimit};
 use vmm::{DiskConfig, Exit, Host, Vm, VmConfig};
 
-use crate::{Usage, doctor};
+use crate::settings::Settings;
+use crate::{Usage, doctor, forbid_core_dumps};
 use signals::Signals;
 
 /// How long a VM that did not end by itself waits for a reader of its last output.
 const LAST_OUTPUT: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
-#[command(after_help = "On a terminal, Ctrl-A x ends the VM, and Ctrl-A Ctrl-A types a Ctrl-A.")]
+#[command(
+    after_help = "On a terminal, Ctrl-A x ends the VM, and Ctrl-A Ctrl-A types a Ctrl-A.\nSIGUSR1 locks the VM, and SIGUSR2 wipes it."
+)]
 pub struct Args {
     /// The kernel: a bzImage, or an ELF vmlinux with or without PVH
     #[arg(long, value_name = "FILE")]
@@ -40,21 +41,20 @@ pub struct Args {
     /// A tap for a network interface; repeat for more
     #[arg(long = "tap", value_name = "NAME")]
     taps: Vec<String>,
-    /// The guest's RAM, such as 512M or 1.5G
-    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = vmm::parse_size)]
-    memory: usize,
-    /// The number of vCPUs, 1 to 32
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    cpus: usize,
-    /// The most 4 KiB pages that may be plaintext [default: 1024, or 128 per vCPU if that is more]
-    #[arg(long, value_name = "N")]
-    clear_pages: Option<usize>,
     /// With "off", the same machine runs on plain memory
     #[arg(long, value_enum, default_value = "on")]
     encryption: Switch,
     /// Serve the REST API on this Unix socket
     #[arg(long, value_name = "PATH")]
     api_sock: Option<PathBuf>,
+    /// Do not filter the system calls of the vCPU, device and pager threads
+    #[arg(long)]
+    no_seccomp: bool,
+    /// Do not put those threads under Landlock
+    #[arg(long)]
+    no_landlock: bool,
+    #[command(flatten)]
+    settings: Settings,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -63,20 +63,16 @@ enum Switch {
     Off,
 }
 
-impl From<Args> for VmConfig {
-    fn from(args: Args) -> Self {
-        let mut config = Self::new(args.kernel);
-        config.initrd = args.initrd;
-        config.cmdline = args.cmdline.unwrap_or_default();
-        config.disks = args.disks.iter().map(|text| disk(text)).collect();
-        config.taps = args.taps;
-        config.memory = args.memory;
-        config.cpus = args.cpus;
-        config.clear_pages = args.clear_pages;
-        config.encryption = args.encryption == Switch::On;
-        config.api_sock = args.api_sock;
-        config
-    }
+fn config(args: Args) -> Result<VmConfig, Usage> {
+    let mut config = VmConfig::new(args.kernel);
+    config.initrd = args.initrd;
+    config.cmdline = args.cmdline.unwrap_or_default();
+    config.disks = args.disks.iter().map(|text| disk(text)).collect();
+    config.taps = args.taps;
+    config.encryption = args.encryption == Switch::On;
+    config.api_sock = args.api_sock;
+    (config.seccomp, config.landlock) = (!args.no_seccomp, !args.no_landlock);
+    args.settings.apply_to(&mut config).map(|()| config)
 }
 
 /// Reads `FILE[,ro]`. Any other comma belongs to the name.
@@ -88,11 +84,8 @@ fn disk(text: &Path) -> DiskConfig {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let config = VmConfig::from(args);
-    // Registers and stacks hold the guest's bytes and keys for moments.
-    setrlimit(Resource::RLIMIT_CORE, 0, 0)
-        .and_then(|()| prctl::set_dumpable(false))
-        .context("cannot turn off core dumps")?;
+    let config = config(args)?;
+    forbid_core_dumps()?;
     let signals = Signals::block().context("cannot block signals")?;
 
     let mut host = Host::default();
@@ -111,7 +104,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
 
     let console = vm.console();
-    let watcher = signals.stop_on_arrival(vm.stopper())?;
+    let watcher = signals.act_on_arrival(vm.controller())?;
     let terminal = terminal::attach(vm.console(), vm.stopper())?;
     let outcome = vm.run();
     watcher.vm_has_ended();

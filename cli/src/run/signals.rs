@@ -1,13 +1,14 @@
-//! Turns the signals that would end the process into an orderly stop, which wipes Clear.
+//! Turns the signals that would end the process into a wipe and an orderly stop, and SIGUSR1 into a
+//! lock.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::{io, thread};
 
 use nix::sys::signal::{SigSet, Signal};
-use vmm::Stopper;
+use vmm::Controller;
 
-/// The ending signals, blocked. One that comes early waits.
+/// The signals that are acted on, blocked. One that comes early waits.
 pub struct Signals(SigSet);
 
 pub struct Watcher {
@@ -17,17 +18,18 @@ pub struct Watcher {
 impl Signals {
     /// Call it before any thread starts, so that all inherit the mask.
     pub fn block() -> nix::Result<Self> {
-        let mut ending = Signal::SIGINT | Signal::SIGTERM | Signal::SIGQUIT;
+        let mut ending = Signal::SIGINT | Signal::SIGTERM | Signal::SIGQUIT | Signal::SIGUSR2;
         if !is_ignored(Signal::SIGHUP) {
             ending.add(Signal::SIGHUP);
         }
+        let all = ending | Signal::SIGUSR1;
         // Blocked, these become errors of the call that caused them: a disk past the file size
         // limit, or a read of the terminal from the background.
-        (ending | Signal::SIGXFSZ | Signal::SIGTTIN | Signal::SIGTTOU).thread_block()?;
-        Ok(Self(ending))
+        (all | Signal::SIGXFSZ | Signal::SIGTTIN | Signal::SIGTTOU).thread_block()?;
+        Ok(Self(all))
     }
 
-    pub fn stop_on_arrival(self, stopper: Stopper) -> io::Result<Watcher> {
+    pub fn act_on_arrival(self, vm: Controller) -> io::Result<Watcher> {
         let has_ended = Arc::new(AtomicBool::new(false));
         let watcher = Watcher {
             has_ended: Arc::clone(&has_ended),
@@ -35,15 +37,27 @@ impl Signals {
         thread::Builder::new()
             .name("signals".into())
             .spawn(move || {
-                while self.0.wait().is_ok() {
-                    if has_ended.load(SeqCst) {
+                while let Ok(signal) = self.0.wait() {
+                    if signal == Signal::SIGUSR1 {
+                        lock(vm.clone());
+                        continue;
+                    } else if has_ended.load(SeqCst) {
                         super::terminal::restore();
                         std::process::exit(1);
                     }
-                    stopper.stop();
+                    vm.wipe();
                 }
             })?;
         Ok(watcher)
+    }
+}
+
+/// On a thread of its own, so that a wipe never waits behind it.
+fn lock(vm: Controller) {
+    let refused = |error: &dyn std::error::Error| tracing::error!("SIGUSR1 did not lock: {error}");
+    let thread = thread::Builder::new().name("lock".into());
+    if let Err(error) = thread.spawn(move || vm.lock().unwrap_or_else(|error| refused(&error))) {
+        refused(&error);
     }
 }
 

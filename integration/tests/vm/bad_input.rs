@@ -121,6 +121,7 @@ fn a_command_line_over_the_limit_is_refused_with_the_limit() {
 
 #[test]
 fn bad_usage_has_status_2_and_says_the_way_out() {
+    let lock_to = format!("--lock-to={}", control::Identity::generate().1);
     let many = ["--tap=t"; 20];
     for (arguments, words) in [
         (
@@ -135,6 +136,14 @@ fn bad_usage_has_status_2_and_says_the_way_out() {
         (&["--encryption=maybe"], "on, off"),
         (&["--tap=a-name-that-is-too-long"], "1 to 15 bytes"),
         (&many, "at most 19"),
+        (&["--lock-to=age1nonsense"], "not an age recipient"),
+        (&["--lock-to=ssh-ed25519 AAAA"], "SSH keys"),
+        (&["--lock-unless-pinged=5m"], "needs --lock-to"),
+        (&[&lock_to, "--encryption=off"], "needs --encryption on"),
+        (&["--seal-idle-after=soon"], "500ms, 30s, 5m or 1h"),
+        (&["--seal-idle-after=0"], "too short"),
+        (&["--tpm=/dev/tpm0"], "needs --key-root tpm"),
+        (&["--warm-keys=0"], "--warm-keys"),
     ] {
         assert_refused(&mut run("unread", arguments), 2, &[words]);
     }
@@ -144,6 +153,34 @@ fn bad_usage_has_status_2_and_says_the_way_out() {
         1,
         &["no VM answers at none"],
     );
+}
+
+#[test]
+fn a_secret_key_in_the_wrong_place_is_refused_and_not_repeated() {
+    const SECRET: &str = "AGE-SECRET-KEY-1QQQQ";
+    for mut command in [
+        run("unread", &["--lock-to", SECRET]),
+        cryptvmm(&["ctl", "--api-sock=none", "unlock", "--identity", SECRET]),
+    ] {
+        let output = command.output().unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(2), "{message}");
+        assert!(
+            message.contains("key") && !message.contains("QQQQ"),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn the_released_binary_has_no_test_hook() {
+    let has_hooks = |path: &std::path::Path| {
+        let searcher =
+            aho_corasick::AhoCorasick::new(["A TEST ASKED FOR THIS".to_lowercase()]).unwrap();
+        searcher.is_match(&fs::read(path).unwrap())
+    };
+    assert!(!has_hooks(&integration::built().binary));
+    assert!(has_hooks(&std::env::current_exe().unwrap()), "the control");
 }
 
 #[test]

@@ -34,6 +34,7 @@ fn the_status_is_0_only_when_the_guest_ended_itself() {
             Signal::SIGTERM,
             Signal::SIGHUP,
             Signal::SIGQUIT,
+            Signal::SIGUSR2,
         ] {
             let mut guest = Guest::tiny(&["--cpus=32"]).start();
             guest.order('w');

@@ -2,6 +2,7 @@
 //! slow ones, which `make test-full` adds.
 
 mod a_main_job;
+mod audit;
 mod bad_input;
 mod boot;
 mod console;
@@ -10,10 +11,22 @@ mod exit;
 mod fail_closed;
 mod install;
 mod integrity;
+mod keys;
 mod lab_command;
+mod lock;
+mod old_kernel;
+mod sandbox;
+mod spill;
 mod unprivileged;
 
+use std::alloc::System;
 use std::process::Command;
+
+use zeroizing_alloc::ZeroAlloc;
+
+/// As in the binary, for the VMs that tests build from the library.
+#[global_allocator]
+static ALLOCATOR: ZeroAlloc<System> = ZeroAlloc(System);
 
 /// Runs `command`, which must fail with `status` and a message that has all of `words`.
 #[track_caller]

@@ -49,7 +49,10 @@ impl Handler for Block {
             // A driver that cannot ask for a flush gets one with every write (5.2.6.2).
             write_through: turn.features & FLUSH == 0,
         };
-        let (written, failure) = request.serve(&mut chain)?;
+        let served = request.serve(&mut chain);
+        let Some((written, failure)) = queue.unless_locked(served)? else {
+            return Ok(true);
+        };
         if let Some(Failure::Host(error)) = failure
             && !std::mem::replace(&mut self.has_warned, true)
         {

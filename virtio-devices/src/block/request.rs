@@ -61,6 +61,7 @@ impl Request<'_> {
         readable.load(&mut header, 0..HEADER)?;
         let kind = u32::from_le_bytes(std::array::from_fn(|at| header[at]));
         let sector = u64::from_le_bytes(std::array::from_fn(|at| header[8 + at]));
+        header.check()?;
         Ok((kind, sector))
     }
 
@@ -77,10 +78,15 @@ impl Request<'_> {
         }
         self.for_each_chunk(sector, data.len(), |buffer, part, offset| {
             if part.len() < buffer.len() {
+                // The rest is other sectors, which writing the request again would not repair.
+                buffer.limit_secret(part.clone());
                 self.disk.read(buffer, offset).map_err(Failure::Host)?;
             }
             data.load(buffer, part).map_err(Failure::Device)?;
-            self.disk.write(buffer, offset).map_err(Failure::Host)
+            self.disk.write(buffer, offset).map_err(Failure::Host)?;
+            buffer
+                .check()
+                .map_err(|error| Failure::Device(error.into()))
         })?;
         if self.write_through {
             self.disk.flush().map_err(Failure::Host)?;

@@ -51,8 +51,10 @@ impl Handler for Net {
             let Some(mut chain) = queue.pop()? else {
                 return Ok(false);
             };
-            request::transmit(&self.tap, queue.ram.memory(), &mut chain)?;
-            queue.complete(&chain, 0)?;
+            let sent = request::transmit(&self.tap, queue.ram.memory(), &mut chain);
+            if queue.unless_locked(sent)?.is_some() {
+                queue.complete(&chain, 0)?;
+            }
         }
         Ok(true)
     }
@@ -69,7 +71,10 @@ impl Net {
                 self.is_out_of_buffers = true;
                 break;
             };
-            let received = request::receive(&self.tap, queue.ram.memory(), &mut chain)?;
+            let received = request::receive(&self.tap, queue.ram.memory(), &mut chain);
+            let Some(received) = queue.unless_locked(received)? else {
+                break;
+            };
             if let Received::Frame(len) = received {
                 queue.complete(&chain, len)?;
                 continue;

@@ -2,7 +2,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use memory_backend::Memory;
+use memory_backend::{LockKey, Memory};
 use tempfile::NamedTempFile;
 use virtio_devices::Device;
 use virtio_devices::block::Disk;
@@ -157,4 +157,67 @@ fn what_is_no_raw_writable_disk_is_refused_with_the_way_out() {
     fs::set_permissions(&file, fs::Permissions::from_mode(0o444)).unwrap();
     assert!(refusal(file.path(), false).contains("Add \",ro\""));
     assert!(Disk::open(file.path(), true).is_ok());
+}
+
+#[test]
+fn locks_in_the_middle_of_requests_lose_nothing() {
+    const LEN: usize = 1 << 20;
+    let file = image(&vec![0; LEN]);
+    let mut driver = attach(&file, false);
+    let (memory, transport) = (driver.memory.clone(), driver.transport.clone());
+    let mut cut_short = 0;
+    for seed in 0..40 {
+        let data = random_bytes(LEN, seed);
+        memory.write(PAYLOAD, &data).unwrap();
+        memory
+            .write(HEADER, &[u64::from(OUT).to_le_bytes(), [0; 8]].concat())
+            .unwrap();
+        let start = memory.stats().bounced;
+        driver.offer(0, &[(HEADER, 16), (PAYLOAD, LEN)], &[(STATUS_BYTE, 1)]);
+        while memory.stats().bounced < start + seed * 8 && memory.stats().bounced < start + 256 {
+            std::thread::yield_now();
+        }
+
+        let (mut frozen, mut state) = (transport.freeze(std::time::Instant::now()), Vec::new());
+        frozen.take_state(&mut state).unwrap();
+        let key = LockKey::generate().unwrap();
+        let bytes = key.expose().to_vec();
+        memory.lock(key, &state).unwrap();
+        cut_short += usize::from(memory.stats().bounced < start + 256);
+        frozen
+            .put_state(&mut &memory.unlock(&bytes).unwrap()[..])
+            .unwrap();
+        drop(frozen);
+
+        assert_eq!(
+            (driver.wait(0), driver.read(STATUS_BYTE, 1)),
+            (Some(1), vec![0])
+        );
+        assert!(fs::read(&file).unwrap() == data);
+    }
+    assert!(cut_short > 0);
+}
+
+#[test]
+fn a_device_whose_state_is_taken_has_none_left() {
+    let file = image(&[0; 512]);
+    let driver = attach(&file, false);
+    let patience = std::time::Instant::now() + std::time::Duration::from_secs(120);
+    let take = |frozen: &mut virtio_devices::Frozen<'_>| {
+        let mut state = Vec::new();
+        frozen.take_state(&mut state).unwrap();
+        state
+    };
+    // The address of the used ring.
+    let has_ring = |state: &[u8]| {
+        state
+            .chunks(8)
+            .filter(|w| **w == 0x3000u64.to_le_bytes())
+            .count()
+    };
+    let mut frozen = driver.transport.freeze(patience);
+    assert_eq!(
+        [take(&mut frozen), take(&mut frozen)].map(|s| has_ring(&s)),
+        [2, 0]
+    );
 }

@@ -20,7 +20,7 @@ const SIZE: u16 = 16;
 pub type Descriptor = (u64, u32, u16, u16);
 
 pub struct Driver {
-    pub transport: MmioTransport,
+    pub transport: Arc<MmioTransport>,
     pub memory: Arc<EncryptedMemory>,
     offered: [u16; 2],
 }
@@ -40,7 +40,7 @@ impl Driver {
         let (transport, worker) = MmioTransport::new(device, ram).unwrap();
         std::thread::spawn(|| worker.run().unwrap());
         let mut driver = Self {
-            transport,
+            transport: Arc::new(transport),
             memory,
             offered: [0; 2],
         };

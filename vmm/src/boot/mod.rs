@@ -123,6 +123,16 @@ impl Plan {
     }
 }
 
+/// Loads the guest of `config` into plain memory, with no VM. A plan that is accepted must load.
+#[cfg(feature = "fuzzing")]
+pub fn fuzz_load(config: &VmConfig) {
+    if let Ok(plan) = Plan::new(config) {
+        let memory = memory_backend::PlainMemory::new(config.memory).expect("memory");
+        let ram = GuestRam::new(std::sync::Arc::new(memory), &layout::regions(config.memory));
+        plan.load(&ram, &[]).expect("the plan has been checked");
+    }
+}
+
 fn read_headers(file: &BootFile) -> Result<Kernel, Problem> {
     let start = file.start()?;
     let kernel = if start.starts_with(elf::MAGIC) {

@@ -4,3 +4,4 @@ mod output;
 mod serial;
 
 pub use serial::Console;
+pub(crate) use serial::MAX_STATE_BYTES;

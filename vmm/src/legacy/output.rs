@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::io::{self, Write};
 use std::sync::Arc;
+use std::sync::mpsc::{Sender, channel};
 use std::thread;
 use std::time::Duration;
 
@@ -29,7 +30,8 @@ struct State {
     /// Bytes leave it only once they have been written.
     queue: VecDeque<u8>,
     is_stalled: bool,
-    has_warned: bool,
+    /// To the thread that warns of lost output, until it has.
+    alarm: Option<Sender<()>>,
     is_closed: bool,
 }
 
@@ -43,6 +45,16 @@ impl Output {
     pub(super) fn start(sink: Box<dyn Write + Send>) -> io::Result<(Self, Drain)> {
         let shared = Arc::<Shared>::default();
         let (output, drain) = (Self(Arc::clone(&shared)), Drain(Arc::clone(&shared)));
+        // A thread of its own: stderr may be the same stalled pipe, and a vCPU cannot start one.
+        let (alarm, rung) = channel();
+        shared.state.lock().alarm = Some(alarm);
+        thread::Builder::new()
+            .name("console-alarm".into())
+            .spawn(move || {
+                if rung.recv().is_ok() {
+                    tracing::warn!("nothing reads the console, so some of its output is lost");
+                }
+            })?;
         let thread = thread::Builder::new().name("console".into());
         thread.spawn(move || shared.pass_on(sink))?;
         Ok((output, drain))
@@ -103,11 +115,8 @@ impl Write for Output {
         if state.queue.len() < CAPACITY {
             state.queue.extend(bytes);
             self.0.filled.notify_one();
-        } else if !std::mem::replace(&mut state.has_warned, true) {
-            // On a thread of its own: stderr may be the same stalled pipe.
-            let warn =
-                || tracing::warn!("nothing reads the console, so some of its output is lost");
-            drop(thread::Builder::new().spawn(warn));
+        } else if let Some(alarm) = state.alarm.take() {
+            let _ = alarm.send(());
         }
         Ok(bytes.len())
     }

@@ -60,6 +60,15 @@ pub(super) fn template(kvm: &Kvm) -> Result<CpuId, kvm_ioctls::Error> {
     Ok(cpuid)
 }
 
+/// The vector and floating-point components of the XSAVE area that a vCPU has.
+pub(super) fn xsave_components(cpuid: &CpuId) -> u32 {
+    const X87_AND_SSE: u32 = 0b11;
+    const AVX_AND_AVX_512: u32 = 0b1110_0100;
+    let mut entries = cpuid.as_slice().iter();
+    let leaf = entries.find(|entry| (entry.function, entry.index) == (0xD, 0));
+    X87_AND_SSE | leaf.map_or(0, |leaf| leaf.eax & AVX_AND_AVX_512)
+}
+
 pub(super) fn for_vcpu(template: &CpuId, index: u8, count: u8) -> CpuId {
     let (id, count) = (u32::from(index), u32::from(count));
     let ids = count.next_power_of_two();

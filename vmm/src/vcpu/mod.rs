@@ -1,34 +1,42 @@
 //! The vCPUs and their threads.
 
+pub(crate) mod clock;
 mod cpuid;
+mod persist;
 pub(crate) mod registers;
+mod running;
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd};
+use std::sync::atomic::Ordering::SeqCst;
 
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd, VmFd};
-use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
+use parking_lot::MutexGuard;
+
+pub(crate) use persist::MAX_STATE_BYTES;
+use running::Brake;
+pub(crate) use running::{Paused, RunningVcpus};
 
 use crate::boot::Entry;
 use crate::bus::Bus;
 use crate::error::During;
-use crate::{Error, Exit, Stopper};
+use crate::{Error, Exit};
 
 pub(crate) struct Vcpu {
     index: u8,
     fd: VcpuFd,
+    xsave_components: u32,
 }
 
 impl Vcpu {
-    /// The first starts at `entry`; the others wait for it to start them.
+    /// The first starts at `entry`; the others wait for it to start them. Each comes with a second
+    /// descriptor, for its controller.
     pub(crate) fn create_all(
         kvm: &Kvm,
         vm: &VmFd,
         count: usize,
         entry: &Entry,
-    ) -> Result<Vec<Self>, Error> {
+    ) -> Result<Vec<(Self, VcpuFd)>, Error> {
         let count = u8::try_from(count).expect("the configuration was validated");
         let template = cpuid::template(kvm).during("read KVM's CPU features")?;
         let create = |index: u8| {
@@ -38,15 +46,32 @@ impl Vcpu {
             if index == 0 {
                 registers::set_entry(&fd, *entry)?;
             }
-            Ok(Self { index, fd })
+            let (second, xsave_components) =
+                (duplicate(vm, &fd)?, cpuid::xsave_components(&template));
+            Ok((
+                Self {
+                    index,
+                    fd,
+                    xsave_components,
+                },
+                second,
+            ))
         };
-        let vcpus: Result<_, kvm_ioctls::Error> = (0..count).map(create).collect();
+        let vcpus: io::Result<_> = (0..count).map(create).collect();
         vcpus.during("set up a vCPU")
     }
 
-    fn run(mut self, bus: &Bus, stop: &AtomicBool) -> Result<Option<Exit>, Error> {
-        while !stop.load(SeqCst) {
-            match self.fd.run() {
+    fn run(mut self, bus: &Bus, brake: &Brake) -> Result<Option<Exit>, Error> {
+        loop {
+            let in_kvm = brake.in_kvm.lock();
+            if brake.is_stopped.load(SeqCst) {
+                return Ok(None);
+            }
+            let exit = self.fd.run();
+            MutexGuard::unlock_fair(in_kvm);
+            match exit {
+                // The instruction may have been finished on a wiped page.
+                _ if brake.is_stopped.load(SeqCst) => {}
                 Ok(VcpuExit::IoIn(port, data)) => bus.read_port(port, data),
                 Ok(VcpuExit::IoOut(port, data)) => {
                     if let Some(exit) = bus.write_port(port, data) {
@@ -81,55 +106,13 @@ impl Vcpu {
                 }
             }
         }
-        Ok(None)
     }
 }
 
-/// Dropping it stops and closes every vCPU.
-pub(crate) struct RunningVcpus {
-    threads: Vec<JoinHandle<()>>,
-    stop: Arc<AtomicBool>,
-}
-
-impl RunningVcpus {
-    pub(crate) fn start(
-        vcpus: impl Iterator<Item = Vcpu>,
-        bus: &Arc<Bus>,
-        stopper: &Stopper,
-    ) -> Result<Self, Error> {
-        // The signal only has to interrupt KVM_RUN.
-        extern "C" fn ignore(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
-        register_signal_handler(SIGRTMIN(), ignore).during("set up the vCPUs' signal")?;
-        let mut running = Self {
-            threads: Vec::new(),
-            stop: Arc::default(),
-        };
-        for vcpu in vcpus {
-            let (bus, stop) = (Arc::clone(bus), Arc::clone(&running.stop));
-            let name = format!("vcpu{}", vcpu.index);
-            running.threads.push(stopper.spawn(name, move || {
-                // A parent process may have left it blocked.
-                let _ = vmm_sys_util::signal::unblock_signal(SIGRTMIN());
-                vcpu.run(&bus, &stop)
-            })?);
-        }
-        Ok(running)
-    }
-}
-
-impl Drop for RunningVcpus {
-    fn drop(&mut self) {
-        self.stop.store(true, SeqCst);
-        // Again and again, since a signal that lands just before KVM_RUN is lost.
-        while !self.threads.iter().all(JoinHandle::is_finished) {
-            for thread in &self.threads {
-                // It fails for a thread that has ended.
-                let _ = thread.kill(SIGRTMIN());
-            }
-            thread::sleep(Duration::from_millis(1));
-        }
-        self.threads
-            .drain(..)
-            .for_each(|thread| drop(thread.join()));
-    }
+#[allow(unsafe_code)]
+fn duplicate(vm: &VmFd, vcpu: &VcpuFd) -> io::Result<VcpuFd> {
+    // SAFETY: `vcpu` keeps its descriptor open for longer than the borrow.
+    let copy = unsafe { BorrowedFd::borrow_raw(vcpu.as_raw_fd()) }.try_clone_to_owned()?;
+    // SAFETY: the copy is a vCPU of `vm`, and is handed over.
+    Ok(unsafe { vm.create_vcpu_from_rawfd(copy.into_raw_fd()) }?)
 }

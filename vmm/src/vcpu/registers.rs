@@ -1,6 +1,6 @@
 //! The state in which firmware would hand a CPU to the kernel.
 
-use kvm_bindings::{Msrs, kvm_msr_entry, kvm_regs, kvm_segment};
+use kvm_bindings::{kvm_regs, kvm_segment};
 use kvm_ioctls::{Error, VcpuFd};
 use memory_backend::PAGE_SIZE;
 
@@ -42,20 +42,16 @@ pub(crate) fn page_tables() -> Vec<u8> {
         .collect()
 }
 
-pub(super) fn set_msrs(vcpu: &VcpuFd) -> Result<(), Error> {
-    const MISC_ENABLE_FAST_STRINGS: (u32, u64) = (0x1A0, 1);
-    const MTRRS_ON_AND_WRITE_BACK: (u32, u64) = (0x2FF, 1 << 11 | 6);
-    let entries =
-        [MISC_ENABLE_FAST_STRINGS, MTRRS_ON_AND_WRITE_BACK].map(|(index, data)| kvm_msr_entry {
-            index,
-            data,
-            ..Default::default()
-        });
-    let msrs = Msrs::from_entries(&entries).expect("two entries fit");
-    if vcpu.set_msrs(&msrs)? < entries.len() {
-        return Err(Error::new(libc::EINVAL));
-    }
-    Ok(())
+pub(super) fn set_msrs(vcpu: &VcpuFd) -> std::io::Result<()> {
+    const MISC_ENABLE: u32 = 0x1A0;
+    const FAST_STRINGS: u64 = 1;
+    const MTRR_DEFAULT: u32 = 0x2FF;
+    const ON_AND_WRITE_BACK: u64 = 1 << 11 | 6;
+    super::persist::set_msrs(
+        vcpu,
+        [MISC_ENABLE, MTRR_DEFAULT],
+        [FAST_STRINGS, ON_AND_WRITE_BACK],
+    )
 }
 
 pub(super) fn set_entry(vcpu: &VcpuFd, entry: Entry) -> Result<(), Error> {

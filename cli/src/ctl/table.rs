@@ -1,49 +1,7 @@
-//! `cryptvmm ctl`
+//! `cryptvmm ctl status`
 
-use std::path::PathBuf;
-use std::process::ExitCode;
-
-use anyhow::Result;
-use control::{ClearStatus, Client};
+use control::{ClearStatus, KeyRoot};
 use memory_backend::PAGE_SIZE;
-
-use crate::Usage;
-use crate::messages::print;
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// The VM's API socket (required)
-    #[arg(long, value_name = "PATH", global = true)]
-    api_sock: Option<PathBuf>,
-    #[command(subcommand)]
-    action: Action,
-}
-
-#[derive(clap::Subcommand)]
-enum Action {
-    /// Show the size of Clear and the counters
-    Status {
-        /// Print JSON, as GET /clear does
-        #[arg(long)]
-        json: bool,
-    },
-    /// Change the size of Clear, and wait until the new bound holds
-    Resize {
-        /// The new size, in 4 KiB pages
-        pages: usize,
-    },
-}
-
-pub fn run(args: &Args) -> Result<ExitCode> {
-    let missing = || Usage("ctl needs --api-sock PATH, as given to `cryptvmm run`".into());
-    let client = Client::new(args.api_sock.as_ref().ok_or_else(missing)?);
-    match args.action {
-        Action::Status { json: true } => print(serde_json::to_string(&client.status()?)?)?,
-        Action::Status { json: false } => print(table(&client.status()?))?,
-        Action::Resize { pages } => client.resize(pages)?,
-    }
-    Ok(ExitCode::SUCCESS)
-}
 
 /// The counters, for people.
 pub fn table(status: &ClearStatus) -> String {
@@ -53,6 +11,21 @@ pub fn table(status: &ClearStatus) -> String {
     };
     let count =
         |name: &str, count: u64, meaning: &str| format!("{name:<10} {count:>9}{:15}{meaning}", "");
+    let word = |name: &str, (word, meaning): (&str, &str)| {
+        format!("{name:<10} {word:>9}{:15}{meaning}", "")
+    };
+    let root = match status.key_root {
+        KeyRoot::Tpm => ("tpm", "a cold boot gives up only Clear and what is exposed"),
+        _ => (
+            "memory",
+            "unless locked, a flawless image gives up every key",
+        ),
+    };
+    let lock = match (status.locked, status.can_lock) {
+        (true, _) => ("locked", "`cryptvmm ctl unlock` resumes the VM"),
+        (false, true) => ("ready", "`cryptvmm ctl lock` leaves no page and no key"),
+        (false, false) => ("none", "a lock would be refused: there is no --lock-to"),
+    };
     [
         size(
             "pages",
@@ -66,6 +39,8 @@ pub fn table(status: &ClearStatus) -> String {
             "the most since the start or the last resize",
         ),
         size("crypt", status.crypt, "ciphertext"),
+        size("exposed", status.exposed, "ciphertext whose key is in RAM"),
+        count("warm keys", status.warm_keys as u64, "section keys in RAM"),
         count(
             "faults",
             status.faults,
@@ -78,6 +53,9 @@ pub fn table(status: &ClearStatus) -> String {
             status.bounced,
             "device accesses that stayed out of Clear",
         ),
+        count("rekeys", status.rekeys, "section keys replaced"),
+        word("key root", root),
+        word("lock", lock),
     ]
     .join("\n")
 }

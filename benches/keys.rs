@@ -1,0 +1,112 @@
+//! What the cold-boot defences cost, natively: the time to lock and to wipe, and the TPM root.
+
+use std::time::Instant;
+
+use benches::Samples;
+use control::{Identity, Recipients};
+use lab::Swtpm;
+use memory_backend::{Config, EncryptedMemory, KeyRoot, LockKey, Memory, PAGE_SIZE};
+
+const ROUNDS: usize = 5;
+const SECTION: usize = 512 << 10;
+const TARGET_MS: f64 = 50.0;
+
+fn touch(memory: &EncryptedMemory, page: usize) {
+    assert!(page < memory.size() / PAGE_SIZE);
+    #[allow(unsafe_code)]
+    // SAFETY: the page lies in the memory, and no other thread uses it.
+    unsafe {
+        memory.as_ptr().add(page * PAGE_SIZE).write_volatile(1);
+    }
+}
+
+fn milliseconds<T>(samples: &mut Samples, work: impl FnOnce() -> T) -> T {
+    let start = Instant::now();
+    let result = work();
+    samples.push(start.elapsed().as_secs_f64() * 1e3);
+    result
+}
+
+/// The worst case: a warm key for every section, and a full Clear with no two pages adjacent.
+fn lock_and_wipe() {
+    println!(
+        "Lock and wipe: a Clear of 1024 pages, native; median (range) of {ROUNDS} rounds; \
+         the target is {TARGET_MS} ms\n\n\
+         | Guest | Lock, ms | Unlock, ms | Wipe, ms |\n|---|---|---|---|"
+    );
+    let recipients = Recipients::parse(&[Identity::generate().1]).expect("a recipient");
+    for mib in [256, 8 << 10, 64 << 10] {
+        let [mut lock, mut unlock, mut wipe] = <[Samples; 3]>::default();
+        for _ in 0..ROUNDS {
+            let mut config = Config::new(mib << 20);
+            config.protection.drop_keys_after *= 1000;
+            let memory = EncryptedMemory::new(config).expect("encrypted memory");
+            let pages = memory.size() / PAGE_SIZE;
+            let warm_up = || {
+                for offset in (0..memory.size()).step_by(SECTION) {
+                    memory.write(offset, &[1]).expect("a write");
+                }
+                (0..2048).for_each(|step| touch(&memory, step * (pages / 2048) + 1));
+            };
+            warm_up();
+            let key = milliseconds(&mut lock, || {
+                let key = LockKey::generate().expect("a key");
+                let bytes = key.expose().to_vec();
+                recipients.wrap(&bytes).expect("a wrapped key");
+                memory.lock(key, &[1; 8192]).map(|()| bytes).expect("lock")
+            });
+            milliseconds(&mut unlock, || memory.unlock(&key).expect("unlock"));
+            warm_up();
+            milliseconds(&mut wipe, || memory.wipe());
+        }
+        println!("| {mib} MiB | {lock:.1} | {unlock:.1} | {wipe:.1} |");
+    }
+}
+
+fn roots() {
+    const PAGES: usize = 65_536;
+    const FAULTS: usize = 20_000;
+    let path = std::env::var_os("TPM").map(Into::into);
+    let simulator = path.is_none().then(|| Swtpm::start().expect("swtpm"));
+    let tpm = path
+        .or(simulator.as_ref().map(Swtpm::socket))
+        .expect("one or the other");
+    println!(
+        "\nThe root: writes to 256 MiB, a Clear of 1024 pages, native, with {}\n\n\
+         | Order | Root in memory, µs/page | TPM and 64 warm keys, µs/page | Ratio |\n|---|---|---|---|",
+        simulator
+            .as_ref()
+            .map_or("the TPM in $TPM", |_| "swtpm: SIMULATED")
+    );
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut random = |pages| (0..FAULTS).map(|_| rng.usize(..pages)).collect();
+    let orders: [(_, Vec<_>); 3] = [
+        ("striped", (0..PAGES).collect()),
+        ("random, within 24 MiB", random(6144)),
+        ("random", random(PAGES)),
+    ];
+    for (name, order) in orders {
+        let time = |root| {
+            let mut config = Config::new(PAGES * PAGE_SIZE);
+            config.protection.key_root = root;
+            let memory = EncryptedMemory::new(config).expect("encrypted memory");
+            (0..PAGES).for_each(|page| touch(&memory, page));
+            let start = Instant::now();
+            order.iter().for_each(|&page| touch(&memory, page));
+            start.elapsed().as_secs_f64() * 1e6 / order.len() as f64
+        };
+        let [mut base, mut ours, mut ratio] = <[Samples; 3]>::default();
+        for _ in 0..ROUNDS {
+            let times = (time(KeyRoot::Memory), time(KeyRoot::Tpm(tpm.clone())));
+            base.push(times.0);
+            ours.push(times.1);
+            ratio.push(times.1 / times.0);
+        }
+        println!("| {name} | {base:.1} | {ours:.1} | {ratio} |");
+    }
+}
+
+fn main() {
+    lock_and_wipe();
+    roots();
+}

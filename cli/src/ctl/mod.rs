@@ -1,0 +1,67 @@
+//! `cryptvmm ctl`
+
+mod table;
+mod unlock;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use control::Client;
+
+use crate::Usage;
+use crate::messages::print;
+pub use table::table;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The VM's API socket (required)
+    #[arg(long, value_name = "PATH", global = true)]
+    api_sock: Option<PathBuf>,
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Show the size of Clear and the counters
+    Status {
+        /// Print JSON, as GET /clear does
+        #[arg(long)]
+        json: bool,
+    },
+    /// Change the size of Clear, and wait until the new bound holds
+    Resize {
+        /// The new size, in 4 KiB pages
+        pages: usize,
+    },
+    /// Empty Clear now
+    Seal,
+    /// Replace every section key now
+    Rekey,
+    /// Pause the VM, and leave no page and no key in RAM. It needs no secret
+    Lock,
+    /// Resume a locked VM
+    Unlock(unlock::Args),
+    /// Put off the lock of --lock-unless-pinged
+    Ping,
+    /// Destroy the keys and Clear, and end the VM
+    Wipe,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let missing = || Usage("ctl needs --api-sock PATH, as given to `cryptvmm run`".into());
+    let client = Client::new(args.api_sock.as_ref().ok_or_else(missing)?);
+    match &args.action {
+        Action::Status { json: true } => print(serde_json::to_string(&client.status()?)?)?,
+        Action::Status { json: false } => print(table(&client.status()?))?,
+        Action::Resize { pages } => client.resize(*pages)?,
+        Action::Seal => client.seal()?,
+        Action::Rekey => client.rekey()?,
+        Action::Lock => client.lock()?,
+        Action::Unlock(args) => unlock::run(args, &client)?,
+        Action::Ping => client.ping()?,
+        Action::Wipe => client.wipe()?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,143 @@
+//! Wraps the key of a lock to age recipients, and unwraps it with an identity.
+//!
+//! What is wrapped is the key in hexadecimal, so `age --decrypt` prints what `Unlock` takes.
+
+use std::io::{self, Read, Write};
+
+use age::armor::{ArmoredReader, ArmoredWriter, Format};
+use age::secrecy::SecretString;
+use age::{DecryptError, Decryptor, Encryptor, IdentityFile};
+use memory_backend::scrubbed_deeply;
+
+const KEY_BYTES: usize = 32;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// Why a key cannot be wrapped or unwrapped. None quotes its input, which may be a secret.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum WrapError {
+    /// The text is no recipient.
+    #[error(
+        "that is not an age recipient. It is the \"age1…\" that `age-keygen` prints; \
+         SSH keys and plugins are not supported."
+    )]
+    NotARecipient,
+    /// The text is the secret half.
+    #[error(
+        "that is a secret key, which should not be on this machine. \
+         Give its recipient: `age-keygen -y FILE` prints it."
+    )]
+    SecretKey,
+    /// The recipients do not go together.
+    #[error("cannot encrypt to these recipients: {0}")]
+    Encrypt(String),
+    /// The file has no identity.
+    #[error("it is not an age identity: it needs a line that starts with AGE-SECRET-KEY-")]
+    NotAnIdentity,
+    /// The passphrase could not be had.
+    #[error("it has a passphrase, which cannot be read: {0}")]
+    NoPassphrase(io::Error),
+    /// The passphrase does not open the identity.
+    #[error("the passphrase is wrong, or the file is damaged")]
+    WrongPassphrase,
+    /// The identity is somebody else's.
+    #[error("it is not an identity of the VM's --lock-to")]
+    WrongIdentity,
+    /// The wrapped key is not one.
+    #[error("the wrapped key is damaged")]
+    Damaged,
+}
+
+/// Those who can undo a lock.
+pub struct Recipients(Vec<Box<dyn age::Recipient + Send + Sync>>);
+
+impl Recipients {
+    /// Reads one or more recipients, and checks that a key can be wrapped to them.
+    pub fn parse(texts: &[String]) -> Result<Self, WrapError> {
+        let recipients = texts.iter().map(|text| recipient(text.trim()));
+        let recipients = Self(recipients.collect::<Result<_, _>>()?);
+        recipients.wrap(&[0; KEY_BYTES]).map(|_| recipients)
+    }
+
+    /// An armoured age file. age copies the key to the heap, so the program's allocator must wipe
+    /// what is freed.
+    pub fn wrap(&self, key: &[u8]) -> Result<String, WrapError> {
+        let encrypt = || -> Result<_, Box<dyn std::error::Error>> {
+            let recipients = self.0.iter().map(|recipient| &**recipient as _);
+            let armour = ArmoredWriter::wrap_output(Vec::new(), Format::AsciiArmor)?;
+            let mut file = Encryptor::with_recipients(recipients)?.wrap_output(armour)?;
+            let mut text = [0; 2 * KEY_BYTES];
+            hex::encode_to_slice(key, &mut text)?;
+            file.write_all(&text)?;
+            Ok(String::from_utf8(file.finish()?.finish()?)?)
+        };
+        scrubbed_deeply(encrypt).map_err(|error| WrapError::Encrypt(error.to_string()))
+    }
+}
+
+#[expect(deprecated, reason = "X25519 is what most people's age keys are")]
+fn recipient(text: &str) -> Result<Box<dyn age::Recipient + Send + Sync>, WrapError> {
+    if text.to_ascii_uppercase().contains("AGE-SECRET-KEY-") {
+        Err(WrapError::SecretKey)
+    } else if let Ok(classic) = text.parse::<age::x25519::Recipient>() {
+        Ok(Box::new(classic))
+    } else {
+        let hybrid = text.parse::<age::pq::Recipient>();
+        Ok(Box::new(hybrid.map_err(|_| WrapError::NotARecipient)?))
+    }
+}
+
+/// The secret keys of an age identity file.
+pub struct Identity(Vec<Box<dyn age::Identity + Send + Sync>>);
+
+impl Identity {
+    /// Reads a file's contents. If they are encrypted, it calls `passphrase`.
+    pub fn parse(
+        file: &[u8],
+        passphrase: impl FnOnce() -> io::Result<String>,
+    ) -> Result<Self, WrapError> {
+        let file = file.strip_prefix(BYTE_ORDER_MARK).unwrap_or(file);
+        let opened = match Decryptor::new_buffered(ArmoredReader::new(file)) {
+            Ok(encrypted) if encrypted.is_scrypt() => {
+                let passphrase = passphrase().map_err(WrapError::NoPassphrase)?;
+                let key = age::scrypt::Identity::new(SecretString::from(passphrase));
+                decrypt(encrypted, [&key as _].into_iter())
+                    .map_err(|_| WrapError::WrongPassphrase)?
+            }
+            _ => file.to_vec(),
+        };
+        let lines: Vec<_> = (opened.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii)).collect();
+        let parsed = IdentityFile::from_buffer(&lines.join(&b'\n')[..]).ok();
+        let identities = parsed.and_then(|file| file.into_identities().ok());
+        let identities = identities.filter(|all| !all.is_empty());
+        identities.map(Self).ok_or(WrapError::NotAnIdentity)
+    }
+
+    /// A new identity that exists nowhere else, and its recipient.
+    pub fn generate() -> (Self, String) {
+        let identity = age::pq::Identity::generate();
+        let recipient = identity.to_public().to_string();
+        (Self(vec![Box::new(identity)]), recipient)
+    }
+
+    /// Undoes [`Recipients::wrap`].
+    pub fn unwrap(&self, wrapped: &str) -> Result<Vec<u8>, WrapError> {
+        let identities = self.0.iter().map(|identity| &**identity as _);
+        let text = Decryptor::new_buffered(ArmoredReader::new(wrapped.as_bytes()))
+            .and_then(|file| decrypt(file, identities));
+        match text {
+            Ok(text) => hex::decode(text).map_err(|_| WrapError::Damaged),
+            Err(DecryptError::NoMatchingKeys) => Err(WrapError::WrongIdentity),
+            Err(_) => Err(WrapError::Damaged),
+        }
+    }
+}
+
+fn decrypt<'a>(
+    file: Decryptor<impl Read>,
+    identities: impl Iterator<Item = &'a dyn age::Identity>,
+) -> Result<Vec<u8>, DecryptError> {
+    let mut plaintext = Vec::new();
+    file.decrypt(identities)?.read_to_end(&mut plaintext)?;
+    Ok(plaintext)
+}

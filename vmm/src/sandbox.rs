@@ -1,0 +1,199 @@
+//! Confines the threads that a guest can influence: seccomp for their system calls, and Landlock
+//! for files, ports and other processes. They work on descriptors that are open already.
+//!
+//! A forbidden call fails with EPERM. Killing the process would leave Clear and the keys unwiped,
+//! whereas a thread that meets an error ends the VM in the orderly way.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Once;
+
+use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetStatus, Scope};
+use libc::c_long;
+use seccompiler::SeccompCmpArgLen::Dword;
+use seccompiler::SeccompCmpOp::{self, Eq, MaskedEq};
+use seccompiler::{
+    BackendError, BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule,
+    TargetArch,
+};
+
+/// The allocator, locks, clocks, signals, the log, and a thread's end.
+const ANY_THREAD: &[c_long] = &[
+    libc::SYS_brk,
+    libc::SYS_clock_gettime,
+    libc::SYS_clock_nanosleep,
+    libc::SYS_close,
+    libc::SYS_exit,
+    libc::SYS_exit_group,
+    libc::SYS_futex,
+    libc::SYS_getpid,
+    libc::SYS_gettid,
+    libc::SYS_madvise,
+    libc::SYS_mremap,
+    libc::SYS_munmap,
+    libc::SYS_nanosleep,
+    libc::SYS_restart_syscall,
+    libc::SYS_rt_sigprocmask,
+    libc::SYS_rt_sigreturn,
+    libc::SYS_sched_yield,
+    libc::SYS_sigaltstack,
+    libc::SYS_write,
+];
+/// Opening and sealing pages, with a TPM and an arena file, and the wipe after a failure.
+const PAGING: &[c_long] = &[
+    libc::SYS_fallocate,
+    libc::SYS_getrandom,
+    libc::SYS_mincore,
+    libc::SYS_mlock,
+    libc::SYS_poll,
+    libc::SYS_ppoll,
+    libc::SYS_pread64,
+    libc::SYS_pwrite64,
+    libc::SYS_read,
+];
+const DISK: &[c_long] = &[libc::SYS_fdatasync, libc::SYS_ftruncate];
+
+const KVM_RUN: u64 = 0xAE80;
+const KVM_GET_DIRTY_LOG: u64 = 0x4010_AE42;
+const UFFDIO_WAKE: u64 = 0x8010_AA02;
+const UFFDIO_COPY: u64 = 0xC028_AA03;
+const UFFDIO_MOVE: u64 = 0xC028_AA05;
+const UFFDIO_WRITEPROTECT: u64 = 0xC018_AA06;
+const UFFDIO_CONTINUE: u64 = 0xC020_AA07;
+
+/// What a thread is for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Role {
+    Vcpu,
+    Device,
+    /// The memory's own threads.
+    Pager,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Sandbox {
+    pub(crate) seccomp: bool,
+    pub(crate) landlock: bool,
+}
+
+impl Sandbox {
+    /// Confines the calling thread, for good.
+    pub(crate) fn enter(self, role: Role) -> io::Result<()> {
+        static WARNING: Once = Once::new();
+        if self.landlock && !deny_everything()? {
+            WARNING.call_once(|| tracing::warn!("this kernel has no Landlock, so it is not used"));
+        }
+        if self.seccomp {
+            let filter = filter(role).map_err(io::Error::other)?;
+            seccompiler::apply_filter(&filter).map_err(|error| {
+                io::Error::other(format!("seccomp: {error}. --no-seccomp does without it."))
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// Returns false if the kernel has no Landlock.
+fn deny_everything() -> io::Result<bool> {
+    const KNOWN: ABI = ABI::V6;
+    let restrict = || {
+        let rules = Ruleset::default().handle_access(AccessFs::from_all(KNOWN))?;
+        let rules = rules.handle_access(AccessNet::from_all(KNOWN))?;
+        rules
+            .scope(Scope::from_all(KNOWN))?
+            .create()?
+            .restrict_self()
+    };
+    let status = restrict().map_err(|error| {
+        io::Error::other(format!("Landlock: {error}. --no-landlock does without it."))
+    })?;
+    Ok(status.ruleset != RulesetStatus::NotEnforced)
+}
+
+fn filter(role: Role) -> Result<BpfProgram, BackendError> {
+    let (calls, requests): (&[&[c_long]], &[u64]) = match role {
+        Role::Vcpu => (&[ANY_THREAD], &[KVM_RUN]),
+        // A device that finds a bad tag wipes Clear itself, and so moves frames.
+        Role::Device => (&[ANY_THREAD, PAGING, DISK], &[UFFDIO_MOVE]),
+        Role::Pager => (
+            &[ANY_THREAD, PAGING],
+            &[
+                UFFDIO_MOVE,
+                UFFDIO_CONTINUE,
+                UFFDIO_COPY,
+                UFFDIO_WAKE,
+                UFFDIO_WRITEPROTECT,
+                KVM_GET_DIRTY_LOG,
+            ],
+        ),
+    };
+    let only_if = |argument, comparison: SeccompCmpOp, value| {
+        SeccompRule::new(vec![SeccompCondition::new(
+            argument, Dword, comparison, value,
+        )?])
+    };
+    let always = |call: c_long| (call, Vec::new());
+    let mut rules: BTreeMap<_, _> = calls.concat().into_iter().map(always).collect();
+    let requests = requests.iter().map(|&request| only_if(1, Eq, request));
+    rules.insert(libc::SYS_ioctl, requests.collect::<Result<_, _>>()?);
+    for call in [libc::SYS_mmap, libc::SYS_mprotect] {
+        let executable = libc::PROT_EXEC.cast_unsigned().into();
+        rules.insert(call, vec![only_if(2, MaskedEq(executable), 0)?]);
+    }
+    // A debug build asks whether a descriptor is open before it closes it.
+    let get_flags = libc::F_GETFD.cast_unsigned().into();
+    rules.insert(libc::SYS_fcntl, vec![only_if(1, Eq, get_flags)?]);
+
+    let refuse = SeccompAction::Errno(libc::EPERM.cast_unsigned());
+    SeccompFilter::new(rules, refuse, SeccompAction::Allow, TargetArch::x86_64)?.try_into()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::os::unix::net::UnixDatagram;
+    use std::process::Command;
+
+    use super::*;
+
+    /// Whether a thread in `sandbox` can open a file, run a program, make a socket, use an ioctl
+    /// and start a thread.
+    fn abilities(sandbox: Sandbox, role: Role) -> [bool; 5] {
+        let socket = UnixDatagram::unbound().unwrap();
+        let attempt = move || {
+            sandbox.enter(role).unwrap();
+            [
+                File::open("/proc/self/status").is_ok(),
+                Command::new("/bin/true").status().is_ok(),
+                UnixDatagram::unbound().is_ok(),
+                socket.set_nonblocking(true).is_ok(),
+                std::thread::Builder::new().spawn(|| {}).is_ok(),
+            ]
+        };
+        std::thread::spawn(attempt).join().unwrap()
+    }
+
+    #[test]
+    fn seccomp_alone_denies_all_that_an_exploit_would_want() {
+        let with = |seccomp| Sandbox {
+            seccomp,
+            landlock: false,
+        };
+        for role in [Role::Vcpu, Role::Device, Role::Pager] {
+            assert_eq!(abilities(with(true), role), [false; 5], "{role:?}");
+            assert_eq!(abilities(with(false), role), [true; 5], "the control");
+        }
+    }
+
+    /// Not every kernel has Landlock, but a lab test shows that it is in force on Debian's.
+    #[test]
+    fn landlock_alone_denies_files_exactly_where_it_says_that_it_is_in_force() {
+        let is_in_force = std::thread::spawn(deny_everything).join().unwrap().unwrap();
+        println!("Landlock is in force: {is_in_force}");
+        let sandbox = Sandbox {
+            seccomp: false,
+            landlock: true,
+        };
+        assert_eq!(abilities(sandbox, Role::Device)[..2], [!is_in_force; 2]);
+    }
+}

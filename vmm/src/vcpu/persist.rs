@@ -1,0 +1,136 @@
+//! Takes a stopped vCPU's registers out of KVM, and puts them back.
+//!
+//! They go back into the same vCPU, so what holds no data of the guest's stays in KVM: the APIC,
+//! the processor's mode, and any I/O instruction that is half done. Run all of this on scrubbed
+//! stack.
+
+use std::io::{self, Read, Write};
+
+use kvm_bindings::{
+    Msrs, kvm_debugregs, kvm_msr_entry, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xsave,
+};
+use kvm_ioctls::VcpuFd;
+use zerocopy::{FromBytes, IntoBytes};
+
+/// The most bytes that a vCPU's state takes.
+pub(crate) const MAX_STATE_BYTES: usize = size_of::<State>();
+
+/// SYSENTER's three, SYSCALL's four, and the kernel's GS base.
+const MSRS: [u32; 8] = [
+    0x174,
+    0x175,
+    0x176,
+    0xC000_0081,
+    0xC000_0082,
+    0xC000_0083,
+    0xC000_0084,
+    0xC000_0102,
+];
+const CR4_PAE: u64 = 1 << 5;
+const EFER_LONG_MODE_ACTIVE: u64 = 1 << 10;
+
+// Places in the XSAVE area, in 32-bit words.
+const X87_CONTROL: usize = 0;
+const MXCSR: usize = 6;
+const COMPONENTS_IN_USE: usize = 128;
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct State {
+    events: kvm_vcpu_events,
+    general: kvm_regs,
+    special: kvm_sregs,
+    debug: kvm_debugregs,
+    msrs: [u64; MSRS.len()],
+    xsave: [u32; 1024],
+}
+
+impl State {
+    fn read(vcpu: &VcpuFd) -> io::Result<Self> {
+        Ok(Self {
+            // First, since this delivers a pending exception's payload to CR2 or DR6.
+            events: vcpu.get_vcpu_events()?,
+            general: vcpu.get_regs()?,
+            special: vcpu.get_sregs()?,
+            debug: vcpu.get_debug_regs()?,
+            msrs: get_msrs(vcpu, MSRS)?,
+            xsave: vcpu.get_xsave()?.region,
+        })
+    }
+
+    fn write(&self, vcpu: &VcpuFd) -> io::Result<()> {
+        vcpu.set_sregs(&self.special)?;
+        vcpu.set_regs(&self.general)?;
+        vcpu.set_debug_regs(&self.debug)?;
+        set_msrs(vcpu, MSRS, self.msrs)?;
+        let xsave = kvm_xsave {
+            region: self.xsave,
+            ..Default::default()
+        };
+        #[allow(unsafe_code)]
+        // SAFETY: the area outgrows 4 KiB only with features that this process never asks for.
+        unsafe { vcpu.set_xsave(&xsave) }?;
+        // Last, since setting the registers cancels a pending exception.
+        Ok(vcpu.set_vcpu_events(&self.events)?)
+    }
+
+    /// `components` are all those of the XSAVE area that the vCPU has.
+    fn blanked(mut self, components: u32) -> Self {
+        (self.general, self.debug.db, self.msrs) = Default::default();
+        let special = &mut self.special;
+        (special.fs.base, special.gs.base, special.tr.base) = (0, 0, 0);
+        (special.gdt.base, special.idt.base, special.cr2) = (0, 0, 0);
+        // With 32-bit PAE paging, KVM would load tables from wherever it points.
+        if special.efer & EFER_LONG_MODE_ACTIVE != 0 || special.cr4 & CR4_PAE == 0 {
+            special.cr3 = 0;
+        }
+        let old = std::mem::replace(&mut self.xsave, [0; 1024]);
+        (self.xsave[X87_CONTROL], self.xsave[MXCSR]) = (old[X87_CONTROL], old[MXCSR]);
+        // The kernel overwrites only the components that are marked as in use.
+        self.xsave[COMPONENTS_IN_USE] = old[COMPONENTS_IN_USE] | components;
+        self
+    }
+}
+
+pub(super) fn save(vcpu: &VcpuFd, out: &mut impl Write) -> io::Result<()> {
+    out.write_all(State::read(vcpu)?.as_mut_bytes())
+}
+
+/// Overwrites KVM's copy of the registers.
+pub(super) fn blank(vcpu: &VcpuFd, components: u32) -> io::Result<()> {
+    State::read(vcpu)?.blanked(components).write(vcpu)
+}
+
+pub(super) fn restore(vcpu: &VcpuFd, from: &mut impl Read) -> io::Result<()> {
+    let mut state = <State as zerocopy::FromZeros>::new_zeroed();
+    from.read_exact(state.as_mut_bytes())?;
+    state.write(vcpu)
+}
+
+pub(super) fn get_msrs<const N: usize>(vcpu: &VcpuFd, which: [u32; N]) -> io::Result<[u64; N]> {
+    let mut msrs = list(which, [0; N])?;
+    if vcpu.get_msrs(&mut msrs)? < N {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    Ok(std::array::from_fn(|at| msrs.as_slice()[at].data))
+}
+
+pub(super) fn set_msrs<const N: usize>(
+    vcpu: &VcpuFd,
+    which: [u32; N],
+    values: [u64; N],
+) -> io::Result<()> {
+    if vcpu.set_msrs(&list(which, values)?)? < N {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    Ok(())
+}
+
+fn list<const N: usize>(which: [u32; N], values: [u64; N]) -> io::Result<Msrs> {
+    let entries: [_; N] = std::array::from_fn(|at| kvm_msr_entry {
+        index: which[at],
+        data: values[at],
+        ..Default::default()
+    });
+    Msrs::from_entries(&entries).map_err(|_| io::ErrorKind::InvalidInput.into())
+}

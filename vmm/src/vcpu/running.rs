@@ -1,0 +1,131 @@
+//! Starts, pauses and stops the vCPUs' threads.
+//!
+//! A vCPU is paused when it is outside `KVM_RUN` and cannot enter. Its thread need not cooperate,
+//! so one that waits for a stuck device holds up neither a lock nor a wipe.
+
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread::JoinHandle;
+
+use kvm_ioctls::VcpuFd;
+use parking_lot::{Mutex, MutexGuard};
+use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler, unblock_signal};
+
+use super::clock::Reading;
+use super::{Vcpu, persist};
+use crate::bus::Bus;
+use crate::error::During;
+use crate::sandbox::{Role, Sandbox};
+use crate::{Error, Stopper};
+
+/// What a vCPU's thread shares with its controller.
+#[derive(Default)]
+pub(super) struct Brake {
+    /// Held while the thread is in `KVM_RUN`, and while the vCPU is paused.
+    pub(super) in_kvm: Mutex<()>,
+    pub(super) is_stopped: AtomicBool,
+}
+
+struct Handle {
+    /// A second descriptor of the vCPU, with its own view of `kvm_run`.
+    fd: VcpuFd,
+    xsave_components: u32,
+    thread: JoinHandle<()>,
+}
+
+impl Handle {
+    /// The signal ends a `KVM_RUN` in progress, and the flag ends any later one.
+    fn kick(&mut self) {
+        self.fd.set_kvm_immediate_exit(1);
+        // It fails for a thread that has ended.
+        let _ = self.thread.kill(SIGRTMIN());
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct RunningVcpus {
+    handles: Vec<Handle>,
+    brakes: Vec<Arc<Brake>>,
+}
+
+impl RunningVcpus {
+    pub(crate) fn start(
+        &mut self,
+        (vcpu, second_fd): (Vcpu, VcpuFd),
+        bus: Arc<Bus>,
+        sandbox: Sandbox,
+        stopper: &Stopper,
+    ) -> Result<(), Error> {
+        // The signal only has to interrupt KVM_RUN.
+        extern "C" fn ignore(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
+        register_signal_handler(SIGRTMIN(), ignore).during("set up the vCPUs' signal")?;
+        let (brake, xsave_components) = (Arc::<Brake>::default(), vcpu.xsave_components);
+        let shared = Arc::clone(&brake);
+        let thread = stopper.spawn(format!("vcpu{}", vcpu.index), move || {
+            // A parent process may have left it blocked.
+            let _ = unblock_signal(SIGRTMIN());
+            sandbox.enter(Role::Vcpu).during("confine a vCPU")?;
+            vcpu.run(&bus, &shared)
+        })?;
+        self.brakes.push(brake);
+        self.handles.push(Handle {
+            fd: second_fd,
+            xsave_components,
+            thread,
+        });
+        Ok(())
+    }
+
+    /// Waits only for faults that the vCPUs have taken already.
+    pub(crate) fn pause(&mut self) -> Paused<'_> {
+        self.handles.iter_mut().for_each(Handle::kick);
+        Paused {
+            _outside: self.brakes.iter().map(|b| b.in_kvm.lock()).collect(),
+            handles: &mut self.handles,
+            since: None,
+        }
+    }
+
+    /// From now on no vCPU enters the guest, and no exit of one has any effect.
+    pub(crate) fn stop(&mut self) {
+        (self.brakes.iter()).for_each(|brake| brake.is_stopped.store(true, SeqCst));
+        self.handles.iter_mut().for_each(Handle::kick);
+    }
+
+    pub(crate) fn take_threads(&mut self) -> impl Iterator<Item = JoinHandle<()>> {
+        self.handles.drain(..).map(|handle| handle.thread)
+    }
+}
+
+/// vCPUs that stand still. Unless they are resumed, they never enter the guest again.
+pub(crate) struct Paused<'vcpus> {
+    handles: &'vcpus mut [Handle],
+    _outside: Vec<MutexGuard<'vcpus, ()>>,
+    since: Option<Reading>,
+}
+
+impl Paused<'_> {
+    /// Moves the registers from KVM to `out`.
+    pub(crate) fn take_state(&mut self, out: &mut impl Write) -> io::Result<()> {
+        self.since = (self.handles.first().map(|first| Reading::of(&first.fd))).transpose()?;
+        (self.handles.iter()).try_for_each(|handle| persist::save(&handle.fd, out))?;
+        self.blank()
+    }
+
+    /// Overwrites KVM's copy of the registers.
+    pub(crate) fn blank(&self) -> io::Result<()> {
+        (self.handles.iter()).try_for_each(|h| persist::blank(&h.fd, h.xsave_components))
+    }
+
+    /// Undoes [`Self::take_state`], and lets the vCPUs run once `self` is dropped.
+    pub(crate) fn put_state(&mut self, from: &mut impl Read) -> io::Result<()> {
+        let fds: Vec<_> = self.handles.iter().map(|handle| &handle.fd).collect();
+        fds.iter().try_for_each(|fd| persist::restore(fd, from))?;
+        (self.since.iter()).try_for_each(|since| since.catch_up(&fds))?;
+        for handle in &mut *self.handles {
+            handle.fd.set_kvm_immediate_exit(0);
+        }
+        Ok(())
+    }
+}
