@@ -6,7 +6,16 @@ use crate::apt::Apt;
 use crate::error::At;
 use crate::{Error, Image, Kernel, cache, kernel};
 
-const MODULES: &[&str] = &["9pnet_virtio", "9p", "overlay", "kvm_amd", "tun", "loop"];
+const MODULES: &[&str] = &[
+    "virtio_pci",
+    "virtio_console",
+    "9pnet_virtio",
+    "9p",
+    "overlay",
+    "kvm_amd",
+    "tun",
+    "loop",
+];
 const INIT: &str = include_str!("../host/init.sh");
 const SUPERVISE: &str = include_str!("../host/supervise.sh");
 

@@ -191,8 +191,8 @@ impl Drop for Running<'_> {
         self.vcpus.stop();
         self.bus.virtio.iter().for_each(|device| device.stop());
         self.ram.abandon();
-        let paused = self.vcpus.pause();
-        if let Err(error) = scrubbed_deeply(|| paused.blank()) {
+        let mut paused = self.vcpus.pause();
+        if let Err(error) = scrubbed_deeply(|| paused.take_state(&mut io::sink())) {
             tracing::warn!("cannot overwrite KVM's copy of the registers: {error}");
         }
         drop(paused);

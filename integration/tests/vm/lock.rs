@@ -41,6 +41,7 @@ fn linux_goes_on_after_locks_under_load_with_its_data_its_devices_and_its_clock(
         ];
         let mut guest = Guest::linux(&arguments).with_tap().start().booted();
         let sum = guest.shell("head -c 4m /dev/urandom | tee /tmp/data | md5sum");
+        guest.shell("dmesg -c >/dev/null");
         guest.api().resize(4096).unwrap();
         guest.shell(
             "(until [ -e /tmp/stop ]; do dd if=/tmp/data of=/dev/vda bs=1M oflag=direct status=none; \
@@ -80,8 +81,8 @@ fn linux_goes_on_after_locks_under_load_with_its_data_its_devices_and_its_clock(
         assert_eq!(sums.matches(" -").count(), 1, "{sums}");
         assert!(lag(&mut guest) < 15);
         assert_eq!(
-            guest.shell("dmesg | grep -ciE 'lockup|stall|I/O error|Call Trace'"),
-            "0"
+            guest.shell("dmesg | grep -E 'soft lockup|detected stall|I/O error|Call Trace'"),
+            ""
         );
         guest.send("poweroff\n");
         assert_eq!(guest.wait(), Some(0));

@@ -92,13 +92,13 @@ impl State {
     }
 }
 
-pub(super) fn save(vcpu: &VcpuFd, out: &mut impl Write) -> io::Result<()> {
-    out.write_all(State::read(vcpu)?.as_mut_bytes())
-}
-
-/// Overwrites KVM's copy of the registers.
-pub(super) fn blank(vcpu: &VcpuFd, components: u32) -> io::Result<()> {
-    State::read(vcpu)?.blanked(components).write(vcpu)
+/// Writes the registers to `out`, and overwrites KVM's copy.
+pub(super) fn take(vcpu: &VcpuFd, components: u32, out: &mut impl Write) -> io::Result<()> {
+    let mut state = State::read(vcpu)?;
+    out.write_all(state.as_mut_bytes())?;
+    state.blanked(components).write(vcpu)?;
+    // The kernel frees the buffers of the first reading unwiped. A second one reuses them.
+    State::read(vcpu).map(drop)
 }
 
 pub(super) fn restore(vcpu: &VcpuFd, from: &mut impl Read) -> io::Result<()> {

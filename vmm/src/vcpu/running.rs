@@ -109,13 +109,7 @@ impl Paused<'_> {
     /// Moves the registers from KVM to `out`.
     pub(crate) fn take_state(&mut self, out: &mut impl Write) -> io::Result<()> {
         self.since = (self.handles.first().map(|first| Reading::of(&first.fd))).transpose()?;
-        (self.handles.iter()).try_for_each(|handle| persist::save(&handle.fd, out))?;
-        self.blank()
-    }
-
-    /// Overwrites KVM's copy of the registers.
-    pub(crate) fn blank(&self) -> io::Result<()> {
-        (self.handles.iter()).try_for_each(|h| persist::blank(&h.fd, h.xsave_components))
+        (self.handles.iter()).try_for_each(|h| persist::take(&h.fd, h.xsave_components, out))
     }
 
     /// Undoes [`Self::take_state`], and lets the vCPUs run once `self` is dropped.
