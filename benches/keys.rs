@@ -6,6 +6,7 @@ use benches::Samples;
 use control::{Identity, Recipients};
 use lab::Swtpm;
 use memory_backend::{Config, EncryptedMemory, KeyRoot, LockKey, Memory, PAGE_SIZE};
+use nix::sys::prctl::set_thp_disable;
 
 const ROUNDS: usize = 5;
 const SECTION: usize = 512 << 10;
@@ -107,6 +108,9 @@ fn roots() {
 }
 
 fn main() {
+    // With huge pages, one page in each section would give the arena its whole size in RAM.
+    set_thp_disable(true).expect("prctl");
     lock_and_wipe();
+    set_thp_disable(false).expect("prctl");
     roots();
 }

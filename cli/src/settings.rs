@@ -35,7 +35,7 @@ pub struct Settings {
     /// Where the root of all keys is kept
     #[arg(long, value_enum, default_value = "memory", help_heading = "Keys")]
     pub key_root: KeyRoot,
-    /// The TPM 2.0: a device, or a simulator's Unix socket [default: /dev/tpmrm0]
+    /// The TPM 2.0: a device, or a simulator's Unix socket or loopback ADDRESS:PORT [default: /dev/tpmrm0]
     #[arg(long, value_name = "PATH", help_heading = "Keys")]
     pub tpm: Option<PathBuf>,
     /// The most section keys in RAM; each opens 512 KiB [default: 64 with a TPM, else no bound]

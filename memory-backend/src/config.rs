@@ -101,7 +101,8 @@ impl Protection {
 pub enum KeyRoot {
     /// Shielded: it is the hash of a 16 KiB prekey, so that slight decay destroys it.
     Memory,
-    /// In the null hierarchy of the TPM 2.0 at this path: a device, or a simulator's Unix socket.
+    /// In the null hierarchy of the TPM 2.0 at this path: a device, or a simulator's Unix socket
+    /// or loopback `ADDRESS:PORT`.
     Tpm(PathBuf),
 }
 

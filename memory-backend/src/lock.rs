@@ -123,7 +123,7 @@ impl Engine {
         (self.counters.parked).store(parcels.list.len() - 1, Relaxed);
 
         let (keys, mut scratch) = (&self.crypt.keys, [0; PAGE_SIZE]);
-        keys.drop_idle(std::time::Duration::ZERO);
+        keys.drop_all();
         for page in keys.vault.all() {
             keys.vault.read(page * PAGE_SIZE, &mut scratch);
             if !is_zero(&scratch) {
@@ -147,6 +147,7 @@ impl Engine {
             (parcels.open(&key, 0, &mut [])).map_err(|_| ActionError::WrongKey)?;
             let mut state = Secret::new(parcels.state_len).map_err(|_| ActionError::NoMemory)?;
             self.alone(Mode::Locked, Mode::Open, || {
+                self.crypt.keys.mark_all_cold();
                 self.unpack(&key, parcels, &mut state).map(Some)
             })?;
             Ok::<_, ActionError>(state)

@@ -6,6 +6,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
@@ -69,19 +70,10 @@ impl Tpm {
     }
 
     fn connect(path: &Path) -> io::Result<Self> {
-        let kind = path.metadata()?.file_type();
-        let link = if kind.is_socket() {
-            let socket = UnixStream::connect(path)?;
-            socket.set_read_timeout(Some(TIMEOUT))?;
-            OwnedFd::from(socket).into()
-        } else if kind.is_char_device() {
-            File::options().read(true).write(true).open(path)?
-        } else {
-            return Err(io::Error::other("it is neither a device nor a socket"));
-        };
+        let (link, is_device) = open(path)?;
         Ok(Self {
             link,
-            is_device: kind.is_char_device(),
+            is_device,
             root: None,
             #[cfg(feature = "test-hooks")]
             masked_unique: Vec::new(),
@@ -148,6 +140,38 @@ impl Tpm {
 impl Drop for Tpm {
     fn drop(&mut self) {
         self.unload();
+    }
+}
+
+/// Also returns whether it is a device.
+fn open(path: &Path) -> io::Result<(File, bool)> {
+    if let Some(address) = loopback_address(path)? {
+        let socket = TcpStream::connect(address)?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        return Ok((OwnedFd::from(socket).into(), false));
+    }
+    let kind = path.metadata()?.file_type();
+    if kind.is_socket() {
+        let socket = UnixStream::connect(path)?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        Ok((OwnedFd::from(socket).into(), false))
+    } else if kind.is_char_device() {
+        Ok((File::options().read(true).write(true).open(path)?, true))
+    } else {
+        Err(io::Error::other("it is neither a device nor a socket"))
+    }
+}
+
+/// The address that `path` spells, if it is one.
+fn loopback_address(path: &Path) -> io::Result<Option<SocketAddr>> {
+    let text = path
+        .to_string_lossy()
+        .replacen("localhost:", "127.0.0.1:", 1);
+    match text.parse::<SocketAddr>() {
+        Ok(address) if !address.ip().is_loopback() => Err(io::Error::other(
+            "keys would cross the network in the clear",
+        )),
+        address => Ok(address.ok()),
     }
 }
 
@@ -221,6 +245,15 @@ impl Wire {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_loopback_address_is_taken() {
+        let port = |text: &str| loopback_address(text.as_ref()).map(|a| a.map(|a| a.port()));
+        for text in ["localhost:2321", "127.0.0.1:2321", "[::1]:2321"] {
+            assert_eq!(port(text).unwrap(), Some(2321));
+        }
+        assert!(port("192.0.2.1:2321").is_err() && port("/dev/tpm0").unwrap().is_none());
+    }
 
     #[test]
     fn a_reply_is_taken_in_any_pieces_but_only_whole() {

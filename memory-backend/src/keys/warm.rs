@@ -63,6 +63,10 @@ impl Warm {
         self.table.wipe_bytes(self.sections * KEY_BYTES, KEY_BYTES);
     }
 
+    fn next_in_queue(&self) -> Option<usize> {
+        self.queue.lock().pop_front()
+    }
+
     pub(super) fn destroy(&self) {
         self.table.wipe(self.table.all());
         self.count.store(0, Relaxed);
@@ -103,7 +107,20 @@ impl Keys {
         }
     }
 
-    /// Drops the keys that have not been used for `period`; with zero, all of them.
+    /// Drops every key in one pass, for a lock. Call [`Self::mark_all_cold`] before the next use:
+    /// that takes longer, and so is left to the unlock.
+    pub(crate) fn drop_all(&self) {
+        self.warm.destroy();
+    }
+
+    pub(crate) fn mark_all_cold(&self) {
+        while let Some(index) = self.warm.next_in_queue() {
+            let mut section = self.sections[index].lock();
+            (section.is_warm, section.is_queued) = (false, false);
+        }
+    }
+
+    /// Drops the keys that have not been used for `period`.
     pub(crate) fn drop_idle(&self, period: Duration) {
         let now = self.clock.load(Relaxed);
         let is_in_use = |section: &mut Section| {
@@ -118,7 +135,7 @@ impl Keys {
     /// Sends the front of the queue to its back if `stays`, and otherwise drops its key. Returns
     /// false if the queue is empty.
     fn next_turn(&self, stays: impl Fn(&mut Section) -> bool) -> bool {
-        let Some(index) = self.warm.queue.lock().pop_front() else {
+        let Some(index) = self.warm.next_in_queue() else {
             return false;
         };
         let mut section = self.sections[index].lock();
@@ -169,6 +186,10 @@ mod tests {
                 }
                 18 if keys.rekey(section, || Ok(())).unwrap() => drop(known.remove(&section)),
                 19 => keys.drop_idle(Duration::from_millis(rng.u64(..30))),
+                0 => {
+                    keys.drop_all();
+                    keys.mark_all_cold();
+                }
                 _ => drop(keys.clock.fetch_add(1, Relaxed)),
             }
             known.retain(|section, _| crypt.iter().any(|page| page / 128 == *section));

@@ -1,6 +1,7 @@
 //! The root in a TPM: Debian's swtpm.
 
 use std::io::{Read, Write};
+use std::net::TcpListener;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
@@ -30,6 +31,25 @@ fn cold_keys_come_from_the_tpm_also_after_a_lock_and_a_rekey() {
         memory.rekey().unwrap();
         assert_filled(&memory);
     }
+}
+
+#[test]
+fn a_simulator_may_be_on_a_port() {
+    let (tpm, port) = (
+        Swtpm::start().unwrap(),
+        TcpListener::bind("127.0.0.1:0").unwrap(),
+    );
+    let address = format!("localhost:{}", port.local_addr().unwrap().port());
+    let mut to_tpm = UnixStream::connect(tpm.socket()).unwrap();
+    std::thread::spawn(move || {
+        let mut client = port.accept().unwrap().0;
+        let (mut from_tpm, mut back) = (to_tpm.try_clone().unwrap(), client.try_clone().unwrap());
+        std::thread::spawn(move || std::io::copy(&mut from_tpm, &mut back));
+        std::io::copy(&mut client, &mut to_tpm)
+    });
+    let memory = rooted_in(address.as_ref()).unwrap();
+    fill(&memory);
+    assert_filled(&memory);
 }
 
 #[test]

@@ -1,0 +1,41 @@
+//! The key of a lock, wrapped to the keys that Debian's `age-keygen` makes.
+
+use std::process::Command;
+
+use control::{Identity, Recipients, WrapError};
+
+/// An identity file, and its recipient.
+fn keygen() -> (String, String) {
+    let file = String::from_utf8(Command::new("age-keygen").output().unwrap().stdout).unwrap();
+    let recipient = file
+        .split_whitespace()
+        .find(|word| word.starts_with("age1"));
+    let recipient = recipient.unwrap().to_owned();
+    (file, recipient)
+}
+
+#[test]
+fn an_identity_opens_its_key_whatever_an_editor_or_a_passphrase_did_to_its_file() {
+    let (file, recipient) = keygen();
+    let recipients = Recipients::parse(&[format!(" {recipient}\r\n")]).unwrap();
+    let wrapped = recipients.wrap(&[7; 32]).unwrap();
+    let mut passphrase = age::scrypt::Recipient::new("open sesame".into());
+    passphrase.set_work_factor(2);
+    let armoured = age::encrypt_and_armor(&passphrase, file.as_bytes()).unwrap();
+
+    for text in [&file, &armoured] {
+        let on_windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+        for text in [text, &on_windows, text.trim_end(), &format!("{text}\n")] {
+            let identity = Identity::parse(text.as_bytes(), || Ok("open sesame".into()));
+            assert_eq!(identity.unwrap().unwrap(&wrapped).unwrap(), [7; 32]);
+        }
+    }
+    let stranger = Identity::generate().0.unwrap(&wrapped);
+    assert!(matches!(stranger, Err(WrapError::WrongIdentity)));
+}
+
+#[test]
+fn recipients_that_cannot_share_a_key_are_refused_at_once() {
+    let mixed = Recipients::parse(&[keygen().1, Identity::generate().1]);
+    assert!(matches!(mixed, Err(WrapError::Encrypt(_))));
+}
