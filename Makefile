@@ -1,5 +1,5 @@
 # Each target first installs what it lacks, from Debian's packages.
-.PHONY: build demo test test-full lint fuzz bench bench-keys bench-memeater bench-nginx dist
+.PHONY: build demo test test-full lint fuzz bench bench-keys bench-memeater bench-nginx replay dist
 
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
@@ -53,6 +53,11 @@ bench-memeater:
 bench-nginx:
 	$(NEED) qemu-system-x86 iproute2 wrk
 	cargo bench --locked --package benches --bench nginx -- $(SIZES)
+
+# TRACES="FILE…" are from `cryptvmm run --trace`.
+replay:
+	$(NEED)
+	cargo bench --locked --package benches --bench replay -- $(abspath $(TRACES)) $(SIZES)
 
 dist: build
 	mkdir -p "$(DIST)"

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use vmm::VmConfig;
+use vmm::{ClearSize, VmConfig};
 
 use crate::Usage;
 
@@ -19,9 +19,13 @@ pub struct Settings {
     /// The number of vCPUs, 1 to 32
     #[arg(long, value_name = "N", default_value_t = 1)]
     pub cpus: usize,
-    /// The most 4 KiB pages that may be plaintext [default: 1024, or 128 per vCPU if that is more]
+    /// The most that may be plaintext: a number of 4 KiB pages, a size such as 4MiB, or a share of
+    /// the pages in use such as 10% [default: 1024, or 128 per vCPU if that is more]
     #[arg(long, value_name = "N")]
-    pub clear_pages: Option<usize>,
+    pub clear_pages: Option<ClearSize>,
+    /// Which pages are kept in Clear
+    #[arg(long, value_enum, default_value = "adaptive")]
+    pub policy: Policy,
     /// Seal pages that go unused for this long, even when Clear has room
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     pub seal_idle_after: Option<Duration>,
@@ -73,11 +77,30 @@ pub enum Paging {
     Memfd,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Policy {
+    /// Resists loops and scans, and prefetches. The others are baselines that do neither
+    Adaptive,
+    Fifo,
+    SecondChance,
+    Lru,
+}
+
 impl Settings {
     pub fn apply_to(&self, config: &mut VmConfig) -> Result<(), Usage> {
         config.memory = self.memory;
         config.cpus = self.cpus;
-        config.clear_pages = self.clear_pages;
+        match self.clear_pages {
+            Some(ClearSize::Pages(pages)) => config.clear_pages = Some(pages),
+            Some(ClearSize::Share(share)) => config.clear_share = Some(share),
+            None => {}
+        }
+        config.policy = match self.policy {
+            Policy::Adaptive => memory_backend::Policy::Adaptive,
+            Policy::Fifo => memory_backend::Policy::Fifo,
+            Policy::SecondChance => memory_backend::Policy::SecondChance,
+            Policy::Lru => memory_backend::Policy::Lru,
+        };
         config.lock_to.clone_from(&self.lock_to);
         config.lock_unless_pinged = self.lock_unless_pinged;
 
@@ -109,10 +132,15 @@ impl Settings {
             value.to_possible_value().map(|v| v.get_name().into())
         }
         let time = |value: Option<Duration>| text(value.map(humantime::format_duration));
+        let size = |size| match size {
+            ClearSize::Pages(pages) => pages.to_string(),
+            ClearSize::Share(share) => format!("{}%", share * 100.0),
+        };
         let values = [
             ("--memory", text(Some(self.memory >> 20))),
             ("--cpus", text(Some(self.cpus))),
-            ("--clear-pages", text(self.clear_pages)),
+            ("--clear-pages", text(self.clear_pages.map(size))),
+            ("--policy", name(&self.policy)),
             ("--seal-idle-after", time(self.seal_idle_after)),
             ("--arena-file", self.arena_file.clone().map(Into::into)),
             ("--paging", self.paging.as_ref().and_then(name)),
@@ -137,7 +165,7 @@ impl Settings {
 pub const TPM: &str = "/dev/tpmrm0";
 
 /// Reads `30s`, `1.5h`, `2min 30s` and the like. A bare number is seconds.
-fn duration(text: &str) -> Result<Duration, String> {
+pub fn duration(text: &str) -> Result<Duration, String> {
     let text = text.trim();
     let is_bare = text.bytes().all(|b| b.is_ascii_digit() || b == b'.');
     // To the parser a capital M is months, which nobody means here.
@@ -180,7 +208,8 @@ mod tests {
 
     #[test]
     fn every_setting_survives_being_written_as_flags() {
-        let line = "x --memory 64 --cpus 2 --clear-pages 300 --seal-idle-after 2s --arena-file a \
+        let line = "x --memory 64 --cpus 2 --clear-pages 300 --policy lru --seal-idle-after 2s \
+                    --arena-file a \
                     --paging memfd --key-root tpm --tpm t --warm-keys 3 --drop-keys-after 4s \
                     --rekey-after 5s --rekey-after-seals 6 --lock-unless-pinged 7s --lock-to b";
         let words: Vec<_> = line.split(' ').collect();

@@ -24,6 +24,10 @@ pub struct ClearStatus {
     pub evictions: u64,
     /// Pages brought in ahead of a fault.
     pub prefetched: u64,
+    /// Those of them that KVM's dirty log then showed in use.
+    pub prefetch_hits: u64,
+    /// The time that the pager has spent on faults.
+    pub fault_nanoseconds: u64,
     /// Reads and writes of a page outside Clear, by devices and the loader.
     pub bounced: u64,
     /// Uses of a page that KVM's dirty log reported.
@@ -68,6 +72,8 @@ impl ClearStatus {
             faults: stats.faults,
             evictions: stats.evictions,
             prefetched: stats.prefetched,
+            prefetch_hits: stats.prefetch_hits,
+            fault_nanoseconds: stats.fault_nanoseconds,
             bounced: stats.bounced,
             hits_seen: stats.hits_seen,
             metadata_bytes: stats.metadata_bytes,

@@ -13,6 +13,7 @@ use crate::gate::IfLocked;
 use crate::memory::Backing;
 use crate::pages::{Page, State};
 use crate::sys::mapping::Mapping;
+use crate::sys::scrub::clear_vector_registers;
 use crate::{AccessError, Fatal, PAGE_SIZE};
 
 /// The part of an access that falls in one page.
@@ -23,31 +24,42 @@ struct Piece<'engine> {
 }
 
 impl Engine {
-    /// Visits the pages of a range, locked one at a time.
+    /// Visits the pages of a range, locked one at a time: a Clear one with no cipher, and any other
+    /// with one. An access to Clear alone, as most small ones are, thus has no stack to scrub.
     fn for_each_piece(
         &self,
         (offset, len): (usize, usize),
-        mut visit: impl FnMut(&mut Cipher<'_>, Piece<'_>) -> Result<(), Fatal>,
+        mut visit: impl FnMut(Option<&mut Cipher<'_>>, Piece<'_>) -> Result<(), Fatal>,
     ) -> Result<(), AccessError> {
-        let walk = |cipher: &mut Cipher<'_>| {
-            let mut done = 0;
-            while done < len {
-                let start = (offset + done) % PAGE_SIZE;
-                let count = (PAGE_SIZE - start).min(len - done);
-                let piece = Piece {
-                    page: self.pages.lock((offset + done) / PAGE_SIZE),
-                    in_page: start..start + count,
-                    in_data: done..done + count,
-                };
-                if piece.page.state != State::Clear {
-                    self.counters.bounced.fetch_add(1, Relaxed);
+        let mut done = 0;
+        let mut pieces = std::iter::from_fn(|| {
+            let start = (offset + done) % PAGE_SIZE;
+            let count = (PAGE_SIZE - start).min(len - done);
+            let piece = (count > 0).then(|| Piece {
+                page: self.pages.lock((offset + done) / PAGE_SIZE),
+                in_page: start..start + count,
+                in_data: done..done + count,
+            });
+            done += count;
+            piece
+        });
+        self.step(IfLocked::Fail, || {
+            while let Some(piece) = pieces.next() {
+                if piece.page.state == State::Clear {
+                    visit(None, piece)?;
+                    continue;
                 }
-                visit(cipher, piece)?;
-                done += count;
+                return self.crypt.with_cipher(|cipher| {
+                    std::iter::once(piece).chain(pieces).try_for_each(|piece| {
+                        let is_clear = piece.page.state == State::Clear;
+                        self.counters.bounced.fetch_add((!is_clear).into(), Relaxed);
+                        visit((!is_clear).then_some(cipher), piece)
+                    })
+                });
             }
+            clear_vector_registers();
             Ok(())
-        };
-        self.step(IfLocked::Fail, || self.crypt.with_cipher(walk))
+        })
     }
 }
 
@@ -64,10 +76,10 @@ impl Backing for Engine {
         self.for_each_piece((offset, out.len()), |cipher, piece| {
             let at = offset + piece.in_data.start;
             let out = &mut out[piece.in_data];
-            match piece.page.state {
-                State::Clear => self.pool.mover.own_view().read(at, out),
-                State::Zero => out.fill(0),
-                State::Crypt => {
+            match cipher {
+                None => self.pool.mover.own_view().read(at, out),
+                Some(_) if piece.page.state == State::Zero => out.fill(0),
+                Some(cipher) => {
                     cipher.open(&piece.page, scratch)?;
                     out.copy_from_slice(&scratch[piece.in_page]);
                 }
@@ -80,14 +92,14 @@ impl Backing for Engine {
         self.for_each_piece((offset, data.len()), |cipher, mut piece| {
             let at = offset + piece.in_data.start;
             let data = &data[piece.in_data];
+            let Some(cipher) = cipher else {
+                self.pool.mover.own_view().write(at, data);
+                return Ok(());
+            };
             match piece.page.state {
-                State::Clear => {
-                    self.pool.mover.own_view().write(at, data);
-                    return Ok(());
-                }
                 _ if data.len() == PAGE_SIZE => {}
-                State::Zero => scratch.fill(0),
                 State::Crypt => cipher.open(&piece.page, scratch)?,
+                _ => scratch.fill(0),
             }
             scratch[piece.in_page].copy_from_slice(data);
             cipher.seal(&mut piece.page, scratch)

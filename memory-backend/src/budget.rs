@@ -60,6 +60,12 @@ impl Budget {
         })
     }
 
+    /// The faults between two samples of hits, in a memory of `total` pages. A sample costs a soft
+    /// fault for each page in use, and a walk of the whole page table.
+    pub(crate) fn sample_interval(&self, total: usize) -> usize {
+        (self.pages / 4).max(total / 2048)
+    }
+
     pub(crate) fn high(&self) -> usize {
         2 * self.low
     }

@@ -5,7 +5,7 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{Fatal, PAGE_SIZE, SetupError, default_clear_pages};
+use crate::{Fatal, PAGE_SIZE, Policy, SetupError, default_clear_pages};
 
 /// The policy keeps page numbers in 32 bits.
 const MAX_PAGES: usize = 1 << 31;
@@ -23,6 +23,10 @@ pub struct Config {
     pub threads: usize,
     /// How keys and pages are kept.
     pub protection: Protection,
+    /// Which pages are kept in Clear.
+    pub policy: Policy,
+    /// Gets the number of each page that faults, in decimal, one to a line.
+    pub trace: Option<Box<dyn Write + Send>>,
     /// Runs first on each thread that handles plaintext, to put it in a sandbox.
     pub confine: Box<dyn Fn() -> io::Result<()> + Send + Sync>,
     /// Reports a [`Fatal`] error, after the wipe, on a thread that is not confined. The process
@@ -38,6 +42,8 @@ impl Config {
             clear_pages: default_clear_pages(1),
             threads: 1,
             protection: Protection::default(),
+            policy: Policy::default(),
+            trace: None,
             confine: Box::new(|| Ok(())),
             on_fatal: Box::new(|fatal| {
                 // With stderr gone there is nobody left to tell.

@@ -11,6 +11,7 @@ use crate::engine::Engine;
 use crate::gate::{IfLocked, Mode};
 use crate::memory::{Backing, Sealed, check_range};
 use crate::recency::Sampler;
+use crate::trace::Trace;
 use crate::{
     AccessError, ActionError, Config, LockKey, Memory, PAGE_SIZE, Paging, Protection, Recency,
     ResizeError, Secret, SetupError, Stats,
@@ -30,12 +31,12 @@ pub struct EncryptedMemory {
 
 impl EncryptedMemory {
     /// Maps the memory, all zeros, and starts its threads.
-    pub fn new(config: Config) -> Result<Self, SetupError> {
+    pub fn new(mut config: Config) -> Result<Self, SetupError> {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let pagers = config.threads.clamp(1, cores.min(MAX_PAGERS));
         let (sender, news) = channel();
         let mut memory = Self {
-            engine: Arc::new(Engine::new(&config, sender)?),
+            engine: Arc::new(Engine::new(&mut config, sender)?),
             threads: Vec::new(),
         };
         let on_fatal = config.on_fatal;
@@ -102,7 +103,18 @@ impl EncryptedMemory {
     /// Changes the size of Clear while the memory is in use. Returns once the new bound holds;
     /// [`Stats::peak`] then starts again.
     pub fn resize(&self, pages: usize) -> Result<(), ResizeError> {
-        self.engine.resize(pages)
+        let mut is_chosen = self.engine.resizing.lock();
+        self.engine.resize(pages).map(|()| *is_chosen = true)
+    }
+
+    /// The same, for a rule that must never override a request: once [`Self::resize`] has been
+    /// used, this does nothing and returns false.
+    pub fn adjust(&self, pages: usize) -> Result<bool, ResizeError> {
+        let is_chosen = self.engine.resizing.lock();
+        if !*is_chosen {
+            self.engine.resize(pages)?;
+        }
+        Ok(!*is_chosen)
     }
 
     /// Sets or removes the source of hits. The one before is dropped when this returns.
@@ -177,6 +189,7 @@ impl EncryptedMemory {
         engine.uffd.unregister(engine.pool.mover.mapping())?;
         engine.crypt.arena.remove_file();
         engine.crypt.keys.unload_root();
+        engine.trace.iter().for_each(Trace::flush);
         Ok(())
     }
 }

@@ -14,12 +14,12 @@ use crate::config::page_count;
 use crate::gate::{Gate, IfLocked, Mode};
 use crate::lock::Parcels;
 use crate::pages::PageTable;
-use crate::policy::Policy;
+use crate::policy::Chooser;
 use crate::pool::Pool;
-use crate::readahead::ReadAhead;
 use crate::recency::Sampler;
 use crate::stats::Counters;
 use crate::sys::uffd::Uffd;
+use crate::trace::Trace;
 use crate::{AccessError, ActionError, Config, Fatal, Protection, SetupError, Stats, mover};
 
 pub(crate) struct Engine {
@@ -28,8 +28,8 @@ pub(crate) struct Engine {
     pub(crate) bounce: BounceReserve,
     pub(crate) crypt: Crypt,
     pub(crate) pages: PageTable,
-    pub(crate) policy: Mutex<Policy>,
-    pub(crate) read_ahead: Mutex<ReadAhead>,
+    pub(crate) policy: Mutex<Chooser>,
+    pub(crate) trace: Option<Trace>,
     pub(crate) sampler: Mutex<Option<Sampler>>,
     pub(crate) gate: Gate,
     pub(crate) counters: Counters,
@@ -38,8 +38,8 @@ pub(crate) struct Engine {
     pub(crate) is_unswappable: bool,
     /// Present while locked. Held by the one lock or unlock in progress.
     pub(crate) parcels: Mutex<Option<Parcels>>,
-    /// Held by the one resize in progress.
-    pub(crate) resizing: Mutex<()>,
+    /// Held by the one resize in progress. True once a size has been chosen by request.
+    pub(crate) resizing: Mutex<bool>,
     /// Held by the one wipe in progress.
     pub(crate) wiping: Mutex<()>,
     /// To the thread that reports a fatal error. `None` dismisses it.
@@ -49,7 +49,10 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(crate) fn new(config: &Config, news: Sender<Option<Fatal>>) -> Result<Self, SetupError> {
+    pub(crate) fn new(
+        config: &mut Config,
+        news: Sender<Option<Fatal>>,
+    ) -> Result<Self, SetupError> {
         let pages = page_count(config.size)?;
         let budget = Budget::new(config.clear_pages, config.threads, pages)?;
         let uffd = Arc::new(Uffd::open(config.protection.paging)?);
@@ -61,8 +64,8 @@ impl Engine {
             bounce,
             crypt: Crypt::new(pages, &config.protection)?,
             pages: PageTable::new(pages),
-            policy: Mutex::new(Policy::new(pages, budget)),
-            read_ahead: Mutex::default(),
+            policy: Mutex::new(Chooser::new(config.policy, pages, budget)),
+            trace: config.trace.take().map(Trace::new),
             sampler: Mutex::new(None),
             gate: Gate::default(),
             counters: Counters::default(),
@@ -70,7 +73,7 @@ impl Engine {
             threads: config.threads,
             is_unswappable,
             parcels: Mutex::new(None),
-            resizing: Mutex::new(()),
+            resizing: Mutex::new(false),
             wiping: Mutex::new(()),
             news,
             #[cfg(feature = "test-hooks")]
@@ -145,6 +148,8 @@ impl Engine {
             exposed,
             faults: counters.faults.load(Relaxed),
             prefetched: counters.prefetched.load(Relaxed),
+            prefetch_hits: counters.prefetch_hits.load(Relaxed),
+            fault_nanoseconds: counters.fault_nanoseconds.load(Relaxed),
             evictions: counters.evictions.load(Relaxed),
             bounced: counters.bounced.load(Relaxed),
             hits_seen: counters.hits_seen.load(Relaxed),

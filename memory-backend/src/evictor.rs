@@ -64,8 +64,7 @@ impl Engine {
             if usage.available >= usage.budget.high() {
                 return Ok(());
             }
-            // A sample costs a soft fault for each page in use, and a walk of the whole page table.
-            let interval = (usage.budget.pages / 4).max(self.pages.len() / 2048);
+            let interval = usage.budget.sample_interval(self.pages.len());
             let evict = || (self.sample_recency(interval)).and_then(|()| self.evict_batch());
             if self.step(IfLocked::Wait, evict)? == 0 {
                 sleep(BACK_OFF);
@@ -79,7 +78,7 @@ impl Engine {
             return Ok(0);
         };
         let mut victims = Batch::new();
-        self.policy.lock().evict(vacancy.len(), |number| {
+        self.policy.lock().lists.evict(vacancy.len(), |number| {
             let page = self.pages.try_lock(number);
             page.map(|page| victims.push(page)).is_some()
         });
@@ -106,7 +105,9 @@ impl Engine {
             let locked = these.iter().filter_map(|&page| self.pages.try_lock(page));
             let victims: Batch<'_> = locked.filter(|page| page.state == State::Clear).collect();
             let mut policy = self.policy.lock();
-            victims.iter().for_each(|page| policy.remove(page.number()));
+            victims
+                .iter()
+                .for_each(|page| policy.lists.remove(page.number()));
             drop(policy);
             let unmapped = self.unmap(victims, &mut vacancy)?;
             (self.counters.evictions).fetch_add(unmapped.pages.len() as u64, Relaxed);
@@ -122,10 +123,10 @@ impl Engine {
     ) -> Result<bool, Fatal> {
         let mut pinned_since = None;
         loop {
-            let clear = self.policy.lock().pages();
+            let clear = self.policy.lock().lists.pages();
             self.evict_these(&clear, &mut seal)?;
             self.pool.trim_to(0)?;
-            if self.policy.lock().is_empty() {
+            if self.policy.lock().lists.len() == 0 {
                 return Ok(true);
             } else if self.gate.is_shut()
                 || pinned_since.get_or_insert_with(Instant::now).elapsed() > PINNED_IN_PASSING
@@ -152,7 +153,7 @@ impl Engine {
                 Err(partial) if partial.error.raw_os_error() == Some(libc::EBUSY) => {
                     done += partial.moved;
                     let pinned = pages.remove(done);
-                    self.policy.lock().spared(pinned.number());
+                    self.policy.lock().lists.spared(pinned.number());
                 }
                 Err(partial) => return Err(Fatal::during("unmap a page")(partial.error)),
             }
@@ -161,15 +162,14 @@ impl Engine {
         Ok(Unmapped { frames, pages })
     }
 
-    /// Returns once no more than `pages` frames exist.
+    /// Returns once no more than `pages` frames exist. Hold `resizing`.
     pub(crate) fn resize(&self, pages: usize) -> Result<(), ResizeError> {
         let wanted = Budget::new(pages, self.threads, self.pages.len())?;
-        let _one_at_a_time = self.resizing.lock();
         let before = self.pool.usage().budget;
-        self.policy.lock().set_budget(wanted);
+        self.policy.lock().lists.set_budget(wanted);
         let result = self.shrink_to(wanted.frames);
         let budget = if result.is_ok() { wanted } else { before };
-        self.policy.lock().set_budget(budget);
+        self.policy.lock().lists.set_budget(budget);
         self.pool.set_budget(budget);
         result
     }
@@ -213,7 +213,7 @@ impl Engine {
         let Some(page) = unmapped.pages.first_mut() else {
             return Ok(false);
         };
-        self.policy.lock().remove(number);
+        self.policy.lock().lists.remove(number);
         self.crypt.discard(page)?;
         drop(unmapped);
         self.pool.trim().map(|()| true)

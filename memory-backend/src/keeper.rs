@@ -10,6 +10,7 @@ use crate::keys::SECTION_PAGES;
 use crate::pages::State;
 use crate::policy::IDLE_SWEEPS;
 use crate::slots::MAX_RUN;
+use crate::trace::Trace;
 use crate::{AccessError, Fatal};
 
 /// Background rekeying takes at most one part in this many of the keeper's time.
@@ -33,6 +34,7 @@ impl Engine {
                 keys.drop_idle(protection.drop_keys_after);
                 Ok(())
             });
+            self.trace.iter().for_each(Trace::flush);
             let _ = self.rekey_worn(&mut cursor, tick / REKEY_SHARE);
             if sweep_period.is_some_and(|period| swept.elapsed() >= period) {
                 swept = Instant::now();
@@ -43,7 +45,7 @@ impl Engine {
 
     fn seal_idle(&self) -> Result<(), AccessError> {
         self.step(IfLocked::Fail, || self.sample_recency(0))?;
-        let idle = self.policy.lock().sweep();
+        let idle = self.policy.lock().lists.sweep();
         for pages in idle.chunks(MAX_RUN) {
             self.step(IfLocked::Fail, || {
                 self.evict_these(pages, |unmapped| unmapped.seal(&self.crypt))

@@ -176,7 +176,7 @@ impl Engine {
                     };
                     (frames.iter_mut()).try_for_each(|frame| parcels.open(key, index, frame))?;
                     page.state = State::Clear;
-                    self.policy.lock().prefetched(number);
+                    self.policy.lock().lists.faulted(number);
                     frames.map(number)?;
                 }
             }

@@ -1,11 +1,14 @@
 //! Answers faults: takes frames from the pool, opens pages into them and maps them.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use crate::Fatal;
+use crate::cipher::Cipher;
 use crate::engine::Engine;
 use crate::gate::IfLocked;
-use crate::pages::{Batch, State};
+use crate::pages::{Batch, Page, State};
 use crate::pool::Frames;
 
 impl Engine {
@@ -15,12 +18,19 @@ impl Engine {
             match self.uffd.next_fault() {
                 // After a wipe the fault stays unanswered, and its thread waits for ever.
                 Ok(Some(address)) => {
-                    while self.step(IfLocked::Wait, || self.serve(address)) == Ok(false) {}
+                    while self.step(IfLocked::Wait, || self.timed(address)) == Ok(false) {}
                 }
                 Ok(None) => return,
                 Err(error) => self.die(Fatal::during("read the next fault")(error)),
             }
         }
+    }
+
+    fn timed(&self, address: usize) -> Result<bool, Fatal> {
+        let (start, served) = (Instant::now(), self.serve(address));
+        let spent = start.elapsed().as_nanos().try_into().unwrap_or(0);
+        self.counters.fault_nanoseconds.fetch_add(spent, Relaxed);
+        served
     }
 
     /// Returns false if it had to make way for a lock or the like.
@@ -38,29 +48,54 @@ impl Engine {
         }
 
         let max = self.pool.usage().budget.batch;
-        let window = self.read_ahead.lock().window(first, max);
-        let ahead = (first + 1..first + window)
-            .map_while(|next| self.pages.try_lock(next))
-            .take_while(|page| page.state != State::Clear);
-        let mut batch: Batch<'_> = std::iter::once(page).chain(ahead).collect();
-        let Some(mut frames) = self.take_frames(first, batch.len(), || self.gate.is_barred())?
-        else {
+        let mut plan = self.policy.lock().plan(first, max);
+        let outside_clear =
+            |number| (self.pages.try_lock(number)).filter(|p| p.state != State::Clear);
+        let ahead = (first + 1..first + plan.run).map_while(outside_clear);
+        let mut own: Batch<'_> = std::iter::once(page).chain(ahead).collect();
+        plan.successors.sort_unstable();
+        let mut guesses: Batch<'_> = plan
+            .successors
+            .into_iter()
+            .filter_map(outside_clear)
+            .collect();
+
+        let is_sealed = |page: &Page<'_>| page.state == State::Crypt;
+        let needs_cipher = own.iter().chain(&guesses).any(is_sealed);
+        // The fault's own run comes last: once awake, its thread would fault on the guesses.
+        let mut bring_all = |mut cipher: Option<&mut Cipher<'_>>| {
+            for run in guesses.chunk_by_mut(|page, next| page.number() + 1 == next.number()) {
+                self.bring_in(run, false, cipher.as_deref_mut())?;
+            }
+            self.bring_in(&mut own, true, cipher)
+        };
+        if needs_cipher {
+            self.crypt.with_cipher(|cipher| bring_all(Some(cipher)))
+        } else {
+            bring_all(None)
+        }
+    }
+
+    /// Brings in the start of a `run` of pages, as far as frames come in one piece. Frames come
+    /// zeroed, so zero pages need no `cipher`. Returns false if it had to make way.
+    fn bring_in(
+        &self,
+        run: &mut [Page<'_>],
+        is_awaited: bool,
+        mut cipher: Option<&mut Cipher<'_>>,
+    ) -> Result<bool, Fatal> {
+        let first = run[0].number();
+        let Some(mut frames) = self.take_frames(first, run.len(), || self.gate.is_barred())? else {
             return Ok(false);
         };
-        batch.truncate(frames.len());
-
-        // Frames come zeroed, which is all that a zero page needs.
-        if batch.iter().any(|page| page.state == State::Crypt) {
-            self.crypt.with_cipher(|cipher| {
-                (batch.iter().zip(frames.iter_mut()))
-                    .filter(|(page, _)| page.state == State::Crypt)
-                    .try_for_each(|(page, frame)| cipher.open(page, frame))
-            })?;
-        }
-        for page in &mut batch {
+        for (page, frame) in run.iter_mut().zip(frames.iter_mut()) {
+            if page.state == State::Crypt {
+                let cipher = cipher.as_mut().ok_or(Fatal::Crypto("find a key"))?;
+                cipher.open(page, frame)?;
+            }
             self.crypt.leave(page, State::Clear);
         }
-        self.record(first, batch.len());
+        self.record(first..first + frames.len(), is_awaited);
         frames.map(first).map(|()| true)
     }
 
@@ -83,14 +118,16 @@ impl Engine {
         Ok(None)
     }
 
-    fn record(&self, first: usize, count: usize) {
+    fn record(&self, mut pages: Range<usize>, is_awaited: bool) {
+        let fault = is_awaited.then(|| pages.next()).flatten();
         let mut policy = self.policy.lock();
-        policy.faulted(first);
-        (first + 1..first + count).for_each(|page| policy.prefetched(page));
+        fault.iter().for_each(|&page| policy.lists.faulted(page));
+        pages.clone().for_each(|page| policy.lists.prefetched(page));
         drop(policy);
-        self.counters.faults.fetch_add(1, Relaxed);
-        self.counters
-            .prefetched
-            .fetch_add(count as u64 - 1, Relaxed);
+        (self.counters.prefetched).fetch_add(pages.len() as u64, Relaxed);
+        if let Some(page) = fault {
+            self.counters.faults.fetch_add(1, Relaxed);
+            self.trace.iter().for_each(|trace| trace.record(page));
+        }
     }
 }

@@ -43,14 +43,15 @@ impl Engine {
         }
         sampler.sampled_at = faults;
 
-        let mut hits = 0;
+        let (mut hits, mut guessed) = (0, 0);
         let reported = sampler.source.report(&mut |page| {
             if page < self.pages.len() {
-                self.policy.lock().touched(page);
+                guessed += u64::from(self.policy.lock().lists.touched(page));
                 hits += 1;
             }
         });
         self.counters.hits_seen.fetch_add(hits, Ordering::Relaxed);
+        (self.counters.prefetch_hits).fetch_add(guessed, Ordering::Relaxed);
         if reported.is_err() {
             // The policy works without reports.
             *slot = None;

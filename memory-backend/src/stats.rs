@@ -24,6 +24,10 @@ pub struct Stats {
     pub faults: u64,
     /// Pages brought in ahead of a fault.
     pub prefetched: u64,
+    /// Those of them that the [`Recency`](crate::Recency) source then reported as used.
+    pub prefetch_hits: u64,
+    /// The time that the pager has spent on faults.
+    pub fault_nanoseconds: u64,
     /// Pages taken out of Clear.
     pub evictions: u64,
     /// Reads and writes of a page outside Clear, through a bounce frame.
@@ -40,6 +44,8 @@ pub struct Stats {
 pub(crate) struct Counters {
     pub(crate) faults: AtomicU64,
     pub(crate) prefetched: AtomicU64,
+    pub(crate) prefetch_hits: AtomicU64,
+    pub(crate) fault_nanoseconds: AtomicU64,
     pub(crate) evictions: AtomicU64,
     pub(crate) bounced: AtomicU64,
     pub(crate) hits_seen: AtomicU64,

@@ -59,7 +59,7 @@ impl Engine {
         self.crypt.keys.destroy();
         let mover = &self.pool.mover;
         let wiped = if tables_are_sound {
-            let mut policy = self.policy.lock();
+            let policy = &mut self.policy.lock().lists;
             let clear = policy.pages();
             clear.iter().for_each(|&page| policy.remove(page));
             mover.wipe(&clear)

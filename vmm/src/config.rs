@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use control::{Recipients, WrapError};
-use memory_backend::{Protection, default_clear_pages, min_clear_pages};
+use memory_backend::{Policy, Protection, default_clear_pages, min_clear_pages};
 use virtio_devices::net::{Tap, TapError};
 
 use crate::layout::VIRTIO_IRQS;
@@ -36,12 +36,23 @@ pub struct VmConfig {
     pub cpus: usize,
     /// The size of Clear; by default 1024 pages, or 128 for each vCPU if that is more.
     pub clear_pages: Option<usize>,
+    /// Makes Clear follow this share of the pages in use, from the floor up, until the first resize.
+    /// It takes the place of `clear_pages`.
+    pub clear_share: Option<f64>,
+    /// A larger Clear to start with, until `boot_clear_for` has passed or the first resize.
+    pub boot_clear_pages: Option<usize>,
+    /// By default, a minute.
+    pub boot_clear_for: Duration,
     /// False gives the same machine on plain memory.
     pub encryption: bool,
     /// Where to serve the REST API.
     pub api_sock: Option<PathBuf>,
     /// How the keys and pages are kept.
     pub protection: Protection,
+    /// Which pages are kept in Clear.
+    pub policy: Policy,
+    /// A file for the number of each page that faults.
+    pub trace: Option<PathBuf>,
     /// The age recipients who can unlock the VM. With none, it cannot be locked.
     pub lock_to: Vec<String>,
     /// Locks the VM when this long passes with no ping.
@@ -96,6 +107,12 @@ pub enum ConfigError {
         /// The number of vCPUs.
         cpus: usize,
     },
+    /// The share is not one.
+    #[error("--clear-pages takes a share above 0%, up to 100%")]
+    Share,
+    /// The boot would have the smaller Clear.
+    #[error("--boot-clear-pages must be at least as large as Clear, which has {0} pages")]
+    BootClearTooSmall(usize),
     /// More devices than interrupt lines.
     #[error("{0} disks and taps are too many. Use at most {max}.", max = VIRTIO_IRQS.len())]
     TooManyDevices(usize),
@@ -128,9 +145,14 @@ impl VmConfig {
             memory: 256 * MIB,
             cpus: 1,
             clear_pages: None,
+            clear_share: None,
+            boot_clear_pages: None,
+            boot_clear_for: Duration::from_secs(60),
             encryption: true,
             api_sock: None,
             protection: Protection::default(),
+            policy: Policy::default(),
+            trace: None,
             lock_to: Vec::new(),
             lock_unless_pinged: None,
             seccomp: true,
@@ -149,6 +171,13 @@ impl VmConfig {
             Err(ConfigError::Memory(self.memory))
         } else if pages < min_clear_pages(cpus) {
             Err(ConfigError::ClearTooSmall { pages, cpus })
+        } else if !self
+            .clear_share
+            .is_none_or(|share| share > 0.0 && share <= 1.0)
+        {
+            Err(ConfigError::Share)
+        } else if self.boot_clear_pages.is_some_and(|boot| boot < pages) {
+            Err(ConfigError::BootClearTooSmall(pages))
         } else if devices > VIRTIO_IRQS.len() {
             Err(ConfigError::TooManyDevices(devices))
         } else if self.cmdline.contains('\0') {
@@ -186,9 +215,12 @@ impl VmConfig {
         Sandbox { seccomp, landlock }
     }
 
-    /// The size of Clear, chosen or not.
-    pub fn clear_pages(&self) -> usize {
-        (self.clear_pages).unwrap_or_else(|| default_clear_pages(self.cpus))
+    /// The size of Clear, chosen or not. A share starts at the floor.
+    pub(crate) fn clear_pages(&self) -> usize {
+        match self.clear_share {
+            Some(_) => min_clear_pages(self.cpus),
+            None => (self.clear_pages).unwrap_or_else(|| default_clear_pages(self.cpus)),
+        }
     }
 
     /// Ours come first. So they precede any `--`, and the user's override them.

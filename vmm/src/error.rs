@@ -30,6 +30,14 @@ pub enum Error {
     /// The guest's RAM cannot be set up.
     #[error(transparent)]
     Memory(#[from] memory_backend::SetupError),
+    /// The trace cannot be written.
+    #[error("trace {}: {cause}", path.display())]
+    Trace {
+        /// The file.
+        path: std::path::PathBuf,
+        /// What went wrong.
+        cause: io::Error,
+    },
     /// A system call failed.
     #[error("cannot {action}: {cause}")]
     System {

@@ -23,7 +23,9 @@ mod machine;
 mod ram;
 mod sandbox;
 mod size;
+mod sizer;
 mod supervisor;
+mod trace;
 mod vcpu;
 
 pub use boot::BootError;
@@ -35,4 +37,4 @@ pub use error::Error;
 pub use exit::{Exit, Stopper};
 pub use legacy::Console;
 pub use machine::{Host, Vm};
-pub use size::{SizeError, parse_size};
+pub use size::{ClearSize, SizeError, parse_pages, parse_size};

@@ -18,6 +18,7 @@ use crate::error::During;
 use crate::exit::Event;
 use crate::ram::Ram;
 use crate::sandbox::{Role, Sandbox};
+use crate::sizer::Sizer;
 use crate::supervisor::Supervisor;
 use crate::vcpu::{RunningVcpus, Vcpu};
 use crate::{Console, Controller, Error, Exit, Stopper, VmConfig, acpi, devices, kvm, layout};
@@ -59,6 +60,7 @@ pub struct Vm {
     recipients: Option<Recipients>,
     ping_period: Option<Duration>,
     sandbox: Sandbox,
+    sizer: Option<Sizer>,
 }
 
 impl Vm {
@@ -123,6 +125,7 @@ impl Vm {
             recipients,
             ping_period: config.lock_unless_pinged,
             sandbox: config.sandbox(),
+            sizer: Sizer::new(config),
         })
     }
 
@@ -162,6 +165,13 @@ impl Vm {
                 worker.run().during("wait for I/O").map(|()| None)
             });
             running.threads.push(thread?);
+        }
+        if let Some(sizer) = self.sizer.take() {
+            let memory = self.controller.memory.clone();
+            stopper.spawn("sizer".into(), move || {
+                sizer.run(&memory);
+                Ok(None)
+            })?;
         }
         for vcpu in self.vcpus.drain(..) {
             (running.vcpus).start(vcpu, Arc::clone(&self.bus), sandbox, &stopper)?;

@@ -12,6 +12,7 @@ use virtio_devices::{GuestRam, Region};
 
 use crate::error::During;
 use crate::sandbox::Role;
+use crate::trace::TraceFile;
 use crate::{Error, VmConfig, layout};
 
 pub(crate) struct Ram {
@@ -91,9 +92,13 @@ fn encrypted(
     on_fatal: impl Fn(&Fatal) + Send + Sync + 'static,
 ) -> Result<Arc<EncryptedMemory>, Error> {
     let mut settings = Config::new(config.memory);
-    settings.clear_pages = config.clear_pages();
+    settings.clear_pages = config.boot_clear_pages.unwrap_or(config.clear_pages());
     settings.threads = config.cpus;
     settings.protection = config.protection.clone();
+    settings.policy = config.policy;
+    if let Some(path) = &config.trace {
+        settings.trace = Some(Box::new(TraceFile::create(path)?));
+    }
     let sandbox = config.sandbox();
     settings.confine = Box::new(move || sandbox.enter(Role::Pager));
     settings.on_fatal = Box::new(on_fatal);

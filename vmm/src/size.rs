@@ -1,19 +1,60 @@
 //! Sizes as people type them.
 
+use memory_backend::PAGE_SIZE;
+
 const MIB: u128 = 1 << 20;
 
 /// The text is not a size.
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
-#[error("{0:?} is not a size. Write it like 512M or 1.5G; a bare number is MiB.")]
-pub struct SizeError(String);
+#[error("{0:?} is not a size. Write it like {1}.")]
+pub struct SizeError(String, &'static str);
+
+/// The size of Clear.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ClearSize {
+    /// A number of pages.
+    Pages(usize),
+    /// A share, above 0 and up to 1, of the pages in use.
+    Share(f64),
+}
+
+impl std::str::FromStr for ClearSize {
+    type Err = SizeError;
+
+    /// Reads what [`parse_pages`] does, or a share such as `10%`.
+    fn from_str(text: &str) -> Result<Self, SizeError> {
+        let size = match text.trim().strip_suffix('%') {
+            Some(percent) => (percent.trim_end().parse().ok())
+                .filter(|&percent: &f64| percent > 0.0 && percent <= 100.0)
+                .map(|percent| Self::Share(percent / 100.0)),
+            None => parse_pages(text).ok().map(Self::Pages),
+        };
+        let forms = "1024 (pages), 4MiB, or a share above 0%, up to 100%";
+        size.ok_or_else(|| SizeError(text.into(), forms))
+    }
+}
+
+/// Reads a number of pages, or a size with a unit. That is rounded down, since it is a bound.
+pub fn parse_pages(text: &str) -> Result<usize, SizeError> {
+    let lower = text.trim().to_ascii_lowercase();
+    let pages = if lower.ends_with(|c: char| c.is_ascii_alphabetic()) {
+        bytes(&lower).and_then(|bytes| (bytes / PAGE_SIZE as u128).try_into().ok())
+    } else {
+        lower.parse().ok()
+    };
+    pages.ok_or_else(|| SizeError(text.into(), "1024 (pages) or 4MiB"))
+}
 
 /// Reads a size such as `512`, `512MiB` or `1.5G` into bytes, rounded up to a whole MiB. Units are
 /// binary however they are spelt, and a bare number is MiB.
 pub fn parse_size(text: &str) -> Result<usize, SizeError> {
-    bytes(&text.trim().to_ascii_lowercase()).ok_or_else(|| SizeError(text.into()))
+    let bytes = bytes(&text.trim().to_ascii_lowercase());
+    let bytes = bytes.and_then(|bytes| usize::try_from(bytes.checked_next_multiple_of(MIB)?).ok());
+    let forms = "512M or 1.5G; a bare number is MiB";
+    (bytes.filter(|&bytes| bytes > 0)).ok_or_else(|| SizeError(text.into(), forms))
 }
 
-fn bytes(text: &str) -> Option<usize> {
+fn bytes(text: &str) -> Option<u128> {
     let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let unit: u128 = match &text[number.len()..] {
         "k" | "kb" | "kib" => 1 << 10,
@@ -29,13 +70,13 @@ fn bytes(text: &str) -> Option<usize> {
         return None;
     }
     let scale = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
-    let bytes = digits
-        .parse::<u128>()
-        .ok()?
-        .checked_mul(unit)?
-        .div_ceil(scale);
-    let bytes = bytes.checked_next_multiple_of(MIB)?;
-    usize::try_from(bytes).ok().filter(|&bytes| bytes > 0)
+    Some(
+        digits
+            .parse::<u128>()
+            .ok()?
+            .checked_mul(unit)?
+            .div_ceil(scale),
+    )
 }
 
 #[cfg(test)]
@@ -52,6 +93,17 @@ mod tests {
         assert_eq!(parse_size("1G"), Ok(1 << 30));
         assert_eq!(parse_size("1.5G"), Ok(1536 << 20));
         assert_eq!(parse_size("1.1G"), Ok(1127 << 20));
+    }
+
+    #[test]
+    fn clear_is_pages_a_size_rounded_down_or_a_share() {
+        for text in ["1024", "4MiB", "4m", " 4096 KB", "4.001M"] {
+            assert_eq!(text.parse(), Ok(ClearSize::Pages(1024)), "{text}");
+        }
+        assert_eq!("12.5 %".parse(), Ok(ClearSize::Share(0.125)));
+        for text in ["", "1.5", "-1", "0%", "101%", "NaN%", "%", "4 pages"] {
+            assert!(text.parse::<ClearSize>().is_err(), "{text}");
+        }
     }
 
     #[test]

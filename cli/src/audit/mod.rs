@@ -14,7 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use lab::{Lab, PatternGuest};
 use memory_backend::{PAGE_SIZE, default_clear_pages};
-use vmm::VmConfig;
+use vmm::{ClearSize, VmConfig};
 
 use crate::Usage;
 use crate::lab::Linux;
@@ -54,7 +54,16 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let settings = &args.settings;
-    let clear_pages = (settings.clear_pages).unwrap_or(default_clear_pages(settings.cpus));
+    let clear_pages = match settings.clear_pages {
+        Some(ClearSize::Pages(pages)) => pages,
+        Some(ClearSize::Share(_)) => {
+            return Err(Usage(
+                "an audit needs a fixed bound: give --clear-pages as pages or a size".into(),
+            )
+            .into());
+        }
+        None => default_clear_pages(settings.cpus),
+    };
     if args.inside_the_lab {
         return experiment::run(settings, clear_pages).map(|()| ExitCode::SUCCESS);
     }

@@ -1,8 +1,10 @@
 //! `cryptvmm ctl`
 
 mod table;
+mod top;
 mod unlock;
 
+use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -32,8 +34,15 @@ enum Action {
     },
     /// Change the size of Clear, and wait until the new bound holds
     Resize {
-        /// The new size, in 4 KiB pages
+        /// The new size: a number of 4 KiB pages, or a size such as 4MiB
+        #[arg(value_parser = vmm::parse_pages)]
         pages: usize,
+    },
+    /// Show the sizes, the rates of faults and their latency, each second
+    Top {
+        /// Stop after this many
+        #[arg(long, value_name = "N")]
+        lines: Option<NonZero<usize>>,
     },
     /// Empty Clear now
     Seal,
@@ -56,6 +65,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         Action::Status { json: true } => print(serde_json::to_string(&client.status()?)?)?,
         Action::Status { json: false } => print(table(&client.status()?))?,
         Action::Resize { pages } => client.resize(*pages)?,
+        Action::Top { lines } => top::run(&client, *lines)?,
         Action::Seal => client.seal()?,
         Action::Rekey => client.rekey()?,
         Action::Lock => client.lock()?,

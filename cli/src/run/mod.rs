@@ -14,7 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use vmm::{DiskConfig, Exit, Host, Vm, VmConfig};
 
-use crate::settings::Settings;
+use crate::settings::{Settings, duration};
 use crate::{Usage, doctor, forbid_core_dumps};
 use signals::Signals;
 
@@ -47,6 +47,15 @@ pub struct Args {
     /// Serve the REST API on this Unix socket
     #[arg(long, value_name = "PATH")]
     api_sock: Option<PathBuf>,
+    /// A larger Clear to boot with, until --boot-clear-for has passed or the first resize
+    #[arg(long, value_name = "N", value_parser = vmm::parse_pages)]
+    boot_clear_pages: Option<usize>,
+    /// How long that lasts [default: 1m]
+    #[arg(long, value_name = "DURATION", value_parser = duration, requires = "boot_clear_pages")]
+    boot_clear_for: Option<Duration>,
+    /// Record the number of each page that faults, for the replay tool
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// Do not filter the system calls of the vCPU, device and pager threads
     #[arg(long)]
     no_seccomp: bool,
@@ -70,6 +79,9 @@ fn config(args: Args) -> Result<VmConfig, Usage> {
     config.disks = args.disks.iter().map(|text| disk(text)).collect();
     config.taps = args.taps;
     config.encryption = args.encryption == Switch::On;
+    config.boot_clear_pages = args.boot_clear_pages;
+    config.boot_clear_for = args.boot_clear_for.unwrap_or(config.boot_clear_for);
+    config.trace = args.trace;
     config.api_sock = args.api_sock;
     (config.seccomp, config.landlock) = (!args.no_seccomp, !args.no_landlock);
     args.settings.apply_to(&mut config).map(|()| config)

@@ -143,6 +143,10 @@ fn bad_usage_has_status_2_and_says_the_way_out() {
         (&["--seal-idle-after=soon"], "500ms, 30s, 5m or 1h"),
         (&["--seal-idle-after=0"], "too short"),
         (&["--tpm=/dev/tpm0"], "needs --key-root tpm"),
+        (&["--clear-pages=256KiB"], "Use at least 128"),
+        (&["--clear-pages=101%"], "above 0%, up to 100%"),
+        (&["--boot-clear-pages=512"], "at least as large"),
+        (&["--boot-clear-for=1m"], "--boot-clear-pages"),
         (&["--warm-keys=0"], "--warm-keys"),
     ] {
         assert_refused(&mut run("unread", arguments), 2, &[words]);

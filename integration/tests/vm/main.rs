@@ -16,6 +16,7 @@ mod lab_command;
 mod lock;
 mod old_kernel;
 mod sandbox;
+mod sizing;
 mod spill;
 mod unprivileged;
 

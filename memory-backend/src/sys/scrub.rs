@@ -81,7 +81,7 @@ fn lock_once(start: usize, len: usize) {
 }
 
 /// Zeroes every vector register: ring leaves round keys there, and `memcpy` leaves what it copied.
-fn clear_vector_registers() {
+pub(crate) fn clear_vector_registers() {
     if is_x86_feature_detected!("avx512f") {
         // SAFETY: the CPU has these registers, and they are declared clobbered.
         unsafe {

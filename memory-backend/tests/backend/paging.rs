@@ -46,6 +46,32 @@ fn a_sequential_pass_is_read_ahead() {
 }
 
 #[test]
+fn a_scattered_order_that_repeats_is_prefetched_inside_the_budget() {
+    let memory = memory(65_536, 512, 1);
+    fill(&memory);
+    let before = memory.stats();
+    for page in (0..1000)
+        .map(|step| step * 7919 % 16_381)
+        .cycle()
+        .take(30_000)
+    {
+        assert_eq!(words(&memory)[page * WORDS].load(Relaxed), page as u64 + 1);
+    }
+    let stats = memory.stats();
+    assert!(stats.faults - before.faults < 6000, "{stats:?}");
+    assert!(stats.peak <= 512 && memory.count_frames().unwrap() <= 512);
+}
+
+#[test]
+fn a_rule_never_overrides_a_request() {
+    let memory = memory(16, 128, 1);
+    assert!(memory.resize(1).is_err());
+    assert_eq!((memory.adjust(300), memory.stats().pages), (Ok(true), 300));
+    memory.resize(200).unwrap();
+    assert_eq!((memory.adjust(400), memory.stats().pages), (Ok(false), 200));
+}
+
+#[test]
 fn the_evictor_frees_frames_before_a_fault_needs_them() {
     let memory = memory(4096, 1024, 1);
     // Fewer than the 1000 frames there are, so no fault has to evict.

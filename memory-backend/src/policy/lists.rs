@@ -1,4 +1,4 @@
-//! Chooses which pages leave Clear. It is pure: page numbers in, page numbers out.
+//! Chooses which pages leave Clear.
 //!
 //! ```text
 //!   fault --> guarded (FIFO) --+--> hot (LRU) --overflow--> cold (FIFO) --> evicted
@@ -7,10 +7,14 @@
 //! ```
 //!
 //! As in LIRS, a page that comes back turns hot only if it was away for less time than the
-//! stalest hot page has gone unused. A scan therefore passes through the cold list alone, and a
-//! loop larger than Clear keeps most of its pages. Hits are known only through
-//! [`Policy::touched`]; without it, the order falls back to that of the faults.
+//! stalest hot page has gone unused; here, less than half, since uses are only sampled. A scan
+//! therefore passes through the cold list alone, and a loop larger than Clear keeps most of its
+//! pages. Hits are known only through [`Lists::touched`]; without it, the order falls back to that
+//! of the faults.
+//!
+//! The baselines use only the guarded and the cold list.
 
+use super::Policy;
 use crate::budget::Budget;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,13 +31,15 @@ const LIST_BITS: u8 = 0b0011;
 const FRESH: u8 = 0b0100;
 /// The page turns hot when its guard ends.
 const REUSED: u8 = 0b1000;
+/// The page came in on a guess, and no use has been reported yet.
+const GUESSED: u8 = 0b1_0000;
 /// The high bits count the sweeps since the last known use.
-const ONE_SWEEP: u8 = 0b1_0000;
+const ONE_SWEEP: u8 = 0b10_0000;
 
 /// A page is idle once it has gone unused between this many sweeps.
 pub(crate) const IDLE_SWEEPS: u8 = 4;
 
-pub(crate) struct Policy {
+pub(crate) struct Lists {
     /// The neighbours of each page in its circular list, then those of the three heads.
     links: Vec<[u32; 2]>,
     /// The clock at each page's last known use; zero for never.
@@ -43,10 +49,11 @@ pub(crate) struct Policy {
     /// Counts admissions. When it wraps, a very old page looks young once.
     clock: u32,
     budget: Budget,
+    policy: Policy,
 }
 
-impl Policy {
-    pub(crate) fn new(pages: usize, budget: Budget) -> Self {
+impl Lists {
+    pub(crate) fn new(policy: Policy, pages: usize, budget: Budget) -> Self {
         let mut links = vec![[0; 2]; pages + LISTS.len()];
         for (head, link) in links.iter_mut().enumerate().skip(pages) {
             *link = [narrow(head); 2];
@@ -58,6 +65,7 @@ impl Policy {
             lens: [0; 3],
             clock: 0,
             budget,
+            policy,
         }
     }
 
@@ -78,29 +86,39 @@ impl Policy {
         }
     }
 
-    /// `page` enters Clear on a guess.
+    /// `page` enters Clear on a guess. That is no use of it, or a wrong guess made twice would turn hot.
     pub(crate) fn prefetched(&mut self, page: usize) {
+        let last_use = self.last_use[page];
         self.admit(page);
+        self.last_use[page] = last_use;
+        self.flags[page] |= GUESSED;
         self.settle(page);
     }
 
-    /// `page` was used since the last report.
-    pub(crate) fn touched(&mut self, page: usize) {
-        self.flags[page] %= ONE_SWEEP;
+    /// `page` was used since the last report. Returns whether that bears out a guess.
+    pub(crate) fn touched(&mut self, page: usize) -> bool {
+        let was_guessed = self.flags[page] & GUESSED != 0;
+        self.flags[page] = (self.flags[page] % ONE_SWEEP) & !GUESSED;
+        if was_guessed {
+            self.last_use[page] = self.clock;
+        }
         if self.flags[page] & FRESH != 0 {
             self.flags[page] &= !FRESH;
-            return;
+            return was_guessed;
         }
         self.last_use[page] = self.clock;
         self.flags[page] |= REUSED;
-        if matches!(self.list_of(page), Some(List::Cold | List::Hot)) {
+        let moves = matches!(self.policy, Policy::Adaptive | Policy::Lru);
+        if moves && matches!(self.list_of(page), Some(List::Cold | List::Hot)) {
             self.settle(page);
         }
+        was_guessed
     }
 
     /// `page`, though chosen as a victim, stays in Clear.
     pub(crate) fn spared(&mut self, page: usize) {
-        self.push(List::Hot, page);
+        self.flags[page] |= REUSED;
+        self.settle(page);
     }
 
     /// `page` leaves Clear.
@@ -121,7 +139,14 @@ impl Policy {
             let mut page = self.oldest(list);
             while count > 0 && page != self.head(list) {
                 let next = self.links[page][1] as usize;
-                if claim(page) {
+                if self.policy == Policy::SecondChance && self.flags[page] & REUSED != 0 {
+                    self.flags[page] &= !REUSED;
+                    // At the young end already, it is looked at again at once.
+                    if next == self.head(list) {
+                        continue;
+                    }
+                    self.push(list, page);
+                } else if claim(page) {
                     self.remove(page);
                     count -= 1;
                 }
@@ -130,13 +155,17 @@ impl Policy {
         }
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.lens == [0; 3]
+    pub(crate) fn len(&self) -> usize {
+        self.lens.iter().sum()
+    }
+
+    pub(crate) fn contains(&self, page: usize) -> bool {
+        self.list_of(page).is_some()
     }
 
     /// The pages in Clear, in rising order.
     pub(crate) fn pages(&self) -> Vec<usize> {
-        let mut pages = Vec::with_capacity(self.lens.iter().sum());
+        let mut pages = Vec::with_capacity(self.len());
         for list in LISTS {
             let next = |&page: &usize| Some(self.links[page][1] as usize);
             let members = std::iter::successors(Some(self.oldest(list)), next);
@@ -162,15 +191,16 @@ impl Policy {
         self.clock = self.clock.wrapping_add(1);
         let age = |page: usize| self.clock.wrapping_sub(self.last_use[page]);
         let hot_has_room = self.lens[List::Hot as usize] < self.budget.hot.max(1);
-        let reused =
-            self.last_use[page] != 0 && (hot_has_room || age(page) < age(self.oldest(List::Hot)));
+        let reused = self.policy == Policy::Adaptive
+            && self.last_use[page] != 0
+            && (hot_has_room || age(page) < age(self.oldest(List::Hot)) / 2);
         self.flags[page] = FRESH | if reused { REUSED } else { 0 };
         self.last_use[page] = self.clock;
     }
 
     /// Puts `page` at the young end of the list that its history has earned.
     fn settle(&mut self, page: usize) {
-        if self.flags[page] & REUSED == 0 {
+        if self.flags[page] & REUSED == 0 || self.policy != Policy::Adaptive {
             self.push(List::Cold, page);
         } else {
             self.push(List::Hot, page);
@@ -229,7 +259,7 @@ mod tests {
     /// Which accesses of `trace` fault in a Clear of 1024 pages, with hits sampled as in a VM.
     fn faults(trace: impl Iterator<Item = usize>) -> Vec<bool> {
         let budget = budget(1024);
-        let mut policy = Policy::new(TOTAL, budget);
+        let mut policy = Lists::new(Policy::Adaptive, TOTAL, budget);
         let (mut clear, mut used, mut count) = (BTreeSet::new(), BTreeSet::new(), 0);
         let step = |page| {
             used.insert(page);
@@ -243,7 +273,9 @@ mod tests {
             count += 1;
             if count % 256 == 0 {
                 let used = std::mem::take(&mut used);
-                used.into_iter().for_each(|page| policy.touched(page));
+                for page in used {
+                    policy.touched(page);
+                }
             }
             true
         };
@@ -274,7 +306,7 @@ mod tests {
 
     #[test]
     fn a_page_is_idle_only_after_whole_sweeps_with_no_use() {
-        let mut policy = Policy::new(TOTAL, budget(128));
+        let mut policy = Lists::new(Policy::Adaptive, TOTAL, budget(128));
         (0..3).for_each(|page| policy.faulted(page));
         for _ in 0..IDLE_SWEEPS {
             assert_eq!(policy.sweep(), []);
@@ -288,7 +320,7 @@ mod tests {
     #[test]
     fn victims_are_in_clear_and_never_among_the_latest_faults() {
         let mut rng = fastrand::Rng::with_seed(3);
-        let mut policy = Policy::new(TOTAL, budget(128));
+        let mut policy = Lists::new(Policy::Adaptive, TOTAL, budget(128));
         let (mut clear, mut latest) = (BTreeSet::new(), VecDeque::new());
         for _ in 0..100_000 {
             let page = rng.usize(..600);
@@ -299,7 +331,7 @@ mod tests {
                     latest.truncate(64);
                 }
                 6..9 if clear.insert(page) => policy.prefetched(page),
-                9..16 => policy.touched(page),
+                9..16 => drop(policy.touched(page)),
                 16 => {
                     policy.remove(page);
                     clear.remove(&page);

@@ -1,0 +1,34 @@
+//! What the benchmarks share.
+
+pub mod ideal;
+mod samples;
+
+pub use samples::Samples;
+
+/// Reads the file of `--trace`. An error names the line.
+pub fn parse_trace(text: &str) -> Result<Vec<u32>, String> {
+    /// The pages of the largest guest.
+    const PAGES: u32 = 1 << 30;
+    let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
+    let page = |(number, line): (usize, &str)| {
+        let page = line.parse().ok().filter(|&page| page < PAGES);
+        page.ok_or_else(|| format!("line {number} is not a page number"))
+    };
+    lines
+        .filter(|(_, line)| !line.is_empty())
+        .map(page)
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_trace_is_read_whatever_its_line_ends_and_a_bad_line_is_named() {
+        assert_eq!(parse_trace("\u{feff}1\r\n\n22\n3"), Ok(vec![1, 22, 3]));
+        for bad in ["1\nx\n", "1\n-1\n", "1\n4000000000\n"] {
+            assert_eq!(parse_trace(bad).unwrap_err(), "line 2 is not a page number");
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! The ways to size Clear and to watch it, and the baseline policies.
+
+use integration::{Guest, cryptvmm, eventually, in_lab, stdout_of, tiny};
+
+fn ctl(guest: &Guest, arguments: &[&str]) -> String {
+    stdout_of(
+        cryptvmm(&["ctl", "--api-sock"])
+            .arg(guest.socket())
+            .args(arguments),
+    )
+}
+
+#[test]
+fn clear_can_be_a_size_a_share_or_larger_for_the_boot() {
+    in_lab(|| {
+        let until_clear = |guest: &Guest, pages: std::ops::Range<usize>| {
+            eventually("the size", || {
+                pages.contains(&guest.status().pages).then_some(())
+            });
+        };
+        let mut guest = Guest::tiny(&["--clear-pages=10%"]).start();
+        guest.console.until(">");
+        assert_eq!(guest.status().pages, 128, "the floor");
+        guest.order('w');
+        until_clear(&guest, tiny::DATA.len() / 10..tiny::DATA.len() / 9);
+        ctl(&guest, &["resize", "2MiB"]);
+        guest.order('c');
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        assert_eq!(guest.status().pages, 512, "a resize ends the share");
+
+        let boot = |time| {
+            let flags = [
+                "--clear-pages=1MiB",
+                "--boot-clear-pages=4096",
+                "--boot-clear-for",
+                time,
+            ];
+            let mut guest = Guest::tiny(&flags).start();
+            guest.order('w');
+            guest
+        };
+        let (patient, hasty) = (boot("1h"), boot("1s"));
+        until_clear(&hasty, 256..257);
+        assert!(hasty.status().peak <= 256);
+        assert!(patient.status().pages == 4096 && patient.status().resident > 2048);
+    });
+}
+
+#[test]
+fn a_baseline_prefetches_nothing_and_the_trace_has_each_of_its_faults() {
+    in_lab(|| {
+        for policy in ["fifo", "second-chance", "lru"] {
+            let flags = [
+                "--policy",
+                policy,
+                "--clear-pages=256",
+                "--trace=/run/trace",
+            ];
+            let mut guest = Guest::tiny(&flags).start();
+            "wc".chars().for_each(|command| guest.order(command));
+            let status = guest.status();
+            guest.send("p");
+            assert_eq!(
+                (guest.wait(), guest.console.text()),
+                (Some(0), ">wc".into())
+            );
+
+            let trace = std::fs::read_to_string("/run/trace").unwrap();
+            let pages: Vec<usize> = trace.lines().map(|line| line.parse().unwrap()).collect();
+            assert!(status.prefetched == 0 && (pages.len() as u64).abs_diff(status.faults) < 8);
+            let data = pages.into_iter().filter(|page| tiny::DATA.contains(page));
+            assert!(data.eq(tiny::DATA.chain(tiny::DATA)), "{policy}");
+        }
+    });
+}
+
+#[test]
+fn top_shows_the_rates_of_a_busy_guest_and_none_for_an_idle_one() {
+    in_lab(|| {
+        let mut guest = Guest::tiny(&["--clear-pages=256"]).start();
+        guest.order('w');
+        let top = |guest: &Guest| -> Vec<String> {
+            let shown = ctl(guest, &["top", "--lines=1"]);
+            assert!(
+                shown.contains("Faults/s") && shown.lines().count() == 2,
+                "{shown}"
+            );
+            let row = shown.lines().last().unwrap().split_whitespace();
+            row.map(String::from).collect()
+        };
+        assert_eq!(top(&guest)[3..], ["0", "0", "0", "-"]);
+        guest.send("c".repeat(10_000));
+        eventually("every column to move", || {
+            let is_positive = |cell: &String| cell.parse().is_ok_and(|n: f64| n > 0.0);
+            top(&guest).iter().all(is_positive).then_some(())
+        });
+    });
+}

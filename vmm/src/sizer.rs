@@ -1,0 +1,61 @@
+//! Resizes Clear when the boot's larger one ends, and to keep it a share of the pages in use.
+//! It stops for good at the first resize by anybody else.
+
+use std::sync::Weak;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use memory_backend::{EncryptedMemory, Stats, min_clear_pages};
+
+use crate::VmConfig;
+
+const PERIOD: Duration = Duration::from_millis(100);
+
+pub(crate) struct Sizer {
+    boot: Duration,
+    pages: usize,
+    share: Option<f64>,
+    floor: usize,
+}
+
+impl Sizer {
+    /// `None` if Clear just keeps its size.
+    pub(crate) fn new(config: &VmConfig) -> Option<Self> {
+        let boot = config.boot_clear_pages.map(|_| config.boot_clear_for);
+        (boot.is_some() || config.clear_share.is_some()).then(|| Self {
+            boot: boot.unwrap_or_default(),
+            pages: config.clear_pages(),
+            share: config.clear_share,
+            floor: min_clear_pages(config.cpus),
+        })
+    }
+
+    /// The body of a thread, which ends by itself.
+    pub(crate) fn run(&self, memory: &Weak<EncryptedMemory>) {
+        let start = Instant::now();
+        while let Some(memory) = memory.upgrade() {
+            if start.elapsed() >= self.boot {
+                let stats = memory.stats();
+                let wanted = self.wanted(&stats);
+                // A lock or a pin defeats it only for now.
+                match (wanted != stats.pages).then(|| memory.adjust(wanted)) {
+                    Some(Ok(false) | Err(memory_backend::ResizeError::Wiped)) => return,
+                    None if self.share.is_none() => return,
+                    _ => {}
+                }
+            }
+            drop(memory);
+            sleep(PERIOD);
+        }
+    }
+
+    fn wanted(&self, stats: &Stats) -> usize {
+        #[expect(
+            clippy::cast_possible_truncation,
+            clippy::cast_sign_loss,
+            reason = "a share"
+        )]
+        let of_those_in_use = |share| ((stats.crypt + stats.resident) as f64 * share) as usize;
+        (self.share.map_or(self.pages, of_those_in_use)).max(self.floor)
+    }
+}
