@@ -50,6 +50,11 @@ impl EncryptedMemory {
         self.engine.crypt.keys.stored()
     }
 
+    /// Whether anything is kept under the key of a lock.
+    pub fn hook_has_parcels(&self) -> bool {
+        self.engine.parcels.lock().is_some()
+    }
+
     /// The secrets to search for.
     pub fn hook_secrets(&self) -> Secrets {
         self.engine.crypt.keys.secrets()

@@ -66,6 +66,14 @@ struct Parcel {
     tag: Tag,
 }
 
+/// So that the key of a lock opens nothing once that lock has ended, by an unlock or a wipe.
+impl Drop for Parcel {
+    fn drop(&mut self) {
+        self.ciphertext.fill(0);
+        std::hint::black_box(&self.ciphertext);
+    }
+}
+
 /// All that a locked memory keeps besides Crypt. A parcel's place in the list is its nonce.
 #[derive(Default)]
 pub(crate) struct Parcels {
@@ -104,6 +112,9 @@ impl Engine {
         *slot = Some(parcels);
         drop(key);
         self.bounce.recall();
+        if self.gate.is_shut() {
+            *slot = None;
+        }
         Ok(())
     }
 
@@ -141,7 +152,10 @@ impl Engine {
 
     pub(crate) fn unlock(&self, key: &[u8]) -> Result<Secret, ActionError> {
         let mut slot = self.parcels.lock();
-        let parcels = slot.as_ref().ok_or(ActionError::NotLocked)?;
+        let parcels = match slot.as_ref() {
+            _ if self.gate.is_shut() => return Err(ActionError::Wiped),
+            parcels => parcels.ok_or(ActionError::NotLocked)?,
+        };
         let state = scrubbed_deeply(|| {
             let key = keys::expand(key).map_err(|_| ActionError::WrongKey)?;
             (parcels.open(&key, 0, &mut [])).map_err(|_| ActionError::WrongKey)?;

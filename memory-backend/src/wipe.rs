@@ -67,6 +67,8 @@ impl Engine {
             mover.sweep()
         };
         self.pool.close();
+        // A lock that has them just now is only waiting for buffers, and drops them itself.
+        drop(self.parcels.try_lock().map(|mut parcels| parcels.take()));
         self.crypt.pages.store(0, Relaxed);
         self.counters.parked.store(0, Relaxed);
         self.bounce.recall();

@@ -51,7 +51,9 @@ fn a_wrong_key_or_a_wrong_moment_changes_nothing() {
     assert_filled(&memory);
 
     let key = lock(&memory, &[]);
+    assert!(memory.hook_has_parcels());
     memory.wipe();
+    assert!(!memory.hook_has_parcels());
     assert_eq!(unlock(&key), Err(ActionError::Wiped));
 }
 
