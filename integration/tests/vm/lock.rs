@@ -200,7 +200,7 @@ fn it_locks_itself_when_the_pings_stop_and_any_wipe_ends_a_locked_vm() {
             guest.messages.until("the VM is locked, for no ping came");
             assert!(guest.status().locked);
             unlock(&guest);
-            guest.order('w');
+            guest.order('x');
         }
 
         for signal in [None, Some(Signal::SIGUSR2), Some(Signal::SIGTERM)] {
