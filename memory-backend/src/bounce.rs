@@ -70,7 +70,11 @@ impl BounceReserve {
             secret: [run.start * PAGE_SIZE..run.end * PAGE_SIZE, 0..0],
             is_recalled: false,
         });
-        Some(Loan { reserve: self, run })
+        Some(Loan {
+            reserve: self,
+            used: (count - 1) * PAGE_SIZE,
+            run,
+        })
     }
 
     /// Waits a moment for the loans to come back, and wipes the rest under their holders.
@@ -91,6 +95,8 @@ impl BounceReserve {
 pub(crate) struct Loan<'reserve> {
     reserve: &'reserve BounceReserve,
     run: Range<usize>,
+    /// Only this many bytes from the start, and the last frame, have been or will be written.
+    pub(crate) used: usize,
 }
 
 impl Loan<'_> {
@@ -128,7 +134,9 @@ impl DerefMut for Loan<'_> {
 
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
-        self.reserve.frames.wipe(self.run.clone());
+        let frames = &self.reserve.frames;
+        frames.wipe_bytes(self.run.start * PAGE_SIZE, self.used);
+        frames.wipe(self.run.end - 1..self.run.end);
         let mut book = self.reserve.book.lock();
         book.loans[self.run.start] = None;
         book.free.insert(self.run.clone());

@@ -1,6 +1,8 @@
 //! What plain and encrypted memory have in common: an address range, and buffers to reach it by.
 
 use std::fmt;
+use std::fs::File;
+use std::io::{self, Read};
 use std::ops::{Deref, DerefMut, Range};
 
 use crate::bounce::{BounceReserve, Loan};
@@ -36,9 +38,28 @@ pub trait Memory: Sealed + Send + Sync {
         let backing = self.backing();
         // The extra frame is where pages are opened.
         let frames = len.div_ceil(PAGE_SIZE) + 1;
-        let loan = backing.bounce().borrow(frames);
+        let mut loan = backing.bounce().borrow(frames);
+        loan.used = len;
         backing.lent(frames);
         Ok(Buffer { backing, loan, len })
+    }
+
+    /// Makes one read from `source` into `part` of a new [`buffer`](Self::buffer), which ends where
+    /// the read did. So a short packet costs a short wipe, however long it might have been.
+    fn receive(
+        &self,
+        mut source: &File,
+        part: Range<usize>,
+    ) -> Result<io::Result<Buffer<'_>>, AccessError> {
+        let mut buffer = self.buffer(part.end)?;
+        let read = source.read(&mut buffer[part.clone()]);
+        buffer.len = match &read {
+            Ok(count) => part.start + count,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
+            Err(_) => part.end,
+        };
+        buffer.loan.used = buffer.len;
+        Ok(read.map(|_| buffer))
     }
 
     /// Copies from the memory into `out`, which is outside the budget. No page enters Clear.

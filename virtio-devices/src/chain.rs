@@ -51,7 +51,7 @@ impl Chain {
 }
 
 /// Ranges of the memory, used up from the front as one stream of bytes.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Segments(VecDeque<Range<usize>>);
 
 impl Segments {

@@ -227,6 +227,7 @@ impl MmioTransport {
     pub(crate) fn virtqueue(&self, queue: Queue) -> Virtqueue {
         Virtqueue {
             queue,
+            peeked: Default::default(),
             ram: Arc::clone(&self.ram),
             interrupt: Arc::clone(&self.shared.interrupt),
         }

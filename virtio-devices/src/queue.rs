@@ -1,11 +1,13 @@
 //! A live virtqueue, and the interrupt that announces its completions.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use memory_backend::AccessError;
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_INT_VRING;
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
+use vm_memory::{Bytes, GuestAddress};
 use vmm_sys_util::eventfd::EventFd;
 
 use crate::GuestRam;
@@ -31,6 +33,9 @@ impl Interrupt {
 /// Touching a ring may fault, so callers hold no buffer while they call these methods.
 pub(crate) struct Virtqueue {
     pub(crate) queue: Queue,
+    /// The next chains, as far as [`Self::peek`] has read them. They are still the ring's, so they
+    /// are no part of the device's state.
+    pub(crate) peeked: VecDeque<Chain>,
     pub(crate) ram: Arc<GuestRam>,
     pub(crate) interrupt: Arc<Interrupt>,
 }
@@ -44,6 +49,50 @@ impl Virtqueue {
             chain = self.queue.iter(rings)?.next();
         }
         chain.map(|c| Chain::parse(c, &self.ram)).transpose()
+    }
+
+    /// Reads ahead until `peeked` has `room` writable bytes, or is the whole ring. Returns false if
+    /// the driver has first to add more, of which it has been asked to notify us. Do not mix it with
+    /// [`Self::pop`].
+    pub(crate) fn peek(&mut self, room: usize) -> Result<bool, Fault> {
+        let mut have: usize = self.peeked.iter().map(|chain| chain.writable.len()).sum();
+        let next = self.queue.next_avail();
+        let mut ahead = u16::try_from(self.peeked.len()).unwrap_or(u16::MAX);
+        while (have < room || ahead == 0) && ahead < self.queue.size() {
+            self.queue.set_next_avail(next.wrapping_add(ahead));
+            let chain = self.pop();
+            self.queue.set_next_avail(next);
+            let Some(chain) = chain? else {
+                return Ok(false);
+            };
+            (have, ahead) = (have + chain.writable.len(), ahead + 1);
+            self.peeked.push_back(chain);
+        }
+        Ok(true)
+    }
+
+    /// Completes the first of the peeked chains, one for each of `written`, so that the driver sees
+    /// all of them or none (5.1.6.4.1).
+    pub(crate) fn complete_peeked(&mut self, written: &[usize]) -> Result<(), Fault> {
+        let (rings, queue) = (self.ram.rings(), &mut self.queue);
+        let corrupt = |_| Fault::Driver("a corrupt ring");
+        let (used, size, before) = (queue.used_ring(), queue.size(), queue.next_used());
+        for (chain, &len) in self.peeked.drain(..written.len()).zip(written) {
+            let at = GuestAddress(used + 4 + 8 * u64::from(queue.next_used() % size));
+            let entry = [chain.head.into(), u32::try_from(len).unwrap_or(u32::MAX)];
+            rings.write_obj(entry, at).map_err(corrupt)?;
+            queue.set_next_used(queue.next_used().wrapping_add(1));
+            queue.set_next_avail(queue.next_avail().wrapping_add(1));
+        }
+        let after = queue.next_used();
+        (rings.store(after, GuestAddress(used + 2), SeqCst)).map_err(corrupt)?;
+        // The driver wants to hear once the index has passed its `used_event` (2.7.7.2).
+        let at = GuestAddress(queue.avail_ring() + 4 + 2 * u64::from(size));
+        let event: u16 = rings.load(at, SeqCst).map_err(corrupt)?;
+        if !queue.event_idx_enabled() || event.wrapping_sub(before) < after.wrapping_sub(before) {
+            self.interrupt.raise(VIRTIO_MMIO_INT_VRING);
+        }
+        Ok(())
     }
 
     /// Undoes the last [`Self::pop`].

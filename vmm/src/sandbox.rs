@@ -55,6 +55,7 @@ const DISK: &[c_long] = &[libc::SYS_fdatasync, libc::SYS_ftruncate];
 
 const KVM_RUN: u64 = 0xAE80;
 const KVM_GET_DIRTY_LOG: u64 = 0x4010_AE42;
+const TUNSETOFFLOAD: u64 = 0x4004_54D0;
 const UFFDIO_WAKE: u64 = 0x8010_AA02;
 const UFFDIO_COPY: u64 = 0xC028_AA03;
 const UFFDIO_MOVE: u64 = 0xC028_AA05;
@@ -114,7 +115,7 @@ fn filter(role: Role) -> Result<BpfProgram, BackendError> {
     let (calls, requests): (&[&[c_long]], &[u64]) = match role {
         Role::Vcpu => (&[ANY_THREAD], &[KVM_RUN]),
         // A device that finds a bad tag wipes Clear itself, and so moves frames.
-        Role::Device => (&[ANY_THREAD, PAGING, DISK], &[UFFDIO_MOVE]),
+        Role::Device => (&[ANY_THREAD, PAGING, DISK], &[UFFDIO_MOVE, TUNSETOFFLOAD]),
         Role::Pager => (
             &[ANY_THREAD, PAGING],
             &[

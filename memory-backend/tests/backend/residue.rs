@@ -4,7 +4,7 @@ use std::io::Read;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
-use memory_backend::{AccessError, EncryptedMemory, Memory, PAGE_SIZE, Paging};
+use memory_backend::{AccessError, EncryptedMemory, MAX_BUFFER, Memory, PAGE_SIZE, Paging};
 
 use crate::{WORDS, memory, words};
 
@@ -66,6 +66,23 @@ fn no_frame_goes_back_to_the_kernel_unwiped() {
         memory.resize(128).unwrap();
         Some(memory)
     }));
+}
+
+#[test]
+fn a_buffer_that_ends_with_its_packet_is_wiped_as_far_as_that_went() {
+    let memory = memory(16, 128, 1);
+    let (ours, wire) = std::os::unix::net::UnixDatagram::pair().unwrap();
+    let source = std::fs::File::from(std::os::fd::OwnedFd::from(ours));
+    for words in [1, 511, 512, 8192] {
+        wire.send(&MARK.to_ne_bytes().repeat(words)).unwrap();
+        let mut packet = memory.receive(&source, 5..MAX_BUFFER).unwrap().unwrap();
+        assert!(packet.len() == 5 + 8 * words && has_mark(&packet));
+        packet[..5].fill(1);
+        packet.store(5..13, 0).unwrap();
+        drop(packet);
+        let same_frames = memory.buffer(MAX_BUFFER).unwrap();
+        assert!(same_frames.iter().all(|&byte| byte == 0));
+    }
 }
 
 #[test]

@@ -6,6 +6,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::fs::{OFlags, fcntl_setfl};
 
+use super::request::HEADER;
+
 /// Why a tap cannot be used.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -33,7 +35,11 @@ pub enum TapError {
 }
 
 /// Where Ethernet frames go and come from, one for each write or read.
-pub struct Tap(pub(super) File);
+pub struct Tap {
+    pub(super) file: File,
+    /// Each frame comes behind its `virtio_net_hdr`, so offloads can pass through.
+    pub(super) has_headers: bool,
+}
 
 impl Tap {
     /// Attaches to the tap `name`. With `CAP_NET_ADMIN`, one that does not exist is made, and
@@ -42,7 +48,7 @@ impl Tap {
         Self::check_name(name)?;
         let tun = File::options().read(true).write(true).open("/dev/net/tun");
         let tun = tun.map_err(TapError::NoDriver)?;
-        let tap = attach(&tun, name).and_then(|()| Self::from_fd(tun.into()));
+        let tap = attach(&tun, name).and_then(|()| Self::with_headers(tun.into()));
         tap.map_err(|error| match error.raw_os_error() {
             Some(libc::EPERM) => TapError::NotOurs(name.into()),
             Some(libc::EBUSY) => TapError::InUse(name.into()),
@@ -50,10 +56,30 @@ impl Tap {
         })
     }
 
-    /// Uses a tap that is already attached, or a datagram socket.
+    /// Uses a tap that is already attached, or a datagram socket, for bare frames.
     pub fn from_fd(fd: OwnedFd) -> io::Result<Self> {
         fcntl_setfl(&fd, OFlags::NONBLOCK)?;
-        Ok(Self(fd.into()))
+        Ok(Self {
+            file: fd.into(),
+            has_headers: false,
+        })
+    }
+
+    /// The same, where a 12-byte `virtio_net_hdr` precedes each frame. The device then offers
+    /// checksum and segmentation offloads.
+    pub fn with_headers(fd: OwnedFd) -> io::Result<Self> {
+        let mut tap = Self::from_fd(fd)?;
+        tap.has_headers = true;
+        Ok(tap)
+    }
+
+    /// Tells the host which unfinished frames the guest takes. If the host does not listen, those
+    /// that the guest cannot take are dropped on arrival.
+    #[allow(unsafe_code)]
+    pub(super) fn set_offloads(&self, flags: libc::c_uint) {
+        let flags = libc::c_ulong::from(flags);
+        // SAFETY: the request takes a number.
+        unsafe { libc::ioctl(self.file.as_raw_fd(), libc::TUNSETOFFLOAD, flags) };
     }
 
     /// Checks that `name` can be an interface's.
@@ -72,13 +98,15 @@ fn attach(tun: &File, name: &str) -> io::Result<()> {
     // A `struct ifreq`: the name, then a union that starts with 16 bits of flags.
     let mut request = [0; size_of::<libc::ifreq>()];
     request[..name.len()].copy_from_slice(name.as_bytes());
-    let flags = (libc::IFF_TAP | libc::IFF_NO_PI).to_le_bytes();
+    let flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR).to_le_bytes();
     request[libc::IFNAMSIZ..][..2].copy_from_slice(&flags[..2]);
     let fd = tun.as_raw_fd();
-    // SAFETY: the first request reads and writes one `ifreq`, and the second takes a number. That
-    // one clears the offloads that an earlier user of the tap may have left on.
+    let header = libc::c_int::try_from(HEADER).map_err(io::Error::other)?;
+    // SAFETY: the requests take one `ifreq`, one `int` and a number. The last clears the offloads
+    // that an earlier user of the tap may have left on.
     let failed = unsafe {
         libc::ioctl(fd, libc::TUNSETIFF, request.as_mut_ptr()) < 0
+            || libc::ioctl(fd, libc::TUNSETVNETHDRSZ, &raw const header) < 0
             || libc::ioctl(fd, libc::TUNSETOFFLOAD, 0) < 0
     };
     if failed {

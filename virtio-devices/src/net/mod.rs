@@ -2,6 +2,7 @@
 
 mod backend;
 mod device;
+mod offload;
 mod request;
 
 pub use backend::{Tap, TapError};

@@ -1,41 +1,46 @@
 //! One frame, behind its `virtio_net_hdr` (5.1.6).
 
-use std::io::{self, Read, Write};
+use std::collections::VecDeque;
+use std::io::{self, Write};
 
 use memory_backend::Memory;
 
 use super::Tap;
+use super::offload::Offloads;
 use crate::chain::Chain;
 use crate::device::Fault;
 
-const HEADER: usize = 12;
-/// The offset of the header's `num_buffers`, the one field that matters with no offloads.
+pub(super) const HEADER: usize = 12;
+/// The offset of the header's `num_buffers`.
 const NUM_BUFFERS: usize = 10;
 /// The largest MTU, with an Ethernet header and a VLAN tag.
-const MAX_PACKET: usize = HEADER + 65_535 + 18;
+pub(super) const MAX_PACKET: usize = HEADER + 65_535 + 18;
 
 pub(super) enum Received {
-    /// This many bytes were written to the chain.
+    /// This many bytes were written, filling each chain before the next.
     Frame(usize),
-    /// The chain is unused: no frame was waiting, or one too large for it was dropped.
+    /// The chains are unused: a frame that the driver cannot take was dropped.
+    Dropped,
+    /// No frame was waiting.
     Nothing,
     Gone(io::Error),
 }
 
+/// Writes one frame to the first of `chains`, or across them if the driver merges buffers.
 pub(super) fn receive(
     tap: &Tap,
+    offloads: Offloads,
     memory: &dyn Memory,
-    chain: &mut Chain,
+    chains: &VecDeque<Chain>,
 ) -> Result<Received, Fault> {
-    let room = chain.writable.len().min(MAX_PACKET);
-    if room < HEADER {
+    let lens = chains.iter().map(|chain| chain.writable.len());
+    if lens.clone().any(|len| len < HEADER) {
         return Err(Fault::Driver("a receive buffer smaller than its header"));
     }
+    let room = lens.clone().sum::<usize>().min(MAX_PACKET);
     // A tap cuts a frame to fit in silence; the extra byte shows when it has.
-    let mut packet = memory.buffer(room + 1)?;
-    let len = match (&tap.0).read(&mut packet[HEADER..]) {
-        Ok(len) if HEADER + len <= room => HEADER + len,
-        Ok(_) => return Ok(Received::Nothing),
+    let mut packet = match memory.receive(&tap.file, start_of(tap)..room + 1)? {
+        Ok(packet) => packet,
         Err(error) => {
             return Ok(match error.kind() {
                 io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted => Received::Nothing,
@@ -43,9 +48,28 @@ pub(super) fn receive(
             });
         }
     };
-    packet[NUM_BUFFERS] = 1;
-    chain.writable.store(&mut packet, 0..len)?;
+    let len = packet.len();
+    if !(HEADER..=room).contains(&len) || !offloads.admit(&mut packet) {
+        return Ok(Received::Dropped);
+    }
+    let count = u16::try_from(shares(len, chains).count()).unwrap_or(u16::MAX);
+    packet[NUM_BUFFERS..HEADER].copy_from_slice(&count.to_le_bytes());
+    let mut done = 0;
+    for (chain, share) in chains.iter().zip(shares(len, chains)) {
+        // On a copy, so that after a lock the chains are whole for the next frame.
+        (chain.writable.clone()).store(&mut packet, done..done + share)?;
+        done += share;
+    }
     Ok(Received::Frame(len))
+}
+
+/// How many of `len` bytes go to each of the chains that get any.
+pub(super) fn shares(mut len: usize, chains: &VecDeque<Chain>) -> impl Iterator<Item = usize> {
+    chains.iter().map_while(move |chain| {
+        let share = chain.writable.len().min(len);
+        len -= share;
+        (share > 0).then_some(share)
+    })
 }
 
 /// Like a wire, it loses a frame of an impossible size, or one that the other end cannot take.
@@ -54,7 +78,12 @@ pub(super) fn transmit(tap: &Tap, memory: &dyn Memory, chain: &mut Chain) -> Res
     if (HEADER + 1..=MAX_PACKET).contains(&len) {
         let mut packet = memory.buffer(len)?;
         chain.readable.load(&mut packet, 0..len)?;
-        let _ = (&tap.0).write(&packet[HEADER..]);
+        let _ = (&tap.file).write(&packet[start_of(tap)..]);
     }
     Ok(())
+}
+
+/// Where the part of a packet that `tap` carries starts.
+fn start_of(tap: &Tap) -> usize {
+    if tap.has_headers { 0 } else { HEADER }
 }

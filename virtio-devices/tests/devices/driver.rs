@@ -14,7 +14,7 @@ pub const STATUS: u64 = 0x70;
 pub const NEEDS_RESET: u32 = 0x40;
 pub const NEXT: u16 = 1;
 pub const WRITE: u16 = 2;
-const SIZE: u16 = 16;
+pub const SIZE: u16 = 16;
 
 /// Address, length, flags and the next index.
 pub type Descriptor = (u64, u32, u16, u16);
@@ -50,6 +50,10 @@ impl Driver {
 
     /// Resets the device and accepts all of its features.
     pub fn set_up(&mut self) {
+        self.set_up_without(0);
+    }
+
+    pub fn set_up_without(&mut self, features: u64) {
         self.set(STATUS, 0);
         self.offered = [0; 2];
         self.memory.write(ring(0), &[0; 6 * PAGE_SIZE]).unwrap();
@@ -57,7 +61,7 @@ impl Driver {
         for half in 0..2 {
             self.set(0x14, half);
             self.set(0x24, half);
-            self.set(0x20, self.get(0x10));
+            self.set(0x20, self.get(0x10) & !(features >> (32 * half)) as u32);
         }
         self.set(STATUS, 11);
         for queue in 0..2 {
@@ -174,6 +178,6 @@ impl Driver {
 }
 
 /// A queue's descriptor table; its available and used rings are on the next two pages.
-fn ring(queue: usize) -> usize {
+pub fn ring(queue: usize) -> usize {
     (1 + 3 * queue) * PAGE_SIZE
 }

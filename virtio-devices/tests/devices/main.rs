@@ -4,6 +4,7 @@
 mod block;
 mod driver;
 mod net;
+mod offload;
 mod transport;
 
 fn random_bytes(len: usize, seed: u64) -> Vec<u8> {
