@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use benches::Samples;
+use benches::{Samples, Table, touch};
 use control::{Identity, Recipients};
 use lab::Swtpm;
 use memory_backend::{Config, EncryptedMemory, KeyRoot, LockKey, Memory, PAGE_SIZE};
@@ -10,16 +10,6 @@ use nix::sys::prctl::set_thp_disable;
 
 const ROUNDS: usize = 5;
 const SECTION: usize = 512 << 10;
-const TARGET_MS: f64 = 50.0;
-
-fn touch(memory: &EncryptedMemory, page: usize) {
-    assert!(page < memory.size() / PAGE_SIZE);
-    #[allow(unsafe_code)]
-    // SAFETY: the page lies in the memory, and no other thread uses it.
-    unsafe {
-        memory.as_ptr().add(page * PAGE_SIZE).write_volatile(1);
-    }
-}
 
 fn milliseconds<T>(samples: &mut Samples, work: impl FnOnce() -> T) -> T {
     let start = Instant::now();
@@ -30,10 +20,10 @@ fn milliseconds<T>(samples: &mut Samples, work: impl FnOnce() -> T) -> T {
 
 /// The worst case: a warm key for every section, and a full Clear with no two pages adjacent.
 fn lock_and_wipe() {
-    println!(
-        "Lock and wipe: a Clear of 1024 pages, native; median (range) of {ROUNDS} rounds; \
-         the target is {TARGET_MS} ms\n\n\
-         | Guest | Lock, ms | Unlock, ms | Wipe, ms |\n|---|---|---|---|"
+    let mut table = Table::new(
+        "lock",
+        &format!("native, a Clear of 1024 pages, {ROUNDS} rounds"),
+        &["Guest, MiB", "Lock, ms", "Unlock, ms", "Wipe, ms"],
     );
     let recipients = Recipients::parse(&[Identity::generate().1]).expect("a recipient");
     for mib in [256, 8 << 10, 64 << 10] {
@@ -60,7 +50,7 @@ fn lock_and_wipe() {
             warm_up();
             milliseconds(&mut wipe, || memory.wipe());
         }
-        println!("| {mib} MiB | {lock:.1} | {unlock:.1} | {wipe:.1} |");
+        table.row([mib.into(), lock.into(), unlock.into(), wipe.into()]);
     }
 }
 
@@ -72,12 +62,11 @@ fn roots() {
     let tpm = path
         .or(simulator.as_ref().map(Swtpm::socket))
         .expect("one or the other");
-    println!(
-        "\nThe root: writes to 256 MiB, a Clear of 1024 pages, native, with {}\n\n\
-         | Order | Root in memory, µs/page | TPM and 64 warm keys, µs/page | Ratio |\n|---|---|---|---|",
-        simulator
-            .as_ref()
-            .map_or("the TPM in $TPM", |_| "swtpm: SIMULATED")
+    let kind = (simulator.as_ref()).map_or("the TPM in $TPM", |_| "swtpm: SIMULATED");
+    let mut table = Table::new(
+        "root",
+        &format!("native, writes to 256 MiB, a Clear of 1024 pages, 64 warm keys, {kind}"),
+        &["Order", "Root in memory, µs/page", "TPM, µs/page", "Ratio"],
     );
     let mut rng = fastrand::Rng::with_seed(1);
     let mut random = |pages| (0..FAULTS).map(|_| rng.usize(..pages)).collect();
@@ -96,14 +85,9 @@ fn roots() {
             order.iter().for_each(|&page| touch(&memory, page));
             start.elapsed().as_secs_f64() * 1e6 / order.len() as f64
         };
-        let [mut base, mut ours, mut ratio] = <[Samples; 3]>::default();
-        for _ in 0..ROUNDS {
-            let times = (time(KeyRoot::Memory), time(KeyRoot::Tpm(tpm.clone())));
-            base.push(times.0);
-            ours.push(times.1);
-            ratio.push(times.1 / times.0);
-        }
-        println!("| {name} | {base:.1} | {ours:.1} | {ratio} |");
+        let round = || (time(KeyRoot::Memory), time(KeyRoot::Tpm(tpm.clone())));
+        let [base, ours, ratio] = Samples::paired(ROUNDS, round).map(Into::into);
+        table.row([name.into(), base, ours, ratio]);
     }
 }
 

@@ -6,7 +6,7 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use benches::Samples;
+use benches::{Samples, Table};
 use memory_backend::{Config, EncryptedMemory, Memory, PAGE_SIZE, PlainMemory};
 
 const SIZE: usize = 1 << 30;
@@ -38,25 +38,28 @@ fn main() {
     let plain = || PlainMemory::new(SIZE).expect("plain memory");
     let encrypted = || EncryptedMemory::new(Config::new(SIZE)).expect("encrypted memory");
     let stats = encrypted().stats();
-    println!(
-        "memeater: 1 GiB, a Clear of {} pages, native; median (range) of {ROUNDS} rounds\n\n\
-         | Order | Bytes used per page | Plain, µs/page | Encrypted, µs/page | Ratio |\n\
-         |---|---|---|---|---|",
-        stats.pages
+    let mut table = Table::new(
+        "memeater",
+        &format!(
+            "native, 1 GiB, a Clear of {} pages, {ROUNDS} rounds",
+            stats.pages
+        ),
+        &[
+            "Order",
+            "Bytes used per page",
+            "Plain, µs/page",
+            "Encrypted, µs/page",
+            "Ratio",
+        ],
     );
     let mut rng = fastrand::Rng::with_seed(1);
     let striped: Vec<_> = (0..PAGES).collect();
     let random: Vec<_> = (0..PAGES).map(|_| rng.usize(..PAGES)).collect();
     for (name, order) in [("striped", &striped), ("random", &random)] {
         for words in [WORDS, 1] {
-            let [mut base, mut ours, mut ratio] = <[Samples; 3]>::default();
-            for _ in 0..ROUNDS {
-                let times = (eat(plain, order, words), eat(encrypted, order, words));
-                base.push(times.0);
-                ours.push(times.1);
-                ratio.push(times.1 / times.0);
-            }
-            println!("| {name} | {} | {base} | {ours} | {ratio} |", words * 8);
+            let round = || (eat(plain, order, words), eat(encrypted, order, words));
+            let [base, ours, ratio] = Samples::paired(ROUNDS, round).map(Into::into);
+            table.row([name.into(), (words * 8).into(), base, ours, ratio]);
         }
     }
     let share = 100.0 * stats.metadata_bytes as f64 / SIZE as f64;

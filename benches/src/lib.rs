@@ -1,9 +1,23 @@
 //! What the benchmarks share.
 
+pub mod bare;
 pub mod ideal;
+mod report;
 mod samples;
 
+use memory_backend::{Memory, PAGE_SIZE};
+pub use report::{Cell, Table, result_path};
 pub use samples::Samples;
+
+/// Writes to a page through the mapping, as a vCPU does.
+pub fn touch(memory: &impl Memory, page: usize) {
+    assert!(page < memory.size() / PAGE_SIZE);
+    #[allow(unsafe_code)]
+    // SAFETY: the page lies in the memory, which lends out no references to its bytes.
+    unsafe {
+        memory.as_ptr().add(page * PAGE_SIZE).write_volatile(1);
+    }
+}
 
 /// Reads the file of `--trace`. An error names the line.
 pub fn parse_trace(text: &str) -> Result<Vec<u32>, String> {
