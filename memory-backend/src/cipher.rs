@@ -10,23 +10,39 @@ use ring::aead::{Aad, LessSafeKey, Nonce, Tag};
 use crate::arena::{Arena, Seal};
 use crate::keys::{KeyId, Keys};
 use crate::pages::{Page, State};
+use crate::snapshot::Heritage;
 use crate::sys::scrub::scrubbed;
-use crate::{Fatal, Protection, SetupError};
+use crate::{Fatal, Protection, Restore, SetupError};
 
 /// The sealed part of a memory.
 pub(crate) struct Crypt {
     pub(crate) arena: Arena,
     pub(crate) keys: Keys,
     pub(crate) pages: AtomicUsize,
+    heritage: Option<Heritage>,
 }
 
 impl Crypt {
-    pub(crate) fn new(pages: usize, protection: &Protection) -> Result<Self, SetupError> {
+    pub(crate) fn new(
+        pages: usize,
+        protection: &Protection,
+        restore: Option<Restore>,
+    ) -> Result<Self, SetupError> {
+        let arena = Arena::new(pages, protection.arena_file.as_deref())?;
+        let keys = Keys::new(pages, protection, restore.is_some())?;
+        let inherit = |restore| scrubbed(|| keys.inherit(restore)).map_err(std::io::Error::other);
+        let inherited = restore.as_ref().map_or(Ok(0), inherit);
         Ok(Self {
-            arena: Arena::new(pages, protection.arena_file.as_deref())?,
-            keys: Keys::new(pages, protection)?,
-            pages: AtomicUsize::new(0),
+            pages: AtomicUsize::new(inherited.map_err(SetupError::during("take in the keys"))?),
+            arena,
+            keys,
+            heritage: restore.map(|restore| restore.heritage),
         })
+    }
+
+    /// The snapshot that has the ciphertext of `page`, if the page is in Crypt and the arena lacks it.
+    pub(crate) fn heritage_of(&self, page: &Page<'_>) -> Option<&Heritage> {
+        (self.heritage.as_ref()).filter(|_| page.state == State::Crypt && !self.arena.has(page))
     }
 
     /// Lends out a cipher, and afterwards scrubs what it left on the stack and in registers.
@@ -42,7 +58,10 @@ impl Crypt {
     /// Moves `page` to `state`, which is not Crypt.
     pub(crate) fn leave(&self, page: &mut Page<'_>, state: State) {
         if page.state == State::Crypt {
-            self.keys.release(page.number());
+            self.keys.release(match self.heritage_of(page) {
+                Some(_) => self.keys.as_inherited(page.number()),
+                None => page.number(),
+            });
             self.pages.fetch_sub(1, Ordering::Relaxed);
         }
         page.state = state;
@@ -68,6 +87,9 @@ impl Cipher<'_> {
         if is_zero(frame) {
             return crypt.discard(page);
         }
+        if crypt.heritage_of(page).is_some() {
+            crypt.leave(page, State::Zero);
+        }
         if page.state != State::Crypt {
             crypt.keys.retain(page.number())?;
             crypt.pages.fetch_add(1, Ordering::Relaxed);
@@ -87,12 +109,24 @@ impl Cipher<'_> {
 
     /// Fills `frame` with the contents of a Crypt page, which stays Crypt.
     pub(crate) fn open(&mut self, page: &Page<'_>, frame: &mut [u8]) -> Result<(), Fatal> {
-        let seal = self.crypt.arena.load(page, frame)?;
+        let (crypt, number) = (self.crypt, page.number());
+        let (seal, counted_as, damage) = match crypt.heritage_of(page) {
+            Some(heritage) => (
+                heritage.load(number, frame)?,
+                crypt.keys.as_inherited(number),
+                Fatal::BadSnapshot(number),
+            ),
+            None => (
+                crypt.arena.load(page, frame)?,
+                number,
+                Fatal::BadTag(number),
+            ),
+        };
         let (nonce, tag) = (nonce(seal.nonce), Tag::from(seal.tag));
-        self.key(self.crypt.keys.for_opening(page.number(), seal.nonce))?
+        self.key(crypt.keys.for_opening(counted_as, seal.nonce))?
             .open_in_place_separate_tag(nonce, aad(page), tag, frame, 0..)
             .map(drop)
-            .map_err(|_| Fatal::BadTag(page.number()))
+            .map_err(|_| damage)
     }
 
     fn key(&mut self, id: KeyId) -> Result<&LessSafeKey, Fatal> {
@@ -135,8 +169,8 @@ mod tests {
     use crate::pages::PageTable;
 
     fn crypt() -> (Crypt, PageTable) {
-        let crypt = Crypt::new(512, &Protection::default()).unwrap();
-        (crypt, PageTable::new(512))
+        let crypt = Crypt::new(512, &Protection::default(), None).unwrap();
+        (crypt, PageTable::new(512, |_| false))
     }
 
     #[test]

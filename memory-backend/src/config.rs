@@ -5,7 +5,7 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{Fatal, PAGE_SIZE, Policy, SetupError, default_clear_pages};
+use crate::{Fatal, PAGE_SIZE, Policy, Restore, SetupError, default_clear_pages};
 
 /// The policy keeps page numbers in 32 bits.
 const MAX_PAGES: usize = 1 << 31;
@@ -25,6 +25,8 @@ pub struct Config {
     pub protection: Protection,
     /// Which pages are kept in Clear.
     pub policy: Policy,
+    /// Starts with the contents of a snapshot of the same size, in place of zeros.
+    pub restore: Option<Restore>,
     /// Gets the number of each page that faults, in decimal, one to a line.
     pub trace: Option<Box<dyn Write + Send>>,
     /// Runs first on each thread that handles plaintext, to put it in a sandbox.
@@ -43,6 +45,7 @@ impl Config {
             threads: 1,
             protection: Protection::default(),
             policy: Policy::default(),
+            restore: None,
             trace: None,
             confine: Box::new(|| Ok(())),
             on_fatal: Box::new(|fatal| {

@@ -1,5 +1,6 @@
 //! The public handle: owns the engine and its threads.
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use crate::recency::Sampler;
 use crate::trace::Trace;
 use crate::{
     AccessError, ActionError, Config, LockKey, Memory, PAGE_SIZE, Paging, Protection, Recency,
-    ResizeError, Secret, SetupError, Stats,
+    ResizeError, Saving, Secret, SetupError, SnapshotError, Stats,
 };
 
 /// Every fault wakes all idle pagers, so more than a few do harm.
@@ -173,6 +174,29 @@ impl EncryptedMemory {
     /// Undoes [`Self::lock`], given the bytes of its key, and returns the `state`.
     pub fn unlock(&self, key: &[u8]) -> Result<Secret, ActionError> {
         self.engine.unlock(key)
+    }
+
+    /// Writes a snapshot to `file`: [`Self::begin_save`], and then [`Saving::write_to`].
+    pub fn save(
+        &self,
+        file: &File,
+        key: LockKey,
+        wrapped_key: &[u8],
+        state: &[u8],
+    ) -> Result<(), SnapshotError> {
+        self.begin_save(key, wrapped_key, state)?.write_to(file)
+    }
+
+    /// Starts a snapshot: seals the caller's `state` under `key`, which will also seal the section
+    /// keys. `wrapped_key` is stored as it is, for whoever loads the snapshot. The caller can now
+    /// wipe its `state`, before the long part.
+    pub fn begin_save(
+        &self,
+        key: LockKey,
+        wrapped_key: &[u8],
+        state: &[u8],
+    ) -> Result<Saving<'_>, SnapshotError> {
+        Saving::begin(&self.engine, &key, wrapped_key, state)
     }
 
     /// Destroys the keys and Clear. From then on the accessor fails, and a thread that touches the

@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::Sender;
 
 use parking_lot::Mutex;
@@ -40,12 +40,13 @@ pub(crate) struct Engine {
     pub(crate) parcels: Mutex<Option<Parcels>>,
     /// Held by the one resize in progress. True once a size has been chosen by request.
     pub(crate) resizing: Mutex<bool>,
+    pub(crate) is_saving: AtomicBool,
     /// Held by the one wipe in progress.
     pub(crate) wiping: Mutex<()>,
     /// To the thread that reports a fatal error. `None` dismisses it.
     pub(crate) news: Sender<Option<Fatal>>,
     #[cfg(feature = "test-hooks")]
-    pub(crate) panic_on_fault: std::sync::atomic::AtomicBool,
+    pub(crate) panic_on_fault: AtomicBool,
 }
 
 impl Engine {
@@ -54,6 +55,13 @@ impl Engine {
         news: Sender<Option<Fatal>>,
     ) -> Result<Self, SetupError> {
         let pages = page_count(config.size)?;
+        let restore = config.restore.take();
+        if let Some(saved) = restore.as_ref().map(|restore| restore.heritage.size())
+            && saved != config.size
+        {
+            return Err(SetupError::SnapshotSize(saved));
+        }
+        let is_sealed = |page| restore.as_ref().is_some_and(|restore| restore.has(page));
         let budget = Budget::new(config.clear_pages, config.threads, pages)?;
         let uffd = Arc::new(Uffd::open(config.protection.paging)?);
         let bounce = BounceReserve::new()?;
@@ -62,8 +70,8 @@ impl Engine {
             pool: Pool::new(mover, budget),
             uffd,
             bounce,
-            crypt: Crypt::new(pages, &config.protection)?,
-            pages: PageTable::new(pages),
+            pages: PageTable::new(pages, is_sealed),
+            crypt: Crypt::new(pages, &config.protection, restore)?,
             policy: Mutex::new(Chooser::new(config.policy, pages, budget)),
             trace: config.trace.take().map(Trace::new),
             sampler: Mutex::new(None),
@@ -74,6 +82,7 @@ impl Engine {
             is_unswappable,
             parcels: Mutex::new(None),
             resizing: Mutex::new(false),
+            is_saving: false.into(),
             wiping: Mutex::new(()),
             news,
             #[cfg(feature = "test-hooks")]

@@ -12,6 +12,9 @@ pub enum SetupError {
     /// The size is zero, too large or not whole pages.
     #[error("{0} bytes is not a usable size: give a whole number of 4 KiB pages, below 8 TiB")]
     Size(usize),
+    /// The snapshot to restore is of a memory of this many bytes.
+    #[error("the snapshot is of a memory of another size: {0} bytes")]
+    SnapshotSize(usize),
     /// Clear is below the floor.
     #[error(transparent)]
     Clear(#[from] ResizeError),
@@ -151,6 +154,12 @@ pub enum Fatal {
     /// A sealed page is not what was sealed.
     #[error("page {0:#x} failed authentication: its ciphertext was damaged, moved or replayed")]
     BadTag(usize),
+    /// A page of a snapshot is not what was saved.
+    #[error("page {0:#x} failed authentication: the snapshot's memory file is damaged")]
+    BadSnapshot(usize),
+    /// The file of a snapshot has been cut, or its disk is broken.
+    #[error("cannot read a page from the snapshot's memory file: {0}")]
+    SnapshotFile(io::Error),
     /// What a lock sealed is not what was sealed.
     #[error("the locked state failed authentication: it was damaged")]
     BadParcel,

@@ -7,9 +7,10 @@ use crate::bounce::Loan;
 use crate::engine::Engine;
 use crate::gate::IfLocked;
 use crate::keys::SECTION_PAGES;
-use crate::pages::State;
+use crate::pages::{Page, State};
 use crate::policy::IDLE_SWEEPS;
 use crate::slots::MAX_RUN;
+use crate::sys::scrub::scrubbed;
 use crate::trace::Trace;
 use crate::{AccessError, Fatal};
 
@@ -77,26 +78,53 @@ impl Engine {
             .try_for_each(|section| self.rekey_section(section, self.bounce.borrow(1)))
     }
 
+    /// Seals the inherited pages of a section under the memory's own key.
+    pub(crate) fn adopt(&self, section: usize) -> Result<(), AccessError> {
+        if !self.crypt.keys.inherits_in(section) {
+            return Ok(());
+        }
+        self.adopt_with(section, &mut self.bounce.borrow(1))
+    }
+
+    fn adopt_with(&self, section: usize, scratch: &mut [u8]) -> Result<(), AccessError> {
+        let is_inherited = |page: &Page<'_>| self.crypt.heritage_of(page).is_some();
+        self.step(IfLocked::Fail, || {
+            self.reseal(section, is_inherited, scratch)
+        })
+    }
+
     fn rekey_section(&self, section: usize, mut scratch: Loan<'_>) -> Result<(), AccessError> {
-        let first = section * SECTION_PAGES;
-        let reseal = || {
-            self.pool.bounce_lent(1);
-            let resealed = self.crypt.with_cipher(|cipher| {
-                for number in first..self.pages.len().min(first + SECTION_PAGES) {
-                    let mut page = self.pages.lock(number);
-                    if page.state == State::Crypt {
-                        cipher.open(&page, &mut scratch)?;
-                        cipher.seal(&mut page, &mut scratch)?;
-                    }
-                }
-                Ok::<_, Fatal>(())
-            });
-            self.pool.bounce_returned(1);
-            resealed
+        let keys = &self.crypt.keys;
+        let had_a_key = if let Some(heir) = keys.heir_of(section) {
+            let had_a_key = keys.inherits_in(heir);
+            self.adopt_with(heir, &mut scratch).map(|()| had_a_key)?
+        } else {
+            let reseal = || self.reseal(section, |page| page.state == State::Crypt, &mut scratch);
+            self.step(IfLocked::Fail, || scrubbed(|| keys.rekey(section, reseal)))?
         };
-        let rekey = || crate::sys::scrub::scrubbed(|| self.crypt.keys.rekey(section, reseal));
-        let had_a_key = self.step(IfLocked::Fail, rekey)?;
         self.counters.rekeys.fetch_add(had_a_key.into(), Relaxed);
         Ok(())
+    }
+
+    fn reseal(
+        &self,
+        section: usize,
+        wanted: impl Fn(&Page<'_>) -> bool,
+        scratch: &mut [u8],
+    ) -> Result<(), Fatal> {
+        let first = section * SECTION_PAGES;
+        self.pool.bounce_lent(1);
+        let resealed = self.crypt.with_cipher(|cipher| {
+            for number in first..self.pages.len().min(first + SECTION_PAGES) {
+                let mut page = self.pages.lock(number);
+                if wanted(&page) {
+                    cipher.open(&page, scratch)?;
+                    cipher.seal(&mut page, scratch)?;
+                }
+            }
+            Ok(())
+        });
+        self.pool.bounce_returned(1);
+        resealed
     }
 }

@@ -49,6 +49,7 @@ mod pool;
 mod recency;
 mod secret;
 mod slots;
+mod snapshot;
 mod stats;
 mod sys;
 mod trace;
@@ -64,6 +65,7 @@ pub use plain::PlainMemory;
 pub use policy::{Policy, Replay, replay};
 pub use recency::Recency;
 pub use secret::Secret;
+pub use snapshot::{Restore, Saving, Snapshot, SnapshotError};
 pub use stats::Stats;
 pub use sys::scrub::scrubbed_deeply;
 

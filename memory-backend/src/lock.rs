@@ -17,8 +17,8 @@ use crate::pages::State;
 use crate::sys::scrub::{scrubbed, scrubbed_deeply};
 use crate::{ActionError, Fatal, PAGE_SIZE, Secret};
 
-/// A random key for one lock. Keep it somewhere safe, such as wrapped to a public key, before
-/// [`EncryptedMemory::lock`](crate::EncryptedMemory::lock) destroys it.
+/// A random key for one lock or one snapshot. Keep it somewhere safe, such as wrapped to a public
+/// key, before the memory destroys it.
 #[derive(Debug)]
 pub struct LockKey(Secret);
 
@@ -135,6 +135,7 @@ impl Engine {
 
         let (keys, mut scratch) = (&self.crypt.keys, [0; PAGE_SIZE]);
         keys.drop_all();
+        keys.forget_snapshot_key();
         for page in keys.vault.all() {
             keys.vault.read(page * PAGE_SIZE, &mut scratch);
             if !is_zero(&scratch) {

@@ -25,9 +25,19 @@ pub(crate) struct PageTable {
 }
 
 impl PageTable {
-    pub(crate) fn new(pages: usize) -> Self {
+    /// The pages that are not `sealed` start as zero pages.
+    pub(crate) fn new(pages: usize, sealed: impl Fn(usize) -> bool) -> Self {
+        let state = |page| {
+            if sealed(page) {
+                State::Crypt
+            } else {
+                State::Zero
+            }
+        };
         Self {
-            states: (0..pages).map(|_| AtomicU8::new(0)).collect(),
+            states: (0..pages)
+                .map(|page| AtomicU8::new(state(page) as u8))
+                .collect(),
             contention: Default::default(),
         }
     }

@@ -13,6 +13,8 @@ mod model;
 mod paging;
 #[path = "backend/residue.rs"]
 mod residue;
+#[path = "backend/snapshot.rs"]
+mod snapshot;
 #[path = "backend/spill.rs"]
 mod spill;
 #[path = "backend/support.rs"]

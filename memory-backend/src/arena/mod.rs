@@ -9,7 +9,7 @@ use crate::sys::mapping::Mapping;
 use crate::{Fatal, PAGE_SIZE, SetupError};
 use file::ArenaFile;
 
-const SEAL_BYTES: usize = 24;
+pub(crate) const SEAL_BYTES: usize = 24;
 
 /// What it takes, besides the key, to open a page.
 #[derive(Default)]
@@ -17,6 +17,23 @@ pub(crate) struct Seal {
     /// Zero only if the page has no ciphertext.
     pub(crate) nonce: u64,
     pub(crate) tag: [u8; 16],
+}
+
+impl Seal {
+    /// Snapshots keep this form.
+    pub(crate) fn to_bytes(&self) -> [u8; SEAL_BYTES] {
+        let mut bytes = [0; SEAL_BYTES];
+        bytes[..8].copy_from_slice(&self.nonce.to_le_bytes());
+        bytes[8..].copy_from_slice(&self.tag);
+        bytes
+    }
+
+    pub(crate) fn from_bytes(bytes: &[u8; SEAL_BYTES]) -> Self {
+        Self {
+            nonce: u64::from_le_bytes(std::array::from_fn(|byte| bytes[byte])),
+            tag: std::array::from_fn(|byte| bytes[8 + byte]),
+        }
+    }
 }
 
 /// Holds nothing secret, so it is never locked and may be swapped.
@@ -60,10 +77,14 @@ impl Arena {
         self.read(page.number(), bytes).map(|()| self.seal(page))
     }
 
+    pub(crate) fn has(&self, page: &Page<'_>) -> bool {
+        self.seal(page).nonce != 0
+    }
+
     /// Destroys the page's ciphertext, if it has any.
     pub(crate) fn discard(&self, page: &Page<'_>) -> Result<(), Fatal> {
         static ZEROS: [u8; PAGE_SIZE] = [0; PAGE_SIZE];
-        if self.seal(page).nonce == 0 {
+        if !self.has(page) {
             return Ok(());
         }
         self.set_seal(page, &Seal::default());
@@ -98,18 +119,12 @@ impl Arena {
     }
 
     fn seal(&self, page: &Page<'_>) -> Seal {
-        let (mut nonce, mut tag) = ([0; 8], [0; 16]);
-        let at = page.number() * SEAL_BYTES;
-        self.seals.read(at, &mut nonce);
-        self.seals.read(at + nonce.len(), &mut tag);
-        let nonce = u64::from_ne_bytes(nonce);
-        Seal { nonce, tag }
+        let mut bytes = [0; SEAL_BYTES];
+        self.seals.read(page.number() * SEAL_BYTES, &mut bytes);
+        Seal::from_bytes(&bytes)
     }
 
     fn set_seal(&self, page: &Page<'_>, seal: &Seal) {
-        let at = page.number() * SEAL_BYTES;
-        let nonce = seal.nonce.to_ne_bytes();
-        self.seals.write(at, &nonce);
-        self.seals.write(at + nonce.len(), &seal.tag);
+        (self.seals).write(page.number() * SEAL_BYTES, &seal.to_bytes());
     }
 }

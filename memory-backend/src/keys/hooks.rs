@@ -23,8 +23,10 @@ impl Keys {
                 let section = section.lock();
                 if section.crypt_pages > 0 {
                     let key = self.current(index, &section).expect("a key");
-                    self.vault.read(super::salt_at(index), &mut start[..16]);
-                    secrets.salts.push(mask(&start[..16]));
+                    if self.heir_of(index).is_none() {
+                        self.vault.read(super::salt_at(index), &mut start[..16]);
+                        secrets.salts.push(mask(&start[..16]));
+                    }
                     secrets.keys.push(mask(&key));
                 }
             }

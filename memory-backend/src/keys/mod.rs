@@ -13,6 +13,7 @@
 #[cfg(feature = "test-hooks")]
 mod hooks;
 mod root;
+mod snapshot;
 mod tpm;
 mod warm;
 
@@ -22,6 +23,7 @@ use parking_lot::Mutex;
 use ring::aead::{AES_256_GCM, LessSafeKey, UnboundKey};
 use ring::rand::{SecureRandom, SystemRandom};
 
+use crate::snapshot::RECORD_BYTES;
 use crate::sys::mapping::Mapping;
 use crate::sys::scrub::scrubbed;
 use crate::{Fatal, PAGE_SIZE, Protection, SetupError};
@@ -33,14 +35,16 @@ pub(crate) const SECTION_PAGES: usize = 128;
 pub(crate) const KEY_BYTES: usize = 32;
 const SALT_BYTES: usize = 16;
 
-type Key = [u8; KEY_BYTES];
+pub(crate) type Key = [u8; KEY_BYTES];
 
 pub(crate) struct Keys {
-    /// All that a lock must keep: the root's secret, then each section's salt.
+    /// All that a lock must keep: the root's secret, each section's salt, and what snapshots need.
     pub(crate) vault: Mapping,
     root: Root,
     warm: Warm,
+    /// The memory's `own` sections and then, after a restore, as many that are inherited.
     sections: Box<[Mutex<Section>]>,
+    own: usize,
     /// One counter for all pages. At a billion pages a second, it lasts five centuries.
     next_nonce: AtomicU64,
     /// Milliseconds since the start, as the keeper last set them.
@@ -75,15 +79,22 @@ pub(crate) enum KeyId {
 
 impl Keys {
     /// Call it once swap has been ruled out.
-    pub(crate) fn new(pages: usize, protection: &Protection) -> Result<Self, SetupError> {
-        let sections = pages.div_ceil(SECTION_PAGES);
+    pub(crate) fn new(
+        pages: usize,
+        protection: &Protection,
+        inherits: bool,
+    ) -> Result<Self, SetupError> {
+        let own = pages.div_ceil(SECTION_PAGES);
+        let inherited = if inherits { own } else { 0 };
+        let (sections, bytes) = (own + inherited, salt_at(own) + inherited * RECORD_BYTES);
         let no_room = SetupError::during("map the keys");
-        let vault = Mapping::for_secret(salt_at(sections).div_ceil(PAGE_SIZE)).map_err(&no_room)?;
+        let vault = Mapping::for_secret(bytes.div_ceil(PAGE_SIZE)).map_err(&no_room)?;
         Ok(Self {
             root: scrubbed(|| Root::new(&protection.key_root, &vault))?,
             vault,
             warm: Warm::new(sections, protection.warm_limit()).map_err(&no_room)?,
             sections: (0..sections).map(|_| Mutex::default()).collect(),
+            own,
             next_nonce: AtomicU64::new(1),
             clock: AtomicU64::new(0),
             rekeying: Mutex::new(()),
@@ -123,7 +134,10 @@ impl Keys {
         }
         if section.crypt_pages == 0 {
             self.cool(index, &mut section);
-            self.vault.wipe_bytes(salt_at(index), SALT_BYTES);
+            match self.heir_of(index) {
+                Some(heir) => self.destroy_inherited(heir),
+                None => self.vault.wipe_bytes(salt_at(index), SALT_BYTES),
+            }
         }
     }
 
@@ -230,6 +244,8 @@ impl Keys {
     fn current(&self, index: usize, section: &Section) -> Result<Key, Fatal> {
         if section.is_warm {
             return Ok(self.warm.get(index));
+        } else if let Some(heir) = self.heir_of(index) {
+            return self.inherited(heir);
         }
         let mut salt = [0; SALT_BYTES];
         self.vault.read(salt_at(index), &mut salt);
@@ -256,7 +272,7 @@ pub(crate) fn vault_pages(pages: usize) -> usize {
 }
 
 fn salt_at(section: usize) -> usize {
-    SECRET_BYTES + section * SALT_BYTES
+    snapshot::END + section * SALT_BYTES
 }
 
 pub(crate) fn expand(key: &[u8]) -> Result<LessSafeKey, Fatal> {
@@ -282,7 +298,7 @@ mod tests {
 
     #[test]
     fn a_section_has_its_own_key_from_its_first_page_to_its_last() {
-        let keys = Keys::new(256, &Protection::default()).unwrap();
+        let keys = Keys::new(256, &Protection::default(), false).unwrap();
         let stored = || {
             let mut salt = [0; SALT_BYTES];
             keys.vault.read(salt_at(0), &mut salt);
@@ -308,7 +324,7 @@ mod tests {
 
     #[test]
     fn one_decayed_bit_anywhere_in_the_prekey_gives_another_key() {
-        let keys = Keys::new(1, &Protection::default()).unwrap();
+        let keys = Keys::new(1, &Protection::default(), false).unwrap();
         keys.retain(0).unwrap();
         let derive = || keys.current(0, &Section::default()).unwrap();
         let key = derive();
@@ -324,7 +340,7 @@ mod tests {
 
     #[test]
     fn a_key_named_before_a_rekey_is_the_same_key_during_it() {
-        let keys = Keys::new(1, &Protection::default()).unwrap();
+        let keys = Keys::new(1, &Protection::default(), false).unwrap();
         keys.retain(0).unwrap();
         let (id, nonce) = keys.for_sealing(0);
         let old = keys.bytes(id).unwrap();
@@ -340,7 +356,7 @@ mod tests {
 
     #[test]
     fn destroyed_keys_seal_nothing() {
-        let keys = Keys::new(1, &Protection::default()).unwrap();
+        let keys = Keys::new(1, &Protection::default(), false).unwrap();
         keys.retain(0).unwrap();
         keys.destroy();
         assert!(keys.bytes(keys.for_sealing(0).0).is_err());

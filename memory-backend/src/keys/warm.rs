@@ -171,7 +171,7 @@ mod tests {
             warm_keys: 3.try_into().ok(),
             ..Protection::default()
         };
-        let keys = Keys::new(8 * 128, &protection).unwrap();
+        let keys = Keys::new(8 * 128, &protection, false).unwrap();
         let mut rng = fastrand::Rng::with_seed(21);
         let (mut crypt, mut known) = (BTreeSet::new(), BTreeMap::new());
         for _ in 0..10_000 {

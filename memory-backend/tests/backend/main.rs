@@ -8,6 +8,7 @@ mod model;
 mod paging;
 mod pins;
 mod residue;
+mod snapshot;
 mod spill;
 mod support;
 mod tpm;
