@@ -20,8 +20,8 @@ impl Samples {
     /// Each `round` measures a baseline and then its rival. Returns both, and their ratio.
     pub fn paired(rounds: usize, mut round: impl FnMut() -> (f64, f64)) -> [Self; 3] {
         let pairs: Vec<_> = (0..rounds).map(|_| round()).collect();
-        let parts: [fn(&(f64, f64)) -> f64; 3] = [|p| p.0, |p| p.1, |p| p.1 / p.0];
-        parts.map(|part| pairs.iter().map(part).collect())
+        let each = |part: fn((f64, f64)) -> f64| pairs.iter().copied().map(part).collect();
+        [each(|p| p.0), each(|p| p.1), each(|p| p.1 / p.0)]
     }
 
     /// Each measurement, changed by `change`.

@@ -1,5 +1,6 @@
 //! The `cryptvmm` command.
 
+mod advise;
 mod audit;
 mod ctl;
 mod demo;
@@ -31,6 +32,8 @@ enum Command {
     Run(Box<run::Args>),
     /// Look at a running VM, resize or seal its Clear, or lock, unlock or wipe it
     Ctl(ctl::Args),
+    /// Predict a running VM's faults at each size of Clear, and recommend one
+    Advise(advise::Args),
     /// Image the RAM of a host that runs a guest with these settings, and count the plaintext
     Audit(Box<audit::Args>),
     /// Boot the demo guest, fetch a page from its nginx, shrink Clear and fetch again
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
     let result = match command {
         Command::Run(args) => run::run(*args),
         Command::Ctl(args) => ctl::run(&args),
+        Command::Advise(args) => advise::run(&args),
         Command::Audit(args) => audit::run(&args),
         Command::Demo(args) => demo::run(&args),
         Command::Doctor(args) => doctor::run(&args),

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use crate::ClearStatus;
+use crate::advice::Watch;
 use crate::types::{Action, ActionType, Fault, Lock, Resize};
+use crate::{Advice, ClearStatus};
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REPLY: u64 = 1 << 20;
@@ -54,6 +55,13 @@ impl Client {
     pub fn resize(&self, pages: usize) -> Result<(), ClientError> {
         let body = serde_json::json!(Resize { pages }).to_string();
         self.request("PATCH /clear", &body, None).map(drop)
+    }
+
+    /// Watches the guest for up to `period`, and predicts what other sizes of Clear would cost it.
+    pub fn advise(&self, period: Duration) -> Result<Advice, ClientError> {
+        let milliseconds = period.as_millis().try_into().unwrap_or(u64::MAX);
+        let body = serde_json::json!(Watch { milliseconds }).to_string();
+        json(&self.request("PUT /clear/advice", &body, None)?)
     }
 
     /// Empties Clear.

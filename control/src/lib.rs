@@ -5,9 +5,11 @@
 //! | `GET /clear` | 200 and a [`ClearStatus`] |
 //! | `PATCH /clear` with `{"pages": n}` | 204, once the new bound holds |
 //! | `PUT /clear/actions` with `{"action_type": …}` | 204, once it is done |
+//! | `PUT /clear/advice` with `{"milliseconds": n}` | 200 and an [`Advice`], after that long |
 //! | `GET /clear/lock` | 200 and `{"wrapped_key": "…"}`, while locked |
 //! | anything wrong | 400 and `{"fault_message": "…"}` |
 
+mod advice;
 mod client;
 mod machine;
 mod routes;
@@ -16,6 +18,7 @@ mod socket;
 mod types;
 mod wrap;
 
+pub use advice::{Advice, Forecast};
 pub use client::{Client, ClientError};
 pub use machine::Machine;
 pub use server::Server;

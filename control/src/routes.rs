@@ -10,8 +10,9 @@ use axum::routing::{get, put};
 use axum::{Json, Router};
 use memory_backend::EncryptedMemory;
 
+use crate::advice::Watch;
 use crate::types::{Action, ActionType, Fault, Lock, Resize, parse};
-use crate::{ClearStatus, Machine};
+use crate::{Advice, ClearStatus, Machine};
 
 const MAX_BODY: usize = 16 << 10;
 
@@ -34,6 +35,7 @@ pub(crate) fn router(target: Target) -> Router {
     Router::new()
         .route("/clear", get(status).patch(resize))
         .route("/clear/actions", put(act))
+        .route("/clear/advice", put(advise))
         .route("/clear/lock", get(lock))
         .method_not_allowed_fallback(unknown)
         .fallback(unknown)
@@ -76,6 +78,14 @@ async fn act(State(target): State<Target>, body: Body) -> Result<StatusCode, Fau
     .await
 }
 
+async fn advise(State(target): State<Target>, body: Body) -> Result<Json<Advice>, Fault> {
+    let watch: Watch = parse(&read(body).await?).map_err(fault)?;
+    let period = watch.period().map_err(fault)?;
+    let work = move || target.memory()?.advise(period).map_err(fault);
+    let advice = tokio::task::spawn_blocking(work).await.map_err(fault)??;
+    Ok(Json(advice.into()))
+}
+
 /// A body that says it is too long is refused before any of it is read.
 async fn read(body: Body) -> Result<axum::body::Bytes, Fault> {
     let refusal = || fault(format!("the body is cut short, or over {MAX_BODY} bytes"));
@@ -97,7 +107,7 @@ async fn unknown(method: Method, uri: Uri) -> Fault {
     let path = uri.path();
     fault(format!(
         "there is no {method} {path}: the routes are GET /clear, PATCH /clear, \
-         PUT /clear/actions and GET /clear/lock"
+         PUT /clear/actions, PUT /clear/advice and GET /clear/lock"
     ))
 }
 

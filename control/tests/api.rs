@@ -181,6 +181,13 @@ fn each_action_reaches_the_memory_or_the_machine() {
     );
     assert_eq!(client.status().unwrap().rekeys, 1);
     assert!(api.fault("GET /clear/lock", "").contains("not locked"));
+    for (body, cause) in [
+        (r#"{"milliseconds": 10}"#, "cannot be seen"),
+        (r#"{"milliseconds": 0}"#, "from 10 ms"),
+        (r#"{"seconds": 1}"#, "seconds"),
+    ] {
+        assert!(api.fault("PUT /clear/advice", body).contains(cause));
+    }
     assert_eq!(act(r#""Lock""#), done);
     assert!(client.status().unwrap().locked && client.wrapped_key().unwrap() == "wrapped");
     assert_eq!(

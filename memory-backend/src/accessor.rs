@@ -26,11 +26,12 @@ struct Piece<'engine> {
 impl Engine {
     /// Visits the pages of a range, locked one at a time: a Clear one with no cipher, and any other
     /// with one. An access to Clear alone, as most small ones are, thus has no stack to scrub.
+    /// Returns whether any page was outside Clear.
     fn for_each_piece(
         &self,
         (offset, len): (usize, usize),
         mut visit: impl FnMut(Option<&mut Cipher<'_>>, Piece<'_>) -> Result<(), Fatal>,
-    ) -> Result<(), AccessError> {
+    ) -> Result<bool, AccessError> {
         let mut done = 0;
         let mut pieces = std::iter::from_fn(|| {
             let start = (offset + done) % PAGE_SIZE;
@@ -54,11 +55,12 @@ impl Engine {
                         let is_clear = piece.page.state == State::Clear;
                         self.counters.bounced.fetch_add((!is_clear).into(), Relaxed);
                         visit((!is_clear).then_some(cipher), piece)
-                    })
+                    })?;
+                    Ok(true)
                 });
             }
             clear_vector_registers();
-            Ok(())
+            Ok(false)
         })
     }
 }
@@ -72,7 +74,7 @@ impl Backing for Engine {
         &self.bounce
     }
 
-    fn read(&self, offset: usize, out: &mut [u8], scratch: &mut [u8]) -> Result<(), AccessError> {
+    fn read(&self, offset: usize, out: &mut [u8], scratch: &mut [u8]) -> Result<bool, AccessError> {
         self.for_each_piece((offset, out.len()), |cipher, piece| {
             let at = offset + piece.in_data.start;
             let out = &mut out[piece.in_data];
@@ -88,7 +90,7 @@ impl Backing for Engine {
         })
     }
 
-    fn write(&self, offset: usize, data: &[u8], scratch: &mut [u8]) -> Result<(), AccessError> {
+    fn write(&self, offset: usize, data: &[u8], scratch: &mut [u8]) -> Result<bool, AccessError> {
         self.for_each_piece((offset, data.len()), |cipher, mut piece| {
             let at = offset + piece.in_data.start;
             let data = &data[piece.in_data];

@@ -72,7 +72,8 @@ impl BounceReserve {
         });
         Some(Loan {
             reserve: self,
-            used: (count - 1) * PAGE_SIZE,
+            used: count * PAGE_SIZE,
+            last_is_used: false,
             run,
         })
     }
@@ -95,8 +96,9 @@ impl BounceReserve {
 pub(crate) struct Loan<'reserve> {
     reserve: &'reserve BounceReserve,
     run: Range<usize>,
-    /// Only this many bytes from the start, and the last frame, have been or will be written.
+    /// Only this many bytes from the start, and perhaps the last frame, need a wipe.
     pub(crate) used: usize,
+    pub(crate) last_is_used: bool,
 }
 
 impl Loan<'_> {
@@ -136,7 +138,9 @@ impl Drop for Loan<'_> {
     fn drop(&mut self) {
         let frames = &self.reserve.frames;
         frames.wipe_bytes(self.run.start * PAGE_SIZE, self.used);
-        frames.wipe(self.run.end - 1..self.run.end);
+        if self.last_is_used {
+            frames.wipe(self.run.end - 1..self.run.end);
+        }
         let mut book = self.reserve.book.lock();
         book.loans[self.run.start] = None;
         book.free.insert(self.run.clone());

@@ -14,8 +14,8 @@ use crate::memory::{Backing, Sealed, check_range};
 use crate::recency::Sampler;
 use crate::trace::Trace;
 use crate::{
-    AccessError, ActionError, Config, LockKey, Memory, PAGE_SIZE, Paging, Protection, Recency,
-    ResizeError, Saving, Secret, SetupError, SnapshotError, Stats,
+    AccessError, ActionError, Advice, AdviceError, Config, LockKey, Memory, PAGE_SIZE, Paging,
+    Protection, Recency, ResizeError, Saving, Secret, SetupError, SnapshotError, Stats,
 };
 
 /// Every fault wakes all idle pagers, so more than a few do harm.
@@ -116,6 +116,12 @@ impl EncryptedMemory {
             self.engine.resize(pages)?;
         }
         Ok(!*is_chosen)
+    }
+
+    /// Watches the memory's users for up to `period`, and predicts what other sizes of Clear would
+    /// cost them. They are slower meanwhile. It needs a [`Recency`] source.
+    pub fn advise(&self, period: Duration) -> Result<Advice, AdviceError> {
+        self.engine.advise(period)
     }
 
     /// Sets or removes the source of hits. The one before is dropped when this returns.

@@ -40,6 +40,8 @@ pub(crate) struct Engine {
     pub(crate) parcels: Mutex<Option<Parcels>>,
     /// Held by the one resize in progress. True once a size has been chosen by request.
     pub(crate) resizing: Mutex<bool>,
+    /// Held by the one request for advice in progress.
+    pub(crate) advising: Mutex<()>,
     pub(crate) is_saving: AtomicBool,
     /// Held by the one wipe in progress.
     pub(crate) wiping: Mutex<()>,
@@ -82,6 +84,7 @@ impl Engine {
             is_unswappable,
             parcels: Mutex::new(None),
             resizing: Mutex::new(false),
+            advising: Mutex::new(()),
             is_saving: false.into(),
             wiping: Mutex::new(()),
             news,

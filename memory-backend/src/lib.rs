@@ -23,6 +23,7 @@
 //! ```
 
 mod accessor;
+mod advice;
 mod arena;
 mod bounce;
 mod budget;
@@ -55,6 +56,7 @@ mod sys;
 mod trace;
 mod wipe;
 
+pub use advice::{Advice, AdviceError, Forecast};
 pub use budget::{default_clear_pages, min_clear_pages};
 pub use config::{Config, KeyRoot, Paging, Protection};
 pub use encrypted::EncryptedMemory;

@@ -65,14 +65,13 @@ pub trait Memory: Sealed + Send + Sync {
     /// Copies from the memory into `out`, which is outside the budget. No page enters Clear.
     fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), AccessError> {
         check_range(self.backing(), offset, out.len())?;
-        self.backing().read(offset, out, &mut self.buffer(0)?.loan)
+        (self.buffer(0)?).with_scratch(|backing, _, scratch| backing.read(offset, out, scratch))
     }
 
     /// Copies `data`, which is outside the budget, into the memory. No page enters Clear.
     fn write(&self, offset: usize, data: &[u8]) -> Result<(), AccessError> {
         check_range(self.backing(), offset, data.len())?;
-        self.backing()
-            .write(offset, data, &mut self.buffer(0)?.loan)
+        (self.buffer(0)?).with_scratch(|backing, _, scratch| backing.write(offset, data, scratch))
     }
 }
 
@@ -81,11 +80,12 @@ pub(crate) trait Sealed {
 }
 
 /// The part that differs. Ranges are checked before they get here, and `scratch` is one frame.
+/// Reads and writes return whether they used it.
 pub(crate) trait Backing: Sync {
     fn mapping(&self) -> &Mapping;
     fn bounce(&self) -> &BounceReserve;
-    fn read(&self, offset: usize, out: &mut [u8], scratch: &mut [u8]) -> Result<(), AccessError>;
-    fn write(&self, offset: usize, data: &[u8], scratch: &mut [u8]) -> Result<(), AccessError>;
+    fn read(&self, offset: usize, out: &mut [u8], scratch: &mut [u8]) -> Result<bool, AccessError>;
+    fn write(&self, offset: usize, data: &[u8], scratch: &mut [u8]) -> Result<bool, AccessError>;
     fn lent(&self, _frames: usize) {}
     fn returned(&self, _frames: usize) {}
 }
@@ -110,10 +110,8 @@ impl Buffer<'_> {
     /// # Panics
     /// If `part` is not inside the buffer.
     pub fn load(&mut self, part: Range<usize>, offset: usize) -> Result<(), AccessError> {
-        let backing = self.backing;
-        check_range(backing, offset, part.len())?;
-        let (bytes, scratch) = self.split();
-        backing.read(offset, &mut bytes[part], scratch)?;
+        check_range(self.backing, offset, part.len())?;
+        self.with_scratch(|backing, own, scratch| backing.read(offset, &mut own[part], scratch))?;
         self.check()
     }
 
@@ -122,11 +120,9 @@ impl Buffer<'_> {
     /// # Panics
     /// If `part` is not inside the buffer.
     pub fn store(&mut self, part: Range<usize>, offset: usize) -> Result<(), AccessError> {
-        let backing = self.backing;
-        check_range(backing, offset, part.len())?;
+        check_range(self.backing, offset, part.len())?;
         self.check()?;
-        let (bytes, scratch) = self.split();
-        backing.write(offset, &bytes[part], scratch)?;
+        self.with_scratch(|backing, own, scratch| backing.write(offset, &own[part], scratch))?;
         self.check()
     }
 
@@ -149,10 +145,17 @@ impl Buffer<'_> {
         self.loan.limit_secret([part, scratch]);
     }
 
-    fn split(&mut self) -> (&mut [u8], &mut [u8]) {
+    /// Lends out the bytes, and the scratch frame, which needs a wipe unless `copy` denies using it.
+    fn with_scratch(
+        &mut self,
+        copy: impl FnOnce(&dyn Backing, &mut [u8], &mut [u8]) -> Result<bool, AccessError>,
+    ) -> Result<(), AccessError> {
+        let was_used = std::mem::replace(&mut self.loan.last_is_used, true);
         let last_frame = self.loan.len() - PAGE_SIZE;
         let (bytes, scratch) = self.loan.split_at_mut(last_frame);
-        (&mut bytes[..self.len], scratch)
+        let is_used = copy(self.backing, &mut bytes[..self.len], scratch)?;
+        self.loan.last_is_used = was_used || is_used;
+        Ok(())
     }
 }
 

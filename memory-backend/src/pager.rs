@@ -1,7 +1,7 @@
 //! Answers faults: takes frames from the pool, opens pages into them and maps them.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use crate::Fatal;
@@ -28,8 +28,7 @@ impl Engine {
 
     fn timed(&self, address: usize) -> Result<bool, Fatal> {
         let (start, served) = (Instant::now(), self.serve(address));
-        let spent = start.elapsed().as_nanos().try_into().unwrap_or(0);
-        self.counters.fault_nanoseconds.fetch_add(spent, Relaxed);
+        add_time(&self.counters.fault_nanoseconds, start);
         served
     }
 
@@ -70,7 +69,12 @@ impl Engine {
             self.bring_in(&mut own, true, cipher)
         };
         if needs_cipher {
-            self.crypt.with_cipher(|cipher| bring_all(Some(cipher)))
+            let start = Instant::now();
+            let served = self.crypt.with_cipher(|cipher| bring_all(Some(cipher)));
+            let opened = (own.iter().chain(&guesses)).filter(|page| page.state == State::Clear);
+            (self.counters.opened).fetch_add(opened.count() as u64, Relaxed);
+            add_time(&self.counters.opening_nanoseconds, start);
+            served
         } else {
             bring_all(None)
         }
@@ -130,4 +134,8 @@ impl Engine {
             self.trace.iter().for_each(|trace| trace.record(page));
         }
     }
+}
+
+fn add_time(nanoseconds: &AtomicU64, since: Instant) {
+    nanoseconds.fetch_add(since.elapsed().as_nanos().try_into().unwrap_or(0), Relaxed);
 }

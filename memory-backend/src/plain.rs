@@ -40,13 +40,13 @@ impl Backing for PlainMemory {
         &self.bounce
     }
 
-    fn read(&self, offset: usize, out: &mut [u8], _: &mut [u8]) -> Result<(), AccessError> {
+    fn read(&self, offset: usize, out: &mut [u8], _: &mut [u8]) -> Result<bool, AccessError> {
         self.mapping.read(offset, out);
-        Ok(())
+        Ok(false)
     }
 
-    fn write(&self, offset: usize, data: &[u8], _: &mut [u8]) -> Result<(), AccessError> {
+    fn write(&self, offset: usize, data: &[u8], _: &mut [u8]) -> Result<bool, AccessError> {
         self.mapping.write(offset, data);
-        Ok(())
+        Ok(false)
     }
 }

@@ -19,6 +19,8 @@ pub(crate) struct Sampler {
     source: Box<dyn Recency>,
     /// The count of faults at the last sample.
     sampled_at: u64,
+    /// The hits so far, while somebody wants them.
+    recorded: Option<Vec<u32>>,
 }
 
 impl Sampler {
@@ -26,11 +28,18 @@ impl Sampler {
         Self {
             source,
             sampled_at: 0,
+            recorded: None,
         }
     }
 }
 
 impl Engine {
+    /// Returns the hits that have been recorded, if they were, and goes on recording or does not.
+    pub(crate) fn record_hits(&self, go_on: bool) -> Option<Vec<u32>> {
+        let mut sampler = self.sampler.lock();
+        std::mem::replace(&mut sampler.as_mut()?.recorded, go_on.then(Vec::new))
+    }
+
     /// Tells the policy of the latest hits, if `interval` faults have passed since the last time.
     pub(crate) fn sample_recency(&self, interval: usize) -> Result<(), Fatal> {
         let mut slot = self.sampler.lock();
@@ -48,6 +57,7 @@ impl Engine {
             if page < self.pages.len() {
                 guessed += u64::from(self.policy.lock().lists.touched(page));
                 hits += 1;
+                (sampler.recorded.iter_mut()).for_each(|pages| pages.extend(u32::try_from(page)));
             }
         });
         self.counters.hits_seen.fetch_add(hits, Ordering::Relaxed);

@@ -46,6 +46,9 @@ pub(crate) struct Counters {
     pub(crate) prefetched: AtomicU64,
     pub(crate) prefetch_hits: AtomicU64,
     pub(crate) fault_nanoseconds: AtomicU64,
+    /// The pages and the time of those faults that needed the cipher.
+    pub(crate) opened: AtomicU64,
+    pub(crate) opening_nanoseconds: AtomicU64,
     pub(crate) evictions: AtomicU64,
     pub(crate) bounced: AtomicU64,
     pub(crate) hits_seen: AtomicU64,

@@ -31,9 +31,9 @@ impl Chain {
             let offset = (ram.offset(descriptor.addr().0, len))
                 .ok_or(Fault::Driver("a descriptor that points outside RAM"))?;
             if descriptor.is_write_only() {
-                writable.0.push_back(offset..offset + len);
-            } else if writable.0.is_empty() {
-                readable.0.push_back(offset..offset + len);
+                writable.push(offset..offset + len);
+            } else if writable.ranges.is_empty() {
+                readable.push(offset..offset + len);
             } else {
                 return Err(Fault::Driver("a readable descriptor after a writable one"));
             }
@@ -52,16 +52,25 @@ impl Chain {
 
 /// Ranges of the memory, used up from the front as one stream of bytes.
 #[derive(Clone, Default)]
-pub(crate) struct Segments(VecDeque<Range<usize>>);
+pub(crate) struct Segments {
+    ranges: VecDeque<Range<usize>>,
+    len: usize,
+}
 
 impl Segments {
     pub(crate) fn len(&self) -> usize {
-        self.0.iter().map(Range::len).sum()
+        self.len
+    }
+
+    fn push(&mut self, range: Range<usize>) {
+        self.len += range.len();
+        self.ranges.push_back(range);
     }
 
     /// Takes off the last byte, and returns its offset in the memory.
     pub(crate) fn pop_last_byte(&mut self) -> Option<usize> {
-        self.0.iter_mut().rev().find_map(Range::next_back)
+        self.len = self.len.saturating_sub(1);
+        self.ranges.iter_mut().rev().find_map(Range::next_back)
     }
 
     /// Fills `part` of `buffer` from the front.
@@ -89,13 +98,14 @@ impl Segments {
     ) -> Result<(), Fault> {
         while !part.is_empty() {
             let segment =
-                (self.0.front_mut()).ok_or(Fault::Driver("a request that is too short"))?;
+                (self.ranges.front_mut()).ok_or(Fault::Driver("a request that is too short"))?;
             let len = segment.len().min(part.len());
             copy(part.start..part.start + len, segment.start)?;
             part.start += len;
             segment.start += len;
+            self.len -= len;
             if Range::is_empty(segment) {
-                self.0.pop_front();
+                self.ranges.pop_front();
             }
         }
         Ok(())

@@ -25,6 +25,7 @@ mod sandbox;
 mod size;
 mod sizer;
 mod supervisor;
+mod thrash;
 mod trace;
 mod vcpu;
 

@@ -2,12 +2,12 @@
 //! It stops for good at the first resize by anybody else.
 
 use std::sync::Weak;
-use std::thread::sleep;
+use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use memory_backend::{EncryptedMemory, Stats, min_clear_pages};
 
-use crate::VmConfig;
+use crate::{VmConfig, thrash};
 
 const PERIOD: Duration = Duration::from_millis(100);
 
@@ -19,10 +19,10 @@ pub(crate) struct Sizer {
 }
 
 impl Sizer {
-    /// `None` if Clear just keeps its size.
+    /// `None` if there is no Clear.
     pub(crate) fn new(config: &VmConfig) -> Option<Self> {
         let boot = config.boot_clear_pages.map(|_| config.boot_clear_for);
-        (boot.is_some() || config.clear_share.is_some()).then(|| Self {
+        config.encryption.then(|| Self {
             boot: boot.unwrap_or_default(),
             pages: config.clear_pages(),
             share: config.clear_share,
@@ -32,6 +32,15 @@ impl Sizer {
 
     /// The body of a thread, which ends by itself.
     pub(crate) fn run(&self, memory: &Weak<EncryptedMemory>) {
+        thread::scope(|scope| {
+            // Without the thread there is only no warning.
+            let watcher = thread::Builder::new().name("thrash".into());
+            let _ = watcher.spawn_scoped(scope, || thrash::watch(memory));
+            self.resize(memory);
+        });
+    }
+
+    fn resize(&self, memory: &Weak<EncryptedMemory>) {
         let start = Instant::now();
         while let Some(memory) = memory.upgrade() {
             if start.elapsed() >= self.boot {

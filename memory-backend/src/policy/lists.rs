@@ -73,6 +73,10 @@ impl Lists {
         size_of_val(&*self.links) + size_of_val(&*self.last_use) + self.flags.len()
     }
 
+    pub(crate) fn policy(&self) -> Policy {
+        self.policy
+    }
+
     pub(crate) fn set_budget(&mut self, budget: Budget) {
         self.budget = budget;
     }

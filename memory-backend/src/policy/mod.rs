@@ -9,6 +9,7 @@ mod successors;
 use crate::budget::Budget;
 pub(crate) use lists::IDLE_SWEEPS;
 use lists::Lists;
+pub(crate) use replay::replay_in;
 pub use replay::{Replay, replay};
 use runs::ReadAhead;
 use successors::{Guesses, Successors};

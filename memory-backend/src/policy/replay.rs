@@ -1,7 +1,5 @@
 //! Runs a policy on a trace, with the shares, batches and samples of a real memory.
 
-use std::collections::BTreeSet;
-
 use super::{Chooser, Policy};
 use crate::ResizeError;
 use crate::budget::Budget;
@@ -23,14 +21,27 @@ pub struct Replay {
 pub fn replay(policy: Policy, trace: &[u32], clear_pages: usize) -> Result<Replay, ResizeError> {
     let pages = trace.iter().max().map_or(0, |&page| page as usize) + 1;
     let budget = Budget::new(clear_pages, 1, pages)?;
+    Ok(replay_in(policy, budget, pages, trace, 0))
+}
+
+/// The same in a memory of `pages`, counting nothing for the first `warm_up` accesses.
+pub(crate) fn replay_in(
+    policy: Policy,
+    budget: Budget,
+    pages: usize,
+    trace: &[u32],
+    warm_up: usize,
+) -> Replay {
     let mut chooser = Chooser::new(policy, pages, budget);
     let mut cost = Replay {
         frames: budget.frames - budget.low,
         ..Replay::default()
     };
-    let (mut used, mut sampled_at) = (BTreeSet::new(), 0);
-    for page in trace.iter().map(|&page| page as usize) {
-        used.insert(page);
+    let (mut is_used, mut used, mut unsampled) = (vec![false; pages], Vec::new(), 0);
+    for (now, page) in trace.iter().map(|&page| page as usize).enumerate() {
+        if !std::mem::replace(&mut is_used[page], true) {
+            used.push(page);
+        }
         if chooser.lists.contains(page) {
             continue;
         }
@@ -40,12 +51,17 @@ pub fn replay(policy: Policy, trace: &[u32], clear_pages: usize) -> Result<Repla
         let guesses: Vec<_> = plan.successors.into_iter().chain(run).collect();
         guesses.iter().for_each(|&guess| lists.prefetched(guess));
         lists.faulted(page);
-        (cost.faults, cost.prefetched) = (cost.faults + 1, cost.prefetched + guesses.len());
+        unsampled += 1;
+        if now >= warm_up {
+            (cost.faults, cost.prefetched) = (cost.faults + 1, cost.prefetched + guesses.len());
+        }
 
         if lists.len() > cost.frames {
-            if cost.faults - sampled_at >= budget.sample_interval(pages) {
-                sampled_at = cost.faults;
-                for page in std::mem::take(&mut used) {
+            if unsampled >= budget.sample_interval(pages) {
+                unsampled = 0;
+                used.sort_unstable();
+                for page in used.drain(..) {
+                    is_used[page] = false;
                     lists.touched(page);
                 }
             }
@@ -54,7 +70,7 @@ pub fn replay(policy: Policy, trace: &[u32], clear_pages: usize) -> Result<Repla
             }
         }
     }
-    Ok(cost)
+    cost
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! Encrypted memory on the real kernel's userfaultfd, paged in the best way that it has.
 #![allow(unsafe_code, clippy::cast_possible_truncation)]
 
+mod advice;
 mod fail_closed;
 mod keys;
 mod lock;

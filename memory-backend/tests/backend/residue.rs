@@ -73,6 +73,16 @@ fn a_buffer_that_ends_with_its_packet_is_wiped_as_far_as_that_went() {
     let memory = memory(16, 128, 1);
     let (ours, wire) = std::os::unix::net::UnixDatagram::pair().unwrap();
     let source = std::fs::File::from(std::os::fd::OwnedFd::from(ours));
+    // The scratch frame of a short buffer is a part of the long one.
+    memory.write(0, &[7; PAGE_SIZE]).unwrap();
+    memory.buffer(8).unwrap().load(0..8, 0).unwrap();
+    assert!(
+        memory
+            .buffer(MAX_BUFFER)
+            .unwrap()
+            .iter()
+            .all(|&byte| byte == 0)
+    );
     for words in [1, 511, 512, 8192] {
         wire.send(&MARK.to_ne_bytes().repeat(words)).unwrap();
         let mut packet = memory.receive(&source, 5..MAX_BUFFER).unwrap().unwrap();

@@ -1,0 +1,70 @@
+//! `cryptvmm advise`
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use control::{Advice, Client};
+use memory_backend::PAGE_SIZE;
+
+use crate::messages::print;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The VM's API socket
+    #[arg(long, value_name = "PATH")]
+    api_sock: PathBuf,
+    /// How long to watch: twice the longest cycle of the workload, or more. The guest is slower meanwhile
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = crate::settings::duration)]
+    watch: Duration,
+    /// Print JSON, as PUT /clear/advice does
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    tracing::info!("watching the guest for up to {:?}", args.watch);
+    let advice = Client::new(&args.api_sock).advise(args.watch)?;
+    if args.json {
+        print(serde_json::to_string(&advice)?)?;
+    } else {
+        print(table(&advice))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn table(advice: &Advice) -> String {
+    let mib = |pages: usize| pages as f64 * PAGE_SIZE as f64 / f64::from(1 << 20);
+    let mut lines = vec!["    Clear       MiB  Faults/s  Time lost".to_owned()];
+    for size in &advice.sizes {
+        let marks = [
+            (advice.pages, "  now"),
+            (advice.recommended, "  recommended"),
+        ];
+        let marks = marks.iter().filter(|(pages, _)| *pages == size.pages);
+        lines.push(format!(
+            "{:>9} {:>9.1} {:>9.0} {:>9.0}%{}",
+            size.pages,
+            mib(size.pages),
+            size.faults_per_second,
+            100.0 * size.time_lost,
+            marks.map(|(_, mark)| *mark).collect::<String>(),
+        ));
+    }
+    let (pages, seconds) = (advice.recommended, advice.milliseconds as f64 / 1e3);
+    lines.push(format!(
+        "\nThe guest used {} pages in {seconds:.1} s. Use --clear-pages {pages}, or `cryptvmm ctl \
+         resize {pages}`:\nup to {:.1} MiB may then be plaintext.",
+        advice.pages_seen,
+        mib(pages),
+    ));
+    if (advice.sizes.last()).is_some_and(|largest| largest.time_lost > 0.1) {
+        lines.push(
+            "It kept using pages that had not been seen, so a far larger Clear may do better. \
+             Watch for longer to find out."
+                .into(),
+        );
+    }
+    lines.join("\n")
+}
