@@ -1,10 +1,12 @@
 //! Unencrypted memory behind the same interface: the baseline for every measurement.
 
+use std::ops::Range;
+
 use crate::bounce::BounceReserve;
 use crate::config::page_count;
-use crate::memory::{Backing, Sealed};
+use crate::memory::{Backing, Sealed, check_range};
 use crate::sys::mapping::Mapping;
-use crate::{AccessError, Memory, SetupError};
+use crate::{AccessError, Memory, PAGE_SIZE, SetupError};
 
 /// Ordinary anonymous memory, in 4 KiB pages like its encrypted twin.
 pub struct PlainMemory {
@@ -20,6 +22,16 @@ impl PlainMemory {
             mapping: mapping.map_err(SetupError::during("map memory"))?,
             bounce: BounceReserve::new()?,
         })
+    }
+
+    /// Frees the frames of `pages`, which then read as zeros.
+    pub fn discard(&self, pages: Range<usize>) -> Result<(), AccessError> {
+        let [offset, len] = [pages.start, pages.len()].map(|n| n.saturating_mul(PAGE_SIZE));
+        check_range(self, offset, len)?;
+        if self.mapping.release(pages.clone()).is_err() {
+            self.mapping.zero(pages);
+        }
+        Ok(())
     }
 }
 

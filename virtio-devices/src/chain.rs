@@ -67,6 +67,10 @@ impl Segments {
         self.ranges.push_back(range);
     }
 
+    pub(crate) fn ranges(&self) -> impl Iterator<Item = &Range<usize>> {
+        self.ranges.iter()
+    }
+
     /// Takes off the last byte, and returns its offset in the memory.
     pub(crate) fn pop_last_byte(&mut self) -> Option<usize> {
         self.len = self.len.saturating_sub(1);

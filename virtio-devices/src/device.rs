@@ -1,9 +1,13 @@
 //! What a device gives to the transport.
 
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
 
 use memory_backend::AccessError;
 
+use crate::Counters;
+use crate::link::Link;
 use crate::queue::Virtqueue;
 
 /// A device, ready to be put behind an [`MmioTransport`](crate::MmioTransport).
@@ -12,8 +16,11 @@ pub struct Device {
     pub(crate) kind: u32,
     /// The feature bits of this kind of device.
     pub(crate) features: u64,
-    pub(crate) config: Vec<u8>,
+    pub(crate) link: Arc<Link>,
     pub(crate) queues: usize,
+    /// How many of the last queues a driver may leave unused.
+    pub(crate) optional_queues: usize,
+    pub(crate) counters: Counters,
     pub(crate) handler: Box<dyn Handler>,
 }
 
@@ -26,6 +33,14 @@ pub(crate) trait Handler: Send {
     fn input(&self) -> Option<BorrowedFd<'_>> {
         None
     }
+
+    /// How soon to process again, even if nothing else happens.
+    fn timeout(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Forgets the driver, which has reset the device or broken it.
+    fn reset(&mut self) {}
 }
 
 /// One call of [`Handler::process`].
@@ -34,6 +49,7 @@ pub(crate) struct Turn<'a> {
     /// The features that the driver accepted.
     pub(crate) features: u64,
     pub(crate) input_is_ready: bool,
+    pub(crate) counters: &'a Counters,
 }
 
 /// Why a device stops until its driver resets it. The VM goes on.
@@ -43,6 +59,8 @@ pub(crate) enum Fault {
     Driver(&'static str),
     #[error(transparent)]
     Memory(#[from] AccessError),
+    #[error("the host refused a system call: {0}")]
+    Host(#[from] rustix::io::Errno),
 }
 
 impl From<virtio_queue::Error> for Fault {

@@ -7,17 +7,26 @@
 //! Each device has a folder with the same files: `backend` (the host's side), `device` (what the
 //! guest sees) and `request` (one descriptor chain).
 
+pub mod balloon;
 pub mod block;
 mod chain;
+mod counters;
 mod device;
+mod entropy;
+mod limiter;
+mod link;
 mod mmio;
 pub mod net;
 mod persist;
 mod queue;
 mod ram;
+mod snapshot;
+pub mod vsock;
 mod worker;
 
+pub use counters::Counters;
 pub use device::Device;
+pub use limiter::{Bucket, RateLimiter};
 pub use mmio::{MmioTransport, QUEUE_NOTIFY_OFFSET};
 pub use persist::{Frozen, MAX_STATE_BYTES};
 pub use ram::{GuestRam, Region};

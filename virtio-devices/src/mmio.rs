@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use virtio_bindings::virtio_config::{
@@ -14,9 +15,10 @@ use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::{Queue, QueueT};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
+use crate::link::Link;
 use crate::queue::{Interrupt, QUEUE_SIZE, Virtqueue};
 use crate::worker::{Live, Shared};
-use crate::{Device, GuestRam, Worker};
+use crate::{Counters, Device, GuestRam, Worker};
 
 /// The register whose writes may go straight to [`MmioTransport::kick_event`].
 pub const QUEUE_NOTIFY_OFFSET: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
@@ -27,10 +29,11 @@ const EVENT_IDX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
 
 /// The vCPU side of a device.
 pub struct MmioTransport {
-    kind: u32,
-    offered: u64,
-    config: Vec<u8>,
-    ram: Arc<GuestRam>,
+    pub(crate) kind: u32,
+    pub(crate) offered: u64,
+    pub(crate) link: Arc<Link>,
+    pub(crate) required_queues: usize,
+    pub(crate) ram: Arc<GuestRam>,
     pub(crate) registers: Mutex<Registers>,
     pub(crate) shared: Arc<Shared>,
 }
@@ -81,12 +84,17 @@ impl MmioTransport {
             }),
             kick: event()?,
             needs_reset: false.into(),
+            was_reset: false.into(),
+            is_paused: false.into(),
             stop: false.into(),
+            counters: device.counters,
         });
+        device.link.attach(&shared);
         let transport = Self {
             kind: device.kind,
             offered: device.features | VERSION_1 | EVENT_IDX,
-            config: device.config,
+            link: device.link,
+            required_queues: device.queues - device.optional_queues,
             ram,
             registers: Mutex::new(Registers::new(device.queues)),
             shared: Arc::clone(&shared),
@@ -94,6 +102,7 @@ impl MmioTransport {
         let worker = Worker {
             shared,
             handler: device.handler,
+            kind: device.kind,
             has_warned: false,
         };
         Ok((transport, worker))
@@ -109,6 +118,24 @@ impl MmioTransport {
         &self.shared.kick
     }
 
+    /// What the device has done so far.
+    pub fn counters(&self) -> Counters {
+        self.shared.counters.clone()
+    }
+
+    /// Lets no request start until [`Self::resume`], and waits until `deadline` for the one in
+    /// hand. Once this has returned true, the device leaves the guest's memory alone.
+    pub fn pause(&self, deadline: Instant) -> bool {
+        self.shared.is_paused.store(true, SeqCst);
+        self.shared.live.try_lock_until(deadline).is_some()
+    }
+
+    /// Undoes [`Self::pause`].
+    pub fn resume(&self) {
+        self.shared.is_paused.store(false, SeqCst);
+        self.shared.kick();
+    }
+
     /// Ends the worker after the request in hand.
     pub fn stop(&self) {
         self.shared.stop.store(true, SeqCst);
@@ -122,10 +149,7 @@ impl MmioTransport {
             return;
         };
         if let Some(start) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
-            let config = self.config.iter().skip(start as usize);
-            data.iter_mut()
-                .zip(config)
-                .for_each(|(to, from)| *to = *from);
+            self.link.read(start as usize, data);
         } else if data.len() == 4 {
             data.copy_from_slice(&self.register(offset).to_le_bytes());
         }
@@ -148,6 +172,7 @@ impl MmioTransport {
                 registers.status | VIRTIO_CONFIG_S_NEEDS_RESET
             }
             VIRTIO_MMIO_STATUS => registers.status,
+            VIRTIO_MMIO_CONFIG_GENERATION => self.link.config.lock().generation,
             // There is no shared memory region.
             VIRTIO_MMIO_SHM_LEN_LOW..=VIRTIO_MMIO_SHM_BASE_HIGH => u32::MAX,
             _ => 0,
@@ -180,6 +205,9 @@ impl MmioTransport {
             }
             VIRTIO_MMIO_STATUS if value == 0 => self.reset(&mut registers),
             VIRTIO_MMIO_STATUS => self.set_status(&mut registers, value),
+            VIRTIO_MMIO_CONFIG.. => {
+                (self.link).write((offset - VIRTIO_MMIO_CONFIG) as usize, bytes)
+            }
             _ => {
                 if let Some(queue) = registers.queue() {
                     set_up_queue(queue, offset, value);
@@ -189,7 +217,12 @@ impl MmioTransport {
     }
 
     fn reset(&self, registers: &mut Registers) {
-        *self.shared.live.lock() = None;
+        let mut live = self.shared.live.lock();
+        if live.take().is_some() {
+            self.shared.was_reset.store(true, SeqCst);
+            self.shared.kick();
+        }
+        self.link.reset();
         *registers = Registers::new(registers.queues.len());
         self.shared.needs_reset.store(false, SeqCst);
         self.shared.interrupt.causes.store(0, SeqCst);
@@ -207,6 +240,7 @@ impl MmioTransport {
                 self.shared.fail();
             }
             *self.shared.live.lock() = live;
+            self.link.activate();
             self.shared.kick();
         }
     }
@@ -215,7 +249,9 @@ impl MmioTransport {
     fn activate(&self, registers: &Registers) -> Option<Live> {
         let features = registers.accepted;
         let is_agreed = registers.status & VIRTIO_CONFIG_S_FEATURES_OK != 0;
-        let queues = registers.queues.iter().map(|queue| {
+        let (required, optional) = registers.queues.split_at(self.required_queues);
+        let in_use = (required.iter()).chain(optional.iter().take_while(|queue| queue.ready()));
+        let queues = in_use.map(|queue| {
             let mut queue = Queue::try_from(queue.state()).ok()?;
             queue.set_event_idx(features & EVENT_IDX != 0);
             (is_agreed && queue.is_valid(self.ram.rings())).then(|| self.virtqueue(queue))

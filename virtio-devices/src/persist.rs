@@ -11,7 +11,7 @@ use crate::mmio::Registers;
 use crate::worker::Live;
 
 /// The most bytes that a device's state takes.
-pub const MAX_STATE_BYTES: usize = 512;
+pub const MAX_STATE_BYTES: usize = 1024;
 
 /// A device that does nothing. vCPUs that touch it wait until this is dropped.
 pub struct Frozen<'device> {
@@ -36,16 +36,11 @@ impl Frozen<'_> {
     /// Moves the state to `out`, and leaves the device as after a reset.
     pub fn take_state(&mut self, out: &mut impl Write) -> io::Result<()> {
         if let Some(registers) = self.registers.as_deref_mut() {
-            put(out, &[registers.accepted])?;
-            put(out, &registers.selectors().map(|word| (*word).into()))?;
-            (registers.queues.iter()).try_for_each(|queue| put_queue(out, queue))?;
+            put_registers(out, registers)?;
             *registers = Registers::new(registers.queues.len());
         }
         if let Some(live) = self.live.as_deref_mut() {
-            let (features, queues) =
-                (live.take()).map_or((0, Vec::new()), |l| (l.features, l.queues));
-            put(out, &[features, queues.len() as u64])?;
-            (queues.iter()).try_for_each(|queue| put_queue(out, &queue.queue))?;
+            put_live(out, live.take().as_ref())?;
         }
         Ok(())
     }
@@ -53,30 +48,51 @@ impl Frozen<'_> {
     /// Undoes [`Self::take_state`].
     pub fn put_state(&mut self, from: &mut impl Read) -> io::Result<()> {
         if let Some(registers) = self.registers.as_deref_mut() {
-            registers.accepted = get(from)?;
-            for word in registers.selectors() {
-                *word = get(from)?;
-            }
-            for queue in &mut registers.queues {
-                *queue = get_queue(from)?;
-            }
+            get_registers(from, registers)?;
         }
         if let Some(live) = self.live.as_deref_mut() {
-            let (features, count): (_, u8) = (get(from)?, get(from)?);
-            let queues = (0..count).map(|_| get_queue(from).map(|q| self.transport.virtqueue(q)));
-            let queues = queues.collect::<io::Result<Vec<_>>>()?;
-            *live = (count > 0).then_some(Live { queues, features });
+            *live = get_live(from, self.transport)?;
         }
         self.transport.shared.kick();
         Ok(())
     }
 }
 
-fn put(out: &mut impl Write, words: &[u64]) -> io::Result<()> {
+pub(crate) fn put_registers(out: &mut impl Write, registers: &mut Registers) -> io::Result<()> {
+    put(out, &[registers.accepted])?;
+    put(out, &registers.selectors().map(|word| (*word).into()))?;
+    (registers.queues.iter()).try_for_each(|queue| put_queue(out, queue))
+}
+
+pub(crate) fn get_registers(from: &mut impl Read, registers: &mut Registers) -> io::Result<()> {
+    registers.accepted = get(from)?;
+    for word in registers.selectors() {
+        *word = get(from)?;
+    }
+    for queue in &mut registers.queues {
+        *queue = get_queue(from)?;
+    }
+    Ok(())
+}
+
+pub(crate) fn put_live(out: &mut impl Write, live: Option<&Live>) -> io::Result<()> {
+    let (features, queues) = live.map_or((0, &[][..]), |live| (live.features, &live.queues));
+    put(out, &[features, queues.len() as u64])?;
+    (queues.iter()).try_for_each(|queue| put_queue(out, &queue.queue))
+}
+
+pub(crate) fn get_live(from: &mut impl Read, of: &MmioTransport) -> io::Result<Option<Live>> {
+    let (features, count): (_, u8) = (get(from)?, get(from)?);
+    let queues = (0..count).map(|_| get_queue(from).map(|queue| of.virtqueue(queue)));
+    let queues = queues.collect::<io::Result<Vec<_>>>()?;
+    Ok((count > 0).then_some(Live { queues, features }))
+}
+
+pub(crate) fn put(out: &mut impl Write, words: &[u64]) -> io::Result<()> {
     (words.iter()).try_for_each(|word| out.write_all(&word.to_le_bytes()))
 }
 
-fn get<T: TryFrom<u64>>(from: &mut impl Read) -> io::Result<T> {
+pub(crate) fn get<T: TryFrom<u64>>(from: &mut impl Read) -> io::Result<T> {
     let mut word = [0; 8];
     from.read_exact(&mut word)?;
     T::try_from(u64::from_le_bytes(word)).map_err(|_| io::ErrorKind::InvalidData.into())

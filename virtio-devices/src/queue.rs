@@ -95,6 +95,11 @@ impl Virtqueue {
         Ok(())
     }
 
+    /// How many chains the driver has ever offered, modulo 2^16.
+    pub(crate) fn offered(&self) -> Result<u16, Fault> {
+        Ok(self.queue.avail_idx(self.ram.rings(), SeqCst)?.0)
+    }
+
     /// Undoes the last [`Self::pop`].
     pub(crate) fn put_back(&mut self) {
         self.queue.go_to_previous_position();

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use parking_lot::{Mutex, MutexGuard};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_INT_CONFIG;
 use vmm_sys_util::eventfd::EventFd;
 
+use crate::Counters;
 use crate::device::{Fault, Handler, Turn};
 use crate::queue::{Interrupt, Virtqueue};
 
@@ -20,7 +22,11 @@ pub(crate) struct Shared {
     pub(crate) interrupt: Arc<Interrupt>,
     pub(crate) kick: EventFd,
     pub(crate) needs_reset: AtomicBool,
+    /// The handler has yet to hear of a reset.
+    pub(crate) was_reset: AtomicBool,
+    pub(crate) is_paused: AtomicBool,
     pub(crate) stop: AtomicBool,
+    pub(crate) counters: Counters,
 }
 
 /// A device between DRIVER_OK and the next reset.
@@ -46,6 +52,7 @@ impl Shared {
 pub struct Worker {
     pub(crate) shared: Arc<Shared>,
     pub(crate) handler: Box<dyn Handler>,
+    pub(crate) kind: u32,
     pub(crate) has_warned: bool,
 }
 
@@ -61,29 +68,42 @@ impl Worker {
         Ok(())
     }
 
+    /// Whether [`Self::run`] makes and accepts Unix sockets, and uses pipes and epoll.
+    pub fn needs_sockets(&self) -> bool {
+        self.kind == VIRTIO_ID_VSOCK
+    }
+
     /// One turn of [`Self::run`], with no waiting, for a fuzzer that has no threads.
     #[cfg(feature = "fuzzing")]
     pub fn step(&mut self) {
         self.take_turn(true);
     }
 
-    /// Returns whether the device is live.
+    /// Returns whether the device is live, and not paused.
     fn take_turn(&mut self, input_is_ready: bool) -> bool {
         let mut live = self.shared.live.lock();
+        if self.shared.is_paused.load(SeqCst) {
+            return false;
+        }
+        if self.shared.was_reset.swap(false, SeqCst) {
+            self.handler.reset();
+        }
         let outcome = live.as_mut().map(|live| {
             self.handler.process(Turn {
                 queues: &mut live.queues,
                 features: live.features,
                 input_is_ready,
+                counters: &self.shared.counters,
             })
         });
         match outcome {
             Some(Ok(true)) => self.shared.kick(),
             Some(Err(fault)) => {
                 *live = None;
+                self.handler.reset();
                 self.shared.fail();
                 // Once, so that a guest cannot flood the log; and a wiped ring is not its doing.
-                if matches!(fault, Fault::Driver(_))
+                if !matches!(fault, Fault::Memory(_))
                     && !self.shared.stop.load(SeqCst)
                     && !std::mem::replace(&mut self.has_warned, true)
                 {
@@ -97,7 +117,7 @@ impl Worker {
         is_live
     }
 
-    /// Waits for a kick or for input, and returns whether there is input.
+    /// Waits for a kick, input or the timeout, and returns whether there is input.
     fn wait(&self, is_live: bool) -> io::Result<bool> {
         #[allow(unsafe_code)]
         // SAFETY: `self` keeps the eventfd open for longer than the borrow.
@@ -105,7 +125,9 @@ impl Worker {
         let input = self.handler.input().filter(|_| is_live);
         let mut waits =
             [kick, input.unwrap_or(kick)].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        rustix::io::retry_on_intr(|| poll(&mut waits, None))?;
+        let timeout = self.handler.timeout().filter(|_| is_live);
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        rustix::io::retry_on_intr(|| poll(&mut waits, timeout.as_ref()))?;
         if !waits[0].revents().is_empty() {
             self.shared.kick.read()?;
         }

@@ -1,6 +1,6 @@
 //! The host's side of a disk: a locked file, read and written past the page cache.
 
-use std::fs::{File, TryLockError};
+use std::fs::{File, Metadata, TryLockError};
 use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
@@ -89,15 +89,40 @@ impl Disk {
             len,
             alignment,
         };
+        disk.if_raw()
+    }
 
+    fn if_raw(self) -> Result<Self, Problem> {
         #[repr(align(4096))]
         struct Aligned([u8; PAGE_SIZE]);
         let mut start = Aligned([0; PAGE_SIZE]);
-        disk.read(&mut start.0, 0)?;
+        self.read(&mut start.0, 0)?;
         match FORMATS.iter().find(|(magic, _)| start.0.starts_with(magic)) {
             Some((_, format)) => Err(Problem::Format(format)),
-            None => Ok(disk),
+            None => Ok(self),
         }
+    }
+
+    /// The disk to use in place of this one. If `path` is the same file, which is still locked,
+    /// only its size is read again.
+    pub(super) fn successor(&self, path: &Path) -> Result<Self, DiskError> {
+        let identity = |file: io::Result<Metadata>| file.ok().map(|file| (file.dev(), file.ino()));
+        if identity(path.metadata()) != identity(self.file.metadata()) {
+            return Self::open(path, self.read_only);
+        }
+        let again = self.file.try_clone().and_then(|mut file| {
+            Ok(Self {
+                len: file.seek(SeekFrom::End(0))?,
+                file,
+                path: path.into(),
+                ..*self
+            })
+        });
+        let again = again.map_err(Problem::from).and_then(Self::if_raw);
+        again.map_err(|problem| DiskError {
+            path: path.into(),
+            problem,
+        })
     }
 
     pub(super) fn sectors(&self) -> u64 {
@@ -125,9 +150,16 @@ impl Disk {
 
     /// Writes an aligned range, which may reach past the end of the file.
     pub(super) fn write(&self, buffer: &[u8], offset: u64) -> io::Result<()> {
+        let end = offset + buffer.len() as u64;
+        // The file may have been made longer since it was measured, and must not be cut back.
+        let len = match end > self.len {
+            true => (&self.file).seek(SeekFrom::End(0))?,
+            false => self.len,
+        };
+        let overshoots = end > len;
         self.file.write_all_at(buffer, offset)?;
-        if offset + buffer.len() as u64 > self.len {
-            self.file.set_len(self.len)?;
+        if overshoots {
+            self.file.set_len(len)?;
         }
         Ok(())
     }

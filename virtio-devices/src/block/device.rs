@@ -1,31 +1,52 @@
 //! The block device as the guest sees it.
 
-use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX};
+use std::sync::Arc;
+use std::time::Duration;
+
+use virtio_bindings::virtio_blk::{
+    VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN,
+    VIRTIO_BLK_T_OUT,
+};
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
-use super::Disk;
-use super::request::{Failure, Request};
-use crate::Device;
+use super::request::{Failure, Request, Served};
+use super::{Cache, Disk, Drive, DriveOptions};
 use crate::device::{Fault, Handler, Turn};
-use crate::queue::QUEUE_SIZE;
+use crate::limiter::Throttle;
+use crate::{Counters, Device};
 
 const FLUSH: u64 = 1 << VIRTIO_BLK_F_FLUSH;
+const COUNTERS: &[&str] = &[
+    "read_bytes",
+    "read_count",
+    "write_bytes",
+    "write_count",
+    "flush_count",
+    "execute_fails",
+    "rate_limiter_throttled_events",
+];
 
 impl Device {
     /// A block device on `disk`.
     pub fn block(disk: Disk) -> Self {
-        // A request's header and status take a descriptor each.
-        let max_segments = u32::from(QUEUE_SIZE) - 2;
-        let (capacity, no_size_max) = (disk.sectors().to_le_bytes(), [0; 4]);
+        Self::drive(&Drive::new(disk, DriveOptions::default()))
+    }
+
+    /// A block device on whichever disk is in `drive`.
+    pub fn drive(drive: &Drive) -> Self {
+        let can_flush = drive.options.cache == Cache::Writeback;
         Self {
             kind: VIRTIO_ID_BLOCK,
-            features: FLUSH
+            features: u64::from(can_flush) << VIRTIO_BLK_F_FLUSH
                 | 1 << VIRTIO_BLK_F_SEG_MAX
-                | u64::from(disk.read_only) << VIRTIO_BLK_F_RO,
-            config: [&capacity[..], &no_size_max, &max_segments.to_le_bytes()].concat(),
+                | u64::from(drive.disk().read_only) << VIRTIO_BLK_F_RO,
+            link: Arc::clone(&drive.link),
             queues: 1,
+            optional_queues: 0,
+            counters: Counters::new(COUNTERS),
             handler: Box::new(Block {
-                disk,
+                drive: drive.clone(),
+                throttle: Throttle::new(drive.options.limiter.clone()),
                 has_warned: false,
             }),
         }
@@ -33,33 +54,64 @@ impl Device {
 }
 
 struct Block {
-    disk: Disk,
+    drive: Drive,
+    throttle: Throttle,
     has_warned: bool,
 }
 
 impl Handler for Block {
     fn process(&mut self, turn: Turn<'_>) -> Result<bool, Fault> {
         let queue = &mut turn.queues[0];
+        self.throttle.timeout = None;
         let Some(mut chain) = queue.pop()? else {
             return Ok(false);
         };
+        if !self.throttle.admits() {
+            turn.counters.add("rate_limiter_throttled_events", 1);
+            queue.put_back();
+            return Ok(false);
+        }
+        let (disk, options) = (self.drive.disk(), &self.drive.options);
         let request = Request {
-            disk: &self.disk,
+            disk: &disk,
             memory: queue.ram.memory(),
             // A driver that cannot ask for a flush gets one with every write (5.2.6.2).
-            write_through: turn.features & FLUSH == 0,
+            write_through: options.cache == Cache::Writeback && turn.features & FLUSH == 0,
+            serial: &options.serial,
         };
         let served = request.serve(&mut chain);
-        let Some((written, failure)) = queue.unless_locked(served)? else {
+        let Some(served) = queue.unless_locked(served)? else {
             return Ok(true);
         };
-        if let Some(Failure::Host(error)) = failure
+        self.throttle.charge(served.moved);
+        count(&served, turn.counters);
+        if let Some(Failure::Host(error)) = served.failure
             && !std::mem::replace(&mut self.has_warned, true)
         {
-            let name = self.disk.path.display();
+            let name = disk.path.display();
             tracing::warn!("disk {name}: {error}; the guest gets an I/O error");
         }
-        queue.complete(&chain, written)?;
+        queue.complete(&chain, served.written)?;
         Ok(true)
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        self.throttle.timeout
+    }
+}
+
+fn count(served: &Served, counters: &Counters) {
+    match served.kind {
+        _ if served.failure.is_some() => counters.add("execute_fails", 1),
+        VIRTIO_BLK_T_IN => {
+            counters.add("read_count", 1);
+            counters.add("read_bytes", served.moved);
+        }
+        VIRTIO_BLK_T_OUT => {
+            counters.add("write_count", 1);
+            counters.add("write_bytes", served.moved);
+        }
+        VIRTIO_BLK_T_FLUSH => counters.add("flush_count", 1),
+        _ => {}
     }
 }

@@ -2,9 +2,11 @@
 
 mod backend;
 mod device;
+mod drive;
 mod request;
 
 pub use backend::{Disk, DiskError};
+pub use drive::{Cache, Drive, DriveOptions};
 
 /// The unit of the guest's requests.
 const SECTOR: u64 = 512;

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use memory_backend::{Buffer, Memory};
 use virtio_bindings::virtio_blk::{
-    VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN,
-    VIRTIO_BLK_T_OUT,
+    VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_FLUSH,
+    VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
 };
 
 use super::{Disk, SECTOR};
@@ -14,6 +14,7 @@ use crate::chain::{Chain, Segments};
 use crate::device::Fault;
 
 const HEADER: usize = 16;
+const SERIAL: usize = 20;
 /// Data passes in pieces of this size, so a request may be larger than Clear.
 const CHUNK: u64 = 64 << 10;
 
@@ -21,6 +22,17 @@ pub(super) struct Request<'a> {
     pub(super) disk: &'a Disk,
     pub(super) memory: &'a dyn Memory,
     pub(super) write_through: bool,
+    pub(super) serial: &'a str,
+}
+
+/// A request that has its status.
+pub(super) struct Served {
+    pub(super) kind: u32,
+    /// The bytes that went to or from the disk.
+    pub(super) moved: usize,
+    /// The bytes that were written to the chain.
+    pub(super) written: usize,
+    pub(super) failure: Option<Failure>,
 }
 
 /// Why a request did not succeed.
@@ -33,16 +45,20 @@ pub(super) enum Failure {
 }
 
 impl Request<'_> {
-    /// Carries out the request and writes its status. Returns the bytes written to the chain.
-    pub(super) fn serve(&self, chain: &mut Chain) -> Result<(usize, Option<Failure>), Fault> {
+    /// Carries out the request and writes its status.
+    pub(super) fn serve(&self, chain: &mut Chain) -> Result<Served, Fault> {
         let status_offset = (chain.writable.pop_last_byte())
             .ok_or(Fault::Driver("a block request with no status byte"))?;
         let room = chain.writable.len();
         let (kind, sector) = self.header(&mut chain.readable)?;
+        let data = room + chain.readable.len();
         let result = match kind {
             VIRTIO_BLK_T_IN => self.read(sector, &mut chain.writable),
             VIRTIO_BLK_T_OUT => self.write(sector, &mut chain.readable),
             VIRTIO_BLK_T_FLUSH => self.disk.flush().map_err(Failure::Host),
+            VIRTIO_BLK_T_GET_ID if !self.serial.is_empty() => {
+                self.identify(&mut chain.writable).map_err(Failure::Device)
+            }
             _ => Err(Failure::Unsupported),
         };
         let status = match result {
@@ -53,7 +69,19 @@ impl Request<'_> {
         };
         self.memory
             .write(status_offset, &status.to_le_bytes()[..1])?;
-        Ok((room - chain.writable.len() + 1, result.err()))
+        Ok(Served {
+            kind,
+            moved: data - chain.writable.len() - chain.readable.len(),
+            written: room - chain.writable.len() + 1,
+            failure: result.err(),
+        })
+    }
+
+    fn identify(&self, data: &mut Segments) -> Result<(), Fault> {
+        let len = data.len().min(SERIAL);
+        let mut padded = self.memory.buffer(len)?;
+        (padded.iter_mut().zip(self.serial.bytes())).for_each(|(to, from)| *to = from);
+        data.store(&mut padded, 0..len)
     }
 
     fn header(&self, readable: &mut Segments) -> Result<(u32, u64), Fault> {

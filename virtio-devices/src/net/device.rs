@@ -1,6 +1,7 @@
 //! The network device as the guest sees it.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use memory_backend::AccessError;
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
@@ -8,28 +9,47 @@ use virtio_bindings::virtio_net::VIRTIO_NET_F_MAC;
 
 use super::Tap;
 use super::offload::{self, Offloads};
-use super::request::{self, MAX_PACKET, Received};
-use crate::Device;
+use super::request::{self, HEADER, MAX_PACKET, Received};
 use crate::device::{Fault, Handler, Turn};
+use crate::limiter::Throttle;
+use crate::link::Link;
 use crate::queue::Virtqueue;
+use crate::{Counters, Device, RateLimiter};
 
 const RECEIVE: usize = 0;
 const TRANSMIT: usize = 1;
 /// Frames in each direction before the other has its turn.
 const BURST: usize = 32;
+const COUNTERS: &[&str] = &[
+    "rx_bytes_count",
+    "rx_packets_count",
+    "rx_rate_limiter_throttled",
+    "tx_bytes_count",
+    "tx_packets_count",
+    "tx_rate_limiter_throttled",
+];
 
 impl Device {
     /// A network device on `tap`, with `mac` as the guest's address.
     pub fn net(tap: Tap, mac: [u8; 6]) -> Self {
+        Self::limited_net(tap, mac, RateLimiter::default(), RateLimiter::default())
+    }
+
+    /// The same, with limits on the frames that the guest receives and on those that it sends.
+    pub fn limited_net(tap: Tap, mac: [u8; 6], rx: RateLimiter, tx: RateLimiter) -> Self {
         let offloads = if tap.has_headers { offload::OFFERED } else { 0 };
         Self {
             kind: VIRTIO_ID_NET,
             features: 1 << VIRTIO_NET_F_MAC | offloads,
-            config: mac.into(),
+            link: Link::new(mac.into(), &[]),
             queues: 2,
+            optional_queues: 0,
+            counters: Counters::new(COUNTERS),
             handler: Box::new(Net {
                 tap,
                 offloads: Offloads(0),
+                rx: Throttle::new(rx),
+                tx: Throttle::new(tx),
                 is_out_of_buffers: false,
                 is_gone: false,
             }),
@@ -41,6 +61,8 @@ struct Net {
     tap: Tap,
     /// As the tap was last told.
     offloads: Offloads,
+    rx: Throttle,
+    tx: Throttle,
     /// Frames wait in the tap's own queue until the driver adds buffers and notifies us.
     is_out_of_buffers: bool,
     is_gone: bool,
@@ -53,38 +75,63 @@ impl Handler for Net {
             self.tap.set_offloads(offloads.for_tap());
         }
         self.is_out_of_buffers = false;
+        (self.rx.timeout, self.tx.timeout) = (None, None);
         if turn.input_is_ready {
-            self.receive(&mut turn.queues[RECEIVE])?;
+            self.receive(&mut turn.queues[RECEIVE], turn.counters)?;
         }
-        let queue = &mut turn.queues[TRANSMIT];
+        self.transmit(&mut turn.queues[TRANSMIT], turn.counters)
+    }
+
+    fn input(&self) -> Option<BorrowedFd<'_>> {
+        let must_wait = self.is_out_of_buffers || self.is_gone || self.rx.timeout.is_some();
+        (!must_wait).then(|| self.tap.file.as_fd())
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        self.rx.timeout.into_iter().chain(self.tx.timeout).min()
+    }
+}
+
+impl Net {
+    fn transmit(&mut self, queue: &mut Virtqueue, counters: &Counters) -> Result<bool, Fault> {
         for _ in 0..BURST {
             let Some(mut chain) = queue.pop()? else {
                 return Ok(false);
             };
+            if !self.tx.admits() {
+                counters.add("tx_rate_limiter_throttled", 1);
+                queue.put_back();
+                return Ok(false);
+            }
+            let len = chain.readable.len().saturating_sub(HEADER);
             let sent = request::transmit(&self.tap, queue.ram.memory(), &mut chain);
             if queue.unless_locked(sent)?.is_some() {
+                self.tx.charge(len);
+                counters.add("tx_packets_count", 1);
+                counters.add("tx_bytes_count", len);
                 queue.complete(&chain, 0)?;
             }
         }
         Ok(true)
     }
 
-    fn input(&self) -> Option<BorrowedFd<'_>> {
-        (!self.is_out_of_buffers && !self.is_gone).then(|| self.tap.file.as_fd())
-    }
-}
-
-impl Net {
-    fn receive(&mut self, queue: &mut Virtqueue) -> Result<(), Fault> {
+    fn receive(&mut self, queue: &mut Virtqueue, counters: &Counters) -> Result<(), Fault> {
         // A frame's size is known only once it is read, so there must be room for any.
         let merges = self.offloads.merges_buffers();
         for _ in 0..BURST {
+            if !self.rx.admits() {
+                counters.add("rx_rate_limiter_throttled", 1);
+                break;
+            }
             if !queue.peek(if merges { MAX_PACKET } else { 0 })? {
                 self.is_out_of_buffers = true;
                 break;
             }
             match request::receive(&self.tap, self.offloads, queue.ram.memory(), &queue.peeked) {
                 Ok(Received::Frame(len)) => {
+                    self.rx.charge(len - HEADER);
+                    counters.add("rx_packets_count", 1);
+                    counters.add("rx_bytes_count", len - HEADER);
                     let written: Vec<_> = request::shares(len, &queue.peeked).collect();
                     queue.complete_peeked(&written)?;
                 }

@@ -12,9 +12,9 @@ use crate::random_bytes;
 
 pub const HEADER: usize = 0x1_0000;
 pub const STATUS_BYTE: usize = 0x1_0100;
-const IN: u32 = 0;
-const OUT: u32 = 1;
-const FLUSH: u32 = 4;
+pub const IN: u32 = 0;
+pub const OUT: u32 = 1;
+pub const FLUSH: u32 = 4;
 
 pub fn image(contents: &[u8]) -> NamedTempFile {
     let file = NamedTempFile::new().unwrap();

@@ -1,11 +1,17 @@
 //! The devices on real encrypted memory, under a mock driver.
 #![allow(unsafe_code, clippy::cast_possible_truncation)]
 
+mod balloon;
 mod block;
+mod drive;
 mod driver;
+mod entropy;
 mod net;
 mod offload;
+mod snapshot;
 mod transport;
+mod vsock;
+mod vsock_driver;
 
 fn random_bytes(len: usize, seed: u64) -> Vec<u8> {
     let mut bytes = vec![0; len];

@@ -2,10 +2,10 @@ use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
 use memory_backend::Memory;
-use virtio_devices::Device;
 use virtio_devices::net::Tap;
+use virtio_devices::{Bucket, Device, RateLimiter};
 
-use crate::driver::{Driver, PAYLOAD};
+use crate::driver::{Driver, PAYLOAD, eventually, linger};
 use crate::random_bytes;
 
 const RECEIVE: usize = 0;
@@ -80,4 +80,42 @@ fn a_frame_of_an_impossible_size_is_dropped_whole() {
         assert_eq!(driver.wait(TRANSMIT), Some(0));
     }
     assert_eq!(wire.recv(&mut [0; 200]).unwrap(), 60);
+}
+
+#[test]
+fn each_direction_has_its_own_limit_which_delays_frames_and_drops_none() {
+    let (ours, wire) = UnixDatagram::pair().unwrap();
+    let (tap, limiters) = (
+        Tap::from_fd(ours.into()).unwrap(),
+        <[RateLimiter; 2]>::default(),
+    );
+    let [rx, tx] = limiters.clone();
+    let mut driver = Driver::new(Device::limited_net(tap, [6; 6], rx, tx));
+    let exchange = |driver: &mut Driver, queue| match queue {
+        RECEIVE => {
+            wire.send(&[1; 100]).unwrap();
+            driver.offer(RECEIVE, &[], &[(PAYLOAD, 112)]);
+        }
+        _ => driver.offer(TRANSMIT, &[(PAYLOAD, 112)], &[]),
+    };
+    for (queue, name) in [(RECEIVE, "rx"), (TRANSMIT, "tx")] {
+        let count = |driver: &Driver, what| driver.counter(&format!("{name}_{what}"));
+        let before = count(&driver, "bytes_count");
+        limiters[queue].set_bandwidth(Bucket {
+            size: 100,
+            one_time_burst: 0,
+            refill_time: Duration::from_secs(100_000),
+        });
+        exchange(&mut driver, queue);
+        driver.wait(queue).unwrap();
+        exchange(&mut driver, queue);
+        eventually(|| (count(&driver, "rate_limiter_throttled") > 0).then_some(()));
+        exchange(&mut driver, 1 - queue);
+        driver.wait(1 - queue).unwrap();
+        linger();
+        assert_eq!(count(&driver, "bytes_count"), before + 100);
+        limiters[queue].set_bandwidth(Bucket::default());
+        driver.wait(queue).unwrap();
+        assert_eq!(count(&driver, "bytes_count"), before + 200);
+    }
 }
