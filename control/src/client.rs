@@ -100,6 +100,17 @@ impl Client {
         self.act(ActionType::Wipe, None)
     }
 
+    /// Types Ctrl-Alt-Del, which asks the guest to shut down.
+    pub fn send_ctrl_alt_del(&self) -> Result<(), ClientError> {
+        (self.call("PUT", "/actions", r#"{"action_type": "SendCtrlAltDel"}"#)).map(drop)
+    }
+
+    /// Sends any request, and returns the body of a reply that is a success.
+    pub fn call(&self, method: &str, path: &str, body: &str) -> Result<String, ClientError> {
+        let reply = self.request(&format!("{method} {path}"), body, None)?;
+        String::from_utf8(reply).map_err(|_| ClientError::BadReply)
+    }
+
     fn act(&self, action_type: ActionType, key: Option<String>) -> Result<(), ClientError> {
         let body = serde_json::json!(Action { action_type, key }).to_string();
         self.request("PUT /clear/actions", &body, None).map(drop)

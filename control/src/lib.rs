@@ -1,4 +1,5 @@
-//! The `/clear` routes, their types and their client, on a Unix socket.
+//! The `/clear` routes, their types and their client, on a Unix socket that other
+//! [`Routes`] can share.
 //!
 //! | Request | Reply |
 //! |---|---|
@@ -20,10 +21,10 @@ mod wrap;
 
 pub use advice::{Advice, Forecast};
 pub use client::{Client, ClientError};
-pub use machine::Machine;
+pub use machine::{Machine, Reply, Routes, Target};
 pub use server::Server;
 pub use socket::{Socket, SocketError};
 #[cfg(feature = "fuzzing")]
 pub use types::fuzz_body;
-pub use types::{ClearStatus, KeyRoot};
+pub use types::{ClearStatus, KeyRoot, parse as parse_body};
 pub use wrap::{Identity, Recipients, WrapError};

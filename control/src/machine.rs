@@ -1,5 +1,11 @@
 //! What the routes need from the owner of the memory.
 
+use std::sync::Arc;
+
+use memory_backend::EncryptedMemory;
+
+const MAX_BODY: usize = 16 << 10;
+
 /// The user of a memory, which must stand still while that is locked. Errors are for people.
 pub trait Machine: Send + Sync {
     /// Whether a lock has anybody to wrap its key to.
@@ -19,4 +25,56 @@ pub trait Machine: Send + Sync {
 
     /// Returns once the keys and Clear are gone. The machine then ends.
     fn wipe(&self);
+}
+
+/// All that a server answers for. Errors are for people, and become a 400.
+pub trait Routes: Send + Sync {
+    /// What the `/clear` routes act on. It must not wait.
+    fn target(&self) -> Result<Target, String>;
+
+    /// Answers any other request, on a thread of its own.
+    fn answer(&self, method: &str, path: &str, body: &[u8]) -> Result<Reply, String>;
+
+    /// The most bytes in a body.
+    fn max_body(&self) -> usize {
+        MAX_BODY
+    }
+}
+
+/// A success.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Reply {
+    /// 204.
+    Done,
+    /// 200, with JSON.
+    Json(serde_json::Value),
+    /// 200, with Prometheus' text format.
+    Prometheus(String),
+}
+
+/// What the `/clear` routes act on. As [`Routes`], it has no others.
+#[derive(Clone)]
+pub struct Target {
+    pub(crate) memory: Option<Arc<EncryptedMemory>>,
+    pub(crate) machine: Arc<dyn Machine>,
+}
+
+impl Target {
+    /// With no `memory`, requests are told that encryption is off.
+    pub fn new(memory: Option<Arc<EncryptedMemory>>, machine: Arc<dyn Machine>) -> Self {
+        Self { memory, machine }
+    }
+}
+
+impl Routes for Target {
+    fn target(&self) -> Result<Target, String> {
+        Ok(self.clone())
+    }
+
+    fn answer(&self, method: &str, path: &str, _: &[u8]) -> Result<Reply, String> {
+        Err(format!(
+            "there is no {method} {path}: the routes are under /clear"
+        ))
+    }
 }

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use axum::body::{Body, HttpBody, to_bytes};
-use axum::extract::State;
+use axum::body::{Bytes, HttpBody, to_bytes};
+use axum::extract::{FromRequest, FromRequestParts, Request, State};
+use axum::http::header::CONTENT_TYPE;
+use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, put};
@@ -12,16 +14,32 @@ use memory_backend::EncryptedMemory;
 
 use crate::advice::Watch;
 use crate::types::{Action, ActionType, Fault, Lock, Resize, parse};
-use crate::{Advice, ClearStatus, Machine};
+use crate::{Advice, ClearStatus, Reply, Routes, Target};
 
-const MAX_BODY: usize = 16 << 10;
+type Shared = Arc<dyn Routes>;
 
-/// What the routes act on.
-#[derive(Clone)]
-pub(crate) struct Target {
-    /// `None` when encryption is off.
-    pub(crate) memory: Option<Arc<EncryptedMemory>>,
-    pub(crate) machine: Arc<dyn Machine>,
+impl FromRequestParts<Shared> for Target {
+    type Rejection = Response;
+
+    async fn from_request_parts(_: &mut Parts, routes: &Shared) -> Result<Self, Response> {
+        routes.target().map_err(|why| fault(why).into_response())
+    }
+}
+
+/// A body. One that says it is too long is refused before any of it is read.
+struct Bounded(Bytes);
+
+impl FromRequest<Shared> for Bounded {
+    type Rejection = Fault;
+
+    async fn from_request(request: Request, routes: &Shared) -> Result<Self, Fault> {
+        let (body, limit) = (request.into_body(), routes.max_body());
+        let refusal = || fault(format!("the body is cut short, or over {limit} bytes"));
+        if body.size_hint().lower() > limit as u64 {
+            return Err(refusal());
+        }
+        to_bytes(body, limit).await.map(Self).map_err(|_| refusal())
+    }
 }
 
 impl Target {
@@ -31,36 +49,36 @@ impl Target {
     }
 }
 
-pub(crate) fn router(target: Target) -> Router {
+pub(crate) fn router(routes: Shared) -> Router {
     Router::new()
         .route("/clear", get(status).patch(resize))
         .route("/clear/actions", put(act))
         .route("/clear/advice", put(advise))
         .route("/clear/lock", get(lock))
-        .method_not_allowed_fallback(unknown)
-        .fallback(unknown)
-        .with_state(target)
+        .method_not_allowed_fallback(other)
+        .fallback(other)
+        .with_state(routes)
 }
 
-async fn status(State(target): State<Target>) -> Result<Json<ClearStatus>, Fault> {
+async fn status(target: Target) -> Result<Json<ClearStatus>, Fault> {
     Ok(Json(ClearStatus::of(target.memory()?, &*target.machine)))
 }
 
-async fn lock(State(target): State<Target>) -> Result<Json<Lock>, Fault> {
+async fn lock(target: Target) -> Result<Json<Lock>, Fault> {
     target.memory()?;
     let wrapped_key = target.machine.wrapped_key();
     let wrapped_key = wrapped_key.ok_or_else(|| fault("the VM is not locked"))?;
     Ok(Json(Lock { wrapped_key }))
 }
 
-async fn resize(State(target): State<Target>, body: Body) -> Result<StatusCode, Fault> {
-    let Resize { pages } = parse(&read(body).await?).map_err(fault)?;
+async fn resize(target: Target, Bounded(body): Bounded) -> Result<StatusCode, Fault> {
+    let Resize { pages } = parse(&body).map_err(fault)?;
     on_a_thread(move || (target.memory()?.resize(pages)).map_err(|e| fault(format!("pages: {e}"))))
         .await
 }
 
-async fn act(State(target): State<Target>, body: Body) -> Result<StatusCode, Fault> {
-    let action = Action::parse(&read(body).await?).map_err(fault)?;
+async fn act(target: Target, Bounded(body): Bounded) -> Result<StatusCode, Fault> {
+    let action = Action::parse(&body).map_err(fault)?;
     on_a_thread(move || {
         let (memory, machine) = (target.memory()?, &target.machine);
         match action.action_type {
@@ -78,21 +96,12 @@ async fn act(State(target): State<Target>, body: Body) -> Result<StatusCode, Fau
     .await
 }
 
-async fn advise(State(target): State<Target>, body: Body) -> Result<Json<Advice>, Fault> {
-    let watch: Watch = parse(&read(body).await?).map_err(fault)?;
+async fn advise(target: Target, Bounded(body): Bounded) -> Result<Json<Advice>, Fault> {
+    let watch: Watch = parse(&body).map_err(fault)?;
     let period = watch.period().map_err(fault)?;
     let work = move || target.memory()?.advise(period).map_err(fault);
     let advice = tokio::task::spawn_blocking(work).await.map_err(fault)??;
     Ok(Json(advice.into()))
-}
-
-/// A body that says it is too long is refused before any of it is read.
-async fn read(body: Body) -> Result<axum::body::Bytes, Fault> {
-    let refusal = || fault(format!("the body is cut short, or over {MAX_BODY} bytes"));
-    if body.size_hint().lower() > MAX_BODY as u64 {
-        return Err(refusal());
-    }
-    to_bytes(body, MAX_BODY).await.map_err(|_| refusal())
 }
 
 /// Each on its own, so that a lock or a wipe never queues behind a long rekey or resize.
@@ -103,12 +112,26 @@ async fn on_a_thread(
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn unknown(method: Method, uri: Uri) -> Fault {
-    let path = uri.path();
-    fault(format!(
-        "there is no {method} {path}: the routes are GET /clear, PATCH /clear, \
-         PUT /clear/actions, PUT /clear/advice and GET /clear/lock"
-    ))
+async fn other(
+    State(routes): State<Shared>,
+    method: Method,
+    uri: Uri,
+    Bounded(body): Bounded,
+) -> Result<Response, Fault> {
+    let answer = move || routes.answer(method.as_str(), uri.path(), &body);
+    Ok(
+        match tokio::task::spawn_blocking(answer)
+            .await
+            .map_err(fault)?
+            .map_err(fault)?
+        {
+            Reply::Done => StatusCode::NO_CONTENT.into_response(),
+            Reply::Json(value) => Json(value).into_response(),
+            Reply::Prometheus(text) => {
+                ([(CONTENT_TYPE, "text/plain; version=0.0.4")], text).into_response()
+            }
+        },
+    )
 }
 
 fn fault(message: impl ToString) -> Fault {

@@ -9,8 +9,8 @@ use memory_backend::EncryptedMemory;
 use tokio::net::UnixListener;
 use tokio::sync::oneshot;
 
-use crate::routes::{Target, router};
-use crate::{Machine, Socket};
+use crate::routes::router;
+use crate::{Machine, Routes, Socket, Target};
 
 /// How long the end waits for replies, such as that to the wipe which brought it.
 const LAST_REPLIES: Duration = Duration::from_secs(1);
@@ -29,14 +29,19 @@ impl Server {
         memory: Option<Arc<EncryptedMemory>>,
         machine: Arc<dyn Machine>,
     ) -> io::Result<Self> {
+        Self::serve(socket, Arc::new(Target::new(memory, machine)))
+    }
+
+    /// Serves `routes` on `socket`.
+    pub fn serve(socket: &Socket, routes: Arc<dyn Routes>) -> io::Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .thread_name("action")
             .build()?;
-        let listener = socket.listener.try_clone()?;
+        let listener = socket.listener()?;
         let listener = runtime.block_on(async { UnixListener::from_std(listener) })?;
         let ((stop, stopped), (finish, finished)) = (oneshot::channel(), oneshot::channel::<()>());
-        let serve = axum::serve(listener, router(Target { memory, machine }));
+        let serve = axum::serve(listener, router(routes));
         let serve = serve.with_graceful_shutdown(async { drop(finished.await) });
         let serving = runtime.spawn(serve.into_future());
         let thread = thread::Builder::new().name("api".into()).spawn(move || {

@@ -15,8 +15,9 @@ const LINKED_NAME: &str = "cryptvmm-api.sock";
 
 /// Why the socket cannot be made.
 #[derive(Debug, thiserror::Error)]
-#[error("API socket {}: {problem}", path.display())]
+#[error("{purpose} socket {}: {problem}", path.display())]
 pub struct SocketError {
+    purpose: &'static str,
     path: PathBuf,
     problem: Problem,
 }
@@ -37,7 +38,7 @@ enum Problem {
 
 /// A listening socket of mode 0600. Dropping it removes its file.
 pub struct Socket {
-    pub(crate) listener: UnixListener,
+    listener: UnixListener,
     path: PathBuf,
     inode: u64,
     /// Where the socket really is, if `path` is only a link to it.
@@ -48,10 +49,21 @@ impl Socket {
     /// Listens at `path`, replacing the socket file of a process that has ended. On a file system
     /// that cannot hold sockets, such as the lab's shared folder, `path` becomes a link to one.
     pub fn bind(path: &Path) -> Result<Self, SocketError> {
+        Self::bind_for("API", path)
+    }
+
+    /// The same, for a socket that errors call by its `purpose`.
+    pub fn bind_for(purpose: &'static str, path: &Path) -> Result<Self, SocketError> {
         Self::try_bind(path).map_err(|problem| SocketError {
+            purpose,
             path: path.into(),
             problem,
         })
+    }
+
+    /// Another descriptor of it, which does not block.
+    pub fn listener(&self) -> io::Result<UnixListener> {
+        self.listener.try_clone()
     }
 
     fn try_bind(path: &Path) -> Result<Self, Problem> {

@@ -158,7 +158,7 @@ pub(crate) struct Fault {
 }
 
 /// Reads a JSON object, with or without a byte order mark. An error names the field.
-pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, String> {
+pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, String> {
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     // serde would also take an array for a struct.
     if !body.trim_ascii_start().starts_with(b"{") {
