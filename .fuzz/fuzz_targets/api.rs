@@ -1,4 +1,7 @@
-//! The body of a request.
+//! The body of a request, or a configuration file.
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|body: &[u8]| control::fuzz_body(body));
+libfuzzer_sys::fuzz_target!(|body: &[u8]| {
+    control::fuzz_body(body);
+    vmm::api::fuzz_description(body);
+});

@@ -5,8 +5,11 @@ mod audit;
 mod ctl;
 mod demo;
 mod doctor;
+mod firecracker;
+mod identity;
 mod image;
 mod lab;
+mod logger;
 mod messages;
 mod run;
 mod settings;
@@ -15,7 +18,7 @@ use std::alloc::System;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, setrlimit};
 use zeroizing_alloc::ZeroAlloc;
@@ -25,8 +28,18 @@ use zeroizing_alloc::ZeroAlloc;
 static ALLOCATOR: ZeroAlloc<System> = ZeroAlloc(System);
 
 /// Runs virtual machines whose RAM stays encrypted, but for a small working set called Clear.
+///
+/// With no command it takes Firecracker's flags, and serves Firecracker's API.
 #[derive(Parser)]
-#[command(name = "cryptvmm", version)]
+#[command(name = "cryptvmm", version, args_conflicts_with_subcommands = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    firecracker: firecracker::Args,
+}
+
+#[derive(clap::Subcommand)]
 enum Command {
     /// Boot a Linux guest on encrypted RAM
     Run(Box<run::Args>),
@@ -47,9 +60,21 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let command = Command::parse();
-    messages::init();
-    let result = match command {
+    let matches = firecracker::named(Cli::command()).get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    logger::init();
+    let result = match cli.command {
+        Some(command) => run(command),
+        None => firecracker::run(cli.firecracker),
+    };
+    result.unwrap_or_else(|error| {
+        tracing::error!("{error:#}");
+        ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+    })
+}
+
+fn run(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
         Command::Run(args) => run::run(*args),
         Command::Ctl(args) => ctl::run(&args),
         Command::Advise(args) => advise::run(&args),
@@ -58,11 +83,7 @@ fn main() -> ExitCode {
         Command::Doctor(args) => doctor::run(&args),
         Command::Image(args) => image::run(&args),
         Command::Lab(args) => lab::run(args),
-    };
-    result.unwrap_or_else(|error| {
-        tracing::error!("{error:#}");
-        ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
-    })
+    }
 }
 
 /// For commands whose registers and stacks hold a guest's bytes or keys, if only for moments.

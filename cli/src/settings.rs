@@ -1,4 +1,4 @@
-//! The flags that say how a guest's memory is protected. `run` and `audit` share them.
+//! The flags that say how a guest's memory is protected. All that start a VM share them.
 
 use std::ffi::OsString;
 use std::num::NonZero;
@@ -9,6 +9,50 @@ use clap::ValueEnum;
 use vmm::{ClearSize, VmConfig};
 
 use crate::Usage;
+
+/// The settings of a real VM that Firecracker has no field for, and the guest's size.
+#[derive(clap::Args)]
+pub struct Options {
+    /// With "off", the same machine runs on plain memory
+    #[arg(long, value_enum, default_value = "on")]
+    encryption: Switch,
+    /// A larger Clear to boot with, until --boot-clear-for has passed or the first resize
+    #[arg(long, value_name = "N", value_parser = vmm::parse_pages)]
+    boot_clear_pages: Option<usize>,
+    /// How long that lasts [default: 1m]
+    #[arg(long, value_name = "DURATION", value_parser = duration, requires = "boot_clear_pages")]
+    boot_clear_for: Option<Duration>,
+    /// Record the number of each page that faults, for the replay tool
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Do not filter the system calls of the vCPU, device and pager threads
+    #[arg(long)]
+    no_seccomp: bool,
+    /// Do not put those threads under Landlock
+    #[arg(long)]
+    no_landlock: bool,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Switch {
+    #[value(alias = "true")]
+    On,
+    #[value(alias = "false")]
+    Off,
+}
+
+impl Options {
+    pub fn apply_to(&self, config: &mut VmConfig) -> Result<(), Usage> {
+        config.encryption = self.encryption == Switch::On;
+        config.boot_clear_pages = self.boot_clear_pages;
+        config.boot_clear_for = self.boot_clear_for.unwrap_or(config.boot_clear_for);
+        config.trace.clone_from(&self.trace);
+        (config.seccomp, config.landlock) = (!self.no_seccomp, !self.no_landlock);
+        self.settings.apply_to(config)
+    }
+}
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Memory")]

@@ -3,15 +3,22 @@
 use virtio_devices::MmioTransport;
 
 use crate::layout::{
-    RESET_COMMAND, RESET_PORT, SERIAL_PORTS, SLEEP_PORT, SLEEP_S5, VIRTIO_BASE, VIRTIO_SIZE,
+    KEYBOARD_PORT, PM_CONTROL_PORT, PM_ENABLE_PORT, PM_STATUS_PORT, RESET_COMMAND, RESET_PORT,
+    SERIAL_PORTS, SLEEP_PORT, SLEEP_S5, VIRTIO_BASE, VIRTIO_SIZE,
 };
+use crate::legacy::Keyboard;
 use crate::{Console, Exit};
 
 /// The sleep control register's SLP_EN bit, with the type in bits 2 to 4 (ACPI 6.5, 4.8.3.7).
 const POWER_OFF: u8 = 1 << 5 | SLEEP_S5 << 2;
+/// The low bit of the PM1 control register, whose high byte is like the sleep control register.
+const ACPI_IS_ON: u16 = 1;
+/// The one enable bit that a kernel sets and reads back.
+const GLOBAL_LOCK: u16 = 1 << 5;
 
 pub(crate) struct Bus {
     pub(crate) console: Console,
+    pub(crate) keyboard: Keyboard,
     pub(crate) virtio: Vec<MmioTransport>,
 }
 
@@ -21,8 +28,11 @@ impl Bus {
             _ if SERIAL_PORTS.contains(&port) => {
                 data.fill_with(|| self.console.read(register(port)))
             }
-            // A kernel waits for the keyboard controller to be idle before it resets through it.
-            RESET_PORT | SLEEP_PORT => data.fill(0),
+            KEYBOARD_PORT => data.fill_with(|| self.keyboard.read()),
+            RESET_PORT => data.fill(self.keyboard.status()),
+            SLEEP_PORT | PM_STATUS_PORT => data.fill(0),
+            PM_ENABLE_PORT if data.len() == 2 => data.copy_from_slice(&GLOBAL_LOCK.to_le_bytes()),
+            PM_CONTROL_PORT if data.len() == 2 => data.copy_from_slice(&ACPI_IS_ON.to_le_bytes()),
             _ => data.fill(0xFF),
         }
     }
@@ -30,7 +40,11 @@ impl Bus {
     pub(crate) fn write_port(&self, port: u16, data: &[u8]) -> Option<Exit> {
         match (port, data) {
             (RESET_PORT, [RESET_COMMAND]) => return Some(Exit::Reboot),
-            (SLEEP_PORT, [POWER_OFF]) => return Some(Exit::PowerOff),
+            (RESET_PORT, &[command]) => self.keyboard.command(command),
+            (KEYBOARD_PORT, &[byte]) => self.keyboard.write(byte),
+            (SLEEP_PORT, [POWER_OFF]) | (PM_CONTROL_PORT, [_, POWER_OFF]) => {
+                return Some(Exit::PowerOff);
+            }
             _ if SERIAL_PORTS.contains(&port) => {
                 data.iter()
                     .for_each(|&byte| self.console.write(register(port), byte));

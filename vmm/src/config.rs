@@ -1,14 +1,23 @@
 //! The description of a VM, and the one place where it is validated.
 
+mod cmdline;
+mod devices;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
 use control::{Recipients, WrapError};
 use memory_backend::{Policy, Protection, default_clear_pages, min_clear_pages};
 use virtio_devices::net::{Tap, TapError};
+use virtio_devices::vsock;
 
-use crate::layout::VIRTIO_IRQS;
+use crate::layout::{LAST_PIC_IRQ, VIRTIO_IRQS};
 use crate::sandbox::Sandbox;
+pub use cmdline::Dialect;
+pub use devices::{
+    BalloonConfig, CacheType, DiskConfig, EntropyConfig, Mac, NetConfig, RateLimits, TokenBucket,
+    VsockConfig,
+};
 
 /// The most vCPUs that a VM can have.
 pub const MAX_CPUS: usize = 32;
@@ -24,16 +33,28 @@ pub struct VmConfig {
     pub kernel: PathBuf,
     /// An initial RAM disk.
     pub initrd: Option<PathBuf>,
-    /// Follows the VMM's own arguments on the kernel's command line, untouched.
+    /// The kernel's arguments.
     pub cmdline: String,
+    /// How the VMM's own arguments join them.
+    pub dialect: Dialect,
     /// The guest's `/dev/vda`, `/dev/vdb` and so on.
     pub disks: Vec<DiskConfig>,
     /// The taps behind the guest's `eth0`, `eth1` and so on.
     pub taps: Vec<String>,
+    /// More network interfaces, after those.
+    pub interfaces: Vec<NetConfig>,
+    /// Sockets between the guest and the host.
+    pub vsock: Option<VsockConfig>,
+    /// A source of random bytes.
+    pub entropy: Option<EntropyConfig>,
+    /// A way for the guest to give memory back.
+    pub balloon: Option<BalloonConfig>,
     /// RAM in bytes: a whole number of MiB.
     pub memory: usize,
     /// From 1 to [`MAX_CPUS`].
     pub cpus: usize,
+    /// Whether the guest sees them as pairs of threads. Their number is then 1 or even.
+    pub smt: bool,
     /// The size of Clear; by default 1024 pages, or 128 for each vCPU if that is more.
     pub clear_pages: Option<usize>,
     /// Makes Clear follow this share of the pages in use, from the floor up, until the first resize.
@@ -61,24 +82,6 @@ pub struct VmConfig {
     pub seccomp: bool,
     /// Whether they run under Landlock, where the kernel has it.
     pub landlock: bool,
-}
-
-/// One disk.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct DiskConfig {
-    /// A raw image or a block device.
-    pub path: PathBuf,
-    /// Whether the guest is kept from writing.
-    pub read_only: bool,
-}
-
-impl DiskConfig {
-    /// The disk at `path`.
-    pub fn new(path: impl Into<PathBuf>, read_only: bool) -> Self {
-        let path = path.into();
-        Self { path, read_only }
-    }
 }
 
 /// A setting that is wrong whatever the files hold and whatever the host is.
@@ -114,8 +117,29 @@ pub enum ConfigError {
     #[error("--boot-clear-pages must be at least as large as Clear, which has {0} pages")]
     BootClearTooSmall(usize),
     /// More devices than interrupt lines.
-    #[error("{0} disks and taps are too many. Use at most {max}.", max = VIRTIO_IRQS.len())]
+    #[error("{0} devices are too many. Use at most {max}.", max = VIRTIO_IRQS.len())]
     TooManyDevices(usize),
+    /// More devices than lines of the 8259s.
+    #[error("with noapic there are interrupts for {0} devices. Use fewer, or do without noapic.")]
+    TooManyForPic(usize),
+    /// Threads come in pairs.
+    #[error("with smt, the number of vCPUs must be 1 or even, and not {0}")]
+    Smt(usize),
+    /// Two devices have what must be unique.
+    #[error("two devices have the same {0}: {1}")]
+    Repeated(&'static str, String),
+    /// Two disks are the root.
+    #[error("only one drive can have is_root_device")]
+    TwoRoots,
+    /// It would not be one word on the kernel's command line.
+    #[error("partuuid {0:?} is not one")]
+    Partuuid(String),
+    /// The vsock address is impossible.
+    #[error("{0}")]
+    Cid(String),
+    /// The balloon would not fit.
+    #[error("a balloon with an amount_mib of {0} is larger than the guest's memory")]
+    Balloon(u32),
     /// A tap's name is impossible.
     #[error(transparent)]
     Tap(#[from] TapError),
@@ -140,10 +164,16 @@ impl VmConfig {
             kernel: kernel.into(),
             initrd: None,
             cmdline: String::new(),
+            dialect: Dialect::Cryptvmm,
             disks: Vec::new(),
             taps: Vec::new(),
+            interfaces: Vec::new(),
+            vsock: None,
+            entropy: None,
+            balloon: None,
             memory: 256 * MIB,
             cpus: 1,
+            smt: false,
             clear_pages: None,
             clear_share: None,
             boot_clear_pages: None,
@@ -163,12 +193,14 @@ impl VmConfig {
     /// Checks the settings, without opening anything.
     pub fn validate(&self) -> Result<(), ConfigError> {
         let (pages, cpus) = (self.clear_pages(), self.cpus);
-        let devices = self.disks.len() + self.taps.len();
+        let devices = self.device_count();
         if !(1..=MAX_CPUS).contains(&cpus) {
             Err(ConfigError::Cpus(cpus))
         } else if !self.memory.is_multiple_of(MIB) || !(2 * MIB..=MAX_MEMORY).contains(&self.memory)
         {
             Err(ConfigError::Memory(self.memory))
+        } else if self.smt && cpus > 1 && cpus % 2 == 1 {
+            Err(ConfigError::Smt(cpus))
         } else if pages < min_clear_pages(cpus) {
             Err(ConfigError::ClearTooSmall { pages, cpus })
         } else if !self
@@ -183,10 +215,71 @@ impl VmConfig {
         } else if self.cmdline.contains('\0') {
             Err(ConfigError::NulInCmdline)
         } else {
-            (self.taps.iter()).try_for_each(|name| Tap::check_name(name))?;
+            self.resolved().validate_devices()?;
             self.validate_periods()?;
             self.recipients().map(drop)
         }
+    }
+
+    fn validate_devices(&self) -> Result<(), ConfigError> {
+        let (disks, nets) = (|| self.disks.iter(), || self.interfaces.iter());
+        nets().try_for_each(|net| Tap::check_name(&net.tap))?;
+        for (what, value) in [
+            ("drive_id", repeated(disks().map(|disk| disk.id.clone()))),
+            ("iface_id", repeated(nets().map(|net| net.id.clone()))),
+            ("tap", repeated(nets().map(|net| net.tap.clone()))),
+            (
+                "guest_mac",
+                repeated(nets().map(NetConfig::mac)).map(Into::into),
+            ),
+        ] {
+            value.map_or(Ok(()), |value| Err(ConfigError::Repeated(what, value)))?;
+        }
+        if let Some(vsock) = &self.vsock {
+            vsock::check_cid(vsock.guest_cid).map_err(|e| ConfigError::Cid(e.to_string()))?;
+        }
+        let is_bad = |id: &String| id.is_empty() || id.contains(|c: char| c <= ' ' || c == '"');
+        let balloon = self.balloon.as_ref().map_or(0, |b| b.amount_mib);
+        // The last line is ACPI's.
+        let on_pic = (LAST_PIC_IRQ - VIRTIO_IRQS.start) as usize + usize::from(!self.uses_acpi());
+        if disks().filter(|disk| disk.is_root).count() > 1 {
+            Err(ConfigError::TwoRoots)
+        } else if let Some(id) = disks().filter_map(|d| d.partuuid.clone()).find(is_bad) {
+            Err(ConfigError::Partuuid(id))
+        } else if balloon as usize > self.memory / MIB {
+            Err(ConfigError::Balloon(balloon))
+        } else if self.uses_pic() && self.device_count() > on_pic {
+            Err(ConfigError::TooManyForPic(on_pic))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The same machine with the root disk first, every device named and every tap an interface
+    /// with its address.
+    pub(crate) fn resolved(&self) -> Self {
+        let mut config = self.clone();
+        config.disks.sort_by_key(|disk| !disk.is_root);
+        for (letter, disk) in ('a'..).zip(&mut config.disks) {
+            if disk.id.is_empty() {
+                disk.id = format!("vd{letter}");
+            }
+        }
+        let taps = (0..).zip(config.taps.drain(..));
+        let taps = taps.map(|(index, tap)| NetConfig::new(format!("eth{index}"), tap));
+        config.interfaces.splice(..0, taps);
+        (config.interfaces.iter_mut()).for_each(|net| net.guest_mac = Some(net.mac()));
+        config
+    }
+
+    pub(crate) fn device_count(&self) -> usize {
+        let single = [
+            self.vsock.is_some(),
+            self.entropy.is_some(),
+            self.balloon.is_some(),
+        ];
+        let single = single.into_iter().filter(|&is_there| is_there).count();
+        self.disks.len() + self.taps.len() + self.interfaces.len() + single
     }
 
     fn validate_periods(&self) -> Result<(), ConfigError> {
@@ -222,18 +315,10 @@ impl VmConfig {
             None => (self.clear_pages).unwrap_or_else(|| default_clear_pages(self.cpus)),
         }
     }
+}
 
-    /// Ours come first. So they precede any `--`, and the user's override them.
-    pub(crate) fn full_cmdline(&self) -> String {
-        let root = match self.disks.first() {
-            Some(disk) if disk.read_only => " root=/dev/vda ro",
-            Some(_) => " root=/dev/vda rw",
-            None => "",
-        };
-        let space = if self.cmdline.is_empty() { "" } else { " " };
-        format!(
-            "console=ttyS0 reboot=k panic=-1{root}{space}{}",
-            self.cmdline
-        )
-    }
+fn repeated<T: PartialEq>(items: impl Iterator<Item = T>) -> Option<T> {
+    let mut items: Vec<_> = items.collect();
+    let at = (0..items.len()).find(|&at| items[..at].contains(&items[at]))?;
+    Some(items.swap_remove(at))
 }

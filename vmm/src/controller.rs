@@ -1,18 +1,26 @@
-//! Locks, unlocks and wipes a VM from any thread.
+//! Pauses, saves, locks and wipes a VM from any thread.
 
+use std::fs::File;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use memory_backend::{ActionError, EncryptedMemory};
 use parking_lot::Mutex;
+use virtio_devices::Counters;
 
+use crate::devices::{Handles, Label};
 use crate::exit::Event;
-use crate::{Exit, Stopper};
+use crate::snapshot::{SnapshotError, files};
+use crate::vcpu::clock;
+use crate::{Exit, Stopper, VmConfig};
 
-/// Why a lock, unlock or ping did not happen. The VM is as it was.
+/// Why a request to a VM was refused. The VM is as it was.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-pub enum LockError {
+pub enum ControlError {
     /// Nobody could unlock.
     #[error("this VM cannot be locked: it was started without --lock-to")]
     NoRecipient,
@@ -22,6 +30,15 @@ pub enum LockError {
     /// There is nothing to unlock.
     #[error("the VM is not locked")]
     NotLocked,
+    /// Only an unlock can go on.
+    #[error("the VM is locked. `cryptvmm ctl unlock` resumes it.")]
+    Locked,
+    /// The guest would not notice.
+    #[error("the VM is paused. PATCH /vm with {{\"state\": \"Resumed\"}} resumes it.")]
+    Paused,
+    /// No snapshot was made.
+    #[error(transparent)]
+    Snapshot(#[from] SnapshotError),
     /// The memory refused.
     #[error(transparent)]
     Memory(#[from] ActionError),
@@ -37,9 +54,13 @@ pub(crate) enum Request {
     Lock,
     Unlock(Vec<u8>),
     Ping,
+    Pause,
+    Resume,
+    Save(File),
+    CtrlAltDel,
 }
 
-pub(crate) type Reply = Sender<Result<(), LockError>>;
+pub(crate) type Reply = Sender<Result<(), ControlError>>;
 
 /// A handle on a VM. Requests wait until [`Vm::run`](crate::Vm::run) is called.
 #[derive(Clone)]
@@ -48,6 +69,15 @@ pub struct Controller {
     pub(crate) memory: Weak<EncryptedMemory>,
     pub(crate) can_lock: bool,
     pub(crate) wrapped_key: Arc<Mutex<Option<String>>>,
+    /// When the last ping was sent, so that one which waits behind a snapshot counts.
+    pub(crate) pinged: Arc<Mutex<Duration>>,
+    pub(crate) is_paused: Arc<AtomicBool>,
+    /// Resolved, and with the changes since the start.
+    pub(crate) config: Arc<Mutex<VmConfig>>,
+    /// Held by a snapshot, and by what must not happen during one: a resume, or a change of a drive.
+    pub(crate) changing: Arc<Mutex<()>>,
+    pub(crate) devices: Weak<Handles>,
+    pub(crate) counters: Arc<[(Label, Counters)]>,
 }
 
 impl Controller {
@@ -55,7 +85,7 @@ impl Controller {
     /// [`VmConfig::lock_to`](crate::VmConfig::lock_to) can unwrap. A locked VM stays as it is.
     ///
     /// The program's allocator should wipe what is freed, as `cryptvmm`'s does.
-    pub fn lock(&self) -> Result<(), LockError> {
+    pub fn lock(&self) -> Result<(), ControlError> {
         self.ask(Request::Lock)
     }
 
@@ -65,13 +95,58 @@ impl Controller {
     }
 
     /// Resumes the VM, given the unwrapped key.
-    pub fn unlock(&self, key: &[u8]) -> Result<(), LockError> {
+    pub fn unlock(&self, key: &[u8]) -> Result<(), ControlError> {
         self.ask(Request::Unlock(key.into()))
     }
 
     /// Starts [`VmConfig::lock_unless_pinged`](crate::VmConfig::lock_unless_pinged) again.
-    pub fn ping(&self) -> Result<(), LockError> {
+    pub fn ping(&self) -> Result<(), ControlError> {
+        *self.pinged.lock() = clock::now();
         self.ask(Request::Ping)
+    }
+
+    /// Stops the vCPUs and the devices. Unlike a lock, it seals nothing.
+    pub fn pause(&self) -> Result<(), ControlError> {
+        self.ask(Request::Pause)
+    }
+
+    /// Undoes [`Self::pause`], once any snapshot has been saved.
+    pub fn resume(&self) -> Result<(), ControlError> {
+        let _changing = self.changing.lock();
+        self.ask(Request::Resume)
+    }
+
+    /// Whether it has been paused.
+    pub fn is_paused(&self) -> bool {
+        self.is_paused.load(SeqCst)
+    }
+
+    /// Types Ctrl-Alt-Del. Most guests then shut down and reset, which ends the VM.
+    pub fn send_ctrl_alt_del(&self) -> Result<(), ControlError> {
+        self.ask(Request::CtrlAltDel)
+    }
+
+    /// Saves a paused VM, encrypted to [`VmConfig::lock_to`]. Any snapshot at those paths is
+    /// replaced in one step, once the new one is on the disk.
+    pub fn snapshot(&self, snapshot_path: &Path, mem_file_path: &Path) -> Result<(), ControlError> {
+        if !self.config.lock().encryption {
+            return Err(SnapshotError::NotEncrypted.into());
+        } else if !self.can_lock {
+            return Err(SnapshotError::NoRecipient.into());
+        }
+        let _changing = self.changing.lock();
+        files::replace((snapshot_path, mem_file_path), |file| {
+            self.ask(Request::Save(file))?;
+            // The saved guest counts on what it has written.
+            let flushed = (self.devices()?.drives.iter()).try_for_each(|(drive, _)| drive.flush());
+            flushed.map_err(|error| ControlError::from(SnapshotError::Save(error)))
+        })?;
+        tracing::info!("the VM is saved in {}", mem_file_path.display());
+        Ok(())
+    }
+
+    pub(crate) fn devices(&self) -> Result<Arc<Handles>, ControlError> {
+        self.devices.upgrade().ok_or(ControlError::Ended)
     }
 
     /// Destroys the keys and Clear on this thread, whatever the others are doing, and ends the VM.
@@ -82,10 +157,10 @@ impl Controller {
         self.stopper.send(Event::End(Ok(Exit::Stopped)));
     }
 
-    fn ask(&self, request: Request) -> Result<(), LockError> {
+    fn ask(&self, request: Request) -> Result<(), ControlError> {
         let (reply, answer) = channel();
         self.stopper.send(Event::Request(request, reply));
-        answer.recv().unwrap_or(Err(LockError::Ended))
+        answer.recv().unwrap_or(Err(ControlError::Ended))
     }
 }
 

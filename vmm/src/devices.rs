@@ -1,56 +1,155 @@
-//! Opens the virtio devices and wires them to KVM.
+//! Opens the virtio devices, wires them to KVM, and changes them while the guest runs.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
+use control::Socket;
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
-use virtio_devices::block::Disk;
+use virtio_devices::balloon::{self, Balloon};
+use virtio_devices::block::{Cache, Disk, Drive, DriveOptions};
 use virtio_devices::net::Tap;
-use virtio_devices::{Device, GuestRam, MmioTransport, QUEUE_NOTIFY_OFFSET, Worker};
+use virtio_devices::{
+    Bucket, Counters, Device, GuestRam, MmioTransport, QUEUE_NOTIFY_OFFSET, RateLimiter, Worker,
+};
 
 use crate::error::During;
-use crate::{Error, VmConfig, layout};
+use crate::ram::Ram;
+use crate::{CacheType, Error, RateLimits, TokenBucket, VmConfig, layout};
 
-pub(crate) fn open_disks(config: &VmConfig) -> Result<Vec<Device>, Error> {
-    let disks = config
-        .disks
-        .iter()
-        .map(|disk| Disk::open(&disk.path, disk.read_only));
-    disks.map(|disk| Ok(Device::block(disk?))).collect()
+pub(crate) const PAGES_PER_MIB: u32 = 256;
+
+/// What can be read or changed from outside, without waiting for a device's thread. Drives and
+/// interfaces are in the order of the configuration.
+#[derive(Default)]
+pub(crate) struct Handles {
+    pub(crate) drives: Vec<(Drive, RateLimiter)>,
+    /// The limiters for receiving and sending.
+    pub(crate) interfaces: Vec<[RateLimiter; 2]>,
+    pub(crate) balloon: Option<Balloon>,
 }
 
-pub(crate) fn open_taps(config: &VmConfig) -> Result<Vec<Device>, Error> {
-    let taps = config.taps.iter();
-    taps.map(|name| Ok(Device::net(Tap::open(name)?, mac_for(name))))
-        .collect()
+/// A device's kind as Firecracker's metrics name it, and its ID if there can be several.
+pub(crate) type Label = (&'static str, Option<String>);
+
+/// The devices, wired to KVM.
+#[derive(Default)]
+pub(crate) struct Attached {
+    pub(crate) transports: Vec<MmioTransport>,
+    pub(crate) workers: Vec<Worker>,
+    pub(crate) counters: Vec<(Label, Counters)>,
+    pub(crate) handles: Handles,
 }
 
-/// Gives each device its address and interrupt. Neither kicks nor interrupts then leave the kernel.
-pub(crate) fn attach(
-    devices: Vec<Device>,
-    vm: &VmFd,
-    ram: &Arc<GuestRam>,
-) -> Result<(Vec<MmioTransport>, Vec<Worker>), Error> {
-    let attach = |(device, (address, irq)): (Device, (u32, u32))| {
-        let (transport, worker) = MmioTransport::new(device, Arc::clone(ram))?;
-        let notify = IoEventAddress::Mmio(u64::from(address) + QUEUE_NOTIFY_OFFSET);
-        vm.register_ioevent(transport.kick_event(), &notify, NoDatamatch)?;
-        vm.register_irqfd(transport.interrupt_event(), irq)?;
-        Ok((transport, worker))
+/// The devices of a resolved configuration, in the order of their slots.
+#[derive(Default)]
+pub(crate) struct Devices {
+    list: Vec<(Label, Device)>,
+    handles: Handles,
+}
+
+impl Devices {
+    /// The disks, which need nothing of the host.
+    pub(crate) fn open_disks(config: &VmConfig) -> Result<Self, Error> {
+        let mut devices = Self::default();
+        for disk in &config.disks {
+            let limiter = limiter(disk.rate_limiter);
+            let options = DriveOptions {
+                serial: disk.id.clone(),
+                cache: match disk.cache_type {
+                    CacheType::Unsafe => Cache::Unsafe,
+                    CacheType::Writeback => Cache::Writeback,
+                },
+                limiter: limiter.clone(),
+            };
+            let drive = Drive::new(Disk::open(&disk.path, disk.read_only)?, options);
+            devices.add("block", Some(&disk.id), Device::drive(&drive));
+            devices.handles.drives.push((drive, limiter));
+        }
+        Ok(devices)
+    }
+
+    pub(crate) fn open_the_rest(
+        &mut self,
+        config: &VmConfig,
+        vsock: Option<&Socket>,
+        ram: &Ram,
+    ) -> Result<(), Error> {
+        for net in &config.interfaces {
+            let [rx, tx] = [net.rx_rate_limiter, net.tx_rate_limiter].map(limiter);
+            self.handles.interfaces.push([rx.clone(), tx.clone()]);
+            let device = Device::limited_net(Tap::open(&net.tap)?, net.mac().0, rx, tx);
+            self.add("net", Some(&net.id), device);
+        }
+        if let Some((socket, settings)) = vsock.zip(config.vsock.as_ref()) {
+            let listener = socket.listener().during("set up vsock")?;
+            self.add(
+                "vsock",
+                None,
+                Device::vsock(listener, &settings.uds_path, settings.guest_cid)?,
+            );
+        }
+        if let Some(entropy) = &config.entropy {
+            self.add(
+                "entropy",
+                None,
+                Device::entropy(limiter(entropy.rate_limiter)),
+            );
+        }
+        if let Some(settings) = &config.balloon {
+            let balloon = Balloon::new(balloon::Options {
+                target_pages: settings.amount_mib * PAGES_PER_MIB,
+                deflate_on_oom: settings.deflate_on_oom,
+                stats_interval: Duration::from_secs(settings.stats_polling_interval_s.into()),
+                free_page_reporting: settings.free_page_reporting,
+            });
+            self.add(
+                "balloon",
+                None,
+                Device::balloon(&balloon, Arc::clone(&ram.discard)),
+            );
+            self.handles.balloon = Some(balloon);
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, kind: &'static str, id: Option<&str>, device: Device) {
+        self.list.push(((kind, id.map(Into::into)), device));
+    }
+
+    /// Gives each device its address and interrupt. Neither kicks nor interrupts then leave the
+    /// kernel.
+    pub(crate) fn attach(self, vm: &VmFd, ram: &Arc<GuestRam>) -> io::Result<Attached> {
+        let mut attached = Attached {
+            handles: self.handles,
+            ..Attached::default()
+        };
+        for ((label, device), (address, irq)) in self.list.into_iter().zip(layout::virtio_slots()) {
+            let (transport, worker) = MmioTransport::new(device, Arc::clone(ram))?;
+            let notify = IoEventAddress::Mmio(u64::from(address) + QUEUE_NOTIFY_OFFSET);
+            vm.register_ioevent(transport.kick_event(), &notify, NoDatamatch)?;
+            vm.register_irqfd(transport.interrupt_event(), irq)?;
+            attached.counters.push((label, transport.counters()));
+            attached.transports.push(transport);
+            attached.workers.push(worker);
+        }
+        Ok(attached)
+    }
+}
+
+fn limiter(limits: Option<RateLimits>) -> RateLimiter {
+    let limiter = RateLimiter::default();
+    set_limits(&limiter, limits.unwrap_or_default());
+    limiter
+}
+
+/// A bucket that is not given stays as it is.
+pub(crate) fn set_limits(limiter: &RateLimiter, limits: RateLimits) {
+    let bucket = |bucket: TokenBucket| Bucket {
+        size: bucket.size,
+        one_time_burst: bucket.one_time_burst,
+        refill_time: Duration::from_millis(bucket.refill_time),
     };
-    let attached: std::io::Result<_> = devices
-        .into_iter()
-        .zip(layout::virtio_slots())
-        .map(attach)
-        .collect();
-    attached.during("attach a virtio device")
-}
-
-/// A locally administered address. It is the same on each run, so that neighbours' ARP caches stay
-/// right, and differs between taps and between hosts.
-fn mac_for(tap: &str) -> [u8; 6] {
-    let mut hasher = DefaultHasher::new();
-    (tap, std::fs::read("/etc/machine-id").ok()).hash(&mut hasher);
-    let [a, b, c, d, e, ..] = hasher.finish().to_le_bytes();
-    [0x06, a, b, c, d, e]
+    (limits.bandwidth.into_iter()).for_each(|bytes| limiter.set_bandwidth(bucket(bytes)));
+    (limits.ops.into_iter()).for_each(|ops| limiter.set_ops(bucket(ops)));
 }

@@ -21,7 +21,13 @@ pub enum Error {
     /// A tap cannot be used.
     #[error(transparent)]
     Tap(#[from] virtio_devices::net::TapError),
-    /// The API socket cannot be made.
+    /// The vsock device cannot be made.
+    #[error(transparent)]
+    Vsock(#[from] virtio_devices::vsock::VsockError),
+    /// A snapshot cannot be loaded.
+    #[error(transparent)]
+    Snapshot(#[from] crate::snapshot::SnapshotError),
+    /// The API's or vsock's socket cannot be made.
     #[error(transparent)]
     Socket(#[from] control::SocketError),
     /// KVM is not to be had.

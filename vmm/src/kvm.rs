@@ -30,8 +30,9 @@ pub fn check() -> Result<(), KvmError> {
 pub(crate) fn open() -> Result<Kvm, KvmError> {
     // Without either flag, a /dev/kvm is a software one such as PVM. Those are made for special
     // guests, and a stock kernel can bring the host down, so it is not even opened.
-    let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let module = module_for(&cpuinfo).ok_or(KvmError::NoHardware)?;
+    let module = fs::read_to_string("/proc/cpuinfo")
+        .map_or_else(|_| module_for_this_cpu(), |cpuinfo| module_for(&cpuinfo))
+        .ok_or(KvmError::NoHardware)?;
     Kvm::new().map_err(|error| match error.errno() {
         libc::ENOENT | libc::ENODEV | libc::ENXIO => KvmError::NoDriver { module },
         _ => KvmError::Open(error.into()),
@@ -45,6 +46,15 @@ fn module_for(cpuinfo: &str) -> Option<&'static str> {
         "svm" => Some("kvm_amd"),
         _ => None,
     })
+}
+
+/// For a jail, which has no `/proc`.
+fn module_for_this_cpu() -> Option<&'static str> {
+    let cpu = raw_cpuid::CpuId::new();
+    let has_vmx = cpu.get_feature_info().is_some_and(|leaf| leaf.has_vmx());
+    let has_svm =
+        (cpu.get_extended_processor_and_feature_identifiers()).is_some_and(|l| l.has_svm());
+    (has_vmx.then_some("kvm_intel")).or(has_svm.then_some("kvm_amd"))
 }
 
 #[cfg(test)]

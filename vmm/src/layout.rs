@@ -14,6 +14,10 @@ pub(crate) const PAGE_TABLES: usize = 0x9000;
 pub(crate) const CMDLINE: usize = 0x2_0000;
 /// Reserved in the memory map, as on a PC.
 pub(crate) const FIRMWARE: Range<usize> = 0x9_FC00..0x10_0000;
+/// The last KiB of base memory, where a kernel searches for it.
+pub(crate) const MP_TABLE: usize = FIRMWARE.start;
+/// On a page of its own.
+pub(crate) const GENERATION_ID: usize = 0xD_F000;
 /// The RSDP comes first, where a kernel that is not told would search for it.
 pub(crate) const ACPI_TABLES: usize = 0xE_0000;
 pub(crate) const RESET_VECTOR: usize = 0xF_FFF0;
@@ -28,14 +32,24 @@ pub(crate) const LOCAL_APIC: u32 = 0xFEE0_0000;
 pub(crate) const KVM_TSS: usize = 0xFFFB_D000;
 
 pub(crate) const SERIAL_PORTS: Range<u16> = 0x3F8..0x400;
-/// The keyboard controller's command port, of which only the reset line exists.
+pub(crate) const KEYBOARD_PORT: u16 = 0x60;
+/// The keyboard controller's command and status port.
 pub(crate) const RESET_PORT: u16 = 0x64;
 pub(crate) const RESET_COMMAND: u8 = 0xFE;
 pub(crate) const SLEEP_PORT: u16 = 0x600;
+/// ACPI's fixed registers, of two bytes each, for a guest that needs them.
+pub(crate) const PM_STATUS_PORT: u16 = 0x604;
+pub(crate) const PM_ENABLE_PORT: u16 = 0x606;
+pub(crate) const PM_CONTROL_PORT: u16 = 0x608;
 /// The sleep type that powers off.
 pub(crate) const SLEEP_S5: u8 = 5;
 
+pub(crate) const KEYBOARD_IRQ: u32 = 1;
+/// ACPI's generic event, which tells of a new generation ID.
+pub(crate) const EVENT_IRQ: u32 = 3;
 pub(crate) const SERIAL_IRQ: u32 = 4;
+/// The last line of the 8259s.
+pub(crate) const LAST_PIC_IRQ: u32 = 15;
 /// One for each virtio device: the rest of the I/O APIC's pins.
 pub(crate) const VIRTIO_IRQS: Range<u32> = 5..24;
 

@@ -9,6 +9,7 @@
 //! ```
 
 mod acpi;
+pub mod api;
 mod boot;
 mod bus;
 mod config;
@@ -16,14 +17,17 @@ mod controller;
 mod devices;
 mod error;
 mod exit;
+mod generation;
 pub mod kvm;
 mod layout;
 mod legacy;
 mod machine;
+mod mp_table;
 mod ram;
 mod sandbox;
 mod size;
 mod sizer;
+pub mod snapshot;
 mod supervisor;
 mod thrash;
 mod trace;
@@ -32,8 +36,11 @@ mod vcpu;
 pub use boot::BootError;
 #[cfg(feature = "fuzzing")]
 pub use boot::fuzz_load;
-pub use config::{ConfigError, DiskConfig, MAX_CPUS, VmConfig};
-pub use controller::{Controller, LockError};
+pub use config::{
+    BalloonConfig, CacheType, ConfigError, Dialect, DiskConfig, EntropyConfig, MAX_CPUS, Mac,
+    NetConfig, RateLimits, TokenBucket, VmConfig, VsockConfig,
+};
+pub use controller::{ControlError, ControlError as LockError, Controller};
 pub use error::Error;
 pub use exit::{Exit, Stopper};
 pub use legacy::Console;

@@ -1,27 +1,33 @@
 //! Builds a VM from its parts, runs it, and takes it down in the one safe order.
 
 use std::io::{self, Write};
-use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::Receiver;
+use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use control::{Recipients, Server, Socket};
 use kvm_bindings::{KVM_PIT_SPEAKER_DUMMY, kvm_pit_config};
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
-use memory_backend::{EncryptedMemory, Fatal, scrubbed_deeply};
+use memory_backend::{EncryptedMemory, Fatal, Restore, scrubbed_deeply};
 use virtio_devices::Worker;
 
+use crate::api::Api;
 use crate::boot::Plan;
 use crate::bus::Bus;
+use crate::devices::{Devices, Handles};
 use crate::error::During;
 use crate::exit::Event;
+use crate::legacy::Keyboard;
 use crate::ram::Ram;
 use crate::sandbox::{Role, Sandbox};
 use crate::sizer::Sizer;
+use crate::snapshot::state::State;
+use crate::snapshot::{SavedVm, SnapshotError};
 use crate::supervisor::Supervisor;
-use crate::vcpu::{RunningVcpus, Vcpu};
-use crate::{Console, Controller, Error, Exit, Stopper, VmConfig, acpi, devices, kvm, layout};
+use crate::vcpu::{self, RunningVcpus, Vcpu};
+use crate::{Console, Controller, Error, Exit, Stopper, VmConfig, generation, kvm, layout};
 
 /// How long the end waits for threads, before it leaves behind those that are stuck on a disk.
 const STRAGGLERS: Duration = Duration::from_secs(2);
@@ -51,41 +57,87 @@ pub struct Vm {
     vcpus: Vec<(Vcpu, VcpuFd)>,
     workers: Vec<Worker>,
     bus: Arc<Bus>,
+    _handles: Arc<Handles>,
     ram: Ram,
-    _kvm: Arc<VmFd>,
+    kvm: Arc<VmFd>,
     events: Receiver<Event>,
     _api: Option<Server>,
-    _socket: Option<Arc<Socket>>,
+    _sockets: Vec<Arc<Socket>>,
     controller: Controller,
     recipients: Option<Recipients>,
+    msrs: Vec<u32>,
     ping_period: Option<Duration>,
     sandbox: Sandbox,
     sizer: Option<Sizer>,
+}
+
+/// Where a VM's memory and registers come from.
+#[expect(clippy::large_enum_variant, reason = "there is one, for a moment")]
+enum Origin<'state> {
+    Boot(Plan),
+    Snapshot {
+        memory: Restore,
+        state: State<'state>,
+        advance_clock: bool,
+    },
 }
 
 impl Vm {
     /// Checks the settings, then the files, then the host; loads the guest; and starts the API.
     pub fn new(config: &VmConfig, host: Host) -> Result<Self, Error> {
         config.validate()?;
-        let plan = Plan::new(config)?;
-        let mut devices = devices::open_disks(config)?;
-        let socket = config
-            .api_sock
-            .as_deref()
-            .map(Socket::bind)
-            .transpose()?
-            .map(Arc::new);
+        let config = config.resolved();
+        let plan = Plan::new(&config)?;
+        Self::build(config, host, Origin::Boot(plan))
+    }
+
+    /// The same for a guest that goes on from a snapshot. `config` is [`SavedVm::config`], with
+    /// this host's settings. Pages are read from the file as they are first used.
+    pub fn restore(config: &VmConfig, host: Host, saved: SavedVm) -> Result<Self, Error> {
+        config.validate()?;
+        let shape = |config: &VmConfig| (config.memory, config.cpus, config.device_count());
+        if !config.encryption {
+            return Err(SnapshotError::NotEncrypted.into());
+        } else if shape(config) != shape(&saved.config()) {
+            return Err(SnapshotError::OtherMachine.into());
+        }
+        let origin = Origin::Snapshot {
+            memory: saved.memory,
+            state: State::parse(&saved.state)?,
+            advance_clock: saved.advance_clock,
+        };
+        let vm = Self::build(config.resolved(), host, origin)?;
+        vm.controller.is_paused.store(!saved.resume, SeqCst);
+        Ok(vm)
+    }
+
+    fn build(config: VmConfig, host: Host, origin: Origin<'_>) -> Result<Self, Error> {
+        let mut devices = Devices::open_disks(&config)?;
+        let api_socket = config.api_sock.as_deref().map(Socket::bind);
+        let api_socket = api_socket.transpose()?.map(Arc::new);
+        let vsock = (config.vsock.as_ref()).map(|it| Socket::bind_for("vsock", &it.uds_path));
+        let vsock = vsock.transpose()?.map(Arc::new);
+        let sockets: Vec<_> = api_socket.iter().chain(&vsock).cloned().collect();
         let kvm = kvm::open()?;
 
-        let socket_to_remove = socket.as_ref().map(Arc::downgrade).unwrap_or_default();
-        let ram = Ram::new(config, move |fatal| {
-            if let Some(socket) = socket_to_remove.upgrade() {
-                socket.unlink();
-            }
+        let (plan, restore, saved) = match origin {
+            Origin::Boot(plan) => (Some(plan), None, None),
+            Origin::Snapshot {
+                memory,
+                state,
+                advance_clock,
+            } => (None, Some(memory), Some((state, advance_clock))),
+        };
+        let to_remove: Vec<_> = sockets.iter().map(Arc::downgrade).collect();
+        let ram = Ram::new(&config, restore, move |fatal| {
+            (to_remove.iter().filter_map(Weak::upgrade)).for_each(|socket| socket.unlink());
             (host.on_fatal)(fatal);
         })?;
-        devices.extend(devices::open_taps(config)?);
-        let entry = plan.load(&ram.guest, &acpi::tables(config.cpus, devices.len()))?;
+        devices.open_the_rest(&config, vsock.as_deref(), &ram)?;
+        let entry = plan
+            .map(|plan| plan.load(&ram.guest, &config))
+            .transpose()?;
+        generation::renew(ram.guest.memory()).during("make the generation ID")?;
 
         let vm = Arc::new(create_vm(&kvm)?);
         #[allow(unsafe_code)]
@@ -94,38 +146,58 @@ impl Vm {
         let console = Console::new(host.console).during("set up the console")?;
         (console.with_interrupt(|event| vm.register_irqfd(event, layout::SERIAL_IRQ)))
             .during("attach the serial port")?;
-        let (virtio, workers) = devices::attach(devices, &vm, &ram.guest)?;
-        let vcpus = Vcpu::create_all(&kvm, &vm, config.cpus, &entry)?;
+        let keyboard = Keyboard::new().during("set up the keyboard")?;
+        (vm.register_irqfd(&keyboard.interrupt, layout::KEYBOARD_IRQ))
+            .during("attach the keyboard")?;
+        let attached = (devices.attach(&vm, &ram.guest)).during("attach a virtio device")?;
+        let bus = Arc::new(Bus {
+            console,
+            keyboard,
+            virtio: attached.transports,
+        });
+        let vcpus = Vcpu::create_all(&kvm, &vm, &config, entry)?;
+        if let Some((state, advance_clock)) = saved {
+            let restore = || {
+                let mut pairs = state.vcpus.iter().zip(&vcpus);
+                pairs.try_for_each(|(saved, (_, fd))| saved.restore(fd))?;
+                state.restore_devices(&vm, &bus, advance_clock)?;
+                generation::announce(&vm)
+            };
+            scrubbed_deeply(restore).during("restore the snapshot")?;
+        }
 
         let (stopper, events) = Stopper::new();
-        let recipients = config.recipients()?;
+        let (recipients, handles) = (config.recipients()?, Arc::new(attached.handles));
         let controller = Controller {
             stopper,
-            memory: ram
-                .encrypted
-                .as_ref()
-                .map(Arc::downgrade)
-                .unwrap_or_default(),
+            memory: (ram.encrypted.as_ref().map(Arc::downgrade)).unwrap_or_default(),
             can_lock: recipients.is_some(),
             wrapped_key: Arc::default(),
+            pinged: Arc::default(),
+            is_paused: Arc::default(),
+            config: Arc::new(config.clone().into()),
+            changing: Arc::default(),
+            devices: Arc::downgrade(&handles),
+            counters: attached.counters.into(),
         };
-        let serve =
-            |socket| Server::start(socket, ram.encrypted.clone(), Arc::new(controller.clone()));
-        let api = socket.as_deref().map(serve);
+        let serve = |socket| Server::serve(socket, Arc::new(Api::of(controller.clone())));
+        let api = api_socket.as_deref().map(serve);
         Ok(Self {
             vcpus,
-            workers,
-            bus: Arc::new(Bus { console, virtio }),
-            _kvm: vm,
+            workers: attached.workers,
+            bus,
+            _handles: handles,
+            kvm: vm,
             _api: api.transpose().during("start the API server")?,
             ram,
-            _socket: socket,
+            _sockets: sockets,
             events,
             controller,
             recipients,
+            msrs: vcpu::msr_indices(&kvm).during("list KVM's MSRs")?,
             ping_period: config.lock_unless_pinged,
             sandbox: config.sandbox(),
-            sizer: Sizer::new(config),
+            sizer: Sizer::new(&config),
         })
     }
 
@@ -134,7 +206,7 @@ impl Vm {
         self.controller.stopper.clone()
     }
 
-    /// A handle that locks, unlocks or wipes the VM.
+    /// A handle that pauses, saves, locks or wipes the VM.
     pub fn controller(&self) -> Controller {
         self.controller.clone()
     }
@@ -159,9 +231,18 @@ impl Vm {
             vcpus: RunningVcpus::default(),
             threads: Vec::new(),
         };
+        let is_paused = self.controller.is_paused();
+        if is_paused {
+            (self.bus.virtio.iter()).for_each(|device| _ = device.pause(Instant::now()));
+        }
         for (index, worker) in self.workers.drain(..).enumerate() {
+            let role = if worker.needs_sockets() {
+                Role::Vsock
+            } else {
+                Role::Device
+            };
             let thread = stopper.spawn(format!("virtio{index}"), move || {
-                sandbox.enter(Role::Device).during("confine a device")?;
+                sandbox.enter(role).during("confine a device")?;
                 worker.run().during("wait for I/O").map(|()| None)
             });
             running.threads.push(thread?);
@@ -173,15 +254,17 @@ impl Vm {
                 Ok(None)
             })?;
         }
-        for vcpu in self.vcpus.drain(..) {
+        for mut vcpu in self.vcpus.drain(..) {
+            vcpu.1.set_kvm_immediate_exit(is_paused.into());
             (running.vcpus).start(vcpu, Arc::clone(&self.bus), sandbox, &stopper)?;
         }
         let supervisor = Supervisor {
             events: &self.events,
             controller: &self.controller,
             bus: &self.bus,
+            kvm: (&self.kvm, &self.msrs),
             cpus,
-            locking: self.ram.encrypted.as_deref().zip(self.recipients.as_ref()),
+            locking: self.ram.encrypted.as_ref().zip(self.recipients.as_ref()),
             ping_period: self.ping_period,
         };
         supervisor.watch(&mut running.vcpus)

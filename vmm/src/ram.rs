@@ -6,8 +6,9 @@ use std::sync::Arc;
 use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
 use memory_backend::{
-    Config, EncryptedMemory, Fatal, Memory, PAGE_SIZE, PlainMemory, Protection, Recency,
+    Config, EncryptedMemory, Fatal, Memory, PAGE_SIZE, PlainMemory, Protection, Recency, Restore,
 };
+use virtio_devices::balloon::Discard;
 use virtio_devices::{GuestRam, Region};
 
 use crate::error::During;
@@ -17,12 +18,14 @@ use crate::{Error, VmConfig, layout};
 
 pub(crate) struct Ram {
     pub(crate) guest: Arc<GuestRam>,
+    pub(crate) discard: Arc<dyn Discard>,
     pub(crate) encrypted: Option<Arc<EncryptedMemory>>,
 }
 
 impl Ram {
     pub(crate) fn new(
         config: &VmConfig,
+        restore: Option<Restore>,
         on_fatal: impl Fn(&Fatal) + Send + Sync + 'static,
     ) -> Result<Self, Error> {
         if !config.encryption && config.protection != Protection::default() {
@@ -30,14 +33,21 @@ impl Ram {
         }
         let encrypted = config
             .encryption
-            .then(|| encrypted(config, on_fatal))
+            .then(|| encrypted(config, restore, on_fatal))
             .transpose()?;
-        let memory: Arc<dyn Memory> = match &encrypted {
-            Some(memory) => memory.clone(),
-            None => Arc::new(PlainMemory::new(config.memory)?),
+        let (memory, discard): (Arc<dyn Memory>, Arc<dyn Discard>) = match &encrypted {
+            Some(memory) => (memory.clone(), memory.clone()),
+            None => {
+                let memory = Arc::new(PlainMemory::new(config.memory)?);
+                (memory.clone(), memory)
+            }
         };
         let guest = Arc::new(GuestRam::new(memory, &layout::regions(config.memory)));
-        Ok(Self { guest, encrypted })
+        Ok(Self {
+            guest,
+            discard,
+            encrypted,
+        })
     }
 
     /// Wipes, and lets all who wait for a page go on with zeros. No vCPU may enter the guest again.
@@ -89,12 +99,14 @@ impl Drop for Ram {
 
 fn encrypted(
     config: &VmConfig,
+    restore: Option<Restore>,
     on_fatal: impl Fn(&Fatal) + Send + Sync + 'static,
 ) -> Result<Arc<EncryptedMemory>, Error> {
     let mut settings = Config::new(config.memory);
     settings.clear_pages = config.boot_clear_pages.unwrap_or(config.clear_pages());
     settings.threads = config.cpus;
     settings.protection = config.protection.clone();
+    settings.restore = restore;
     settings.policy = config.policy;
     if let Some(path) = &config.trace {
         settings.trace = Some(Box::new(TraceFile::create(path)?));

@@ -52,6 +52,18 @@ const PAGING: &[c_long] = &[
     libc::SYS_read,
 ];
 const DISK: &[c_long] = &[libc::SYS_fdatasync, libc::SYS_ftruncate];
+const SOCKETS: &[c_long] = &[
+    libc::SYS_accept4,
+    libc::SYS_connect,
+    libc::SYS_epoll_ctl,
+    libc::SYS_epoll_pwait,
+    libc::SYS_epoll_wait,
+    libc::SYS_pipe2,
+    libc::SYS_recvfrom,
+    libc::SYS_sendto,
+    libc::SYS_shutdown,
+    libc::SYS_splice,
+];
 
 const KVM_RUN: u64 = 0xAE80;
 const KVM_GET_DIRTY_LOG: u64 = 0x4010_AE42;
@@ -67,6 +79,8 @@ const UFFDIO_CONTINUE: u64 = 0xC020_AA07;
 pub(crate) enum Role {
     Vcpu,
     Device,
+    /// A device that also connects to Unix sockets.
+    Vsock,
     /// The memory's own threads.
     Pager,
 }
@@ -116,6 +130,7 @@ fn filter(role: Role) -> Result<BpfProgram, BackendError> {
         Role::Vcpu => (&[ANY_THREAD], &[KVM_RUN]),
         // A device that finds a bad tag wipes Clear itself, and so moves frames.
         Role::Device => (&[ANY_THREAD, PAGING, DISK], &[UFFDIO_MOVE, TUNSETOFFLOAD]),
+        Role::Vsock => (&[ANY_THREAD, PAGING, SOCKETS], &[UFFDIO_MOVE]),
         Role::Pager => (
             &[ANY_THREAD, PAGING],
             &[
@@ -140,6 +155,10 @@ fn filter(role: Role) -> Result<BpfProgram, BackendError> {
     for call in [libc::SYS_mmap, libc::SYS_mprotect] {
         let executable = libc::PROT_EXEC.cast_unsigned().into();
         rules.insert(call, vec![only_if(2, MaskedEq(executable), 0)?]);
+    }
+    if let Role::Vsock = role {
+        let unix = libc::AF_UNIX.cast_unsigned().into();
+        rules.insert(libc::SYS_socket, vec![only_if(0, Eq, unix)?]);
     }
     // A debug build asks whether a descriptor is open before it closes it.
     let get_flags = libc::F_GETFD.cast_unsigned().into();
@@ -184,6 +203,21 @@ mod tests {
             assert_eq!(abilities(with(true), role), [false; 5], "{role:?}");
             assert_eq!(abilities(with(false), role), [true; 5], "the control");
         }
+    }
+
+    #[test]
+    fn the_vsock_thread_gains_only_unix_sockets() {
+        let sandbox = Sandbox {
+            seccomp: true,
+            landlock: false,
+        };
+        assert_eq!(
+            abilities(sandbox, Role::Vsock),
+            [false, false, true, false, false]
+        );
+        let has_ip = || std::net::UdpSocket::bind("127.0.0.1:0").is_ok();
+        let confined = move || sandbox.enter(Role::Vsock).map(|()| has_ip()).unwrap();
+        assert!(has_ip() && !std::thread::spawn(confined).join().unwrap());
     }
 
     /// Not every kernel has Landlock, but a lab test shows that it is in force on Debian's.

@@ -1,18 +1,23 @@
-//! Watches over a running VM: locks and unlocks it, and waits for its end.
+//! Watches over a running VM: pauses, saves and locks it, and waits for its end.
 //!
 //! ```text
-//!             Lock, or no ping in time
-//!   running ----------------------------> locked
-//!           <----------------------------
-//!                Unlock, with its key
+//!             Pause            Lock, or no ping in time
+//!   running --------> paused   running or paused --------> locked
+//!           <--------  | ^                       <--------
+//!             Resume   '-' Save                Unlock, with its key
 //! ```
 
+use std::fs::File;
 use std::io;
 use std::ops::ControlFlow::{self, Break, Continue};
-use std::sync::mpsc::Receiver;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::mpsc::{Receiver, channel};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use control::Recipients;
+use kvm_ioctls::VmFd;
 use memory_backend::{EncryptedMemory, LockKey, Secret, scrubbed_deeply};
 use virtio_devices::Frozen;
 
@@ -20,11 +25,15 @@ use crate::bus::Bus;
 use crate::controller::{Reply, Request};
 use crate::error::During;
 use crate::exit::{Event, Outcome};
+use crate::snapshot::{SnapshotError, state};
 use crate::vcpu::{Paused, RunningVcpus, clock};
-use crate::{Console, Controller, LockError, legacy, vcpu};
+use crate::{Console, ControlError, Controller, legacy, vcpu};
 
 /// How long a lock waits for the devices to finish their requests in hand.
 const DEVICES: Duration = Duration::from_millis(5);
+/// The same for a pause, whose reply is due soon, and for a snapshot, which cannot do without.
+const PAUSING: Duration = Duration::from_millis(100);
+const SAVING: Duration = Duration::from_secs(10);
 /// A timeout does not count the host's sleep, so the deadline for a ping is checked this often.
 const CHECK: Duration = Duration::from_millis(250);
 
@@ -32,74 +41,175 @@ pub(crate) struct Supervisor<'vm> {
     pub(crate) events: &'vm Receiver<Event>,
     pub(crate) controller: &'vm Controller,
     pub(crate) bus: &'vm Bus,
+    /// The VM, and the MSRs that its vCPUs may have.
+    pub(crate) kvm: (&'vm VmFd, &'vm [u32]),
     pub(crate) cpus: usize,
-    pub(crate) locking: Option<(&'vm EncryptedMemory, &'vm Recipients)>,
+    pub(crate) locking: Option<(&'vm Arc<EncryptedMemory>, &'vm Recipients)>,
     pub(crate) ping_period: Option<Duration>,
 }
 
+/// It breaks when the VM must end.
+type Step<T = ()> = ControlFlow<Outcome, T>;
+
 impl Supervisor<'_> {
     pub(crate) fn watch(&self, vcpus: &mut RunningVcpus) -> Outcome {
-        let mut pinged = clock::now();
+        *self.controller.pinged.lock() = clock::now();
         loop {
-            let (request, reply) = match self.next_event(pinged) {
-                Some(Event::End(outcome)) => return outcome,
-                Some(Event::Request(request, reply)) => (request, Some(reply)),
-                None => (Request::Lock, None),
+            let step = match self.controller.is_paused() {
+                true => self.while_paused(vcpus.pause(), None),
+                false => self.serve_one(vcpus),
             };
-            match request {
-                Request::Unlock(_) => {
-                    answer(reply, Err(LockError::NotLocked));
-                    continue;
-                }
-                Request::Ping => answer(reply, self.accept_ping()),
-                Request::Lock => {
-                    if let Break(outcome) = self.lock(vcpus, reply) {
-                        return outcome;
-                    }
-                }
+            if let Break(outcome) = step {
+                return outcome;
             }
-            pinged = clock::now();
         }
     }
 
-    /// Returns `None` when a ping is overdue.
-    fn next_event(&self, pinged: Duration) -> Option<Event> {
-        let Some(period) = self.ping_period else {
-            return Some(self.events.recv().expect("the VM holds a sender"));
+    fn serve_one(&self, vcpus: &mut RunningVcpus) -> Step {
+        let (request, reply) = self.next_request()?;
+        let result = match request {
+            Request::Pause => return self.while_paused(vcpus.pause(), reply),
+            Request::Lock => match self.prepare_lock() {
+                Ok(prepared) => {
+                    let mut paused = vcpus.pause();
+                    let (reply, result) = self.lock(&mut paused, prepared, reply)?;
+                    or_end(paused.resume(), "resume the guest")?;
+                    answer(reply, result);
+                    return Continue(());
+                }
+                Err(error) => Err(error),
+            },
+            Request::Unlock(_) => Err(ControlError::NotLocked),
+            Request::Ping => self.accept_ping(),
+            Request::Resume => Ok(()),
+            Request::Save(_) => Err(SnapshotError::NotPaused.into()),
+            Request::CtrlAltDel => {
+                self.bus.keyboard.press_ctrl_alt_del();
+                Ok(())
+            }
         };
-        loop {
-            let left = period.checked_sub(clock::now().saturating_sub(pinged))?;
+        answer(reply, result);
+        Continue(())
+    }
+
+    /// Returns when the VM runs again.
+    fn while_paused(&self, mut vcpus: Paused<'_>, reply: Option<Reply>) -> Step {
+        self.pause_devices(PAUSING);
+        self.controller.is_paused.store(true, SeqCst);
+        answer(reply, Ok(()));
+        tracing::info!("the VM is paused");
+        let reply = loop {
+            let (request, reply) = self.next_request()?;
+            let (reply, result) = match request {
+                Request::Resume => break reply,
+                Request::Lock => match self.prepare_lock() {
+                    Ok(prepared) => self.lock(&mut vcpus, prepared, reply)?,
+                    Err(error) => (reply, Err(error)),
+                },
+                Request::Unlock(_) => (reply, Err(ControlError::NotLocked)),
+                Request::Ping => (reply, self.accept_ping()),
+                Request::Pause => (reply, Ok(())),
+                Request::Save(file) => match self.save(&mut vcpus, file, reply.clone()) {
+                    Ok(()) => continue,
+                    Err(error) => (reply, Err(error.into())),
+                },
+                Request::CtrlAltDel => (reply, Err(ControlError::Paused)),
+            };
+            answer(reply, result);
+        };
+        self.bus.virtio.iter().for_each(|device| device.resume());
+        or_end(vcpus.resume(), "resume the guest")?;
+        self.controller.is_paused.store(false, SeqCst);
+        answer(reply, Ok(()));
+        tracing::info!("the VM is resumed");
+        Continue(())
+    }
+
+    /// None starts a new request from now. Returns whether all have finished the one in hand.
+    fn pause_devices(&self, patience: Duration) -> bool {
+        let (now, devices) = (Instant::now(), &self.bus.virtio);
+        devices.iter().for_each(|device| _ = device.pause(now));
+        devices.iter().all(|device| device.pause(now + patience))
+    }
+
+    /// A lock that nobody waits for, when a ping is overdue.
+    fn next_request(&self) -> Step<(Request, Option<Reply>)> {
+        let event = loop {
+            let Some(period) = self.ping_period else {
+                break self.events.recv().expect("the VM holds a sender");
+            };
+            let mut pinged = self.controller.pinged.lock();
+            let Some(left) = period.checked_sub(clock::now().saturating_sub(*pinged)) else {
+                // If the lock fails, the next is a period away.
+                *pinged = clock::now();
+                return Continue((Request::Lock, None));
+            };
+            drop(pinged);
             if let Ok(event) = self.events.recv_timeout(left.min(CHECK)) {
-                return Some(event);
+                break event;
             }
+        };
+        match event {
+            Event::End(outcome) => Break(outcome),
+            Event::Request(request, reply) => Continue((request, Some(reply))),
         }
     }
 
-    fn accept_ping(&self) -> Result<(), LockError> {
-        self.ping_period.map(drop).ok_or(LockError::NoDeadline)
+    fn accept_ping(&self) -> Result<(), ControlError> {
+        self.ping_period.map(drop).ok_or(ControlError::NoDeadline)
     }
 
-    /// Returns when the VM runs again, or must end.
-    fn lock(&self, vcpus: &mut RunningVcpus, reply: Option<Reply>) -> ControlFlow<Outcome> {
-        // All that can be refused comes before the guest is disturbed.
-        let (memory, key, wrapped_key, mut state) = match self.prepare() {
-            Ok(prepared) => prepared,
-            Err(error) => {
-                answer(reply, Err(error));
-                return Continue(());
-            }
+    /// Returns once the state is sealed. Another thread writes the pages and answers, so that no lock
+    /// waits for a disk.
+    fn save(
+        &self,
+        vcpus: &mut Paused<'_>,
+        file: File,
+        reply: Option<Reply>,
+    ) -> Result<(), SnapshotError> {
+        let (memory, recipients) = self.locking.ok_or(SnapshotError::NoRecipient)?;
+        if !vcpus.settle(Instant::now() + SAVING) {
+            return Err(SnapshotError::Busy("a vCPU"));
+        } else if !self.pause_devices(SAVING) {
+            return Err(SnapshotError::Busy("a device"));
+        }
+        let config = self.controller.config.lock().clone();
+        let (key, wrapped_key) = new_key(recipients).map_err(SnapshotError::Save)?;
+        let captured = scrubbed_deeply(|| state::capture(&config, self.kvm, vcpus, self.bus));
+        let (state, len) = captured.map_err(SnapshotError::Save)?;
+        let (memory, (unsealed, sealed)) = (Arc::clone(memory), channel::<()>());
+        let write = move || {
+            let saving = memory.begin_save(key, wrapped_key.as_bytes(), &state[..len]);
+            drop((state, unsealed));
+            let result = saving.and_then(|saving| saving.write_to(&file));
+            let failed = |error| SnapshotError::Save(io::Error::other(error)).into();
+            answer(reply, result.map_err(failed));
         };
+        let thread = thread::Builder::new().name("snapshot".into());
+        thread.spawn(write).map_err(SnapshotError::Save)?;
+        // It ends with an error when the sender is dropped.
+        let _ = sealed.recv();
+        Ok(())
+    }
+
+    /// Returns once the registers are back, with the request that is then to be answered.
+    fn lock(
+        &self,
+        vcpus: &mut Paused<'_>,
+        (memory, key, wrapped_key, mut state): Prepared<'_>,
+        reply: Option<Reply>,
+    ) -> Step<(Option<Reply>, Result<(), ControlError>)> {
         let mut still = Still::new(vcpus, self.bus);
         or_end(
             scrubbed_deeply(|| still.take_state(&mut state)),
             "save the guest's state",
         )?;
         if let Err(error) = memory.lock(key, &state) {
-            answer(reply, Err(error.into()));
-            return or_end(
+            or_end(
                 scrubbed_deeply(|| still.put_state(&state)),
                 "resume the guest",
-            );
+            )?;
+            return Continue((reply, Err(error.into())));
         }
         drop(state);
         *self.controller.wrapped_key.lock() = Some(wrapped_key);
@@ -117,26 +227,25 @@ impl Supervisor<'_> {
             "resume the guest",
         )?;
         *self.controller.wrapped_key.lock() = None;
-        drop(still);
-        answer(Some(reply), Ok(()));
+        *self.controller.pinged.lock() = clock::now();
         tracing::info!("the VM is unlocked");
-        Continue(())
+        Continue((Some(reply), Ok(())))
     }
 
-    fn prepare(&self) -> Result<(&EncryptedMemory, LockKey, String, Secret), LockError> {
-        let (memory, recipients) = self.locking.ok_or(LockError::NoRecipient)?;
-        let failed = |error: &dyn std::error::Error| LockError::Key(error.to_string());
-        let key = LockKey::generate().map_err(|error| failed(&error))?;
-        let wrapped_key = (recipients.wrap(key.expose())).map_err(|error| failed(&error))?;
+    /// All that can be refused, which comes before the guest is disturbed.
+    fn prepare_lock(&self) -> Result<Prepared<'_>, ControlError> {
+        let (memory, recipients) = self.locking.ok_or(ControlError::NoRecipient)?;
+        let failed = |error: io::Error| ControlError::Key(error.to_string());
+        let (key, wrapped_key) = new_key(recipients).map_err(failed)?;
         let len = self.cpus * vcpu::MAX_STATE_BYTES
             + self.bus.virtio.len() * virtio_devices::MAX_STATE_BYTES
             + legacy::MAX_STATE_BYTES;
-        let state = Secret::new(len).map_err(|error| failed(&error))?;
+        let state = Secret::new(len).map_err(failed)?;
         Ok((memory, key, wrapped_key, state))
     }
 
     /// Returns the state that was locked, and the request that unlocked it.
-    fn wait_for_key(&self, memory: &EncryptedMemory) -> ControlFlow<Outcome, (Secret, Reply)> {
+    fn wait_for_key(&self, memory: &EncryptedMemory) -> Step<(Secret, Reply)> {
         loop {
             match self.events.recv().expect("the VM holds a sender") {
                 Event::End(outcome) => return Break(outcome),
@@ -146,13 +255,23 @@ impl Supervisor<'_> {
                     Ok(state) => return Continue((state, reply)),
                     Err(error) => answer(Some(reply), Err(error.into())),
                 },
+                Event::Request(_, reply) => answer(Some(reply), Err(ControlError::Locked)),
             }
         }
     }
 }
 
+/// The memory, a key, that key wrapped, and room for the machine's state.
+type Prepared<'vm> = (&'vm EncryptedMemory, LockKey, String, Secret);
+
+fn new_key(recipients: &Recipients) -> io::Result<(LockKey, String)> {
+    let key = LockKey::generate()?;
+    let wrapped = recipients.wrap(key.expose()).map_err(io::Error::other)?;
+    Ok((key, wrapped))
+}
+
 /// With nobody asking, an error goes to the log.
-fn answer(reply: Option<Reply>, result: Result<(), LockError>) {
+fn answer(reply: Option<Reply>, result: Result<(), ControlError>) {
     match (reply, result) {
         // It fails only if the one who asked has gone.
         (Some(reply), result) => drop(reply.send(result)),
@@ -162,21 +281,20 @@ fn answer(reply: Option<Reply>, result: Result<(), LockError>) {
 }
 
 /// A guest whose state is in doubt must not go on.
-fn or_end(result: io::Result<()>, action: &'static str) -> ControlFlow<Outcome> {
+fn or_end(result: io::Result<()>, action: &'static str) -> Step {
     (result.during(action)).map_or_else(|error| Break(Err(error)), Continue)
 }
 
 /// A guest that stands still.
-struct Still<'vm> {
-    vcpus: Paused<'vm>,
+struct Still<'vm, 'vcpus> {
+    vcpus: &'vm mut Paused<'vcpus>,
     devices: Vec<Frozen<'vm>>,
     console: &'vm Console,
     deadline: Instant,
 }
 
-impl<'vm> Still<'vm> {
-    fn new(vcpus: &'vm mut RunningVcpus, bus: &'vm Bus) -> Self {
-        let vcpus = vcpus.pause();
+impl<'vm, 'vcpus> Still<'vm, 'vcpus> {
+    fn new(vcpus: &'vm mut Paused<'vcpus>, bus: &'vm Bus) -> Self {
         let deadline = Instant::now() + DEVICES;
         Self {
             vcpus,

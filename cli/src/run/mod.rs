@@ -5,6 +5,7 @@ mod terminal;
 
 use std::ffi::OsStr;
 use std::fs::File;
+use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -12,11 +13,11 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use vmm::{DiskConfig, Exit, Host, Vm, VmConfig};
+use vmm::{DiskConfig, Exit, Host, Vm, VmConfig, VsockConfig};
 
-use crate::settings::{Settings, duration};
+use crate::settings::Options;
 use crate::{Usage, doctor, forbid_core_dumps};
-use signals::Signals;
+pub use signals::{Signals, Watcher};
 
 /// How long a VM that did not end by itself waits for a reader of its last output.
 const LAST_OUTPUT: Duration = Duration::from_secs(1);
@@ -41,35 +42,20 @@ pub struct Args {
     /// A tap for a network interface; repeat for more
     #[arg(long = "tap", value_name = "NAME")]
     taps: Vec<String>,
-    /// With "off", the same machine runs on plain memory
-    #[arg(long, value_enum, default_value = "on")]
-    encryption: Switch,
+    /// Add a vsock device on this Unix socket [default CID: 3]
+    #[arg(long, value_name = "PATH[,cid=N]", value_parser = vsock)]
+    vsock: Option<VsockConfig>,
+    /// Add an entropy device
+    #[arg(long)]
+    entropy: bool,
+    /// Add a balloon, so that memory which the guest frees is destroyed
+    #[arg(long)]
+    balloon: bool,
     /// Serve the REST API on this Unix socket
     #[arg(long, value_name = "PATH")]
     api_sock: Option<PathBuf>,
-    /// A larger Clear to boot with, until --boot-clear-for has passed or the first resize
-    #[arg(long, value_name = "N", value_parser = vmm::parse_pages)]
-    boot_clear_pages: Option<usize>,
-    /// How long that lasts [default: 1m]
-    #[arg(long, value_name = "DURATION", value_parser = duration, requires = "boot_clear_pages")]
-    boot_clear_for: Option<Duration>,
-    /// Record the number of each page that faults, for the replay tool
-    #[arg(long, value_name = "FILE")]
-    trace: Option<PathBuf>,
-    /// Do not filter the system calls of the vCPU, device and pager threads
-    #[arg(long)]
-    no_seccomp: bool,
-    /// Do not put those threads under Landlock
-    #[arg(long)]
-    no_landlock: bool,
     #[command(flatten)]
-    settings: Settings,
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Switch {
-    On,
-    Off,
+    options: Options,
 }
 
 fn config(args: Args) -> Result<VmConfig, Usage> {
@@ -78,13 +64,21 @@ fn config(args: Args) -> Result<VmConfig, Usage> {
     config.cmdline = args.cmdline.unwrap_or_default();
     config.disks = args.disks.iter().map(|text| disk(text)).collect();
     config.taps = args.taps;
-    config.encryption = args.encryption == Switch::On;
-    config.boot_clear_pages = args.boot_clear_pages;
-    config.boot_clear_for = args.boot_clear_for.unwrap_or(config.boot_clear_for);
-    config.trace = args.trace;
+    config.vsock = args.vsock;
+    config.entropy = args.entropy.then(Default::default);
+    config.balloon = args.balloon.then(Default::default);
+    (config.balloon.iter_mut()).for_each(|balloon| balloon.stats_polling_interval_s = 5);
     config.api_sock = args.api_sock;
-    (config.seccomp, config.landlock) = (!args.no_seccomp, !args.no_landlock);
-    args.settings.apply_to(&mut config).map(|()| config)
+    args.options.apply_to(&mut config).map(|()| config)
+}
+
+/// Reads `PATH[,cid=N]`.
+fn vsock(text: &str) -> Result<VsockConfig, String> {
+    let (path, cid) = text.rsplit_once(",cid=").unwrap_or((text, "3"));
+    let cid = cid
+        .parse()
+        .map_err(|_| format!("{cid:?} is not a CID: a number from 3"))?;
+    Ok(VsockConfig::new(path, cid))
 }
 
 /// Reads `FILE[,ro]`. Any other comma belongs to the name.
@@ -99,15 +93,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let config = config(args)?;
     forbid_core_dumps()?;
     let signals = Signals::block().context("cannot block signals")?;
-
-    let mut host = Host::default();
-    // Unbuffered, and with no lock for the exit to wait on.
-    host.console = Box::new(File::from(std::io::stdout().as_fd().try_clone_to_owned()?));
-    host.on_fatal = Box::new(|fatal| {
-        terminal::restore();
-        tracing::error!("{fatal}. The VM was stopped, and its keys and Clear were wiped.");
-    });
-    let vm = Vm::new(&config, host).map_err(explain)?;
+    let vm = Vm::new(&config, host(|| {})?).map_err(explain)?;
     if config.initrd.is_none() && config.disks.is_empty() {
         tracing::info!(
             "no --initrd or --disk, so the kernel must bring its own root file system. \
@@ -115,8 +101,26 @@ pub fn run(args: Args) -> Result<ExitCode> {
         );
     }
 
-    let console = vm.console();
-    let watcher = signals.act_on_arrival(vm.controller())?;
+    let controller = vm.controller();
+    let watcher = signals.act_on_arrival(move || Some(controller.clone()), || {})?;
+    run_to_the_end(vm, &watcher)
+}
+
+/// This process as a VM's host. After a fatal error, `clean_up` is the last thing that runs.
+pub fn host(clean_up: impl Fn() + Send + Sync + 'static) -> io::Result<Host> {
+    let mut host = Host::default();
+    // Unbuffered, and with no lock for the exit to wait on.
+    host.console = Box::new(File::from(io::stdout().as_fd().try_clone_to_owned()?));
+    host.on_fatal = Box::new(move |fatal| {
+        terminal::restore();
+        tracing::error!("{fatal}. The VM was stopped, and its keys and Clear were wiped.");
+        clean_up();
+    });
+    Ok(host)
+}
+
+pub fn run_to_the_end(vm: Vm, watcher: &Watcher) -> Result<ExitCode> {
+    let (console, is_encrypted) = (vm.console(), vm.encrypted_memory().is_some());
     let terminal = terminal::attach(vm.console(), vm.stopper())?;
     let outcome = vm.run();
     watcher.vm_has_ended();
@@ -127,7 +131,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     console.drain(LAST_OUTPUT);
-    let wiped = if config.encryption {
+    let wiped = if is_encrypted {
         ", and its keys and Clear were wiped"
     } else {
         ""
@@ -136,7 +140,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::FAILURE)
 }
 
-fn explain(error: vmm::Error) -> anyhow::Error {
+pub fn explain(error: vmm::Error) -> anyhow::Error {
     match (doctor::quick_fix(&error), error) {
         (_, vmm::Error::Config(error)) => Usage(error.to_string()).into(),
         (Some(fix), error) => anyhow!("{error}\n{fix}"),

@@ -29,7 +29,12 @@ impl Signals {
         Ok(Self(all))
     }
 
-    pub fn act_on_arrival(self, vm: Controller) -> io::Result<Watcher> {
+    /// `quit` is called for a signal that would wipe, when there is no `vm` yet.
+    pub fn act_on_arrival(
+        self,
+        vm: impl Fn() -> Option<Controller> + Send + 'static,
+        quit: impl Fn() + Send + 'static,
+    ) -> io::Result<Watcher> {
         let has_ended = Arc::new(AtomicBool::new(false));
         let watcher = Watcher {
             has_ended: Arc::clone(&has_ended),
@@ -39,13 +44,13 @@ impl Signals {
             .spawn(move || {
                 while let Ok(signal) = self.0.wait() {
                     if signal == Signal::SIGUSR1 {
-                        lock(vm.clone());
+                        vm().map_or_else(|| tracing::error!("SIGUSR1 found no VM to lock"), lock);
                         continue;
                     } else if has_ended.load(SeqCst) {
                         super::terminal::restore();
                         std::process::exit(1);
                     }
-                    vm.wipe();
+                    vm().map_or_else(&quit, |vm| vm.wipe());
                 }
             })?;
         Ok(watcher)

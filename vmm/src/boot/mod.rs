@@ -19,9 +19,9 @@ pub use error::BootError;
 use error::Problem;
 use file::BootFile;
 
-use crate::VmConfig;
 use crate::layout::{self, HOLE};
 use crate::vcpu::registers;
+use crate::{VmConfig, acpi, mp_table};
 
 /// `mov al, 0xFE; out 0x64, al; hlt`, for kernels that reboot by jumping to the firmware.
 const RESET_CODE: [u8; 5] = [0xB0, 0xFE, 0xE6, 0x64, 0xF4];
@@ -63,11 +63,10 @@ impl Plan {
             .map(|path| BootFile::open("initrd", path))
             .transpose()?;
 
-        let cmdline = config.full_cmdline();
+        let (cmdline, ours) = config.full_cmdline();
         let limit = (kernel.header.cmdline_size as usize).min(16 * PAGE_SIZE);
         if cmdline.len() > limit {
-            let ours = cmdline.len() - config.cmdline.len();
-            let len = config.cmdline.len();
+            let len = cmdline.len() - ours;
             return Err(file.error(Problem::CmdlineTooLong { len, ours, limit }));
         }
 
@@ -96,7 +95,7 @@ impl Plan {
         })
     }
 
-    pub(crate) fn load(self, ram: &GuestRam, acpi_tables: &[u8]) -> Result<Entry, BootError> {
+    pub(crate) fn load(self, ram: &GuestRam, config: &VmConfig) -> Result<Entry, BootError> {
         let memory = ram.memory();
         for (part, address) in &self.kernel.segments {
             self.file.stream(part.clone(), memory, *address)?;
@@ -114,7 +113,8 @@ impl Plan {
             (layout::BOOT_INFO, &boot_info),
             (layout::PAGE_TABLES, &registers::page_tables()),
             (layout::CMDLINE, self.cmdline.as_bytes()),
-            (layout::ACPI_TABLES, acpi_tables),
+            (layout::MP_TABLE, &mp_table::build(config.cpus)),
+            (layout::ACPI_TABLES, &acpi::tables(config)),
             (layout::RESET_VECTOR, &RESET_CODE),
         ] {
             (memory.write(address, bytes)).map_err(|error| self.file.error(error.into()))?;
@@ -129,7 +129,7 @@ pub fn fuzz_load(config: &VmConfig) {
     if let Ok(plan) = Plan::new(config) {
         let memory = memory_backend::PlainMemory::new(config.memory).expect("memory");
         let ram = GuestRam::new(std::sync::Arc::new(memory), &layout::regions(config.memory));
-        plan.load(&ram, &[]).expect("the plan has been checked");
+        plan.load(&ram, config).expect("the plan has been checked");
     }
 }
 

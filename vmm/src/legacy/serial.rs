@@ -118,13 +118,14 @@ impl Console {
         let Some(mut port) = self.0.port.try_lock_until(deadline) else {
             return out.write_all(&[0]);
         };
-        let mut state = port.uart.state();
-        let len = u8::try_from(state.in_buffer.len()).map_err(io::Error::other)?;
-        out.write_all(&[1, len])?;
-        out.write_all(&registers(&mut state).map(|register| *register))?;
-        out.write_all(&state.in_buffer)?;
+        port.save(out)?;
         port.is_frozen = true;
         port.replace(&SerialState::default())
+    }
+
+    /// Copies the chip's state to `out`, for [`Self::put_state`].
+    pub(crate) fn save(&self, out: &mut impl Write) -> io::Result<()> {
+        self.0.port.lock().save(out)
     }
 
     /// Undoes [`Self::take_state`].
@@ -217,6 +218,14 @@ fn registers(state: &mut SerialState) -> [&mut u8; 9] {
 }
 
 impl Port {
+    fn save(&self, out: &mut impl Write) -> io::Result<()> {
+        let mut state = self.uart.state();
+        let len = u8::try_from(state.in_buffer.len()).map_err(io::Error::other)?;
+        out.write_all(&[1, len])?;
+        out.write_all(&registers(&mut state).map(|register| *register))?;
+        out.write_all(&state.in_buffer)
+    }
+
     fn replace(&mut self, state: &SerialState) -> io::Result<()> {
         let (line, wire) = (self.uart.interrupt_evt().clone(), self.uart.writer_mut());
         let uart = Serial::from_state(state, line, NoEvents, Wire(wire.0.take()));

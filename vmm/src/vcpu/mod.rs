@@ -5,6 +5,7 @@ mod cpuid;
 mod persist;
 pub(crate) mod registers;
 mod running;
+mod snapshot;
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd};
@@ -16,11 +17,12 @@ use parking_lot::MutexGuard;
 pub(crate) use persist::MAX_STATE_BYTES;
 use running::Brake;
 pub(crate) use running::{Paused, RunningVcpus};
+pub(crate) use snapshot::{MAX_SAVED_BYTES, SavedVcpu, msr_indices};
 
 use crate::boot::Entry;
 use crate::bus::Bus;
 use crate::error::During;
-use crate::{Error, Exit};
+use crate::{Error, Exit, VmConfig};
 
 pub(crate) struct Vcpu {
     index: u8,
@@ -29,22 +31,22 @@ pub(crate) struct Vcpu {
 }
 
 impl Vcpu {
-    /// The first starts at `entry`; the others wait for it to start them. Each comes with a second
-    /// descriptor, for its controller.
+    /// The first starts at any `entry`; the others wait for it to start them. Each comes with a
+    /// second descriptor, for its controller.
     pub(crate) fn create_all(
         kvm: &Kvm,
         vm: &VmFd,
-        count: usize,
-        entry: &Entry,
+        config: &VmConfig,
+        entry: Option<Entry>,
     ) -> Result<Vec<(Self, VcpuFd)>, Error> {
-        let count = u8::try_from(count).expect("the configuration was validated");
+        let count = u8::try_from(config.cpus).expect("the configuration was validated");
         let template = cpuid::template(kvm).during("read KVM's CPU features")?;
         let create = |index: u8| {
             let fd = vm.create_vcpu(index.into())?;
-            fd.set_cpuid2(&cpuid::for_vcpu(&template, index, count))?;
+            fd.set_cpuid2(&cpuid::for_vcpu(&template, index, count, config.smt))?;
             registers::set_msrs(&fd)?;
-            if index == 0 {
-                registers::set_entry(&fd, *entry)?;
+            if let (0, Some(entry)) = (index, entry) {
+                registers::set_entry(&fd, entry)?;
             }
             let (second, xsave_components) =
                 (duplicate(vm, &fd)?, cpuid::xsave_components(&template));
@@ -68,6 +70,10 @@ impl Vcpu {
                 return Ok(None);
             }
             let exit = self.fd.run();
+            let is_io = exit
+                .as_ref()
+                .is_ok_and(|exit| !matches!(exit, VcpuExit::Intr));
+            brake.is_half_done.store(is_io, SeqCst);
             MutexGuard::unlock_fair(in_kvm);
             match exit {
                 // The instruction may have been finished on a wiped page.

@@ -6,17 +6,19 @@
 use std::io::{self, Read, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
 use kvm_ioctls::VcpuFd;
 use parking_lot::{Mutex, MutexGuard};
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler, unblock_signal};
 
 use super::clock::Reading;
-use super::{Vcpu, persist};
+use super::{Vcpu, persist, snapshot};
 use crate::bus::Bus;
 use crate::error::During;
 use crate::sandbox::{Role, Sandbox};
+use crate::snapshot::state::Writer;
 use crate::{Error, Stopper};
 
 /// What a vCPU's thread shares with its controller.
@@ -25,6 +27,8 @@ pub(super) struct Brake {
     /// Held while the thread is in `KVM_RUN`, and while the vCPU is paused.
     pub(super) in_kvm: Mutex<()>,
     pub(super) is_stopped: AtomicBool,
+    /// It left for I/O, and KVM finishes the instruction only in the next `KVM_RUN`.
+    pub(super) is_half_done: AtomicBool,
 }
 
 struct Handle {
@@ -81,9 +85,10 @@ impl RunningVcpus {
     pub(crate) fn pause(&mut self) -> Paused<'_> {
         self.handles.iter_mut().for_each(Handle::kick);
         Paused {
-            _outside: self.brakes.iter().map(|b| b.in_kvm.lock()).collect(),
+            outside: self.brakes.iter().map(|b| b.in_kvm.lock()).collect(),
+            since: (self.handles.first()).and_then(|first| Reading::of(&first.fd).ok()),
             handles: &mut self.handles,
-            since: None,
+            brakes: &self.brakes,
         }
     }
 
@@ -101,21 +106,41 @@ impl RunningVcpus {
 /// vCPUs that stand still. Unless they are resumed, they never enter the guest again.
 pub(crate) struct Paused<'vcpus> {
     handles: &'vcpus mut [Handle],
-    _outside: Vec<MutexGuard<'vcpus, ()>>,
+    brakes: &'vcpus [Arc<Brake>],
+    outside: Vec<MutexGuard<'vcpus, ()>>,
     since: Option<Reading>,
 }
 
 impl Paused<'_> {
     /// Moves the registers from KVM to `out`.
     pub(crate) fn take_state(&mut self, out: &mut impl Write) -> io::Result<()> {
-        self.since = (self.handles.first().map(|first| Reading::of(&first.fd))).transpose()?;
         (self.handles.iter()).try_for_each(|h| persist::take(&h.fd, h.xsave_components, out))
     }
 
-    /// Undoes [`Self::take_state`], and lets the vCPUs run once `self` is dropped.
+    /// Undoes [`Self::take_state`].
     pub(crate) fn put_state(&mut self, from: &mut impl Read) -> io::Result<()> {
+        (self.handles.iter()).try_for_each(|handle| persist::restore(&handle.fd, from))
+    }
+
+    /// Lets each vCPU finish any I/O instruction that it is in, and start no other. Returns false
+    /// if one has not by `deadline`.
+    pub(crate) fn settle(&mut self, deadline: Instant) -> bool {
+        (self.brakes.iter().zip(&mut self.outside)).all(|(brake, outside)| {
+            while brake.is_half_done.load(SeqCst) && Instant::now() < deadline {
+                // It is still kicked, so `KVM_RUN` returns before it enters the guest.
+                MutexGuard::unlocked_fair(outside, || thread::sleep(Duration::from_micros(100)));
+            }
+            !brake.is_half_done.load(SeqCst)
+        })
+    }
+
+    /// Copies all of their state, once they have settled.
+    pub(crate) fn save(&self, msrs: &[u32], out: &mut Writer<'_>) -> io::Result<()> {
+        (self.handles.iter()).try_for_each(|handle| snapshot::save(&handle.fd, msrs, out))
+    }
+
+    pub(crate) fn resume(self) -> io::Result<()> {
         let fds: Vec<_> = self.handles.iter().map(|handle| &handle.fd).collect();
-        fds.iter().try_for_each(|fd| persist::restore(fd, from))?;
         (self.since.iter()).try_for_each(|since| since.catch_up(&fds))?;
         for handle in &mut *self.handles {
             handle.fd.set_kvm_immediate_exit(0);

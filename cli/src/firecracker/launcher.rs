@@ -1,0 +1,70 @@
+//! Builds the VM that the API asks for, and hands it to the main thread.
+
+use std::sync::Weak;
+use std::sync::mpsc::Sender;
+
+use control::Socket;
+use parking_lot::Mutex;
+use vmm::api::{FIRECRACKER_VERSION, LoggerConfig};
+use vmm::snapshot::SavedVm;
+use vmm::{Controller, Vm, VmConfig};
+
+use super::layers::Layer;
+use crate::identity::IdentityFile;
+use crate::{logger, run};
+
+pub struct Launcher {
+    pub id: String,
+    pub settings: Layer,
+    pub identity: Option<IdentityFile>,
+    pub socket: Weak<Socket>,
+    /// `None` ends the process with no VM.
+    pub to_main: Sender<Option<Vm>>,
+    /// Locked while one is built, so that a signal in that time finds it.
+    pub vm: Mutex<Option<Controller>>,
+}
+
+impl vmm::api::Launcher for Launcher {
+    fn configure(&self, config: &mut VmConfig) -> Result<(), String> {
+        self.settings.apply_to(config)
+    }
+
+    fn unwrap_key(&self, wrapped: &str) -> Result<Vec<u8>, String> {
+        let none = "this process has no identity. Start it with --identity or CRYPTVMM_IDENTITY.";
+        let key = self.identity.as_ref().ok_or(none)?.unwrap(wrapped);
+        key.map_err(|error| format!("{error:#}"))
+    }
+
+    fn launch(&self, config: &VmConfig, saved: Option<SavedVm>) -> Result<Controller, String> {
+        let (mut slot, socket) = (self.vm.lock(), self.socket.clone());
+        let host = run::host(move || socket.upgrade().iter().for_each(|socket| socket.unlink()));
+        let host = host.map_err(|error| format!("cannot use stdout: {error}"))?;
+        let (vm, done) = match saved {
+            Some(saved) => (Vm::restore(config, host, saved), "restored"),
+            None => (Vm::new(config, host), "started"),
+        };
+        let vm = vm.map_err(|error| format!("{:#}", run::explain(error)))?;
+        let controller = vm.controller();
+        let memory = if config.encryption {
+            "encrypted"
+        } else {
+            "PLAIN"
+        };
+        tracing::info!("the VM is {done}, on {memory} memory");
+        (self.to_main.send(Some(vm))).map_err(|_| "the process is ending")?;
+        Ok(slot.insert(controller).clone())
+    }
+
+    fn set_logger(&self, settings: &LoggerConfig) -> Result<(), String> {
+        logger::configure(&self.id, settings)?;
+        if settings.log_path.is_some() {
+            let ours = env!("CARGO_PKG_VERSION");
+            tracing::info!("cryptvmm {ours}, with the API of Firecracker v{FIRECRACKER_VERSION}");
+        }
+        Ok(())
+    }
+
+    fn missed_log_lines(&self) -> u64 {
+        logger::missed_lines()
+    }
+}

@@ -1,0 +1,223 @@
+//! Firecracker's REST API and configuration file. docs/openapi.yaml describes the routes.
+//!
+//! Before the boot, requests change a [`Description`], which is checked after each as the
+//! [`VmConfig`] that it gives. After it, they go to the VM's [`Controller`].
+
+mod after_boot;
+mod before_boot;
+mod bodies;
+mod description;
+mod metrics;
+mod sink;
+
+use std::sync::{Arc, OnceLock};
+
+use control::{Reply, Target};
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde_json::json;
+
+use crate::snapshot::SavedVm;
+use crate::{ControlError, Controller, VmConfig};
+use bodies::{Action, ActionType, parse};
+pub use bodies::{Level, LoggerConfig};
+pub use description::Description;
+#[cfg(feature = "fuzzing")]
+pub use description::fuzz_description;
+use metrics::Metrics;
+pub use metrics::Startup;
+pub use sink::Sink;
+
+/// The release of Firecracker whose API this is.
+pub const FIRECRACKER_VERSION: &str = "1.12.0";
+/// The ID of a VM that is given none.
+pub const DEFAULT_ID: &str = "anonymous-instance";
+/// The most bytes in a request's body, unless the program chooses.
+pub const DEFAULT_MAX_BODY: usize = 51200;
+
+/// What the API needs from a program that waits to be told which VM to run. Errors are for people.
+pub trait Launcher: Send + Sync {
+    /// Adds the settings that Firecracker has no field for.
+    fn configure(&self, config: &mut VmConfig) -> Result<(), String>;
+
+    /// Decrypts the armoured age file that holds a snapshot's key.
+    fn unwrap_key(&self, wrapped: &str) -> Result<Vec<u8>, String>;
+
+    /// Builds the VM, and has it run.
+    fn launch(&self, config: &VmConfig, saved: Option<SavedVm>) -> Result<Controller, String>;
+
+    /// Changes those settings of the log that are given.
+    fn set_logger(&self, logger: &LoggerConfig) -> Result<(), String>;
+
+    /// How many lines the log's reader has had no room for.
+    fn missed_log_lines(&self) -> u64;
+}
+
+/// The routes of one VM, for [`control::Server::serve`].
+pub struct Api {
+    /// The VM's name in replies and metrics.
+    pub id: String,
+    /// The most bytes in a request's body.
+    pub max_body: usize,
+    /// How long the process took to start, for the metrics.
+    pub startup: OnceLock<Startup>,
+    launcher: Option<Arc<dyn Launcher>>,
+    /// Held by each request that changes something before the boot. No `GET` waits for it.
+    changing: Mutex<()>,
+    draft: Mutex<Description>,
+    vm: OnceLock<Controller>,
+    metrics: Metrics,
+}
+
+type Answer = Result<Reply, String>;
+
+impl Api {
+    /// For a process that has no VM yet.
+    pub fn new(launcher: Arc<dyn Launcher>) -> Self {
+        Self::with(Some(launcher), OnceLock::new())
+    }
+
+    /// For a VM that exists already.
+    pub fn of(vm: Controller) -> Self {
+        Self::with(None, vm.into())
+    }
+
+    fn with(launcher: Option<Arc<dyn Launcher>>, vm: OnceLock<Controller>) -> Self {
+        Self {
+            id: DEFAULT_ID.into(),
+            max_body: DEFAULT_MAX_BODY,
+            startup: OnceLock::new(),
+            launcher,
+            changing: Mutex::default(),
+            draft: Mutex::default(),
+            vm,
+            metrics: Metrics::default(),
+        }
+    }
+
+    fn route(&self, method: &str, path: &str, body: &[u8]) -> Answer {
+        let early = |act: &dyn Fn() -> Result<(), String>| {
+            let _changing = self.changing.lock();
+            if self.vm.get().is_some() {
+                return Err(format!(
+                    "{method} {path} is not supported after starting the microVM"
+                ));
+            }
+            act().map(|()| Reply::Done)
+        };
+        let vm = || {
+            let refusal =
+                || format!("{method} {path} is not supported before starting the microVM");
+            self.vm.get().ok_or_else(refusal)
+        };
+        let done = |()| Reply::Done;
+        let segments: Vec<_> = path.split('/').filter(|part| !part.is_empty()).collect();
+        match (method, &segments[..]) {
+            ("GET", []) => to_json(json!({
+                "app_name": "Firecracker",
+                "id": self.id,
+                "state": self.state(),
+                "vmm_version": FIRECRACKER_VERSION,
+            })),
+            ("GET", ["version"]) => to_json(json!({
+                "firecracker_version": FIRECRACKER_VERSION,
+            })),
+            ("GET", ["vm", "config"]) => to_json(self.description().in_full().map_err(text)?),
+            ("GET", ["machine-config"]) => to_json(self.description().machine_config.in_full()),
+            ("GET", ["balloon"]) => {
+                to_json(self.description().balloon.ok_or(after_boot::NO_BALLOON)?)
+            }
+            ("GET", ["metrics"]) => Ok(Reply::Prometheus(self.prometheus())),
+
+            ("PUT", ["machine-config"]) => early(&|| self.put_machine(parse(body)?)),
+            ("PATCH", ["machine-config"]) => early(&|| self.patch_machine(parse(body)?)),
+            ("PUT", ["boot-source"]) => early(&|| self.put_boot_source(parse(body)?)),
+            ("PUT", ["drives", id]) => early(&|| self.put_drive(id, parse(body)?)),
+            ("PUT", ["network-interfaces", id]) => early(&|| self.put_interface(id, parse(body)?)),
+            ("PUT", ["vsock"]) => early(&|| self.put_vsock(parse(body)?)),
+            ("PUT", ["entropy"]) => early(&|| self.put_entropy(parse(body)?)),
+            ("PUT", ["balloon"]) => early(&|| self.put_balloon(parse(body)?)),
+            ("PUT", ["logger"]) => early(&|| self.put_logger(parse(body)?)),
+            ("PUT", ["metrics"]) => early(&|| self.put_metrics(parse(body)?)),
+            ("PUT", ["snapshot", "load"]) => early(&|| self.load_snapshot(parse(body)?)),
+
+            ("PATCH", ["vm"]) => after_boot::set_state(vm()?, parse(body)?).map(done),
+            ("PATCH", ["drives", id]) => after_boot::patch_drive(vm()?, id, parse(body)?).map(done),
+            ("PATCH", ["network-interfaces", id]) => {
+                after_boot::patch_interface(vm()?, id, parse(body)?).map(done)
+            }
+            ("PATCH", ["balloon"]) => after_boot::patch_balloon(vm()?, parse(body)?).map(done),
+            ("GET", ["balloon", "statistics"]) => to_json(after_boot::statistics(vm()?)?),
+            ("PATCH", ["balloon", "statistics"]) => {
+                after_boot::patch_statistics(vm()?, parse(body)?).map(done)
+            }
+            ("PUT", ["snapshot", "create"]) => parse(body)
+                .and_then(|to| after_boot::snapshot(vm()?, &to))
+                .map(done),
+
+            ("PUT", ["actions"]) => match parse::<Action>(body)?.action_type {
+                ActionType::InstanceStart => early(&|| self.start()),
+                ActionType::SendCtrlAltDel => vm()?.send_ctrl_alt_del().map(done).map_err(text),
+                ActionType::FlushMetrics => vm().map(|_| self.flush_metrics()).map(done),
+            },
+            _ => Err(match bodies::lacking_route(&segments) {
+                Some(feature) => format!("{method} {path}: cryptvmm has no {feature}"),
+                None => format!("there is no {method} {path}"),
+            }),
+        }
+    }
+
+    fn state(&self) -> &'static str {
+        match self.vm.get() {
+            None => "Not started",
+            Some(vm) if vm.is_paused() || vm.wrapped_key().is_some() => "Paused",
+            Some(_) => "Running",
+        }
+    }
+
+    fn description(&self) -> Description {
+        let draft = self.draft.lock().clone();
+        let Some(vm) = self.vm.get() else {
+            return draft;
+        };
+        Description {
+            logger: draft.logger,
+            metrics: draft.metrics,
+            ..Description::of(&vm.config.lock())
+        }
+    }
+}
+
+impl control::Routes for Api {
+    fn target(&self) -> Result<Target, String> {
+        let vm = self
+            .vm
+            .get()
+            .ok_or("there is no Clear before the microVM is started")?;
+        match vm.memory.upgrade() {
+            None if vm.config.lock().encryption => Err(text(ControlError::Ended)),
+            memory => Ok(Target::new(memory, Arc::new(vm.clone()))),
+        }
+    }
+
+    fn max_body(&self) -> usize {
+        self.max_body
+    }
+
+    fn answer(&self, method: &str, path: &str, body: &[u8]) -> Answer {
+        let answer = self.route(method, path, body);
+        match &answer {
+            Ok(_) => tracing::debug!("{method} {path} is done"),
+            Err(why) => tracing::debug!("{method} {path} is refused: {why}"),
+        }
+        answer
+    }
+}
+
+fn to_json(value: impl Serialize) -> Answer {
+    serde_json::to_value(value).map(Reply::Json).map_err(text)
+}
+
+fn text(error: impl ToString) -> String {
+    error.to_string()
+}

@@ -1,0 +1,141 @@
+//! The machine's state as bytes: a version, then parts that each start with their length.
+//! docs/snapshots.md lists the parts. The bytes are the guest's secrets, so they are only borrowed.
+
+use std::io::{self, Write};
+
+use kvm_ioctls::VmFd;
+use memory_backend::Secret;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::chips::Chips;
+use super::{SnapshotError, VERSION};
+use crate::VmConfig;
+use crate::api::Description;
+use crate::bus::Bus;
+use crate::vcpu::{MAX_SAVED_BYTES, Paused, SavedVcpu};
+
+pub(crate) struct Writer<'state>(&'state mut [u8]);
+
+impl Writer<'_> {
+    pub(crate) fn part(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.filled(|out| out.write_all(bytes))
+    }
+
+    /// A part that `fill` writes in place.
+    fn filled(&mut self, fill: impl FnOnce(&mut &mut [u8]) -> io::Result<()>) -> io::Result<()> {
+        let whole = std::mem::take(&mut self.0);
+        let (header, body) = (whole.split_first_chunk_mut()).ok_or(io::ErrorKind::WriteZero)?;
+        let (room, mut rest) = (body.len(), body);
+        fill(&mut rest)?;
+        *header = (u32::try_from(room - rest.len()).map_err(io::Error::other)?).to_le_bytes();
+        self.0 = rest;
+        Ok(())
+    }
+}
+
+pub(crate) struct Reader<'state>(&'state [u8]);
+
+impl<'state> Reader<'state> {
+    fn word(&mut self) -> io::Result<u32> {
+        let (word, rest) = self.0.split_first_chunk().ok_or_else(malformed)?;
+        self.0 = rest;
+        Ok(u32::from_le_bytes(*word))
+    }
+
+    fn part(&mut self) -> io::Result<&'state [u8]> {
+        let len = self.word()? as usize;
+        self.0.split_off(..len).ok_or_else(malformed)
+    }
+
+    /// A part that holds one `T`.
+    pub(crate) fn one<T>(&mut self) -> io::Result<&'state [u8]> {
+        (Some(self.part()?).filter(|part| part.len() == size_of::<T>())).ok_or_else(malformed)
+    }
+
+    /// A part that holds any number of them.
+    pub(crate) fn list<T>(&mut self) -> io::Result<&'state [u8]> {
+        let is_whole = |part: &&[u8]| part.len().is_multiple_of(size_of::<T>());
+        Some(self.part()?).filter(is_whole).ok_or_else(malformed)
+    }
+}
+
+fn malformed() -> io::Error {
+    io::Error::other("a part has the wrong length")
+}
+
+/// Reads a machine that stands still. Returns a buffer, and how much of it is used.
+pub(crate) fn capture(
+    config: &VmConfig,
+    (vm, msrs): (&VmFd, &[u32]),
+    vcpus: &Paused<'_>,
+    bus: &Bus,
+) -> io::Result<(Secret, usize)> {
+    let description = serde_json::to_vec(&Description::of(config))?;
+    let room = description.len()
+        + 4096
+        + config.cpus * MAX_SAVED_BYTES
+        + bus.virtio.len() * (4 + virtio_devices::MAX_STATE_BYTES);
+    let mut state = Secret::new(room)?;
+    let mut out = Writer(&mut state);
+    out.0.write_all(&VERSION.to_le_bytes())?;
+    out.part(&description)?;
+    out.part(Chips::of(vm)?.as_bytes())?;
+    vcpus.save(msrs, &mut out)?;
+    // After the interrupt controllers: each raises again whatever those may have missed.
+    out.filled(|out| bus.console.save(out))?;
+    out.part(&bus.keyboard.save())?;
+    (bus.virtio.iter()).try_for_each(|device| out.filled(|out| device.save(out)))?;
+    let used = room - out.0.len();
+    Ok((state, used))
+}
+
+/// A state whose parts have been found.
+pub(crate) struct State<'state> {
+    pub(crate) config: VmConfig,
+    chips: &'state [u8],
+    pub(crate) vcpus: Vec<SavedVcpu<'state>>,
+    serial: &'state [u8],
+    keyboard: &'state [u8],
+    virtio: Vec<&'state [u8]>,
+}
+
+impl<'state> State<'state> {
+    pub(crate) fn parse(bytes: &'state [u8]) -> Result<Self, SnapshotError> {
+        let mut from = Reader(bytes);
+        match from.word().map_err(SnapshotError::State)? {
+            VERSION => Self::parts(from).map_err(SnapshotError::State),
+            other => Err(SnapshotError::Version(other)),
+        }
+    }
+
+    fn parts(mut from: Reader<'state>) -> io::Result<Self> {
+        let description: Description = serde_json::from_slice(from.part()?)?;
+        let config = description.to_config();
+        config.validate().map_err(io::Error::other)?;
+        let (cpus, devices) = (0..config.cpus, 0..config.device_count());
+        let state = Self {
+            config,
+            chips: from.one::<Chips>()?,
+            vcpus: (cpus.map(|_| SavedVcpu::read(&mut from))).collect::<io::Result<_>>()?,
+            serial: from.part()?,
+            keyboard: from.part()?,
+            virtio: devices.map(|_| from.part()).collect::<io::Result<_>>()?,
+        };
+        from.0.is_empty().then_some(state).ok_or_else(malformed)
+    }
+
+    /// All but the vCPUs, which come first.
+    pub(crate) fn restore_devices(
+        &self,
+        vm: &VmFd,
+        bus: &Bus,
+        advance_clock: bool,
+    ) -> io::Result<()> {
+        let chips = Chips::read_from_bytes(self.chips).expect("the size was checked");
+        chips.restore(vm, advance_clock)?;
+        bus.console.put_state(&mut { self.serial })?;
+        bus.keyboard.restore(self.keyboard)?;
+        let mut devices = bus.virtio.iter().zip(&self.virtio);
+        devices.try_for_each(|(device, &state)| device.restore(&mut { state }))
+    }
+}
