@@ -1,14 +1,15 @@
 # Each target first installs what it lacks, from Debian's packages.
-.PHONY: build demo test test-full lint fuzz bench bench-keys bench-memeater bench-nginx replay dist
+.PHONY: build demo test test-full lint fuzz bench bench-keys bench-memeater bench-nginx bench-startup replay dist
 
-export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin
+export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/usr/local/go/bin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 BINARY := $(TARGET)/release/cryptvmm
 DIST ?= dist
 FUZZ_SECONDS ?= 60
 NAME := cryptvmm-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-x86_64
 NEED := scripts/install-deps.sh
-FOR_TESTS := qemu-system-x86 iproute2 zstd git swtpm aeskeyfind age
+GO := $(shell PATH="$(PATH)"; command -v go >/dev/null || echo golang-go)
+FOR_TESTS := qemu-system-x86 iproute2 zstd git swtpm aeskeyfind age e2fsprogs $(GO)
 
 build:
 	$(NEED)
@@ -27,18 +28,19 @@ test-full:
 	scripts/test.sh --include-ignored
 
 lint:
-	$(NEED) shellcheck g++
+	$(NEED) shellcheck g++ $(GO)
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) -- -D warnings
-	shellcheck .ci/run contrib/*.sh scripts/*.sh lab/*/*.sh
+	shellcheck .ci/run contrib/*.sh scripts/*.sh lab/*/*.sh integration/go-sdk/*/*.sh
+	cd integration/go-sdk && go vet ./... && test -z "$$(gofmt -l .)"
 
 fuzz:
 	$(NEED) g++
 	scripts/fuzz.sh $(FUZZ_SECONDS)
 
-bench: bench-memeater bench-keys bench-nginx
+bench: bench-memeater bench-keys bench-nginx bench-startup
 
 # TPM=/dev/tpmrm0 measures a real one.
 bench-keys:
@@ -53,6 +55,10 @@ bench-memeater:
 bench-nginx:
 	$(NEED) qemu-system-x86 iproute2 wrk
 	cargo bench --locked --package benches --bench nginx -- $(SIZES)
+
+bench-startup:
+	$(NEED) qemu-system-x86 age
+	cargo bench --locked --package benches --bench startup
 
 # TRACES="FILE…" are from `cryptvmm run --trace`.
 replay:

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -22,20 +22,32 @@ pub struct Launch {
     /// The command line.
     pub command: Command,
     folder: TempDir,
+    socket: PathBuf,
 }
 
 impl Launch {
     /// Any command that runs a VM. `--api-sock` is added to it.
-    pub fn new(mut command: Command) -> Self {
+    pub fn new(command: Command) -> Self {
+        let mut launch = Self::at(command, Path::new(""));
+        launch.socket = launch.folder.path().join("vm.sock");
+        launch.command.arg("--api-sock").arg(&launch.socket);
+        launch
+    }
+
+    /// One whose API will be at `socket`.
+    pub fn at(mut command: Command, socket: &Path) -> Self {
         let folder = tempfile::tempdir().expect("a temporary folder");
         let open = std::os::unix::fs::PermissionsExt::from_mode(0o777);
         fs::set_permissions(&folder, open).expect("chmod");
-        command.arg("--api-sock").arg(folder.path().join("vm.sock"));
         command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
-        Self { command, folder }
+        Self {
+            command,
+            folder,
+            socket: socket.into(),
+        }
     }
 
     /// Gives the guest `tap0`, making it if need be.
@@ -55,7 +67,8 @@ impl Launch {
             console: child.stdout.take().map(Stream::collect).unwrap_or_default(),
             messages: child.stderr.take().map(Stream::collect).unwrap_or_default(),
             child,
-            folder: self.folder,
+            socket: self.socket,
+            _folder: self.folder,
         }
     }
 }
@@ -119,7 +132,8 @@ pub struct Guest {
     pub console: Stream,
     /// Its stderr.
     pub messages: Stream,
-    folder: TempDir,
+    socket: PathBuf,
+    _folder: TempDir,
 }
 
 impl Guest {
@@ -181,7 +195,7 @@ impl Guest {
 
     /// The path of the API socket.
     pub fn socket(&self) -> PathBuf {
-        self.folder.path().join("vm.sock")
+        self.socket.clone()
     }
 
     /// A client of the API.

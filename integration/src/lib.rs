@@ -5,6 +5,7 @@
 
 mod guest;
 mod relaunch;
+mod rest;
 pub mod tiny;
 
 use std::process::Command;
@@ -14,6 +15,7 @@ pub use guest::{Guest, Launch, Stream, fetch};
 pub use relaunch::{
     Built, built, cryptvmm, in_lab, lab_for, observe_in_lab, role, run_in_lab, this_test,
 };
+pub use rest::exchange;
 
 /// How long any one thing may take. It only has to tell slow from hung.
 pub const PATIENCE: Duration = Duration::from_secs(900);

@@ -19,7 +19,8 @@ const MODULES: &[&str] = &[
 const INIT: &str = include_str!("../host/init.sh");
 const SUPERVISE: &str = include_str!("../host/supervise.sh");
 
-pub(crate) fn image(version: Kernel) -> Result<Image, Error> {
+/// The kernel and initrd of the lab itself, from the cache if they are there.
+pub fn image(version: Kernel) -> Result<Image, Error> {
     let folder = cache::entry(
         "host",
         (version, MODULES, INIT, SUPERVISE),

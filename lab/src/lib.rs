@@ -24,6 +24,7 @@ mod tool;
 pub use cache::Image;
 pub use error::Error;
 pub use guest::{GUEST_ADDRESS, HOST_ADDRESS, demo_guest};
+pub use host::image as host_image;
 pub use image_request::request_image;
 pub use job::{Clock, Lab, shell_quote};
 pub use kernel::Kernel;

@@ -9,14 +9,18 @@ mod console;
 mod disks;
 mod exit;
 mod fail_closed;
+mod firecracker;
+mod go_sdk;
 mod install;
 mod integrity;
 mod keys;
 mod lab_command;
 mod lock;
 mod old_kernel;
+mod openapi;
 mod sandbox;
 mod sizing;
+mod snapshots;
 mod spill;
 mod unprivileged;
 
