@@ -1,5 +1,6 @@
-//! The demo guest: Debian's cloud kernel, a busybox shell and nginx, all in an initramfs.
+//! The demo guest: Debian's cloud kernel, a busybox shell, nginx and socat, all in an initramfs.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::net::Ipv4Addr;
 use std::path::Path;
@@ -15,9 +16,19 @@ pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(172, 16, 0, 2);
 /// The address to give the host's end of the demo guest's tap.
 pub const HOST_ADDRESS: Ipv4Addr = Ipv4Addr::new(172, 16, 0, 1);
 
-const MODULES: &[&str] = &["virtio_mmio", "virtio_blk", "virtio_net"];
+const MODULES: &[&str] = &[
+    "virtio_mmio",
+    "virtio_blk",
+    "virtio_net",
+    "virtio_rng",
+    "virtio_balloon",
+    "vmw_vsock_virtio_transport",
+];
+/// Each is the name of its package too.
+const PROGRAMS: &[&str] = &["nginx", "socat"];
 const INIT: &str = include_str!("../guest/init.sh");
 const FILES: &[(&str, &str)] = &[
+    ("modules/load", include_str!("../guest/modules.sh")),
     ("etc/inittab", include_str!("../guest/inittab")),
     ("etc/nginx/nginx.conf", include_str!("../guest/nginx.conf")),
     ("srv/index.html", include_str!("../guest/index.html")),
@@ -33,7 +44,7 @@ const LOADER: &str = "ld-linux-x86-64.so.2";
 /// The demo guest, from the cache if it is there. With `refresh` it is built again from the
 /// newest packages.
 pub fn demo_guest(refresh: bool) -> Result<Image, Error> {
-    let recipe = (MODULES, INIT, FILES, FOLDERS);
+    let recipe = (MODULES, PROGRAMS, INIT, FILES, FOLDERS);
     cache::entry("guest", recipe, refresh, build).map(Image::in_folder)
 }
 
@@ -50,31 +61,41 @@ fn build(folder: &Path) -> Result<(), Error> {
     for (path, contents) in FILES {
         initramfs.file(path, contents);
     }
-    add_nginx(&apt, &mut initramfs)?;
+    add_programs(&apt, &mut initramfs)?;
     fs::write(image.initrd(), initramfs.finish()).at(image.initrd())
 }
 
-fn add_nginx(apt: &Apt, initramfs: &mut Initramfs) -> Result<(), Error> {
-    let mut packages = apt.libraries_of("nginx")?;
-    packages.push("nginx".into());
-    apt.unpack(&packages)?;
-    let nginx = apt.find("nginx", |path| path.ends_with("sbin/nginx"))?;
-    let loader = apt.find("the dynamic loader", |path| path.ends_with(LOADER))?;
-    initramfs.copy_program("usr/sbin/nginx", &nginx)?;
-    initramfs.copy_program(&format!("lib64/{LOADER}"), &loader)?;
-
-    // The unpacked loader tells which of the unpacked libraries nginx really uses.
-    let search = "lib/x86_64-linux-gnu:usr/lib/x86_64-linux-gnu";
-    let mut list = Command::new(&loader);
-    list.current_dir(&apt.tree).env_clear();
-    list.args(["--inhibit-cache", "--library-path", search]);
-    list.arg("--list").arg(&nginx);
-    for line in tool::text(&mut list)?.lines() {
-        if let [name, "=>", path, ..] = line.split_whitespace().collect::<Vec<_>>()[..]
-            && name.starts_with("lib")
-        {
-            initramfs.copy_program(&format!("lib/{name}"), &apt.tree.join(path))?;
-        }
+fn add_programs(apt: &Apt, initramfs: &mut Initramfs) -> Result<(), Error> {
+    let mut packages = BTreeSet::new();
+    for &name in PROGRAMS {
+        packages.extend(apt.libraries_of(name)?.into_iter().chain([name.into()]));
     }
-    Ok(())
+    apt.unpack(&Vec::from_iter(packages))?;
+    let loader = apt.find("the dynamic loader", |path| path.ends_with(LOADER))?;
+    let mut files = BTreeMap::from([(format!("lib64/{LOADER}"), loader.clone())]);
+    for name in PROGRAMS {
+        // Debian 13's socat is a link to socat1.
+        let names = [
+            format!("sbin/{name}"),
+            format!("bin/{name}"),
+            format!("bin/{name}1"),
+        ];
+        let program = apt.find(name, |path| names.iter().any(|name| path.ends_with(name)))?;
+
+        // The unpacked loader tells which of the unpacked libraries the program really uses.
+        let search = "lib/x86_64-linux-gnu:usr/lib/x86_64-linux-gnu";
+        let mut list = Command::new(&loader);
+        list.current_dir(&apt.tree).env_clear();
+        list.args(["--inhibit-cache", "--library-path", search]);
+        list.arg("--list").arg(&program);
+        for line in tool::text(&mut list)?.lines() {
+            if let [name, "=>", path, ..] = line.split_whitespace().collect::<Vec<_>>()[..]
+                && name.starts_with("lib")
+            {
+                files.insert(format!("lib/{name}"), apt.tree.join(path));
+            }
+        }
+        files.insert(format!("usr/sbin/{name}"), program);
+    }
+    (files.iter()).try_for_each(|(path, from)| initramfs.copy_program(path, from))
 }
