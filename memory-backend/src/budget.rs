@@ -12,6 +12,10 @@ use crate::slots::MAX_RUN;
 pub(crate) const BOUNCE_FRAMES: usize = 24;
 /// The most pages that one instruction needs at once, page tables included.
 const PAGES_PER_INSTRUCTION: usize = 64;
+/// Cold pages, besides two for each page of the pace.
+const COLD: usize = 8;
+/// The fewest pages evicted at once.
+pub(crate) const SLOWEST_PACE: usize = 4;
 
 /// The smallest Clear under which `threads` threads are sure to make progress.
 pub fn min_clear_pages(threads: usize) -> usize {
@@ -30,14 +34,15 @@ pub(crate) struct Budget {
     pub(crate) pages: usize,
     /// The frames that circulate between the pool and the mapping.
     pub(crate) frames: usize,
-    /// The most pages evicted, or read ahead, at once.
+    /// The most pages read ahead, or evicted, at once.
     pub(crate) batch: usize,
-    /// The evictor starts when fewer frames than this are free, and stops at twice as many.
-    pub(crate) low: usize,
+    /// The pages that a fault has lately brought in, up to `batch`: so many are evicted at once. A
+    /// free frame is one page less of the working set, so only runs get more than a few.
+    pub(crate) pace: usize,
+    /// Every page fits.
+    is_ample: bool,
     /// This many of the latest faults are never evicted, so every instruction gets to finish.
     pub(crate) guarded: usize,
-    /// The most pages that the policy may call hot.
-    pub(crate) hot: usize,
 }
 
 impl Budget {
@@ -47,17 +52,19 @@ impl Budget {
             return Err(ResizeError::TooSmall { pages, min });
         }
         let frames = pages - BOUNCE_FRAMES;
-        let batch = (pages / 32).clamp(8, MAX_RUN);
-        let guarded = min / 2;
         Ok(Self {
             pages,
             frames,
-            batch,
-            low: if frames >= total { 0 } else { batch },
-            guarded,
-            // Two batches stay free, and two stay cold so that read-ahead lives to be used.
-            hot: frames - guarded - 4 * batch,
+            batch: (pages / 32).clamp(8, MAX_RUN),
+            pace: SLOWEST_PACE,
+            is_ample: frames >= total,
+            guarded: min / 2,
         })
+    }
+
+    /// The most pages that the policy may call hot. Enough stay cold for a guess to live to be used.
+    pub(crate) fn hot(&self) -> usize {
+        (self.frames - self.guarded).saturating_sub(4 * self.pace + COLD)
     }
 
     /// The faults between two samples of hits, in a memory of `total` pages. A sample costs a soft
@@ -66,8 +73,14 @@ impl Budget {
         (self.pages / 4).max(total / 2048)
     }
 
+    /// The evictor starts when fewer frames than this are free.
+    pub(crate) fn low(&self) -> usize {
+        if self.is_ample { 0 } else { self.pace }
+    }
+
+    /// And it stops at this many.
     pub(crate) fn high(&self) -> usize {
-        2 * self.low
+        2 * self.low()
     }
 }
 
@@ -81,9 +94,10 @@ mod tests {
             let min = 128 * threads;
             assert!(Budget::new(min - 1, threads, 1 << 20).is_err());
             for pages in (min..min + 4096).chain([usize::MAX]) {
-                let budget = Budget::new(pages, threads, 1 << 20).unwrap();
+                let mut budget = Budget::new(pages, threads, 1 << 20).unwrap();
+                budget.pace = budget.batch;
                 assert_eq!(budget.guarded, 64 * threads);
-                let others = BOUNCE_FRAMES + budget.high() + budget.batch + budget.hot;
+                let others = BOUNCE_FRAMES + budget.high() + budget.batch + budget.hot();
                 assert!(budget.guarded + others <= pages, "{budget:?}");
             }
         }

@@ -65,16 +65,19 @@ impl Engine {
                 return Ok(());
             }
             let interval = usage.budget.sample_interval(self.pages.len());
-            let evict = || (self.sample_recency(interval)).and_then(|()| self.evict_batch());
+            let evict = || {
+                self.sample_recency(interval)?;
+                self.evict_batch(usage.budget.pace)
+            };
             if self.step(IfLocked::Wait, evict)? == 0 {
                 sleep(BACK_OFF);
             }
         }
     }
 
-    /// Seals one batch of the policy's victims, and returns how many there were.
-    pub(crate) fn evict_batch(&self) -> Result<usize, Fatal> {
-        let Some(mut vacancy) = self.pool.vacancy(self.pool.usage().budget.batch) else {
+    /// Seals up to `count` of the policy's victims, and returns how many there were.
+    pub(crate) fn evict_batch(&self, count: usize) -> Result<usize, Fatal> {
+        let Some(mut vacancy) = self.pool.vacancy(count) else {
             return Ok(0);
         };
         let mut victims = Batch::new();
@@ -166,10 +169,10 @@ impl Engine {
     pub(crate) fn resize(&self, pages: usize) -> Result<(), ResizeError> {
         let wanted = Budget::new(pages, self.threads, self.pages.len())?;
         let before = self.pool.usage().budget;
-        self.policy.lock().lists.set_budget(wanted);
+        self.policy.lock().lists.budget = wanted;
         let result = self.shrink_to(wanted.frames);
         let budget = if result.is_ok() { wanted } else { before };
-        self.policy.lock().lists.set_budget(budget);
+        self.policy.lock().lists.budget = budget;
         self.pool.set_budget(budget);
         result
     }
@@ -189,7 +192,7 @@ impl Engine {
                 return Err(ResizeError::Pinned);
             }
             let evicted = self.step(IfLocked::Fail, || {
-                let evicted = self.evict_batch()?;
+                let evicted = self.evict_batch(self.pool.usage().budget.batch)?;
                 self.pool.trim().map(|()| evicted)
             });
             match evicted {

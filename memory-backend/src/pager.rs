@@ -46,8 +46,10 @@ impl Engine {
             return woken.map_err(Fatal::during("wake a thread"));
         }
 
-        let max = self.pool.usage().budget.batch;
-        let mut plan = self.policy.lock().plan(first, max);
+        let mut policy = self.policy.lock();
+        let (mut plan, pace) = (policy.plan(first), policy.lists.budget.pace);
+        drop(policy);
+        self.pool.set_pace(pace);
         let outside_clear =
             |number| (self.pages.try_lock(number)).filter(|p| p.state != State::Clear);
         let ahead = (first + 1..first + plan.run).map_while(outside_clear);
@@ -115,7 +117,7 @@ impl Engine {
             if let Some(frames) = self.pool.take(first, want)? {
                 return Ok(Some(frames));
             }
-            if self.evict_batch()? == 0 {
+            if self.evict_batch(want.max(self.pool.usage().budget.pace))? == 0 {
                 self.pool.wait_for_frames();
             }
         }

@@ -115,7 +115,7 @@ impl Pool {
         };
         ledger.frames += if is_new { run.len() } else { 0 };
         ledger.add_resident(run.len());
-        let running_low = ledger.available() < ledger.budget.low;
+        let running_low = ledger.available() < ledger.budget.low();
         drop(ledger);
 
         let no_frames = Fatal::during("get frames from the kernel");
@@ -199,7 +199,7 @@ impl Pool {
         loop {
             if ledger.closed {
                 return Chore::Exit;
-            } else if ledger.available() < ledger.budget.low {
+            } else if ledger.available() < ledger.budget.low() {
                 return Chore::Evict;
             } else if ledger.unflushed.len() == 0 {
                 ledger.evictor_asleep = true;
@@ -237,6 +237,10 @@ impl Pool {
         ledger.limit = budget.frames;
         ledger.peak = ledger.resident;
         self.chores.notify_one();
+    }
+
+    pub(crate) fn set_pace(&self, pace: usize) {
+        self.ledger.lock().budget.pace = pace;
     }
 
     pub(crate) fn bounce_lent(&self, frames: usize) {

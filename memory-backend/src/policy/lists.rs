@@ -48,7 +48,7 @@ pub(crate) struct Lists {
     lens: [usize; 3],
     /// Counts admissions. When it wraps, a very old page looks young once.
     clock: u32,
-    budget: Budget,
+    pub(crate) budget: Budget,
     policy: Policy,
 }
 
@@ -75,10 +75,6 @@ impl Lists {
 
     pub(crate) fn policy(&self) -> Policy {
         self.policy
-    }
-
-    pub(crate) fn set_budget(&mut self, budget: Budget) {
-        self.budget = budget;
     }
 
     /// `page` enters Clear because a thread waits for it.
@@ -194,7 +190,7 @@ impl Lists {
         self.remove(page);
         self.clock = self.clock.wrapping_add(1);
         let age = |page: usize| self.clock.wrapping_sub(self.last_use[page]);
-        let hot_has_room = self.lens[List::Hot as usize] < self.budget.hot.max(1);
+        let hot_has_room = self.lens[List::Hot as usize] < self.budget.hot().max(1);
         let reused = self.policy == Policy::Adaptive
             && self.last_use[page] != 0
             && (hot_has_room || age(page) < age(self.oldest(List::Hot)) / 2);
@@ -214,7 +210,7 @@ impl Lists {
 
     /// Demotes a bounded number at a time, so that a great shrink holds up no fault.
     fn demote_overflow(&mut self) {
-        let overflow = self.lens[List::Hot as usize].saturating_sub(self.budget.hot);
+        let overflow = self.lens[List::Hot as usize].saturating_sub(self.budget.hot());
         for _ in 0..overflow.min(self.budget.batch) {
             self.push(List::Cold, self.oldest(List::Hot));
         }
@@ -271,8 +267,8 @@ mod tests {
                 return false;
             }
             policy.faulted(page);
-            if clear.len() > budget.frames - budget.low {
-                policy.evict(budget.batch, |victim| clear.remove(&victim));
+            if clear.len() > budget.frames - budget.low() {
+                policy.evict(budget.pace, |victim| clear.remove(&victim));
             }
             count += 1;
             if count % 256 == 0 {
@@ -341,7 +337,7 @@ mod tests {
                     clear.remove(&page);
                     latest.retain(|&other| other != page);
                 }
-                17 => policy.set_budget(budget(rng.usize(128..512))),
+                17 => policy.budget = budget(rng.usize(128..512)),
                 18 => policy.evict(8, |victim| {
                     assert!(clear.contains(&victim) && !latest.contains(&victim));
                     rng.bool() && clear.remove(&victim)

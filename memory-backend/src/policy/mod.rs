@@ -6,13 +6,16 @@ mod replay;
 mod runs;
 mod successors;
 
-use crate::budget::Budget;
+use crate::budget::{Budget, SLOWEST_PACE};
 pub(crate) use lists::IDLE_SWEEPS;
 use lists::Lists;
 pub(crate) use replay::replay_in;
 pub use replay::{Replay, replay};
 use runs::ReadAhead;
 use successors::{Guesses, Successors};
+
+/// The pace follows about this many of the latest faults.
+const MEMORY: usize = 4;
 
 /// A way of choosing. All but the default are baselines, and never prefetch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -33,6 +36,8 @@ pub enum Policy {
 pub(crate) struct Chooser {
     pub(crate) lists: Lists,
     prefetch: Option<(ReadAhead, Successors)>,
+    /// A moving sum of the pages planned for each fault: `MEMORY` times their average.
+    planned: usize,
 }
 
 /// What to bring in for a fault.
@@ -48,6 +53,7 @@ impl Chooser {
         Self {
             lists: Lists::new(policy, pages, budget),
             prefetch: (policy == Policy::Adaptive).then(prefetch),
+            planned: 0,
         }
     }
 
@@ -56,8 +62,9 @@ impl Chooser {
         self.lists.metadata_bytes() + learnt.unwrap_or(0)
     }
 
-    /// Plans up to `max` pages for a fault on `page`, that one included.
-    pub(crate) fn plan(&mut self, page: usize, max: usize) -> Plan {
+    /// Plans up to a batch of pages for a fault on `page`, that one included, and sets the pace.
+    pub(crate) fn plan(&mut self, page: usize) -> Plan {
+        let max = self.lists.budget.batch;
         let Some((runs, successors)) = &mut self.prefetch else {
             return Plan {
                 run: 1,
@@ -66,9 +73,9 @@ impl Chooser {
         };
         let successors = successors.guess(page, max - 1, |other| !self.lists.contains(other));
         let run = runs.window(page, max);
-        Plan {
-            run: if successors.is_empty() { run } else { 1 },
-            successors,
-        }
+        let run = if successors.is_empty() { run } else { 1 };
+        self.planned = self.planned - self.planned / MEMORY + run + successors.len();
+        self.lists.budget.pace = (self.planned / MEMORY).clamp(SLOWEST_PACE, max);
+        Plan { run, successors }
     }
 }

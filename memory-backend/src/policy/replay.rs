@@ -34,7 +34,7 @@ pub(crate) fn replay_in(
 ) -> Replay {
     let mut chooser = Chooser::new(policy, pages, budget);
     let mut cost = Replay {
-        frames: budget.frames - budget.low,
+        frames: budget.frames - budget.low(),
         ..Replay::default()
     };
     let (mut is_used, mut used, mut unsampled) = (vec![false; pages], Vec::new(), 0);
@@ -45,7 +45,7 @@ pub(crate) fn replay_in(
         if chooser.lists.contains(page) {
             continue;
         }
-        let plan = chooser.plan(page, budget.batch);
+        let plan = chooser.plan(page);
         let lists = &mut chooser.lists;
         let run = (page + 1..pages.min(page + plan.run)).take_while(|&next| !lists.contains(next));
         let guesses: Vec<_> = plan.successors.into_iter().chain(run).collect();
@@ -56,7 +56,8 @@ pub(crate) fn replay_in(
             (cost.faults, cost.prefetched) = (cost.faults + 1, cost.prefetched + guesses.len());
         }
 
-        if lists.len() > cost.frames {
+        let budget = lists.budget;
+        if lists.len() > budget.frames - budget.low() {
             if unsampled >= budget.sample_interval(pages) {
                 unsampled = 0;
                 used.sort_unstable();
@@ -66,7 +67,7 @@ pub(crate) fn replay_in(
                 }
             }
             while lists.len() > budget.frames - budget.high() {
-                lists.evict(budget.batch, |_| true);
+                lists.evict(budget.pace, |_| true);
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Learns in what order pages were needed, and guesses that they will be needed so again.
 //!
-//! A *history* lists the latest pages that entered Clear. A fault on a page that is in it suggests
+//! A *history* lists the latest pages that entered Clear, and once more those that were guessed but
+//! happened to be there: next time they may not be. A fault on a page that is in it suggests
 //! the pages that came next last time. A *stream* is a guess that the guest is repeating one part
 //! of the history: each fault just past its end confirms it and doubles its depth. A new stream
 //! starts with a depth that follows how often streams have been confirmed, down to none at all.
@@ -14,6 +15,8 @@ const LONGEST_HISTORY: usize = 4096;
 const STREAMS: usize = 8;
 /// How far from its end a fault still confirms a stream.
 const SLACK: usize = 3;
+/// Marks a page in the history that did not enter Clear there.
+const PASSED: u32 = 1 << 31;
 /// The scale of `trust`.
 const CERTAIN: usize = 1024;
 
@@ -63,7 +66,7 @@ impl Successors {
         max: usize,
         wanted: impl Fn(usize) -> bool,
     ) -> Guesses {
-        let mut guesses = Guesses::new();
+        let (mut guesses, mut entries) = (Guesses::new(), ArrayVec::<u32, MAX_RUN>::new());
         let confirmed = (self.streams.iter().enumerate()).find_map(|(index, stream)| {
             let mut near = stream.next..stream.next + SLACK;
             Some((index, near.find(|&place| self.at(place) == Some(page))?))
@@ -76,8 +79,12 @@ impl Successors {
         if let Some((index, place, depth)) = found {
             let (depth, mut next) = (depth.min(max), place + 1);
             while let Some(other) = self.at(next).filter(|_| next <= place + depth) {
+                let entry = self.history[next % self.history.len()];
                 if other != page && wanted(other) && !guesses.contains(&other) {
                     guesses.push(other);
+                    entries.push(entry & !PASSED);
+                } else if other != page && entry & PASSED == 0 {
+                    entries.push(entry | PASSED);
                 }
                 next += 1;
             }
@@ -85,8 +92,8 @@ impl Successors {
             self.streams[..=index].rotate_right(1);
         }
         // Guesses too, or a good one would be forgotten because it caused no fault.
-        self.append(page);
-        guesses.iter().for_each(|&guess| self.append(guess));
+        self.append(u32::try_from(page).expect("a memory has fewer than 2^31 pages"));
+        entries.into_iter().for_each(|entry| self.append(entry));
         guesses
     }
 
@@ -96,7 +103,7 @@ impl Successors {
 
     fn at(&self, place: usize) -> Option<usize> {
         let is_valid = place < self.len && self.len - place <= self.history.len();
-        is_valid.then(|| self.history[place % self.history.len()] as usize)
+        is_valid.then(|| (self.history[place % self.history.len()] & !PASSED) as usize)
     }
 
     fn find(&self, page: usize) -> Option<usize> {
@@ -105,9 +112,9 @@ impl Successors {
         (self.at(place) == Some(page)).then_some(place)
     }
 
-    fn append(&mut self, page: usize) {
-        let index = self.len % self.history.len();
-        self.history[index] = u32::try_from(page).expect("a memory has fewer than 2^31 pages");
+    fn append(&mut self, entry: u32) {
+        let (index, page) = (self.len % self.history.len(), (entry & !PASSED) as usize);
+        self.history[index] = entry;
         self.latest[self.hash(page)] = u16::try_from(index).expect("the history is short");
         self.len += 1;
     }

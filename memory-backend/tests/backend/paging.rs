@@ -75,10 +75,10 @@ fn a_rule_never_overrides_a_request() {
 fn the_evictor_frees_frames_before_a_fault_needs_them() {
     let memory = memory(4096, 1024, 1);
     // Fewer than the 1000 frames there are, so no fault has to evict.
-    for page in 0..990 {
+    for page in 0..999 {
         words(&memory)[page * 3 * WORDS].store(1, Relaxed);
     }
-    eventually(|| memory.stats().resident <= 1000 - 32);
+    eventually(|| memory.stats().resident <= 1000 - 4);
 }
 
 #[test]
