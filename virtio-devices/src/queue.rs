@@ -51,9 +51,9 @@ impl Virtqueue {
         chain.map(|c| Chain::parse(c, &self.ram)).transpose()
     }
 
-    /// Reads ahead until `peeked` has `room` writable bytes, or is the whole ring. Returns false if
-    /// the driver has first to add more, of which it has been asked to notify us. Do not mix it with
-    /// [`Self::pop`].
+    /// Reads ahead until `peeked` has `room` writable bytes. Returns false if the driver has first to
+    /// add more, of which it has been asked to notify us. Half a ring is always enough, as Linux may
+    /// add no more before that is used. Do not mix it with [`Self::pop`].
     pub(crate) fn peek(&mut self, room: usize) -> Result<bool, Fault> {
         let mut have: usize = self.peeked.iter().map(|chain| chain.writable.len()).sum();
         let next = self.queue.next_avail();
@@ -63,7 +63,7 @@ impl Virtqueue {
             let chain = self.pop();
             self.queue.set_next_avail(next);
             let Some(chain) = chain? else {
-                return Ok(false);
+                return Ok(ahead > 0 && ahead >= self.queue.size() / 2);
             };
             (have, ahead) = (have + chain.writable.len(), ahead + 1);
             self.peeked.push_back(chain);

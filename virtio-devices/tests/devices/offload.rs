@@ -91,18 +91,18 @@ fn a_long_frame_spans_merged_buffers_and_interrupts_only_when_asked() {
 }
 
 #[test]
-fn a_frame_waits_until_any_frame_would_fit() {
+fn a_frame_waits_for_room_but_not_for_more_than_half_a_ring() {
     let (driver, wire) = attach();
-    let sent = packet(1, 1, 65_000);
+    let sent = packet(1, 1, 7 * BUFFER);
     wire.send(&sent).unwrap();
-    offer_up_to(&driver, 10);
+    offer_up_to(&driver, 7);
     let wanted = driver.word(ring(0) + USED + 4 + 8 * usize::from(SIZE));
     let start = Instant::now();
-    while wanted.load(SeqCst) != 10 {
+    while wanted.load(SeqCst) != 7 {
         assert!(start.elapsed() < Duration::from_secs(120), "no request");
         std::thread::yield_now();
     }
-    offer_up_to(&driver, 11);
+    offer_up_to(&driver, SIZE / 2);
     assert!(next_packet(&driver, &mut 0)[12..] == sent[12..]);
 }
 
