@@ -1,5 +1,6 @@
 # Each target first installs what it lacks, from Debian's packages.
-.PHONY: build demo test test-full lint fuzz bench bench-keys bench-memeater bench-nginx bench-startup replay dist
+.PHONY: build demo test test-full lint fuzz replay reproduce dist
+.PHONY: bench bench-faults bench-guest bench-keys bench-memeater bench-nginx bench-startup
 
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/usr/local/go/bin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
@@ -10,6 +11,7 @@ NAME := cryptvmm-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-x86_64
 NEED := scripts/install-deps.sh
 GO := $(shell PATH="$(PATH)"; command -v go >/dev/null || echo golang-go)
 FOR_TESTS := qemu-system-x86 iproute2 zstd git swtpm aeskeyfind age e2fsprogs $(GO)
+FOR_GUEST_BENCHES := qemu-system-x86 iproute2 apache2-utils openssl sqlite3 bzip2
 
 build:
 	$(NEED)
@@ -40,7 +42,12 @@ fuzz:
 	$(NEED) g++
 	scripts/fuzz.sh $(FUZZ_SECONDS)
 
-bench: bench-memeater bench-keys bench-nginx bench-startup
+# Each writes JSON to $RESULTS, which is bench/ in the target folder by default.
+bench: bench-memeater bench-faults bench-keys bench-guest bench-startup
+
+bench-faults:
+	$(NEED)
+	cargo bench --locked --package benches --bench faults
 
 # TPM=/dev/tpmrm0 measures a real one.
 bench-keys:
@@ -51,10 +58,18 @@ bench-memeater:
 	$(NEED)
 	cargo bench --locked --package benches --bench memeater
 
-# SIZES="1024 512" chooses the sizes of Clear.
-bench-nginx:
-	$(NEED) qemu-system-x86 iproute2 wrk
-	cargo bench --locked --package benches --bench nginx -- $(SIZES)
+# PARTS="nginx work boot" chooses the parts, and SIZES="1024 512" nginx's sizes of Clear.
+bench-guest:
+	$(NEED) $(FOR_GUEST_BENCHES)
+	cargo bench --locked --package benches --bench guest -- $(PARTS) $(SIZES)
+
+bench-nginx: PARTS := nginx
+bench-nginx: bench-guest
+
+# MODE=full takes the paper's counts.
+reproduce:
+	$(NEED) $(FOR_GUEST_BENCHES)
+	cargo bench --locked --package benches --bench reproduce -- $(MODE)
 
 bench-startup:
 	$(NEED) qemu-system-x86 age

@@ -1,7 +1,11 @@
 //! What the benchmarks share.
 
 pub mod bare;
+pub mod chart;
+pub mod guest;
+pub mod hypercrypt;
 pub mod ideal;
+pub mod journal;
 mod report;
 mod samples;
 

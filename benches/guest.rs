@@ -1,0 +1,282 @@
+//! The demo guest at work, at several sizes of Clear, beside `--encryption off` and `--policy fifo`.
+//!
+//! Arguments choose the parts (`nginx`, `work`, `boot`; all by default) and nginx's sizes.
+
+use benches::chart::{Series, svg};
+use benches::guest::{self, Outcome, Ram, Trial, Work};
+use benches::{Cell, Samples, Table, hypercrypt, result_path};
+
+const SIZES: [usize; 7] = [4096, 1536, 1024, 896, 768, 512, 384];
+/// The sizes at which `advise` is asked, if they are among nginx's.
+const ADVISED: [usize; 3] = [4096, 1024, 512];
+const ROUNDS: usize = 3;
+const BOOTS: usize = 2;
+
+/// The trials of one part, and what each took.
+struct Results(Vec<(Trial, Outcome)>);
+
+impl Results {
+    fn of(plan: impl IntoIterator<Item = (Work, Ram, usize)>) -> Self {
+        let repeat = |(work, ram, rounds)| vec![Trial::new(work, ram); rounds];
+        let (trials, mut results): (Vec<_>, _) =
+            (plan.into_iter().flat_map(repeat).collect(), vec![]);
+        guest::run(&trials, |trial, outcome| {
+            let (done, all) = (results.len() + 1, trials.len());
+            eprintln!(
+                "{done}/{all}: {trial:?}: {} faults, {:.3} s",
+                outcome.faults, outcome.seconds
+            );
+            results.push((trial, outcome));
+        });
+        Self(results)
+    }
+
+    fn outcomes(&self, work: Work, ram: Ram) -> impl Iterator<Item = (f64, &Outcome)> {
+        let rounds =
+            (self.0.iter()).filter(move |(trial, _)| (trial.work, trial.ram) == (work, ram));
+        rounds.map(|(trial, outcome)| (trial.amount as f64, outcome))
+    }
+
+    /// `what`, for each unit of the work.
+    fn each(&self, work: Work, ram: Ram, what: fn(&Outcome) -> f64) -> Samples {
+        (self.outcomes(work, ram))
+            .map(|(amount, outcome)| what(outcome) / amount)
+            .collect()
+    }
+
+    /// `what`, as a ratio to the median of a `baseline`.
+    fn against(&self, work: Work, [ram, baseline]: [Ram; 2], what: fn(&Outcome) -> f64) -> Samples {
+        let baseline = self.each(work, baseline, what).median();
+        self.each(work, ram, what).map(|value| value / baseline)
+    }
+
+    fn rate(&self, work: Work, ram: Ram) -> Cell {
+        self.each(work, ram, SECONDS).map(f64::recip).into()
+    }
+
+    fn slowdown(&self, work: Work, ram: Ram) -> Samples {
+        self.against(work, [ram, Ram::Plain], SECONDS)
+    }
+}
+
+const SECONDS: fn(&Outcome) -> f64 = |outcome| outcome.seconds;
+const FAULTS: fn(&Outcome) -> f64 = |outcome| outcome.faults as f64;
+const OPENED: fn(&Outcome) -> f64 = |outcome| outcome.opened as f64;
+
+fn main() {
+    guest::serve_if_relaunched();
+    let words: Vec<_> = std::env::args()
+        .skip(1)
+        .filter(|word| word != "--bench")
+        .collect();
+    let (sizes, parts): (Vec<_>, Vec<_>) = words.iter().partition(|w| w.parse::<usize>().is_ok());
+    let sizes: Vec<usize> = sizes.iter().flat_map(|word| word.parse()).collect();
+    let all = ["nginx", "work", "boot"].map(String::from);
+    if let Some(unknown) = parts.iter().find(|part| !all.contains(part)) {
+        eprintln!("error: {unknown} is neither a number of pages nor one of {all:?}");
+        std::process::exit(2);
+    }
+    for part in all
+        .iter()
+        .filter(|part| parts.is_empty() || parts.contains(part))
+    {
+        match part.as_str() {
+            "nginx" => nginx(if sizes.is_empty() { &SIZES } else { &sizes }),
+            "work" => work(),
+            _ => boot(),
+        }
+    }
+}
+
+fn nginx(sizes: &[usize]) {
+    let mut plan = vec![(Work::Http, Ram::Plain, ROUNDS)];
+    for &pages in sizes {
+        plan.push((Work::Http, Ram::Adaptive(pages), ROUNDS));
+        plan.push((
+            Work::Advise,
+            Ram::Adaptive(pages),
+            ADVISED.contains(&pages).into(),
+        ));
+    }
+    plan.extend(
+        sizes
+            .iter()
+            .map(|&pages| (Work::Http, Ram::Fifo(pages), ROUNDS)),
+    );
+    let results = Results::of(plan);
+    let each = |ram, what| Cell::from(results.each(Work::Http, ram, what));
+    let method = format!(
+        "{}; ab, one connection per request, {ROUNDS} rounds",
+        guest::place()
+    );
+    let mut table = Table::new(
+        "nginx",
+        &method,
+        &[
+            "Clear",
+            "Requests/s",
+            "Slowdown",
+            "Faults/request",
+            "Pages opened/request",
+            "fifo: slowdown",
+            "fifo: faults/request",
+            "Faults, as a share of fifo's",
+        ],
+    );
+    let mut plain = vec!["off".into(), results.rate(Work::Http, Ram::Plain)];
+    plain.resize(8, "".into());
+    table.row(plain);
+    for &pages in sizes {
+        let (ours, fifo) = (Ram::Adaptive(pages), Ram::Fifo(pages));
+        let has_faults = results.each(Work::Http, fifo, FAULTS).median() >= 1.0;
+        let share = has_faults.then(|| results.against(Work::Http, [ours, fifo], FAULTS).into());
+        table.row([
+            pages.into(),
+            results.rate(Work::Http, ours),
+            results.slowdown(Work::Http, ours).into(),
+            each(ours, FAULTS),
+            each(ours, OPENED),
+            results.slowdown(Work::Http, fifo).into(),
+            each(fifo, FAULTS),
+            share.unwrap_or("".into()),
+        ]);
+    }
+    advice(&results, sizes);
+    own_memory(&results, sizes[sizes.len() / 2]);
+
+    let series = |name: &str, ram: fn(usize) -> Ram| Series {
+        name: name.into(),
+        points: (sizes.iter())
+            .map(|&n| (n, results.slowdown(Work::Http, ram(n)).median()))
+            .collect(),
+        is_quoted: false,
+    };
+    let paper = Series {
+        name: "HyperCrypt, from other hardware".into(),
+        points: hypercrypt::slowdowns(),
+        is_quoted: true,
+    };
+    let all = [
+        series("cryptvmm", Ram::Adaptive),
+        series("cryptvmm --policy fifo", Ram::Fifo),
+        paper,
+    ];
+    let path = result_path("slowdown.svg");
+    let title = format!("Slowdown of nginx: {}", guest::place());
+    std::fs::write(&path, svg(&title, &all)).expect("a result file");
+    println!(
+        "\nThe chart is {}, with the JSON beside it.",
+        path.display()
+    );
+}
+
+/// What `advise` predicted at some sizes, beside what the real resizes gave.
+fn advice(results: &Results, sizes: &[usize]) {
+    let asked: Vec<_> = results
+        .0
+        .iter()
+        .filter_map(|(_, outcome)| outcome.advice.as_ref())
+        .collect();
+    let heading =
+        |a: &&control::Advice| format!("Predicted at {} (advice: {})", a.pages, a.recommended);
+    let headings: Vec<_> = asked.iter().map(heading).collect();
+    let mut columns = vec!["Clear", "Measured"];
+    columns.extend(headings.iter().map(String::as_str));
+    let mut table = Table::new(
+        "advice",
+        &format!("{}; faults per second", guest::place()),
+        &columns,
+    );
+    for &pages in sizes {
+        let rounds = results.outcomes(Work::Http, Ram::Adaptive(pages));
+        let measured: Samples = rounds
+            .map(|(_, round)| FAULTS(round) / round.seconds)
+            .collect();
+        let mut row = vec![pages.into(), measured.into()];
+        row.extend(asked.iter().map(|advice| {
+            let forecast = advice.sizes.iter().find(|size| size.pages == pages);
+            forecast.map_or("".into(), |size| {
+                Samples::from_iter([size.faults_per_second]).into()
+            })
+        }));
+        table.row(row);
+    }
+}
+
+fn own_memory(results: &Results, pages: usize) {
+    let method = format!(
+        "{}; resident, in a 256 MiB guest that serves requests",
+        guest::place()
+    );
+    let mut table = Table::new(
+        "own-memory",
+        &method,
+        &["Clear", "The VMM's own memory, MiB"],
+    );
+    for (name, ram) in [
+        ("off".into(), Ram::Plain),
+        (pages.into(), Ram::Adaptive(pages)),
+    ] {
+        let rounds = results.outcomes(Work::Http, ram);
+        let mib: Samples = rounds
+            .map(|(_, round)| round.own_kib as f64 / 1024.0)
+            .collect();
+        table.row([name, mib.into()]);
+    }
+}
+
+fn work() {
+    let kinds = [
+        (Work::Https, "HTTPS, requests/s"),
+        (Work::Sqlite, "SQLite, rows/s"),
+        (Work::Bzip2, "bzip2, KiB/s"),
+        (Work::Disk, "Disk copy, MiB/s"),
+        (Work::Receive, "TCP in, MiB/s"),
+        (Work::Send, "TCP out, MiB/s"),
+    ];
+    let [plain, large, small] = [Ram::Plain, Ram::Adaptive(4096), Ram::Adaptive(1024)];
+    let on = |ram| kinds.map(|(work, _)| (work, ram, ROUNDS));
+    let results = Results::of([plain, large, small].map(on).concat());
+    let mut table = Table::new(
+        "work",
+        &format!("{}; {ROUNDS} rounds", guest::place()),
+        &[
+            "Work",
+            "Encryption off",
+            "Slowdown at 4096 pages",
+            "Slowdown at 1024 pages",
+        ],
+    );
+    for (work, name) in kinds {
+        let [large, small] = [large, small].map(|ram| results.slowdown(work, ram).into());
+        table.row([name.into(), results.rate(work, plain), large, small]);
+    }
+}
+
+fn boot() {
+    let (ours, fifo) = (Ram::Adaptive(1024), Ram::Fifo(1024));
+    let results = Results::of([Ram::Plain, ours, fifo].map(|ram| (Work::Boot, ram, BOOTS)));
+    let mut table = Table::new(
+        "boot",
+        &format!(
+            "{}; to the first process, a Clear of 1024 pages, {BOOTS} rounds",
+            guest::place()
+        ),
+        &[
+            "Policy",
+            "Faults",
+            "As a share of fifo's",
+            "Pages opened",
+            "Slowdown",
+        ],
+    );
+    for (name, ram) in [("adaptive", ours), ("fifo", fifo)] {
+        table.row([
+            name.into(),
+            results.each(Work::Boot, ram, FAULTS).into(),
+            results.against(Work::Boot, [ram, fifo], FAULTS).into(),
+            results.each(Work::Boot, ram, OPENED).into(),
+            results.slowdown(Work::Boot, ram).into(),
+        ]);
+    }
+}

@@ -1,0 +1,255 @@
+//! The part that runs beside the guest: boots it, and times its work.
+
+use std::io::{Read, Write};
+use std::mem::discriminant;
+use std::net::TcpListener;
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use integration::{Guest, Launch, fetch, role, stdout_of};
+use lab::{GUEST_ADDRESS, HOST_ADDRESS};
+
+use super::tools::{ARCHIVE, RUN};
+use super::{BEAT, Outcome, ROLE, Ram, Trial, Work};
+
+const BOOT_CLEAR: usize = 32_768;
+const MIB: usize = 1 << 20;
+
+/// Call it first in `main`. In the process that [`run`](super::run) starts, it does not return.
+pub fn serve_if_relaunched() {
+    if role().as_deref() != Some(ROLE) {
+        return;
+    }
+    thread::spawn(|| {
+        loop {
+            println!();
+            thread::sleep(BEAT);
+        }
+    });
+    let plan = std::fs::read(ROLE).expect("the trials");
+    let trials: Vec<Trial> = serde_json::from_slice(&plan).expect("the trials");
+    let shares_a_boot = |one: &Trial, next: &Trial| {
+        discriminant(&one.ram) == discriminant(&next.ram)
+            && ![one.work, next.work].contains(&Work::Boot)
+    };
+    for trials in trials.chunk_by(shares_a_boot) {
+        let report = |outcome: Outcome| println!("{}", serde_json::json!(outcome));
+        match trials[0] {
+            Trial {
+                work: Work::Boot,
+                ram,
+                ..
+            } => report(boot(ram)),
+            Trial { ram, .. } => Bench::start(ram).run(trials, report),
+        }
+    }
+    std::process::exit(0);
+}
+
+fn launch(ram: Ram, clear_pages: usize, more: &[&str]) -> Launch {
+    let clear = format!("--clear-pages={clear_pages}");
+    let flags = match ram {
+        Ram::Plain => vec!["--encryption=off"],
+        Ram::Adaptive(_) => vec![clear.as_str()],
+        Ram::Fifo(_) => vec![&clear, "--policy=fifo"],
+    };
+    Guest::linux(&[&flags, more].concat())
+}
+
+fn boot(ram: Ram) -> Outcome {
+    let first = r#"--cmdline=quiet rdinit=/bin/sh -- -c "echo STARTED; read line""#;
+    let start = Instant::now();
+    let mut guest = launch(ram, ram.pages().unwrap_or(0), &[first]).start();
+    guest.console.until("STARTED");
+    outcome(&guest, ram, (0, 0), start.elapsed().as_secs_f64())
+}
+
+/// Faults, and pages opened.
+fn counters(guest: &Guest, ram: Ram) -> (u64, u64) {
+    let status = ram.pages().map(|_| guest.status());
+    status.map_or((0, 0), |s| (s.faults, s.faults + s.prefetched))
+}
+
+fn outcome(guest: &Guest, ram: Ram, before: (u64, u64), seconds: f64) -> Outcome {
+    let after = counters(guest, ram);
+    let maps = std::fs::read_to_string(guest.proc("smaps")).expect("the VMM's memory map");
+    Outcome {
+        seconds,
+        faults: after.0 - before.0,
+        opened: after.1 - before.1,
+        own_kib: own_kib(&maps),
+        advice: None,
+    }
+}
+
+/// Clear is what a userfaultfd watches, and the guest's RAM and the arena are the only large maps.
+fn own_kib(smaps: &str) -> usize {
+    const LARGE_KIB: usize = 128 << 10;
+    let (mut total, mut size, mut resident) = (0, 0, 0);
+    for (field, value) in smaps.lines().filter_map(|line| line.split_once(':')) {
+        let kib = || value.trim_end_matches("kB").trim().parse().expect("a size");
+        match field {
+            "Size" => size = kib(),
+            "Rss" => resident = kib(),
+            "VmFlags" if size < LARGE_KIB && !value.contains(" um") => total += resident,
+            _ => {}
+        }
+    }
+    total
+}
+
+struct Bench {
+    guest: Guest,
+    _disk: tempfile::NamedTempFile,
+}
+
+impl Bench {
+    fn start(ram: Ram) -> Self {
+        // In the lab the current folder is the outer machine's, whose disk takes no lab time.
+        let is_lab = std::path::Path::new("/run/lab").exists();
+        let folder = if is_lab { "/run" } else { "." };
+        let disk = tempfile::NamedTempFile::new_in(folder).expect("a temporary file");
+        let noise: Vec<_> = (0..MIB).map(|_| fastrand::u8(..)).collect();
+        (0..64).for_each(|_| (&disk).write_all(&noise).expect("room for a disk"));
+        let disks = [format!("{ARCHIVE},ro"), disk.path().display().to_string()];
+        let flags = ["--disk", &disks[0], "--disk", &disks[1]];
+        let launch = launch(ram, BOOT_CLEAR, &flags).with_tap();
+        let mut guest = launch.start().booted();
+        let set_up = "tar -xf /dev/vda -C / && nginx -c /opt/nginx.conf && echo ready";
+        assert_eq!(guest.shell(set_up), "ready");
+        Self { guest, _disk: disk }
+    }
+
+    fn run(&mut self, trials: &[Trial], report: impl Fn(Outcome)) {
+        for rounds in trials.chunk_by(Trial::eq) {
+            let trial = rounds[0];
+            if let Some(pages) = trial.ram.pages() {
+                self.guest.api().resize(pages).expect("resize");
+            }
+            self.prepare(trial);
+            for _ in rounds {
+                let before = counters(&self.guest, trial.ram);
+                let advice = (trial.work == Work::Advise).then(|| self.advise(trial.amount));
+                let seconds = self.time(trial);
+                let outcome = outcome(&self.guest, trial.ram, before, seconds);
+                report(Outcome { advice, ..outcome });
+            }
+        }
+    }
+
+    fn prepare(&mut self, trial: Trial) {
+        let Trial { work, amount, .. } = trial;
+        let fill = match work {
+            Work::Bzip2 => format!("cat /opt/lib* /lib/lib* | head -c {}", amount << 10),
+            Work::Send => format!("head -c {} /dev/vdb", amount * MIB),
+            Work::Advise => return,
+            _ => "true".into(),
+        };
+        self.guest.shell(&format!("{fill} >/srv/data"));
+        self.time(trial);
+    }
+
+    /// Does the work, and returns its seconds.
+    fn time(&mut self, Trial { work, amount, .. }: Trial) -> f64 {
+        match work {
+            Work::Http => requests(amount, "http"),
+            Work::Https => requests(amount, "https"),
+            Work::Sqlite => self.in_the_guest(&format!(
+                "rm -f /tmp/db && {RUN}sqlite3 /tmp/db 'create table t(a, b); \
+                 create index i on t(b); insert into t \
+                 select value, hex(randomblob(16)) from generate_series(1, {amount})'"
+            )),
+            Work::Bzip2 => self.in_the_guest(&format!("{RUN}bzip2 -9 </srv/data >/dev/null")),
+            Work::Disk => self.in_the_guest(&format!(
+                "dd if=/dev/vdb of=/dev/vdb bs=256k count={0} seek={0} conv=fsync 2>/dev/null",
+                4 * amount
+            )),
+            Work::Receive => {
+                let listener = TcpListener::bind((HOST_ADDRESS, 0)).expect("the tap's address");
+                let port = listener.local_addr().expect("a port").port();
+                let sender = thread::spawn(move || {
+                    let mut stream = listener.accept()?.0;
+                    let chunk = vec![7; MIB];
+                    (0..amount).try_for_each(|_| stream.write_all(&chunk))?;
+                    stream.shutdown(std::net::Shutdown::Write)?;
+                    stream.read(&mut [0])
+                });
+                let sink = "dd of=/dev/null bs=64k";
+                let seconds =
+                    self.in_the_guest(&format!("nc {HOST_ADDRESS} {port} -e {sink} 2>/dev/null"));
+                sender.join().expect("the sender").expect("the guest reads");
+                seconds
+            }
+            Work::Send => {
+                let start = Instant::now();
+                assert_eq!(fetch("/data").expect("the file").len(), amount * MIB);
+                start.elapsed().as_secs_f64()
+            }
+            Work::Boot | Work::Advise => 0.0,
+        }
+    }
+
+    fn in_the_guest(&mut self, command: &str) -> f64 {
+        let line = format!("start=$EPOCHREALTIME; {command} && echo $start $EPOCHREALTIME");
+        let output = self.guest.shell(&line);
+        match output
+            .split(' ')
+            .map(str::parse)
+            .collect::<Vec<Result<f64, _>>>()[..]
+        {
+            [Ok(start), Ok(end)] => end - start,
+            _ => panic!("{command}: {output}"),
+        }
+    }
+
+    fn advise(&self, milliseconds: usize) -> control::Advice {
+        let mut load = ab(1_000_000, "http");
+        let mut load = load.stdout(Stdio::null()).spawn().expect("ab");
+        let period = Duration::from_millis(milliseconds as u64);
+        thread::sleep(period / 4);
+        let advice = self.guest.api().advise(period);
+        let _ = load.kill().and_then(|()| load.wait());
+        advice.expect("advice")
+    }
+}
+
+fn ab(count: usize, scheme: &str) -> Command {
+    let mut ab = Command::new("ab");
+    ab.args(["-q", "-s", "600", "-n", &count.to_string()]);
+    ab.arg(format!("{scheme}://{GUEST_ADDRESS}/"));
+    ab
+}
+
+fn requests(count: usize, scheme: &str) -> f64 {
+    let report = stdout_of(&mut ab(count, scheme));
+    let number = |label: &str| -> Option<f64> {
+        let rest = report.lines().find_map(|line| line.strip_prefix(label))?;
+        rest.split_whitespace().next()?.parse().ok()
+    };
+    let counts = [
+        "Complete requests:",
+        "Failed requests:",
+        "Non-2xx responses:",
+    ]
+    .map(number);
+    assert_eq!(counts, [Some(count as f64), Some(0.0), None], "{report}");
+    count as f64 / number("Requests per second:").expect("a rate")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn own_memory_leaves_out_the_guest_the_arena_and_clear_and_nothing_else() {
+        let map = |size, resident, flags| {
+            format!("1-2 rw-p 0 00:00 0\nSize: {size} kB\nRss: {resident} kB\nVmFlags: {flags}\n")
+        };
+        let maps = [
+            map(5000, 3000, "rd ex"),
+            map(262_144, 90_000, "rd wr hg"),
+            map(4352, 100, "rd wr um nh"),
+            map(2048, 16, "rd wr nh"),
+        ];
+        assert_eq!(super::own_kib(&maps.concat()), 3016);
+    }
+}
