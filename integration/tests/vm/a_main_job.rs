@@ -1,11 +1,14 @@
 //! Debian's kernel and nginx in a Clear of 1024 pages. It is the longest test, and so is named to
 //! start first.
 
+use std::io::Write;
+use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use integration::{Guest, cryptvmm, eventually, fetch, in_lab, stdout_of};
+use integration::{Guest, cryptvmm, eventually, fetch, in_lab, sh, stdout_of};
+use lab::HOST_ADDRESS;
 use nix::sys::signal::Signal;
 
 const PAGE: &[u8] = include_bytes!("../../../lab/guest/index.html");
@@ -54,6 +57,7 @@ fn nginx_serves_from_1024_pages_and_clear_resizes_under_load() {
         );
 
         resize_under_load(&guest);
+        long_frames_pass_both_ways(&mut guest);
 
         let table = stdout_of(cryptvmm(&["ctl", "status", "--api-sock"]).arg(guest.socket()));
         assert!(
@@ -63,7 +67,11 @@ fn nginx_serves_from_1024_pages_and_clear_resizes_under_load() {
         guest.send("poweroff\n");
         assert_eq!(guest.wait(), Some(0));
         assert!(!guest.socket().exists());
-        assert_eq!(guest.messages.text(), "");
+        // Emulation stretches the boot to minutes, which is long enough for a warning.
+        let messages = guest.messages.text();
+        let warning = messages.strip_prefix("warning: the guest is thrashing");
+        let is_alone = |text: &str| text.lines().count() == 1 && text.contains("cryptvmm advise");
+        assert!(warning.is_some_and(is_alone), "{messages}");
     });
 }
 
@@ -107,4 +115,32 @@ fn resize_under_load(guest: &Guest) {
         done.store(true, SeqCst);
         checked.unwrap();
     });
+}
+
+/// With no offloads, each way would take over 700 frames.
+fn long_frames_pass_both_ways(guest: &mut Guest) {
+    guest.api().resize(8192).unwrap();
+    let frames = || {
+        let count = |way| format!("/sys/class/net/tap0/statistics/{way}_packets");
+        ["tx", "rx"].map(|way| {
+            sh(&format!("cat {}", count(way)))
+                .trim()
+                .parse::<u32>()
+                .unwrap()
+        })
+    };
+    let mut rng = fastrand::Rng::with_seed(1);
+    let data: Vec<_> = (0..1 << 20).map(|_| rng.u8(..)).collect();
+    let (listener, before) = (TcpListener::bind((HOST_ADDRESS, 9)).unwrap(), frames());
+    std::thread::scope(|scope| {
+        scope.spawn(|| listener.accept().unwrap().0.write_all(&data).unwrap());
+        guest.shell(&format!("nc {HOST_ADDRESS} 9 -e dd of=/srv/data bs=64k"));
+    });
+    assert!(fetch("/data").unwrap() == data);
+    let after = frames();
+    assert!(
+        (0..2).all(|way| after[way] - before[way] < 400),
+        "{before:?} {after:?}"
+    );
+    guest.api().resize(1024).unwrap();
 }

@@ -96,3 +96,46 @@ fn top_shows_the_rates_of_a_busy_guest_and_none_for_an_idle_one() {
         });
     });
 }
+
+#[test]
+fn the_size_that_advise_recommends_ends_the_faults_and_a_smaller_one_does_not() {
+    in_lab(|| {
+        let mut guest = Guest::tiny(&["--clear-pages=1024"]).start();
+        guest.order('w');
+        let advise = |guest: &Guest, arguments: &[&str]| {
+            let mut advise = cryptvmm(&["advise", "--api-sock"]);
+            stdout_of(advise.arg(guest.socket()).args(arguments))
+        };
+        guest.send("c".repeat(60_000));
+        // Each pass is slow in this Clear, and the watch must cover several.
+        let passes = |guest: &Guest| guest.console.text().len();
+        let wait_for_passes = |guest: &Guest, count| {
+            let (goal, start) = (passes(guest) + count, std::time::Instant::now());
+            eventually("passes", || (passes(guest) >= goal).then_some(()));
+            start.elapsed()
+        };
+        let watch = format!("--watch={}ms", wait_for_passes(&guest, 4).as_millis() * 4);
+        let advice = advise(&guest, &[&watch, "--json"]);
+        let advice: control::Advice = serde_json::from_str(&advice).unwrap();
+        let at = |pages| advice.sizes.iter().find(|s| s.pages == pages).unwrap();
+        let enough = advice.recommended;
+        assert!((2049..=2560).contains(&enough), "{advice:?}");
+        assert!(at(1024).faults_per_second > 10.0 * at(enough).faults_per_second);
+        assert_eq!((advice.pages, guest.status().pages), (1024, 1024));
+
+        let faults_at = |pages| {
+            guest.api().resize(pages).unwrap();
+            wait_for_passes(&guest, 3);
+            let before = guest.status().faults;
+            wait_for_passes(&guest, 2);
+            guest.status().faults - before
+        };
+        assert!(faults_at(enough * 3 / 4) > 0);
+        assert_eq!(faults_at(enough), 0);
+        let table = advise(&guest, &["--watch=1s"]);
+        assert!(
+            table.contains("  now") && table.contains("Use --clear-pages"),
+            "{table}"
+        );
+    });
+}
