@@ -27,7 +27,11 @@ pub(crate) fn command(
     // One CPU: with more, the emulation of nested virtualisation crashes or deadlocks.
     qemu.args(["-accel", "tcg", "-smp", "1"]);
     // QEMU 7.2 computes the upper half of a 256-bit AES round wrongly, so that would not be AES.
-    qemu.args(["-cpu", "max,-vaes"]);
+    // The instruction clock charges `rep stosb` for each byte, so there nothing is told it is fast.
+    qemu.arg("-cpu").arg(match lab.clock {
+        Clock::Instructions => "max,-vaes,-erms",
+        _ => "max,-vaes",
+    });
     qemu.args(["-nodefaults", "-no-user-config", "-no-reboot"]);
     qemu.args(["-display", "none", "-serial", "stdio"]);
     qemu.args(["-m", &format!("{}M", lab.memory_mib)]);

@@ -10,6 +10,7 @@ use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_CONFIG_S_NEEDS_RESET,
     VIRTIO_F_VERSION_1,
 };
+use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::{Queue, QueueT};
@@ -24,6 +25,9 @@ use crate::{Counters, Device, GuestRam, Worker};
 pub const QUEUE_NOTIFY_OFFSET: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
+/// Packets go round all of a receive ring's buffers, so those are part of the guest's working set.
+/// Half of this many still hold the longest packet.
+const RECEIVE_RING: u32 = 128;
 const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
 const EVENT_IDX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
 
@@ -164,6 +168,11 @@ impl MmioTransport {
             VIRTIO_MMIO_DEVICE_FEATURES => {
                 let shift = registers.offered_select.saturating_mul(32);
                 (self.offered.checked_shr(shift).unwrap_or(0) & 0xFFFF_FFFF) as u32
+            }
+            VIRTIO_MMIO_QUEUE_NUM_MAX
+                if (self.kind, registers.queue_select) == (VIRTIO_ID_NET, 0) =>
+            {
+                RECEIVE_RING
             }
             VIRTIO_MMIO_QUEUE_NUM_MAX => registers.queue().map_or(0, |q| q.max_size().into()),
             VIRTIO_MMIO_QUEUE_READY => registers.queue().map_or(0, |q| q.ready().into()),

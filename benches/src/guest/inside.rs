@@ -116,12 +116,16 @@ impl Bench {
         let flags = ["--disk", &disks[0], "--disk", &disks[1]];
         let launch = launch(ram, BOOT_CLEAR, &flags).with_tap();
         let mut guest = launch.start().booted();
-        let set_up = "tar -xf /dev/vda -C / && nginx -c /opt/nginx.conf && echo ready";
+        let set_up = "tar -xf /dev/vda -C / && nginx -c /opt/nginx.conf && sleep 5 && echo ready";
         assert_eq!(guest.shell(set_up), "ready");
         Self { guest, _disk: disk }
     }
 
     fn run(&mut self, trials: &[Trial], report: impl Fn(Outcome)) {
+        if trials.iter().any(|trial| trial.work == Work::Http) {
+            // Closed connections linger. Until the guest has its fill of them, its working set grows.
+            requests(1100, "http");
+        }
         for rounds in trials.chunk_by(Trial::eq) {
             let trial = rounds[0];
             if let Some(pages) = trial.ram.pages() {

@@ -91,8 +91,8 @@ impl Trial {
     pub fn new(work: Work, ram: Ram) -> Self {
         let in_the_lab = match (work, ram) {
             (Work::Http, Ram::Adaptive(..768) | Ram::Fifo(..1024)) => 3,
-            (Work::Http, Ram::Adaptive(..1024) | Ram::Fifo(..2048)) => 20,
-            (Work::Http, _) => 100,
+            (Work::Http, Ram::Adaptive(..1024) | Ram::Fifo(..1536)) => 20,
+            (Work::Http, _) => 300,
             (Work::Https, _) => 5,
             (Work::Sqlite, _) => 10_000,
             (Work::Bzip2, _) => 300,
@@ -103,7 +103,7 @@ impl Trial {
         let scale = match work {
             _ if !*IS_NATIVE => 1,
             Work::Boot => 1,
-            Work::Http | Work::Https => 200,
+            Work::Http | Work::Https => 100,
             Work::Sqlite | Work::Bzip2 | Work::Advise => 20,
             Work::Disk | Work::Receive | Work::Send => 4,
         };
