@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 
 use rustix::fs::{OFlags, fcntl_setfl};
 
@@ -39,6 +40,8 @@ pub struct Tap {
     pub(super) file: File,
     /// Each frame comes behind its `virtio_net_hdr`, so offloads can pass through.
     pub(super) has_headers: bool,
+    /// Each frame comes behind its length instead.
+    pub(super) is_stream: bool,
 }
 
 impl Tap {
@@ -62,6 +65,7 @@ impl Tap {
         Ok(Self {
             file: fd.into(),
             has_headers: false,
+            is_stream: false,
         })
     }
 
@@ -70,6 +74,14 @@ impl Tap {
     pub fn with_headers(fd: OwnedFd) -> io::Result<Self> {
         let mut tap = Self::from_fd(fd)?;
         tap.has_headers = true;
+        Ok(tap)
+    }
+
+    /// Uses a socket to passt, where each frame is behind its length, as four big-endian bytes. IPv4
+    /// frames for the host's loopback are dropped.
+    pub fn from_stream(socket: UnixStream) -> io::Result<Self> {
+        let mut tap = Self::from_fd(socket.into())?;
+        tap.is_stream = true;
         Ok(tap)
     }
 

@@ -20,6 +20,8 @@ const RECEIVE: usize = 0;
 const TRANSMIT: usize = 1;
 /// Frames in each direction before the other has its turn.
 const BURST: usize = 32;
+/// How long to wait for a stream that has no room, or only part of a frame.
+const STREAM_DELAY: Duration = Duration::from_millis(2);
 const COUNTERS: &[&str] = &[
     "rx_bytes_count",
     "rx_packets_count",
@@ -105,7 +107,13 @@ impl Net {
             }
             let len = chain.readable.len().saturating_sub(HEADER);
             let sent = request::transmit(&self.tap, queue.ram.memory(), &mut chain);
-            if queue.unless_locked(sent)?.is_some() {
+            let sent = queue.unless_locked(sent)?;
+            if sent == Some(false) {
+                self.tx.timeout = Some(STREAM_DELAY);
+                queue.put_back();
+                return Ok(false);
+            }
+            if sent.is_some() {
                 self.tx.charge(len);
                 counters.add("tx_packets_count", 1);
                 counters.add("tx_bytes_count", len);
@@ -137,11 +145,16 @@ impl Net {
                 }
                 Ok(Received::Dropped) => {}
                 Ok(Received::Nothing) => break,
+                Ok(Received::Soon) => {
+                    self.rx.timeout = Some(STREAM_DELAY);
+                    break;
+                }
                 // To touch the ring again is to wait for the unlock.
                 Err(Fault::Memory(AccessError::Locked)) => queue.peeked.clear(),
                 Ok(Received::Gone(error)) => {
+                    let what = if self.tap.is_stream { "passt" } else { "a tap" };
                     tracing::warn!(
-                        "a tap has gone, so the guest receives nothing more on it: {error}"
+                        "{what} has gone, so the guest receives nothing more on it: {error}"
                     );
                     self.is_gone = true;
                     break;

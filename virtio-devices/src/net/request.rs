@@ -5,8 +5,8 @@ use std::io::{self, Write};
 
 use memory_backend::Memory;
 
-use super::Tap;
 use super::offload::Offloads;
+use super::{Tap, stream};
 use crate::chain::Chain;
 use crate::device::Fault;
 
@@ -23,6 +23,8 @@ pub(super) enum Received {
     Dropped,
     /// No frame was waiting.
     Nothing,
+    /// The next frame is on its way.
+    Soon,
     Gone(io::Error),
 }
 
@@ -38,12 +40,17 @@ pub(super) fn receive(
         return Err(Fault::Driver("a receive buffer smaller than its header"));
     }
     let room = lens.clone().sum::<usize>().min(MAX_PACKET);
-    // A tap cuts a frame to fit in silence; the extra byte shows when it has.
-    let mut packet = match memory.receive(&tap.file, start_of(tap)..room + 1)? {
+    let packet = match tap.is_stream {
+        true => stream::receive(&tap.file, memory)?,
+        // A tap cuts a frame to fit in silence; the extra byte shows when it has.
+        false => memory.receive(&tap.file, start_of(tap)..room + 1)?,
+    };
+    let mut packet = match packet {
         Ok(packet) => packet,
         Err(error) => {
             return Ok(match error.kind() {
-                io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted => Received::Nothing,
+                io::ErrorKind::WouldBlock => Received::Nothing,
+                io::ErrorKind::Interrupted => Received::Soon,
                 _ => Received::Gone(error),
             });
         }
@@ -72,15 +79,19 @@ pub(super) fn shares(mut len: usize, chains: &VecDeque<Chain>) -> impl Iterator<
     })
 }
 
-/// Like a wire, it loses a frame of an impossible size, or one that the other end cannot take.
-pub(super) fn transmit(tap: &Tap, memory: &dyn Memory, chain: &mut Chain) -> Result<(), Fault> {
+/// Like a wire, it loses a frame of an impossible size, or one that a tap cannot take. Returns
+/// false if the frame must be sent again, to a stream that is full.
+pub(super) fn transmit(tap: &Tap, memory: &dyn Memory, chain: &mut Chain) -> Result<bool, Fault> {
     let len = chain.readable.len();
     if (HEADER + 1..=MAX_PACKET).contains(&len) {
         let mut packet = memory.buffer(len)?;
         chain.readable.load(&mut packet, 0..len)?;
+        if tap.is_stream {
+            return Ok(stream::transmit(&tap.file, &mut packet));
+        }
         let _ = (&tap.file).write(&packet[start_of(tap)..]);
     }
-    Ok(())
+    Ok(true)
 }
 
 /// Where the part of a packet that `tap` carries starts.

@@ -9,6 +9,7 @@ mod entropy;
 mod net;
 mod offload;
 mod snapshot;
+mod stream;
 mod transport;
 mod vsock;
 mod vsock_driver;
