@@ -77,7 +77,7 @@ fn a_guest_is_restored_twice_intact_from_files_that_hold_none_of_its_data() {
         memory
             .read((tiny::DATA.end - 1) * PAGE_SIZE, &mut page)
             .unwrap();
-        assert_eq!((count(&state), count(&page)), (1, 512), "the control");
+        assert_eq!((count(&state), count(&page)), (2, 512), "the control");
 
         let lock_to = format!("--lock-to={}", sh("age-keygen -y identity").trim());
         let mut clones = [(); 2].map(|()| loader(&["--clear-pages=300", &lock_to]));
