@@ -155,7 +155,13 @@ impl Guest {
 
     /// The [`tiny`] guest, with more `arguments`.
     pub fn tiny(arguments: &[&str]) -> Launch {
-        let mut launch = Launch::new(cryptvmm(&["run", "--memory=128M"]));
+        let mut launch = Launch::new(cryptvmm(&["run"]));
+        if !arguments
+            .iter()
+            .any(|argument| argument.starts_with("--memory"))
+        {
+            launch.command.arg("--memory=128M");
+        }
         let kernel = launch.folder.path().join("tiny");
         fs::write(&kernel, tiny::kernel()).expect("a temporary file");
         launch.command.args(arguments).arg("--kernel").arg(kernel);

@@ -1,5 +1,5 @@
 // Drives a VM with the unmodified firecracker-go-sdk, which runs the "firecracker" on the PATH.
-// Its files are in the current folder, and its arguments are the kernel's.
+// Its files are in the current folder, and its arguments are the guest's MiB and then the kernel's.
 package main
 
 import (
@@ -9,6 +9,7 @@ import (
 	"log"
 	"net"
 	"os"
+	"strconv"
 	"strings"
 	"time"
 
@@ -74,8 +75,8 @@ func boot() *sdk.Machine {
 		Seccomp:         sdk.SeccompConfig{Enabled: true},
 		KernelImagePath: "kernel",
 		InitrdPath:      "initrd",
-		KernelArgs:      strings.Join(os.Args[1:], " "),
-		MachineCfg:      models.MachineConfiguration{VcpuCount: sdk.Int64(2), MemSizeMib: sdk.Int64(256)},
+		KernelArgs:      strings.Join(os.Args[2:], " "),
+		MachineCfg:      models.MachineConfiguration{VcpuCount: sdk.Int64(2), MemSizeMib: sdk.Int64(must(strconv.ParseInt(os.Args[1], 10, 64)))},
 		// The SDK puts the root last.
 		Drives: sdk.DrivesBuilder{}.AddDrive("empty", false).
 			WithRootDrive("root.ext4", sdk.WithReadOnly(true)).Build(),
@@ -115,8 +116,8 @@ func main() {
 	check(vm.StopVMM())
 	log.Print("stopped: ", vm.Wait(ctx))
 
-	// The first has the Clear that boot_args gave, and the second the default.
-	for _, clear := range []string{"", "1024"} {
+	// The first has the Clear that boot_args gave, and the second a small one.
+	for _, clear := range []string{"", "2048"} {
 		check(os.Setenv("CRYPTVMM_CLEAR_PAGES", clear))
 		vm := restore()
 		expect("the checksum over vsock", ask(overVsock(), "checksum"), checksum)

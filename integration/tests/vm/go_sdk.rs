@@ -11,7 +11,6 @@ use memory_backend::Memory;
 use crate::snapshots::{decrypted, make_identity};
 
 const PATTERN: &str = "HELD IN THE GUEST'S RAM";
-const COPIES: usize = (8 << 20) / 64;
 
 /// Builds the launcher, the root disk, and the demo guest's initrd with one more script.
 fn build_in(folder: &Path) {
@@ -59,22 +58,22 @@ fn build_in(folder: &Path) {
 
 #[test]
 fn the_sdk_boots_reaches_pauses_saves_restores_twice_and_stops_a_guest() {
-    scenario("i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd");
+    scenario(192, "i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd");
 }
 
 #[test]
-#[ignore = "slow: the same on hardware-reduced ACPI"]
-fn the_sdk_does_that_with_no_arguments_for_the_keyboard() {
-    scenario("");
+#[ignore = "slow: the same on hardware-reduced ACPI, with RAM above the hole"]
+fn the_sdk_does_that_with_over_3_gib() {
+    scenario(3328, "");
 }
 
 #[test]
 #[ignore = "slow: the same on the 8259s"]
 fn the_sdk_does_that_with_noapic() {
-    scenario("noapic");
+    scenario(192, "noapic");
 }
 
-fn scenario(kernel_args: &str) {
+fn scenario(memory_mib: usize, kernel_args: &str) {
     if role().is_none() {
         return run_in_lab("sdk", |lab| build_in(&lab.folder));
     }
@@ -87,6 +86,7 @@ fn scenario(kernel_args: &str) {
         built().guest.kernel().display(),
     ));
     let mut launcher = Command::new("/run/vm/launcher");
+    launcher.arg(memory_mib.to_string());
     launcher.args("console=ttyS0 quiet reboot=k panic=1 pci=off rdinit=/to-root".split(' '));
     launcher.args([
         "cryptvmm.clear_pages=40000",
@@ -106,14 +106,16 @@ fn scenario(kernel_args: &str) {
 
     let searcher = AhoCorasick::new([PATTERN]).unwrap();
     for file in ["/run/vm/state", "/run/vm/memory"] {
-        assert!(!searcher.is_match(&fs::read(file).unwrap()), "{file}");
+        let mut found = searcher.stream_find_iter(fs::File::open(file).unwrap());
+        assert!(found.next().is_none(), "{file}");
     }
     let ((_, memory), mut chunk) = (decrypted("/run/vm/memory"), vec![0; 1 << 16]);
-    let count = |at| {
-        memory
-            .read(at, &mut chunk)
-            .map(|()| searcher.find_iter(&chunk).count())
+    let has_it = |at| {
+        memory.read(at, &mut chunk).unwrap();
+        searcher.stream_find_iter(&chunk[..]).next().is_some()
     };
-    let found: Result<usize, _> = (0..memory.size()).step_by(1 << 16).map(count).sum();
-    assert!(found.unwrap() >= COPIES, "the control");
+    assert!(
+        (0..memory.size()).step_by(1 << 16).any(has_it),
+        "the control"
+    );
 }

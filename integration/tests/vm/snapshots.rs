@@ -54,7 +54,7 @@ fn assert_intact(vm: &mut Guest) {
 /// A guest with data in its pages and a register.
 fn filled(arguments: &[&str]) -> Guest {
     let lock_to = format!("--lock-to={}", make_identity());
-    let mut vm = Guest::tiny(&[&[&*lock_to], arguments].concat()).start();
+    let mut vm = Guest::tiny(&[&[&*lock_to, "--memory=25M"], arguments].concat()).start();
     "wx".chars().for_each(|command| vm.order(command));
     vm
 }
@@ -192,7 +192,7 @@ fn what_cannot_be_saved_or_loaded_is_refused_and_a_crash_loses_no_snapshot() {
         // The pages are at the end, in order.
         damage(
             len,
-            Some(len - (128 << 20) + (tiny::DATA.end * PAGE_SIZE) as u64 - 1),
+            Some(len - (25 << 20) + (tiny::DATA.end * PAGE_SIZE) as u64 - 1),
         );
         vm.ask(load, files("/run/bad-"));
         vm.ask("PATCH /vm", RESUME);

@@ -139,3 +139,82 @@ impl<'state> State<'state> {
         devices.try_for_each(|(device, &state)| device.restore(&mut { state }))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::{UnixDatagram, UnixListener};
+    use std::sync::Arc;
+
+    use memory_backend::PlainMemory;
+    use virtio_devices::balloon::{Balloon, Options};
+    use virtio_devices::block::Disk;
+    use virtio_devices::net::Tap;
+    use virtio_devices::{Device, GuestRam, MmioTransport, RateLimiter};
+
+    use super::*;
+
+    /// Of the demo guest, booted with two vCPUs and one device of each kind. Never change it.
+    const VERSION_1: &[u8] = include_bytes!("../../tests/fixtures/state-v1");
+
+    #[test]
+    fn the_state_of_version_1_is_still_read_and_its_devices_come_back_live() {
+        let state = State::parse(VERSION_1).unwrap();
+        let config = &state.config;
+        assert_eq!((state.vcpus.len(), config.memory), (2, 256 << 20));
+        assert_eq!(
+            (&*config.disks[0].id, &*config.interfaces[0].tap),
+            ("vda", "tap0")
+        );
+        let console = crate::Console::new(Box::new(io::sink())).unwrap();
+        console.put_state(&mut { state.serial }).unwrap();
+        assert_eq!(console.read(3), 0x13, "the line's format, as Linux set it");
+
+        let folder = tempfile::tempdir().unwrap();
+        let [disk, vsock] = ["disk", "vsock"].map(|name| folder.path().join(name));
+        std::fs::write(&disk, [0; 512]).unwrap();
+        let memory = Arc::new(PlainMemory::new(config.memory).unwrap());
+        let ram = Arc::new(GuestRam::new(
+            memory.clone(),
+            &crate::layout::regions(config.memory),
+        ));
+        let tap = Tap::with_headers(UnixDatagram::unbound().unwrap().into()).unwrap();
+        let balloon = Balloon::new(Options {
+            deflate_on_oom: true,
+            stats_interval: std::time::Duration::from_secs(5),
+            free_page_reporting: true,
+            ..Options::default()
+        });
+        let devices = [
+            Device::block(Disk::open(&disk, false).unwrap()),
+            Device::net(tap, [0; 6]),
+            Device::vsock(UnixListener::bind(&vsock).unwrap(), &vsock, 3).unwrap(),
+            Device::entropy(RateLimiter::default()),
+            Device::balloon(&balloon, memory),
+        ];
+        assert_eq!(state.virtio.len(), devices.len());
+        for (device, mut saved) in devices.into_iter().zip(state.virtio) {
+            let ((transport, _), mut status) =
+                (MmioTransport::new(device, ram.clone()).unwrap(), [0; 4]);
+            transport.restore(&mut saved).unwrap();
+            transport.read(0x70, &mut status);
+            assert_eq!((status[0], saved.len()), (0xF, 0), "DRIVER_OK");
+        }
+    }
+
+    #[test]
+    fn a_state_that_is_cut_extended_or_newer_is_refused_and_no_damage_panics() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..1000 {
+            let (mut bytes, at) = (VERSION_1.to_vec(), rng.usize(..VERSION_1.len()));
+            assert!(State::parse(&bytes[..at]).is_err());
+            bytes[at % 1500] = rng.u8(..);
+            drop(State::parse(&bytes));
+        }
+        assert!(State::parse(&[VERSION_1, &[0]].concat()).is_err());
+        let newer = [&[2], &VERSION_1[1..]].concat();
+        assert!(matches!(
+            State::parse(&newer),
+            Err(SnapshotError::Version(2))
+        ));
+    }
+}
