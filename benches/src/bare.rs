@@ -1,7 +1,7 @@
 //! The floor for a random fault: a userfaultfd loop that makes the pager's moves, and nothing else.
 //!
 //! Its handler is placed as the pager is for such faults: on a thread of its own, wherever the
-//! scheduler likes, and evicting a batch itself when it has no free frame.
+//! scheduler likes, and evicting four pages itself after every fourth answer.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -17,7 +17,7 @@ const UFFDIO_REGISTER: u32 = 0xC020_AA00;
 const UFFDIO_MOVE: u32 = 0xC028_AA05;
 const USER_MODE_ONLY: i32 = 1;
 const FEATURE_MOVE: u64 = 1 << 16;
-const BATCH: usize = 32;
+const BATCH: usize = 4;
 
 /// Microseconds for each fault, when `order` is written to in a region of `pages` with `frames`.
 pub fn time_faults(pages: usize, frames: usize, order: &[usize]) -> f64 {
@@ -49,14 +49,15 @@ pub fn time_faults(pages: usize, frames: usize, order: &[usize]) -> f64 {
             let mut message = [0; 32];
             (&uffd).read_exact(&mut message).expect("a fault");
             let page = u64::from_ne_bytes(std::array::from_fn(|byte| message[16 + byte]));
-            if free == 0 {
-                (mapped.drain(..BATCH).zip(0..))
-                    .for_each(|(old, i)| shift(address(&slots, i), old));
-                free = BATCH;
-            }
             (free, faults) = (free - 1, faults + 1);
             shift(page, address(&slots, free));
             mapped.push_back(page);
+            if free < BATCH {
+                for old in mapped.drain(..BATCH) {
+                    shift(address(&slots, free), old);
+                    free += 1;
+                }
+            }
             if page == address(&region, pages) {
                 return faults;
             }

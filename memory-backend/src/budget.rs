@@ -78,6 +78,12 @@ impl Budget {
         if self.is_ample { 0 } else { self.pace }
     }
 
+    /// Whether a pager tops up the free frames itself, once it has answered. To wake the evictor
+    /// pays only for runs.
+    pub(crate) fn evicts_inline(&self) -> bool {
+        self.pace < 2 * SLOWEST_PACE
+    }
+
     /// And it stops at this many.
     pub(crate) fn high(&self) -> usize {
         2 * self.low()

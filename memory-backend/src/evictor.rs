@@ -64,15 +64,26 @@ impl Engine {
             if usage.available >= usage.budget.high() {
                 return Ok(());
             }
-            let interval = usage.budget.sample_interval(self.pages.len());
-            let evict = || {
-                self.sample_recency(interval)?;
-                self.evict_batch(usage.budget.pace)
-            };
-            if self.step(IfLocked::Wait, evict)? == 0 {
+            if self.evict_one_pace(usage.budget)? == 0 {
                 sleep(BACK_OFF);
             }
         }
+    }
+
+    /// A pager's share of the evictor's work.
+    pub(crate) fn top_up(&self) {
+        let usage = self.pool.usage();
+        if usage.budget.evicts_inline() && usage.available < usage.budget.low() {
+            // It fails only after a wipe.
+            let _ = self.evict_one_pace(usage.budget);
+        }
+    }
+
+    fn evict_one_pace(&self, budget: Budget) -> Result<usize, AccessError> {
+        self.step(IfLocked::Wait, || {
+            self.sample_recency(budget.sample_interval(self.pages.len()))?;
+            self.evict_batch(budget.pace)
+        })
     }
 
     /// Seals up to `count` of the policy's victims, and returns how many there were.

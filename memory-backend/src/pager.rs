@@ -19,6 +19,7 @@ impl Engine {
                 // After a wipe the fault stays unanswered, and its thread waits for ever.
                 Ok(Some(address)) => {
                     while self.step(IfLocked::Wait, || self.timed(address)) == Ok(false) {}
+                    self.top_up();
                 }
                 Ok(None) => return,
                 Err(error) => self.die(Fatal::during("read the next fault")(error)),

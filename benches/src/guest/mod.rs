@@ -36,7 +36,7 @@ pub static IS_NATIVE: LazyLock<bool> = LazyLock::new(|| {
 pub enum Work {
     /// Requests for a small page, one at a time, with a connection for each.
     Http,
-    /// The same with a full TLS handshake, and an RSA key of 2048 bits.
+    /// The same with a full TLS handshake: X25519, and an RSA key of 2048 bits.
     Https,
     /// Rows inserted into a table with an index on random text.
     Sqlite,
@@ -93,7 +93,8 @@ impl Trial {
             (Work::Http, Ram::Adaptive(..768) | Ram::Fifo(..1024)) => 3,
             (Work::Http, Ram::Adaptive(..1024) | Ram::Fifo(..1536)) => 20,
             (Work::Http, _) => 300,
-            (Work::Https, _) => 5,
+            (Work::Https, Ram::Adaptive(..2048)) => 5,
+            (Work::Https, _) => 20,
             (Work::Sqlite, _) => 10_000,
             (Work::Bzip2, _) => 300,
             (Work::Disk | Work::Receive | Work::Send, _) => 8,

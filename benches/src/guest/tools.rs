@@ -11,7 +11,8 @@ pub(super) const RUN: &str = "/opt/ld-linux-x86-64.so.2 --library-path /opt /opt
 
 const NGINX: &str = "user www-data; pid /run/tls.pid; error_log stderr; events {}
 http { access_log off; server {
-    listen 443 ssl; root /srv; ssl_certificate /opt/tls.pem; ssl_certificate_key /opt/tls.key;
+    listen 443 ssl; ssl_ecdh_curve X25519; root /srv;
+    ssl_certificate /opt/tls.pem; ssl_certificate_key /opt/tls.key;
 } }";
 
 pub(super) fn pack(folder: &Path) {
