@@ -37,32 +37,41 @@ impl IdentityFile {
 
     /// Call it on scrubbed stack.
     pub fn unwrap(&self, wrapped_key: &str) -> Result<Vec<u8>> {
-        let unwrap = || {
-            let identity = Identity::parse(&read(&self.path)?, || self.passphrase())?;
-            anyhow::Ok(identity.unwrap(wrapped_key)?)
-        };
-        unwrap().with_context(|| format!("identity {}", self.path.display()))
+        let identity = self.open(|| passphrase(self.passphrase_file.as_deref(), "Passphrase: "))?;
+        (identity.unwrap(wrapped_key)).with_context(|| self.name())
     }
 
-    fn passphrase(&self) -> io::Result<String> {
-        let Some(path) = &self.passphrase_file else {
-            return rpassword::prompt_password("Passphrase: ").map_err(|error| {
-                io::Error::other(format!("{error}. With no terminal, use --passphrase-file."))
-            });
-        };
-        let failed = |error| io::Error::other(format!("{}: {error}", path.display()));
-        let text = String::from_utf8(read(path).map_err(failed)?)
-            .map_err(|_| failed(io::ErrorKind::InvalidData.into()))?;
-        let line = text.trim_start_matches('\u{feff}').lines().next();
-        Ok(line.unwrap_or_default().into())
+    /// Likewise.
+    pub fn open(&self, passphrase: impl FnOnce() -> io::Result<String>) -> Result<Identity> {
+        let open = || anyhow::Ok(Identity::parse(&read(&self.path)?, passphrase)?);
+        open().with_context(|| self.name())
     }
+
+    fn name(&self) -> String {
+        format!("identity {}", self.path.display())
+    }
+}
+
+/// The first line of `file` or, with none, what is typed at the `prompt`.
+pub fn passphrase(file: Option<&Path>, prompt: &str) -> io::Result<String> {
+    let Some(path) = file else {
+        return rpassword::prompt_password(prompt).map_err(|error| {
+            io::Error::other(format!("{error}. With no terminal, use --passphrase-file."))
+        });
+    };
+    let failed = |error| io::Error::other(format!("{}: {error}", path.display()));
+    let text = String::from_utf8(read(path).map_err(failed)?)
+        .map_err(|_| failed(io::ErrorKind::InvalidData.into()))?;
+    let line = text.trim_start_matches('\u{feff}').lines().next();
+    Ok(line.unwrap_or_default().into())
 }
 
 fn is_stdin(path: &Path) -> bool {
     path == Path::new("-")
 }
 
-fn read(path: &Path) -> io::Result<Vec<u8>> {
+/// A small file that holds a secret; - is stdin.
+pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     let file = if is_stdin(path) {
         // Past the standard buffer, which is never freed and so never wiped.
         io::stdin().as_fd().try_clone_to_owned()?.into()

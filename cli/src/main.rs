@@ -13,6 +13,7 @@ mod logger;
 mod messages;
 mod run;
 mod settings;
+mod signer;
 
 use std::alloc::System;
 use std::process::ExitCode;
@@ -49,6 +50,9 @@ enum Command {
     Advise(advise::Args),
     /// Image the RAM of a host that runs a guest with these settings, and count the plaintext
     Audit(Box<audit::Args>),
+    /// Sign for TLS and SSH with private keys that are sealed between signatures
+    #[command(subcommand)]
+    Signer(signer::Action),
     /// Boot the demo guest, fetch a page from its nginx, shrink Clear and fetch again
     Demo(demo::Args),
     /// Check whether this host can run VMs and how safe it is, and print the fixes
@@ -79,6 +83,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Ctl(args) => ctl::run(&args),
         Command::Advise(args) => advise::run(&args),
         Command::Audit(args) => audit::run(&args),
+        Command::Signer(action) => signer::run(&action),
         Command::Demo(args) => demo::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Image(args) => image::run(&args),

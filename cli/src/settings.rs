@@ -115,6 +115,16 @@ pub enum KeyRoot {
     Tpm,
 }
 
+impl KeyRoot {
+    pub fn with_tpm(self, tpm: Option<PathBuf>) -> Result<memory_backend::KeyRoot, Usage> {
+        match (self, tpm) {
+            (Self::Memory, None) => Ok(memory_backend::KeyRoot::Memory),
+            (Self::Memory, Some(_)) => Err(Usage("--tpm needs --key-root tpm".into())),
+            (Self::Tpm, path) => Ok(memory_backend::KeyRoot::Tpm(path.unwrap_or(TPM.into()))),
+        }
+    }
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Paging {
     Move,
@@ -149,11 +159,7 @@ impl Settings {
         config.lock_unless_pinged = self.lock_unless_pinged;
 
         let to = &mut config.protection;
-        to.key_root = match (self.key_root, self.tpm.clone()) {
-            (KeyRoot::Memory, None) => memory_backend::KeyRoot::Memory,
-            (KeyRoot::Memory, Some(_)) => return Err(Usage("--tpm needs --key-root tpm".into())),
-            (KeyRoot::Tpm, path) => memory_backend::KeyRoot::Tpm(path.unwrap_or(TPM.into())),
-        };
+        to.key_root = self.key_root.with_tpm(self.tpm.clone())?;
         to.warm_keys = self.warm_keys;
         to.drop_keys_after = self.drop_keys_after.unwrap_or(to.drop_keys_after);
         to.rekey_after = self.rekey_after.unwrap_or(to.rekey_after);

@@ -1,4 +1,5 @@
-//! Wraps the key of a lock to age recipients, and unwraps it with an identity.
+//! Wraps the key of a lock to age recipients, and unwraps it with an identity. The signer's key
+//! files are made and opened in the same way.
 //!
 //! What is wrapped is the key in hexadecimal, so `age --decrypt` prints what `Unlock` takes.
 
@@ -10,6 +11,9 @@ use age::{DecryptError, Decryptor, Encryptor, IdentityFile};
 use memory_backend::scrubbed_deeply;
 
 const KEY_BYTES: usize = 32;
+/// The logarithm of scrypt's cost: what `age -p` uses, and the most that is accepted.
+const WORK: u8 = 18;
+const MOST_WORK: u8 = 22;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// Why a key cannot be wrapped or unwrapped. None quotes its input, which may be a secret.
@@ -59,19 +63,33 @@ impl Recipients {
         recipients.wrap(&[0; KEY_BYTES]).map(|_| recipients)
     }
 
+    /// Whoever knows `passphrase`.
+    pub fn passphrase(passphrase: String) -> Self {
+        let mut recipient = age::scrypt::Recipient::new(passphrase.into());
+        recipient.set_work_factor(WORK);
+        Self(vec![Box::new(recipient)])
+    }
+
     /// An armoured age file. age copies the key to the heap, so the program's allocator must wipe
     /// what is freed.
     pub fn wrap(&self, key: &[u8]) -> Result<String, WrapError> {
+        scrubbed_deeply(|| {
+            let mut text = [0; 2 * KEY_BYTES];
+            hex::encode_to_slice(key, &mut text).map_err(|e| WrapError::Encrypt(e.to_string()))?;
+            self.encrypt(&text)
+        })
+    }
+
+    /// The same for any bytes, as they are. Call it on scrubbed stack.
+    pub fn encrypt(&self, plaintext: &[u8]) -> Result<String, WrapError> {
         let encrypt = || -> Result<_, Box<dyn std::error::Error>> {
             let recipients = self.0.iter().map(|recipient| &**recipient as _);
             let armour = ArmoredWriter::wrap_output(Vec::new(), Format::AsciiArmor)?;
             let mut file = Encryptor::with_recipients(recipients)?.wrap_output(armour)?;
-            let mut text = [0; 2 * KEY_BYTES];
-            hex::encode_to_slice(key, &mut text)?;
-            file.write_all(&text)?;
+            file.write_all(plaintext)?;
             Ok(String::from_utf8(file.finish()?.finish()?)?)
         };
-        scrubbed_deeply(encrypt).map_err(|error| WrapError::Encrypt(error.to_string()))
+        encrypt().map_err(|error| WrapError::Encrypt(error.to_string()))
     }
 }
 
@@ -98,12 +116,7 @@ impl Identity {
     ) -> Result<Self, WrapError> {
         let file = file.strip_prefix(BYTE_ORDER_MARK).unwrap_or(file);
         let opened = match Decryptor::new_buffered(ArmoredReader::new(file)) {
-            Ok(encrypted) if encrypted.is_scrypt() => {
-                let passphrase = passphrase().map_err(WrapError::NoPassphrase)?;
-                let key = age::scrypt::Identity::new(SecretString::from(passphrase));
-                decrypt(encrypted, [&key as _].into_iter())
-                    .map_err(|_| WrapError::WrongPassphrase)?
-            }
+            Ok(encrypted) if encrypted.is_scrypt() => Self::decrypt(None, file, passphrase)?,
             _ => file.to_vec(),
         };
         let lines: Vec<_> = (opened.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii)).collect();
@@ -122,14 +135,32 @@ impl Identity {
 
     /// Undoes [`Recipients::wrap`].
     pub fn unwrap(&self, wrapped: &str) -> Result<Vec<u8>, WrapError> {
-        let identities = self.0.iter().map(|identity| &**identity as _);
-        let text = Decryptor::new_buffered(ArmoredReader::new(wrapped.as_bytes()))
-            .and_then(|file| decrypt(file, identities));
-        match text {
-            Ok(text) => hex::decode(text).map_err(|_| WrapError::Damaged),
-            Err(DecryptError::NoMatchingKeys) => Err(WrapError::WrongIdentity),
-            Err(_) => Err(WrapError::Damaged),
+        let text = Self::decrypt(Some(self), wrapped.as_bytes(), || {
+            Err(io::ErrorKind::InvalidData.into())
+        });
+        hex::decode(text?).map_err(|_| WrapError::Damaged)
+    }
+
+    /// Opens any age file: with what `passphrase` gives if it has one, and otherwise with `identity`.
+    pub fn decrypt(
+        identity: Option<&Self>,
+        file: &[u8],
+        passphrase: impl FnOnce() -> io::Result<String>,
+    ) -> Result<Vec<u8>, WrapError> {
+        let file = ArmoredReader::new(file.strip_prefix(BYTE_ORDER_MARK).unwrap_or(file));
+        let file = Decryptor::new_buffered(file).map_err(|_| WrapError::Damaged)?;
+        if file.is_scrypt() {
+            let passphrase = passphrase().map_err(WrapError::NoPassphrase)?;
+            let mut key = age::scrypt::Identity::new(SecretString::from(passphrase));
+            // By default the limit follows this machine's speed, and a busy one would refuse a file.
+            key.set_max_work_factor(MOST_WORK);
+            return decrypt(file, [&key as _].into_iter()).map_err(|_| WrapError::WrongPassphrase);
         }
+        let identities = identity.into_iter().flat_map(|identity| &identity.0);
+        decrypt(file, identities.map(|identity| &**identity as _)).map_err(|error| match error {
+            DecryptError::NoMatchingKeys => WrapError::WrongIdentity,
+            _ => WrapError::Damaged,
+        })
     }
 }
 

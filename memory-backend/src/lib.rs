@@ -69,7 +69,7 @@ pub use recency::Recency;
 pub use secret::Secret;
 pub use snapshot::{Restore, Saving, Snapshot, SnapshotError};
 pub use stats::Stats;
-pub use sys::scrub::scrubbed_deeply;
+pub use sys::scrub::{scrubbed_deeply, scrubbed_to};
 
 /// The unit of paging and of sealing, in bytes.
 pub const PAGE_SIZE: usize = 4096;

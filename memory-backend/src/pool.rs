@@ -115,7 +115,8 @@ impl Pool {
         };
         ledger.frames += if is_new { run.len() } else { 0 };
         ledger.add_resident(run.len());
-        let running_low = ledger.available() < ledger.budget.low() && !ledger.budget.evicts_inline();
+        let running_low =
+            ledger.available() < ledger.budget.low() && !ledger.budget.evicts_inline();
         drop(ledger);
 
         let no_frames = Fatal::during("get frames from the kernel");

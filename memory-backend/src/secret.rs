@@ -1,7 +1,7 @@
 //! Room for a few secret bytes outside the memory.
 #![allow(unsafe_code)]
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::{fmt, io};
 
 use crate::PAGE_SIZE;
@@ -18,6 +18,15 @@ impl Secret {
     pub fn new(len: usize) -> io::Result<Self> {
         let mapping = Mapping::for_secret(len.div_ceil(PAGE_SIZE).max(1))?;
         Ok(Self { mapping, len })
+    }
+
+    /// Overwrites `part` with zeros, in DRAM too.
+    ///
+    /// # Panics
+    /// If `part` is not inside it.
+    pub fn wipe(&mut self, part: Range<usize>) {
+        let len = self[part.clone()].len();
+        self.mapping.wipe_bytes(part.start, len);
     }
 }
 

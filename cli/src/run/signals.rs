@@ -29,6 +29,10 @@ impl Signals {
         Ok(Self(all))
     }
 
+    pub fn next(&self) -> nix::Result<Signal> {
+        self.0.wait()
+    }
+
     /// `quit` is called for a signal that would wipe, when there is no `vm` yet.
     pub fn act_on_arrival(
         self,
@@ -42,7 +46,7 @@ impl Signals {
         thread::Builder::new()
             .name("signals".into())
             .spawn(move || {
-                while let Ok(signal) = self.0.wait() {
+                while let Ok(signal) = self.next() {
                     if signal == Signal::SIGUSR1 {
                         vm().map_or_else(|| tracing::error!("SIGUSR1 found no VM to lock"), lock);
                         continue;

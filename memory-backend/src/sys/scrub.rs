@@ -25,8 +25,9 @@ pub fn scrubbed_deeply<T>(work: impl FnOnce() -> T) -> T {
     scrubbed_to::<DEEP, T>(work)
 }
 
+/// The same for `DEPTH` bytes of stack, where so much would take too long.
 #[inline(always)]
-fn scrubbed_to<const DEPTH: usize, T>(work: impl FnOnce() -> T) -> T {
+pub fn scrubbed_to<const DEPTH: usize, T>(work: impl FnOnce() -> T) -> T {
     struct Scrub<const DEPTH: usize>;
     impl<const DEPTH: usize> Drop for Scrub<DEPTH> {
         #[inline(always)]
@@ -57,8 +58,8 @@ fn clear<const DEPTH: usize>(stack: &mut Stack<DEPTH>) {
     let start = stack.as_mut_ptr().cast();
     // SAFETY: `stack` is valid for writes of its size.
     unsafe { libc::explicit_bzero(start, DEPTH) }
-    // A busy thread's stack reaches DRAM soon enough, but after a lock this one goes to sleep.
-    if DEPTH == DEEP {
+    // A busy thread's stack reaches DRAM soon enough, but after other work than paging it may sleep.
+    if DEPTH != STACK_DEPTH {
         // SAFETY: as above.
         unsafe { flush(start.cast(), DEPTH) }
     }

@@ -1,0 +1,129 @@
+//! `cryptvmm signer serve`
+
+use std::cell::OnceCell;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::mpsc::channel;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use control::{Identity, Machine, Recipients, Server, Socket, WrapError};
+use memory_backend::{Protection, scrubbed_deeply};
+use nix::sys::signal::Signal;
+use signer::{Locker, PrivateKey, Signer};
+
+use crate::identity::{IdentityFile, passphrase, read};
+use crate::run::Signals;
+use crate::settings::{KeyRoot, duration};
+use crate::{Usage, forbid_core_dumps};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The socket to sign on. For a guest with --vsock PATH, it is PATH_PORT
+    #[arg(long, value_name = "PATH")]
+    socket: PathBuf,
+    /// A key file from `cryptvmm signer import`; repeat for more
+    #[arg(long, value_name = "FILE", required = true)]
+    key: Vec<PathBuf>,
+    /// The age identity for key files that were made with --to; - is stdin
+    #[arg(long, value_name = "FILE")]
+    identity: Option<PathBuf>,
+    /// Read the passphrase of the key files, or of the identity, from this file; - is stdin
+    #[arg(long, value_name = "FILE")]
+    passphrase_file: Option<PathBuf>,
+    /// Serve the routes of `cryptvmm ctl` on this socket
+    #[arg(long, value_name = "PATH")]
+    api_sock: Option<PathBuf>,
+    /// An age recipient (age1…) who can unlock the signer; repeat for more
+    #[arg(long, value_name = "RECIPIENT", requires = "api_sock")]
+    lock_to: Vec<String>,
+    /// Where the root of the keys that seal the private keys is kept
+    #[arg(long, value_enum, default_value = "memory")]
+    key_root: KeyRoot,
+    /// The TPM 2.0: a device, or a simulator's Unix socket or loopback ADDRESS:PORT [default: /dev/tpmrm0]
+    #[arg(long, value_name = "PATH")]
+    tpm: Option<PathBuf>,
+    /// Drop those keys from RAM when they go unused for this long [default: 5s]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    drop_keys_after: Option<Duration>,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let mut protection = Protection::default();
+    protection.key_root = args.key_root.with_tpm(args.tpm.clone())?;
+    protection.drop_keys_after = args.drop_keys_after.unwrap_or(protection.drop_keys_after);
+    let recipients = (!args.lock_to.is_empty()).then(|| Recipients::parse(&args.lock_to));
+    let recipients =
+        (recipients.transpose()).map_err(|error| Usage(format!("--lock-to: {error}")))?;
+    forbid_core_dumps()?;
+    let (signals, signer) = scrubbed_deeply(|| {
+        let keys = open_all(args)?;
+        // Only now, so that a prompt can be interrupted.
+        anyhow::Ok((Signals::block()?, Arc::new(Signer::new(&keys, protection)?)))
+    })?;
+    if !signer.memory().is_unswappable() {
+        tracing::warn!("the memlock limit is low, which is safe only while this host has no swap");
+    }
+
+    let (wiped, end) = channel();
+    let on_wipe = move || wiped.send(()).unwrap_or_default();
+    let locker = Arc::new(Locker::new(Arc::clone(&signer), recipients, on_wipe));
+    let socket = Socket::bind_for("signer", &args.socket)?;
+    let api_socket = args.api_sock.as_deref().map(Socket::bind).transpose()?;
+    let start = |socket| Server::start(socket, Some(Arc::clone(signer.memory())), locker.clone());
+    let _api = api_socket.as_ref().map(start).transpose()?;
+    let listener = socket.listener()?;
+    listener.set_nonblocking(false)?;
+    let labels: Vec<_> = signer.keys().map(|key| key.label.clone()).collect();
+    thread::Builder::new().spawn(move || signer::serve(&signer, &listener))?;
+    thread::Builder::new().spawn(move || {
+        while let Ok(Signal::SIGUSR1) = signals.next() {
+            (locker.lock())
+                .unwrap_or_else(|error| tracing::error!("SIGUSR1 did not lock: {error}"));
+        }
+        locker.wipe();
+    })?;
+    tracing::info!(
+        "signing on {} with {}",
+        args.socket.display(),
+        labels.join(", ")
+    );
+    end.recv()?;
+    tracing::info!("the signer's keys were wiped");
+    Ok(ExitCode::SUCCESS)
+}
+
+fn open_all(args: &Args) -> Result<Vec<(String, PrivateKey)>> {
+    // A file or stdin is read once. On a terminal, each key file may have a passphrase of its own.
+    let from_file = OnceCell::new();
+    let ask = |path: &Path| match (&args.passphrase_file, from_file.get()) {
+        (_, Some(text)) => Ok(String::clone(text)),
+        (Some(file), _) => {
+            passphrase(Some(file), "").map(|text| from_file.get_or_init(|| text).clone())
+        }
+        (None, _) => passphrase(None, &format!("The passphrase of {}: ", path.display())),
+    };
+    let identity = args.identity.as_ref().map(|path| {
+        let file = IdentityFile::new(path.clone(), args.passphrase_file.clone())?;
+        file.open(|| ask(path))
+    });
+    let identity = identity.transpose()?;
+    let open = |path: &PathBuf| {
+        let file = read(path)?;
+        let pem = match Identity::decrypt(identity.as_ref(), &file, || ask(path)) {
+            Err(WrapError::WrongIdentity) if identity.is_none() => bail!("it needs --identity"),
+            Err(WrapError::WrongIdentity) => {
+                bail!("--identity is not one of those that it was made for")
+            }
+            Err(WrapError::Damaged) => bail!("it is damaged, or not from `cryptvmm signer import`"),
+            pem => pem?,
+        };
+        let label = path.file_stem().unwrap_or_default().to_string_lossy();
+        let no_passphrase = || Err(std::io::Error::other("import the key first"));
+        Ok((label.into_owned(), PrivateKey::parse(&pem, &no_passphrase)?))
+    };
+    let named = |path: &PathBuf| open(path).with_context(|| format!("key file {}", path.display()));
+    args.key.iter().map(named).collect()
+}

@@ -1,0 +1,36 @@
+//! What can go wrong. No error carries a byte of a key.
+
+use std::io;
+
+/// Why a key cannot be read or kept.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// OpenSSL is missing.
+    #[error("cannot load OpenSSL 3 ({0}). Fix it: sudo apt-get install openssl")]
+    NoLibrary(String),
+    /// The file is something else, which this describes.
+    #[error("it is {0}")]
+    NotAKey(&'static str),
+    /// The passphrase could not be had.
+    #[error("it has a passphrase, which cannot be read: {0}")]
+    NoPassphrase(io::Error),
+    /// The passphrase does not open the key.
+    #[error("the passphrase is wrong, or the file is damaged")]
+    WrongPassphrase,
+    /// The key is of this other kind.
+    #[error("it is {0}. The signer takes RSA of 2048, 3072 or 4096 bits, and ECDSA P-256.")]
+    Unsupported(String),
+    /// The key's numbers do not fit together.
+    #[error("the key is damaged: its private and public parts do not match")]
+    Damaged,
+    /// Two keys have this label, or are the same.
+    #[error("{0} is given twice: each key needs a file name of its own, and to be there once")]
+    Duplicate(String),
+    /// The memory could not be made.
+    #[error(transparent)]
+    Memory(#[from] memory_backend::SetupError),
+    /// The host refused.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}

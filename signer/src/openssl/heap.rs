@@ -1,0 +1,245 @@
+//! Where OpenSSL allocates: in a [`Heap`] while that is lent to the thread, and otherwise on the
+//! ordinary heap, where what it frees is wiped.
+
+use std::cell::Cell;
+use std::ffi::{c_char, c_int};
+use std::io;
+use std::ops::Range;
+use std::ptr::null_mut;
+
+use memory_backend::{PAGE_SIZE, Secret};
+
+use super::library::Object;
+
+/// An RSA key of 4096 bits takes about a third of it while it signs.
+const ROOM: usize = 96 << 10;
+const ALIGNMENT: usize = 16;
+
+/// The parts of a heap that are allocated, in rising order.
+pub(crate) type Blocks = Vec<Range<usize>>;
+
+/// Secret memory at a fixed address, so that objects which are taken out can be put back.
+pub(crate) struct Heap {
+    /// [`ROOM`] for the blocks, and then for their image: all of them, one after another.
+    memory: Secret,
+    /// How much of each of those two parts needs a wipe.
+    dirty: [usize; 2],
+}
+
+/// What the allocator knows while a heap is lent.
+struct Loan {
+    base: *mut u8,
+    blocks: Blocks,
+    dirty: usize,
+}
+
+thread_local! {
+    static LOAN: Cell<*mut Loan> = const { Cell::new(null_mut()) };
+}
+
+impl Heap {
+    /// The most that stays allocated between two operations, and the longest key in DER.
+    pub(crate) const LONGEST_IMAGE: usize = 6 * PAGE_SIZE;
+
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self {
+            memory: Secret::new(ROOM + Self::LONGEST_IMAGE)?,
+            dirty: [0; 2],
+        })
+    }
+
+    /// The first `len` bytes of the image, rounded up to whole pages.
+    pub(crate) fn image(&mut self, len: usize) -> &mut [u8] {
+        let len = len.next_multiple_of(PAGE_SIZE);
+        self.dirty[1] = self.dirty[1].max(len);
+        &mut self.memory[ROOM..][..len]
+    }
+
+    /// Copies the image to where its `blocks` belong.
+    pub(crate) fn unpack(&mut self, blocks: &Blocks) {
+        let mut from = ROOM;
+        for block in blocks {
+            (self.memory).copy_within(from..from + block.len(), block.start);
+            (from, self.dirty[0]) = (from + block.len(), self.dirty[0].max(block.end));
+        }
+    }
+
+    /// Makes the image of `blocks` and returns it, unless they are too large.
+    pub(crate) fn pack(&mut self, blocks: &Blocks) -> Option<&[u8]> {
+        let len = Some(Self::image_len(blocks)).filter(|&len| len <= Self::LONGEST_IMAGE)?;
+        let mut to = ROOM;
+        for block in blocks {
+            self.memory.copy_within(block.clone(), to);
+            to += block.len();
+        }
+        Some(self.image(len))
+    }
+
+    pub(crate) fn image_len(blocks: &Blocks) -> usize {
+        blocks.iter().map(Range::len).sum()
+    }
+
+    /// Runs `work`, which gets the image, with all that OpenSSL allocates going in among `blocks`.
+    pub(super) fn lend<T>(&mut self, blocks: &mut Blocks, work: impl FnOnce(&[u8]) -> T) -> T {
+        let (room, image) = self.memory.split_at_mut(ROOM);
+        let mut loan = Loan {
+            base: room.as_mut_ptr(),
+            blocks: std::mem::take(blocks),
+            dirty: self.dirty[0],
+        };
+        // Until it is known better.
+        self.dirty[0] = ROOM;
+        let result = with_loan(&raw mut loan, || work(image));
+        (*blocks, self.dirty[0]) = (loan.blocks, loan.dirty);
+        result
+    }
+
+    pub(crate) fn wipe(&mut self) {
+        let [blocks, image] = std::mem::take(&mut self.dirty);
+        self.memory.wipe(0..blocks);
+        self.memory.wipe(ROOM..ROOM + image);
+    }
+}
+
+/// Runs `work`, which handles nothing secret, on the ordinary heap. OpenSSL may keep what it likes.
+pub(super) fn outside<T>(work: impl FnOnce() -> T) -> T {
+    with_loan(null_mut(), work)
+}
+
+fn with_loan<T>(loan: *mut Loan, work: impl FnOnce() -> T) -> T {
+    struct Restore(*mut Loan);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            LOAN.set(self.0);
+        }
+    }
+    let _restore = Restore(LOAN.replace(loan));
+    work()
+}
+
+impl Loan {
+    /// Above the last block or, with no room there, in the first gap.
+    fn allocate(&mut self, len: usize) -> Option<usize> {
+        let (len, blocks) = (
+            len.max(1).checked_next_multiple_of(ALIGNMENT)?,
+            &self.blocks,
+        );
+        let gap_before = |index: usize| {
+            let start = index.checked_sub(1).map_or(0, |before| blocks[before].end);
+            let end = blocks.get(index).map_or(ROOM, |after| after.start);
+            (end - start >= len).then_some((index, start))
+        };
+        let (index, start) =
+            gap_before(blocks.len()).or_else(|| (0..blocks.len()).find_map(gap_before))?;
+        self.blocks.insert(index, start..start + len);
+        self.dirty = self.dirty.max(start + len);
+        Some(start)
+    }
+
+    fn index_of(&self, object: Object) -> Option<usize> {
+        let start = object.addr().checked_sub(self.base.addr())?;
+        (self
+            .blocks
+            .binary_search_by_key(&start, |block| block.start))
+        .ok()
+    }
+}
+
+/// The thread's loan, if it has one.
+fn loan<T>(work: impl FnOnce(&mut Loan) -> Option<T>) -> Option<T> {
+    // SAFETY: `with_loan` keeps it valid, and nothing else uses it meanwhile.
+    work(unsafe { LOAN.get().as_mut() }?)
+}
+
+pub(super) unsafe extern "C" fn allocate(len: usize, _: *const c_char, _: c_int) -> Object {
+    let in_loan = |loan: &mut Loan| {
+        let start = loan.allocate(len);
+        Some(start.map_or(null_mut(), |start| loan.base.wrapping_add(start).cast()))
+    };
+    // SAFETY: `malloc` takes any size.
+    loan(in_loan).unwrap_or_else(|| unsafe { libc::malloc(len) })
+}
+
+pub(super) unsafe extern "C" fn reallocate(
+    old: Object,
+    len: usize,
+    file: *const c_char,
+    line: c_int,
+) -> Object {
+    let in_loan = loan(|loan| Some(loan.blocks[loan.index_of(old)?].len()));
+    // SAFETY: OpenSSL passes null or a block of ours, and the copy is within both.
+    unsafe {
+        let new = match (len, in_loan) {
+            (0, _) => null_mut(),
+            // What OpenSSL keeps on the ordinary heap must not move into one that is taken away.
+            (_, None) if !old.is_null() => outside(|| allocate(len, file, line)),
+            _ => allocate(len, file, line),
+        };
+        if !old.is_null() && !new.is_null() {
+            let old_len = in_loan.unwrap_or_else(|| libc::malloc_usable_size(old));
+            new.copy_from_nonoverlapping(old, old_len.min(len));
+        }
+        if len == 0 || !new.is_null() {
+            free(old, file, line);
+        }
+        new
+    }
+}
+
+pub(super) unsafe extern "C" fn free(object: Object, _: *const c_char, _: c_int) {
+    let freed = loan(|loan| loan.index_of(object).map(|index| loan.blocks.remove(index)));
+    if freed.is_none() && !object.is_null() {
+        // SAFETY: OpenSSL passes only blocks of ours, and this one is `malloc`'s.
+        unsafe {
+            libc::explicit_bzero(object, libc::malloc_usable_size(object));
+            libc::free(object);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ptr::null;
+
+    use super::*;
+
+    #[test]
+    fn blocks_keep_their_bytes_through_growth_a_full_heap_and_a_trip_through_the_image() {
+        let (mut heap, mut blocks) = (Heap::new().unwrap(), Blocks::new());
+        let (mut rng, mut live) = (
+            fastrand::Rng::with_seed(1),
+            Vec::<(Object, usize, u8)>::new(),
+        );
+        let mut refusals = 0;
+        for _ in 0..200 {
+            // SAFETY: each block is used only while it is allocated, and within its length.
+            heap.lend(&mut blocks, |_| unsafe {
+                for step in 0..100 {
+                    let old =
+                        (!live.is_empty() && rng.u8(..3) == 0).then(|| rng.usize(..live.len()));
+                    let (old, had, mark) =
+                        old.map_or((null_mut(), 0, step), |i| live.swap_remove(i));
+                    let len = rng.usize(1..3000);
+                    let new = reallocate(old, len, null(), 0);
+                    if new.is_null() {
+                        refusals += 1;
+                        free(old, null(), 0);
+                        continue;
+                    }
+                    let bytes = std::slice::from_raw_parts_mut(new.cast::<u8>(), len);
+                    assert!(bytes.iter().take(had).all(|&byte| byte == mark));
+                    bytes.fill(mark);
+                    live.push((new, len, mark));
+                }
+                rng.shuffle(&mut live);
+                live.drain(5..).for_each(|block| free(block.0, null(), 0));
+            });
+            let image = heap.pack(&blocks).unwrap().to_vec();
+            heap.wipe();
+            assert!(heap.memory.iter().all(|&byte| byte == 0));
+            heap.image(image.len()).copy_from_slice(&image);
+            heap.unpack(&blocks);
+        }
+        assert!(refusals > 0);
+    }
+}
