@@ -10,7 +10,6 @@ const SIZES: [usize; 7] = [4096, 1536, 1024, 896, 768, 512, 384];
 /// The sizes at which `advise` is asked, if they are among nginx's.
 const ADVISED: [usize; 3] = [4096, 1024, 512];
 const ROUNDS: usize = 3;
-const BOOTS: usize = 2;
 
 /// The trials of one part, and what each took.
 struct Results(Vec<(Trial, Outcome)>);
@@ -254,12 +253,14 @@ fn work() {
 }
 
 fn boot() {
+    // In the lab a round takes a quarter of an hour.
+    let rounds = if *guest::IS_NATIVE { ROUNDS } else { 2 };
     let (ours, fifo) = (Ram::Adaptive(1024), Ram::Fifo(1024));
-    let results = Results::of([Ram::Plain, ours, fifo].map(|ram| (Work::Boot, ram, BOOTS)));
+    let results = Results::of([Ram::Plain, ours, fifo].map(|ram| (Work::Boot, ram, rounds)));
     let mut table = Table::new(
         "boot",
         &format!(
-            "{}; to the first process, a Clear of 1024 pages, {BOOTS} rounds",
+            "{}; to the first process, a Clear of 1024 pages, {rounds} rounds",
             guest::place()
         ),
         &[

@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 
 const ROLE: &str = "trials";
 /// A hung guest all but stops the lab's clock, and with it these beats.
-const BEAT: Duration = Duration::from_millis(20);
+const BEAT: Duration = Duration::from_millis(50);
 const SILENCE: Duration = Duration::from_secs(45);
 const ATTEMPTS: usize = 8;
 
