@@ -1,6 +1,6 @@
 # Each target first installs what it lacks, from Debian's packages.
 .PHONY: build demo test test-full lint fuzz replay reproduce dist
-.PHONY: bench bench-faults bench-guest bench-keys bench-memeater bench-nginx bench-startup
+.PHONY: bench bench-faults bench-guest bench-keys bench-memeater bench-nginx bench-signer bench-startup
 
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/usr/local/go/bin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
@@ -10,7 +10,8 @@ FUZZ_SECONDS ?= 60
 NAME := cryptvmm-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-x86_64
 NEED := scripts/install-deps.sh
 GO := $(shell PATH="$(PATH)"; command -v go >/dev/null || echo golang-go)
-FOR_TESTS := qemu-system-x86 iproute2 zstd git swtpm aeskeyfind age e2fsprogs $(GO)
+FOR_SIGNER := age openssl libengine-pkcs11-openssl opensc openssh-client rsakeyfind
+FOR_TESTS := $(FOR_SIGNER) qemu-system-x86 iproute2 zstd git swtpm aeskeyfind age e2fsprogs $(GO)
 FOR_GUEST_BENCHES := qemu-system-x86 iproute2 apache2-utils openssl sqlite3 bzip2
 
 build:
@@ -43,7 +44,7 @@ fuzz:
 	scripts/fuzz.sh $(FUZZ_SECONDS)
 
 # Each writes JSON to $RESULTS, which is bench/ in the target folder by default.
-bench: bench-memeater bench-faults bench-keys bench-guest bench-startup
+bench: bench-memeater bench-faults bench-keys bench-guest bench-startup bench-signer
 
 bench-faults:
 	$(NEED)
@@ -70,6 +71,10 @@ bench-nginx: bench-guest
 reproduce:
 	$(NEED) $(FOR_GUEST_BENCHES)
 	cargo bench --locked --package benches --bench reproduce -- $(MODE)
+
+bench-signer:
+	$(NEED) $(FOR_SIGNER) qemu-system-x86 apache2-utils
+	cargo bench --locked --package benches --bench signer -- $(PARTS)
 
 bench-startup:
 	$(NEED) qemu-system-x86 age

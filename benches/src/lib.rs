@@ -1,5 +1,6 @@
 //! What the benchmarks share.
 
+pub mod ab;
 pub mod bare;
 pub mod chart;
 pub mod guest;

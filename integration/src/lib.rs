@@ -6,6 +6,7 @@
 mod guest;
 mod relaunch;
 mod rest;
+pub mod signer;
 pub mod tiny;
 
 use std::process::Command;

@@ -240,18 +240,7 @@ fn requests(count: usize, scheme: &str) -> f64 {
     IS_REQUESTING.store(true, Relaxed);
     let report = stdout_of(&mut ab(count, scheme));
     IS_REQUESTING.store(false, Relaxed);
-    let number = |label: &str| -> Option<f64> {
-        let rest = report.lines().find_map(|line| line.strip_prefix(label))?;
-        rest.split_whitespace().next()?.parse().ok()
-    };
-    let counts = [
-        "Complete requests:",
-        "Failed requests:",
-        "Non-2xx responses:",
-    ]
-    .map(number);
-    assert_eq!(counts, [Some(count as f64), Some(0.0), None], "{report}");
-    count as f64 / number("Requests per second:").expect("a rate")
+    count as f64 * crate::ab::seconds_each(&report, count)
 }
 
 #[cfg(test)]

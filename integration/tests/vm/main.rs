@@ -19,6 +19,7 @@ mod lock;
 mod old_kernel;
 mod openapi;
 mod sandbox;
+mod signer;
 mod sizing;
 mod snapshots;
 mod spill;
