@@ -126,7 +126,8 @@ pub fn nginx_settings(address: &str, certificate: &str, key: &str) -> String {
     let temporary = temporary
         .map(|kind| format!("{kind}_temp_path tmp;"))
         .concat();
-    let engine = key.starts_with("engine:").then_some("ssl_engine pkcs11;").unwrap_or_default();
+    let is_signed = key.starts_with("engine:");
+    let engine = if is_signed { "ssl_engine pkcs11;" } else { "" };
     format!(
         "{engine} user root; worker_processes 2; pid nginx.pid; events {{}}
          http {{ access_log off; {temporary} server {{

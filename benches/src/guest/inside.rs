@@ -4,7 +4,6 @@ use std::io::{Read, Write};
 use std::mem::discriminant;
 use std::net::TcpListener;
 use std::process::{Command, Stdio};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -17,14 +16,17 @@ use super::{BEAT, Outcome, ROLE, Ram, Trial, Work};
 const BOOT_CLEAR: usize = 32_768;
 const MIB: usize = 1 << 20;
 
-static IS_REQUESTING: AtomicBool = AtomicBool::new(false);
-
 /// Call it first in `main`. In the process that [`run`](super::run) starts, it does not return.
 pub fn serve_if_relaunched() {
     if role().as_deref() != Some(ROLE) {
         return;
     }
-    thread::spawn(beat);
+    thread::spawn(|| {
+        loop {
+            thread::sleep(BEAT);
+            println!();
+        }
+    });
     let plan = std::fs::read(ROLE).expect("the trials");
     let trials: Vec<Trial> = serde_json::from_slice(&plan).expect("the trials");
     let shares_a_boot = |one: &Trial, next: &Trial| {
@@ -43,19 +45,6 @@ pub fn serve_if_relaunched() {
         }
     }
     std::process::exit(0);
-}
-
-/// While requests are being made, it takes traffic to show that the guest lives.
-fn beat() {
-    let mut before = Vec::new();
-    loop {
-        thread::sleep(BEAT);
-        let traffic = std::fs::read("/proc/net/dev").expect("the network's counters");
-        if !IS_REQUESTING.load(Relaxed) || traffic != before {
-            println!();
-        }
-        before = traffic;
-    }
 }
 
 fn launch(ram: Ram, clear_pages: usize, more: &[&str]) -> Launch {
@@ -237,9 +226,7 @@ fn ab(count: usize, scheme: &str) -> Command {
 }
 
 fn requests(count: usize, scheme: &str) -> f64 {
-    IS_REQUESTING.store(true, Relaxed);
     let report = stdout_of(&mut ab(count, scheme));
-    IS_REQUESTING.store(false, Relaxed);
     count as f64 * crate::ab::seconds_each(&report, count)
 }
 

@@ -21,9 +21,9 @@ use integration::{built, cryptvmm};
 use serde::{Deserialize, Serialize};
 
 const ROLE: &str = "trials";
-/// A hung guest all but stops the lab's clock, and with it these beats.
-const BEAT: Duration = Duration::from_millis(50);
-const SILENCE: Duration = Duration::from_secs(45);
+/// In real time a beat takes some 5 s, and minutes once a hung guest all but stops the lab's clock.
+const BEAT: Duration = Duration::from_millis(250);
+const SILENCE: Duration = Duration::from_secs(60);
 const ATTEMPTS: usize = 8;
 
 /// Whether guests run on hardware.
