@@ -170,7 +170,7 @@ mod tests {
 
     fn crypt() -> (Crypt, PageTable) {
         let crypt = Crypt::new(512, &Protection::default(), None).unwrap();
-        (crypt, PageTable::new(512, |_| false))
+        (crypt, PageTable::new(512, |_| 0))
     }
 
     #[test]

@@ -63,7 +63,8 @@ impl Engine {
         {
             return Err(SetupError::SnapshotSize(saved));
         }
-        let is_sealed = |page| restore.as_ref().is_some_and(|restore| restore.has(page));
+        let sealed =
+            |section: usize| (restore.as_ref()).map_or(0, |it| it.records[section].present());
         let budget = Budget::new(config.clear_pages, config.threads, pages)?;
         let uffd = Arc::new(Uffd::open(config.protection.paging)?);
         let bounce = BounceReserve::new()?;
@@ -72,7 +73,7 @@ impl Engine {
             pool: Pool::new(mover, budget),
             uffd,
             bounce,
-            pages: PageTable::new(pages, is_sealed),
+            pages: PageTable::new(pages, sealed),
             crypt: Crypt::new(pages, &config.protection, restore)?,
             policy: Mutex::new(Chooser::new(config.policy, pages, budget)),
             trace: config.trace.take().map(Trace::new),

@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use parking_lot::{Condvar, Mutex};
 
+use crate::keys::SECTION_PAGES;
+
 const STATE: u8 = 0b0011;
 const LOCKED: u8 = 0b0100;
 const WAITED_FOR: u8 = 0b1000;
@@ -25,19 +27,21 @@ pub(crate) struct PageTable {
 }
 
 impl PageTable {
-    /// The pages that are not `sealed` start as zero pages.
-    pub(crate) fn new(pages: usize, sealed: impl Fn(usize) -> bool) -> Self {
-        let state = |page| {
-            if sealed(page) {
-                State::Crypt
-            } else {
-                State::Zero
+    /// `sealed` has a bit for each page of a section. The others start as zero pages. A restore waits
+    /// for this, so it goes eight pages at a time.
+    pub(crate) fn new(pages: usize, sealed: impl Fn(usize) -> u128) -> Self {
+        let spread: [[u8; 8]; 256] = std::array::from_fn(|bits| {
+            std::array::from_fn(|bit| [State::Zero, State::Crypt][bits >> bit & 1] as u8)
+        });
+        let mut states = Vec::with_capacity(pages.next_multiple_of(SECTION_PAGES));
+        for section in 0..pages.div_ceil(SECTION_PAGES) {
+            for bits in sealed(section).to_le_bytes() {
+                states.extend(spread[usize::from(bits)].map(AtomicU8::new));
             }
-        };
+        }
+        states.truncate(pages);
         Self {
-            states: (0..pages)
-                .map(|page| AtomicU8::new(state(page) as u8))
-                .collect(),
+            states: states.into(),
             contention: Default::default(),
         }
     }

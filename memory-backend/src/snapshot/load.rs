@@ -118,13 +118,6 @@ impl Snapshot {
     }
 }
 
-impl Restore {
-    pub(crate) fn has(&self, page: usize) -> bool {
-        let byte = self.records[page / SECTION_PAGES].0[page % SECTION_PAGES / 8];
-        byte >> (page % 8) & 1 != 0
-    }
-}
-
 impl Heritage {
     pub(crate) fn size(&self) -> usize {
         self.layout.pages * PAGE_SIZE
