@@ -5,13 +5,15 @@
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/usr/local/go/bin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 BINARY := $(TARGET)/release/cryptvmm
+TRIPLE := x86_64-unknown-linux-gnu
+STAGE := $(TARGET)/stage
 DIST ?= dist
 FUZZ_SECONDS ?= 60
 NAME := cryptvmm-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-x86_64
 NEED := scripts/install-deps.sh
 GO := $(shell PATH="$(PATH)"; command -v go >/dev/null || echo golang-go)
 FOR_SIGNER := age openssl libengine-pkcs11-openssl opensc openssh-client rsakeyfind
-FOR_TESTS := $(FOR_SIGNER) qemu-system-x86 iproute2 zstd git swtpm aeskeyfind age e2fsprogs $(GO)
+FOR_TESTS := $(FOR_SIGNER) qemu-system-x86 iproute2 zstd git swtpm aeskeyfind e2fsprogs passt $(GO)
 FOR_GUEST_BENCHES := qemu-system-x86 iproute2 apache2-utils openssl sqlite3 bzip2
 
 build:
@@ -27,7 +29,7 @@ test:
 	scripts/test.sh
 
 test-full:
-	$(NEED) $(FOR_TESTS)
+	$(NEED) $(FOR_TESTS) debootstrap
 	scripts/test.sh --include-ignored
 
 lint:
@@ -85,7 +87,17 @@ replay:
 	$(NEED)
 	cargo bench --locked --package benches --bench replay -- $(abspath $(TRACES)) $(SIZES)
 
+# The jailer copies one file into an empty chroot, so that one is static.
 dist: build
-	mkdir -p "$(DIST)"
+	RUSTFLAGS="$(RUSTFLAGS) -C target-feature=+crt-static" \
+		cargo build --release --locked --package cryptvmm --target $(TRIPLE)
+	rm -rf "$(STAGE)"
+	mkdir -p "$(DIST)" "$(STAGE)/completions"
+	cp -r README.md docs contrib "$(BINARY)" "$(STAGE)"
+	cp "$(TARGET)/$(TRIPLE)/release/cryptvmm" "$(STAGE)/firecracker-cryptvmm"
+	"$(BINARY)" man --out "$(STAGE)/man/man1"
+	"$(BINARY)" completions bash >"$(STAGE)/completions/cryptvmm.bash"
+	"$(BINARY)" completions fish >"$(STAGE)/completions/cryptvmm.fish"
+	"$(BINARY)" completions zsh >"$(STAGE)/completions/_cryptvmm"
 	tar --create --gzip --file "$(DIST)/$(NAME).tar.gz" --owner=0 --group=0 \
-		--transform 's,^,$(NAME)/,' README.md docs contrib -C $(dir $(BINARY)) cryptvmm
+		--transform 's,^\.,$(NAME),' -C "$(STAGE)" .

@@ -10,6 +10,7 @@ mod identity;
 mod image;
 mod lab;
 mod logger;
+mod manual;
 mod messages;
 mod run;
 mod settings;
@@ -44,7 +45,7 @@ struct Cli {
 enum Command {
     /// Boot a Linux guest on encrypted RAM
     Run(Box<run::Args>),
-    /// Look at a running VM, resize or seal its Clear, or lock, unlock or wipe it
+    /// Look at a running VM, resize or seal its Clear, or lock, unlock, wipe or shut it down
     Ctl(ctl::Args),
     /// Predict a running VM's faults at each size of Clear, and recommend one
     Advise(advise::Args),
@@ -61,6 +62,10 @@ enum Command {
     Image(image::Args),
     /// Run a command in an emulated host that has KVM
     Lab(lab::Args),
+    /// Print the completions for a shell
+    Completions(manual::CompletionsArgs),
+    /// Print the man page
+    Man(manual::ManArgs),
 }
 
 fn main() -> ExitCode {
@@ -88,6 +93,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Doctor(args) => doctor::run(&args),
         Command::Image(args) => image::run(&args),
         Command::Lab(args) => lab::run(args),
+        Command::Completions(args) => manual::completions(&args, Cli::command()),
+        Command::Man(args) => manual::man(&args, Cli::command()),
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use control::{Recipients, WrapError};
 use memory_backend::{Policy, Protection, default_clear_pages, min_clear_pages};
-use virtio_devices::net::{Tap, TapError};
+use virtio_devices::net::{Publish, PublishError, Tap, TapError};
 use virtio_devices::vsock;
 
 use crate::layout::{LAST_PIC_IRQ, VIRTIO_IRQS};
@@ -43,6 +43,8 @@ pub struct VmConfig {
     pub taps: Vec<String>,
     /// More network interfaces, after those.
     pub interfaces: Vec<NetConfig>,
+    /// Ports to forward to one more interface, which passt serves.
+    pub publish: Vec<Publish>,
     /// Sockets between the guest and the host.
     pub vsock: Option<VsockConfig>,
     /// A source of random bytes.
@@ -143,6 +145,9 @@ pub enum ConfigError {
     /// A tap's name is impossible.
     #[error(transparent)]
     Tap(#[from] TapError),
+    /// The ports cannot be published together.
+    #[error(transparent)]
+    Publish(#[from] PublishError),
     /// The kernel would cut the command line short.
     #[error("the kernel's command line cannot hold a NUL byte")]
     NulInCmdline,
@@ -168,6 +173,7 @@ impl VmConfig {
             disks: Vec::new(),
             taps: Vec::new(),
             interfaces: Vec::new(),
+            publish: Vec::new(),
             vsock: None,
             entropy: None,
             balloon: None,
@@ -224,6 +230,7 @@ impl VmConfig {
     fn validate_devices(&self) -> Result<(), ConfigError> {
         let (disks, nets) = (|| self.disks.iter(), || self.interfaces.iter());
         nets().try_for_each(|net| Tap::check_name(&net.tap))?;
+        Publish::check(&self.publish)?;
         for (what, value) in [
             ("drive_id", repeated(disks().map(|disk| disk.id.clone()))),
             ("iface_id", repeated(nets().map(|net| net.id.clone()))),
@@ -274,6 +281,7 @@ impl VmConfig {
 
     pub(crate) fn device_count(&self) -> usize {
         let single = [
+            !self.publish.is_empty(),
             self.vsock.is_some(),
             self.entropy.is_some(),
             self.balloon.is_some(),

@@ -133,6 +133,8 @@ impl Controller {
             return Err(SnapshotError::NotEncrypted.into());
         } else if !self.can_lock {
             return Err(SnapshotError::NoRecipient.into());
+        } else if !self.config.lock().publish.is_empty() {
+            return Err(SnapshotError::Published.into());
         }
         let _changing = self.changing.lock();
         files::replace((snapshot_path, mem_file_path), |file| {

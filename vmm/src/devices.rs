@@ -18,6 +18,8 @@ use crate::ram::Ram;
 use crate::{CacheType, Error, RateLimits, TokenBucket, VmConfig, layout};
 
 pub(crate) const PAGES_PER_MIB: u32 = 256;
+/// The guest is alone on that network.
+const PASST_GUEST_MAC: [u8; 6] = [0x06, 0, 172, 16, 0, 2];
 
 /// What can be read or changed from outside, without waiting for a device's thread. Drives and
 /// interfaces are in the order of the configuration.
@@ -46,6 +48,7 @@ pub(crate) struct Attached {
 pub(crate) struct Devices {
     list: Vec<(Label, Device)>,
     handles: Handles,
+    passt: Option<Tap>,
 }
 
 impl Devices {
@@ -69,6 +72,14 @@ impl Devices {
         Ok(devices)
     }
 
+    /// It forks, so it comes before the guest has memory or keys.
+    pub(crate) fn start_passt(&mut self, config: &VmConfig) -> Result<(), Error> {
+        if !config.publish.is_empty() {
+            self.passt = Some(Tap::passt(&config.publish, PASST_GUEST_MAC)?);
+        }
+        Ok(())
+    }
+
     pub(crate) fn open_the_rest(
         &mut self,
         config: &VmConfig,
@@ -80,6 +91,9 @@ impl Devices {
             self.handles.interfaces.push([rx.clone(), tx.clone()]);
             let device = Device::limited_net(Tap::open(&net.tap)?, net.mac().0, rx, tx);
             self.add("net", Some(&net.id), device);
+        }
+        if let Some(passt) = self.passt.take() {
+            self.add("net", Some("passt"), Device::net(passt, PASST_GUEST_MAC));
         }
         if let Some((socket, settings)) = vsock.zip(config.vsock.as_ref()) {
             let listener = socket.listener().during("set up vsock")?;

@@ -21,6 +21,9 @@ pub enum Error {
     /// A tap cannot be used.
     #[error(transparent)]
     Tap(#[from] virtio_devices::net::TapError),
+    /// Ports cannot be published.
+    #[error(transparent)]
+    Publish(#[from] virtio_devices::net::PublishError),
     /// The vsock device cannot be made.
     #[error(transparent)]
     Vsock(#[from] virtio_devices::vsock::VsockError),

@@ -46,3 +46,4 @@ pub use exit::{Exit, Stopper};
 pub use legacy::Console;
 pub use machine::{Host, Vm};
 pub use size::{ClearSize, SizeError, parse_pages, parse_size};
+pub use virtio_devices::net::Publish;

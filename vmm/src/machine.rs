@@ -113,6 +113,7 @@ impl Vm {
 
     fn build(config: VmConfig, host: Host, origin: Origin<'_>) -> Result<Self, Error> {
         let mut devices = Devices::open_disks(&config)?;
+        devices.start_passt(&config)?;
         let api_socket = config.api_sock.as_deref().map(Socket::bind);
         let api_socket = api_socket.transpose()?.map(Arc::new);
         let vsock = (config.vsock.as_ref()).map(|it| Socket::bind_for("vsock", &it.uds_path));

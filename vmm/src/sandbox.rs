@@ -51,7 +51,8 @@ const PAGING: &[c_long] = &[
     libc::SYS_pwrite64,
     libc::SYS_read,
 ];
-const DISK: &[c_long] = &[libc::SYS_fdatasync, libc::SYS_ftruncate];
+const DISK: &[c_long] = &[libc::SYS_fdatasync, libc::SYS_ftruncate, libc::SYS_lseek];
+const PASST: &[c_long] = &[libc::SYS_recvfrom];
 const SOCKETS: &[c_long] = &[
     libc::SYS_accept4,
     libc::SYS_connect,
@@ -129,7 +130,10 @@ fn filter(role: Role) -> Result<BpfProgram, BackendError> {
     let (calls, requests): (&[&[c_long]], &[u64]) = match role {
         Role::Vcpu => (&[ANY_THREAD], &[KVM_RUN]),
         // A device that finds a bad tag wipes Clear itself, and so moves frames.
-        Role::Device => (&[ANY_THREAD, PAGING, DISK], &[UFFDIO_MOVE, TUNSETOFFLOAD]),
+        Role::Device => (
+            &[ANY_THREAD, PAGING, DISK, PASST],
+            &[UFFDIO_MOVE, TUNSETOFFLOAD],
+        ),
         Role::Vsock => (&[ANY_THREAD, PAGING, SOCKETS], &[UFFDIO_MOVE]),
         Role::Pager => (
             &[ANY_THREAD, PAGING],

@@ -1,5 +1,6 @@
 //! `cryptvmm ctl`
 
+mod shutdown;
 mod table;
 mod top;
 mod unlock;
@@ -54,13 +55,16 @@ enum Action {
     Unlock(unlock::Args),
     /// Put off the lock of --lock-unless-pinged
     Ping,
+    /// Ask the guest to shut down, and wait until the VM has ended
+    Shutdown(shutdown::Args),
     /// Destroy the keys and Clear, and end the VM
     Wipe,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let missing = || Usage("ctl needs --api-sock PATH, as given to `cryptvmm run`".into());
-    let client = Client::new(args.api_sock.as_ref().ok_or_else(missing)?);
+    let socket = args.api_sock.as_ref().ok_or_else(missing)?;
+    let client = Client::new(socket);
     match &args.action {
         Action::Status { json: true } => print(serde_json::to_string(&client.status()?)?)?,
         Action::Status { json: false } => print(table(&client.status()?))?,
@@ -71,6 +75,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         Action::Lock => client.lock()?,
         Action::Unlock(args) => unlock::run(args, &client)?,
         Action::Ping => client.ping()?,
+        Action::Shutdown(args) => shutdown::run(args, socket)?,
         Action::Wipe => client.wipe()?,
     }
     Ok(ExitCode::SUCCESS)

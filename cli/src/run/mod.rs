@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use vmm::{DiskConfig, Exit, Host, Vm, VmConfig, VsockConfig};
+use vmm::{DiskConfig, Exit, Host, Publish, Vm, VmConfig, VsockConfig};
 
 use crate::settings::Options;
 use crate::{Usage, doctor, forbid_core_dumps};
@@ -42,6 +42,9 @@ pub struct Args {
     /// A tap for a network interface; repeat for more
     #[arg(long = "tap", value_name = "NAME")]
     taps: Vec<String>,
+    /// Forward a TCP port to the guest through passt, with no tap and no root; repeat for more [default address: 127.0.0.1]
+    #[arg(long, short, value_name = "[ADDRESS:]HOST_PORT:GUEST_PORT")]
+    publish: Vec<Publish>,
     /// Add a vsock device on this Unix socket [default CID: 3]
     #[arg(long, value_name = "PATH[,cid=N]", value_parser = vsock)]
     vsock: Option<VsockConfig>,
@@ -64,6 +67,7 @@ fn config(args: Args) -> Result<VmConfig, Usage> {
     config.cmdline = args.cmdline.unwrap_or_default();
     config.disks = args.disks.iter().map(|text| disk(text)).collect();
     config.taps = args.taps;
+    config.publish = args.publish;
     config.vsock = args.vsock;
     config.entropy = args.entropy.then(Default::default);
     config.balloon = args.balloon.then(Default::default);

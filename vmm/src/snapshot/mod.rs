@@ -26,6 +26,9 @@ pub enum SnapshotError {
          one. Give it --lock-to, CRYPTVMM_LOCK_TO or cryptvmm.lock_to= in boot_args."
     )]
     NoRecipient,
+    /// passt's side of the network cannot be saved.
+    #[error("a VM with --publish cannot be saved. Give it a tap instead.")]
+    Published,
     /// There is no ciphertext to save, or no place for it.
     #[error("snapshots are never plaintext, so there are none with --encryption off")]
     NotEncrypted,

@@ -1,0 +1,42 @@
+//! The recipe of docs/debian.md.
+
+use std::process::Command;
+
+use integration::{Launch, cryptvmm, eventually, role, run_in_lab, sh, stdout_of};
+
+use crate::devices::{ctl, published_page};
+
+#[test]
+#[ignore = "slow: debootstrap, which needs root, and a boot of systemd"]
+fn a_disk_from_debootstrap_boots_serves_a_published_port_and_shuts_down_cleanly() {
+    if role().is_none() {
+        return run_in_lab("lab", |lab| {
+            let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../contrib/debian-disk.sh");
+            stdout_of(Command::new(script).arg(lab.folder.join("debian")));
+        });
+    }
+    let mut command = cryptvmm(&["run", "--kernel=bzImage", "--initrd=initrd"]);
+    command.args(["--disk=root.ext4", "--memory=512M", "--publish=8080:80"]);
+    command.args(["--entropy", "--balloon", "--clear-pages=65536"]);
+    command.current_dir("debian");
+    let mut guest = Launch::new(command).start();
+    guest.console.until("root@debian:~#");
+    guest.shell("bind 'set enable-bracketed-paste off'; stty -echo; PS1=");
+    assert_eq!(guest.shell("systemctl is-system-running --wait"), "running");
+    eventually("DHCP", || {
+        (guest.shell("ip -4 address").contains("172.16.0.2/24")).then_some(())
+    });
+    assert!(guest.shell("lsmod").contains("virtio_balloon"));
+
+    let server =
+        "systemd-socket-activate -l 80 -a --inetd sh -c 'read -r a; read -r b; cat /etc/hostname'";
+    guest.send(format!("{server} &\n"));
+    guest.console.until("Listening on");
+    assert_eq!(published_page(), "debian\n");
+
+    guest.shell("echo kept >/root/note");
+    stdout_of(&mut ctl(&guest, &["shutdown", "--timeout=15m"]));
+    assert_eq!(guest.wait(), Some(0));
+    assert_eq!(sh("debugfs -R 'cat /root/note' debian/root.ext4"), "kept\n");
+    assert!(!sh("dumpe2fs -h debian/root.ext4").contains("needs_recovery"));
+}
