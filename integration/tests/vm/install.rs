@@ -60,6 +60,20 @@ fn from_the_archive_of_make_dist() {
             .args(["-c", "tar --strip-components=1 -xf cryptvmm-*.tar.gz"])
             .current_dir(&folder),
     );
-    assert!(folder.path().join("docs/security.md").exists());
+    for file in [
+        "docs/security.md",
+        "man/man1/cryptvmm-run.1",
+        "completions/_cryptvmm",
+    ] {
+        assert!(folder.path().join(file).exists(), "{file}");
+    }
+    // There is no library in there, so only a static program starts.
+    let jailed = |program| {
+        let mut chroot = Command::new("unshare");
+        chroot.args(["--map-root-user", "--root=.", program, "--version"]);
+        chroot.current_dir(&folder).output().unwrap().stdout
+    };
+    assert!(jailed("/firecracker-cryptvmm").starts_with(b"Firecracker v1."));
+    assert!(jailed("/cryptvmm").is_empty(), "the control");
     assert_demo_works(&folder.path().join("cryptvmm"), folder.path());
 }
