@@ -141,7 +141,6 @@ fn nginx(sizes: &[usize]) {
         ]);
     }
     advice(&results, sizes);
-    own_memory(&results, sizes[sizes.len() / 2]);
 
     let series = |name: &str, ram: fn(usize) -> Ram| Series {
         name: name.into(),
@@ -202,25 +201,23 @@ fn advice(results: &Results, sizes: &[usize]) {
     }
 }
 
-fn own_memory(results: &Results, pages: usize) {
-    let method = format!(
-        "{}; resident, in a 256 MiB guest that serves requests",
-        guest::place()
-    );
+fn own_memory(results: &Results) {
+    let method = format!("{}; in a 256 MiB guest that serves HTTPS", guest::place());
     let mut table = Table::new(
         "own-memory",
         &method,
-        &["Clear", "The VMM's own memory, MiB"],
+        &["Clear", "Resident, MiB", "Of that private, MiB"],
     );
-    for (name, ram) in [
-        ("off".into(), Ram::Plain),
-        (pages.into(), Ram::Adaptive(pages)),
-    ] {
-        let rounds = results.outcomes(Work::Http, ram);
-        let mib: Samples = rounds
-            .map(|(_, round)| round.own_kib as f64 / 1024.0)
-            .collect();
-        table.row([name, mib.into()]);
+    for (name, ram) in [("off", Ram::Plain), ("1024", Ram::Adaptive(1024))] {
+        let mib = |kib: fn(&Outcome) -> usize| {
+            let rounds = results.outcomes(Work::Https, ram);
+            Samples::from_iter(rounds.map(|(_, round)| kib(round) as f64 / 1024.0)).into()
+        };
+        table.row([
+            name.into(),
+            mib(|round| round.own_kib),
+            mib(|round| round.private_kib),
+        ]);
     }
 }
 
@@ -250,6 +247,7 @@ fn work() {
         let [large, small] = [large, small].map(|ram| results.slowdown(work, ram).into());
         table.row([name.into(), results.rate(work, plain), large, small]);
     }
+    own_memory(&results);
 }
 
 fn boot() {

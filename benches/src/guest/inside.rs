@@ -78,20 +78,21 @@ fn outcome(guest: &Guest, ram: Ram, before: (u64, u64), seconds: f64) -> Outcome
         seconds,
         faults: after.0 - before.0,
         opened: after.1 - before.1,
-        own_kib: own_kib(&maps),
+        own_kib: own_kib(&maps, "Rss"),
+        private_kib: own_kib(&maps, "Anonymous"),
         advice: None,
     }
 }
 
 /// Clear is what a userfaultfd watches, and the guest's RAM and the arena are the only large maps.
-fn own_kib(smaps: &str) -> usize {
+fn own_kib(smaps: &str, counted: &str) -> usize {
     const LARGE_KIB: usize = 128 << 10;
     let (mut total, mut size, mut resident) = (0, 0, 0);
     for (field, value) in smaps.lines().filter_map(|line| line.split_once(':')) {
         let kib = || value.trim_end_matches("kB").trim().parse().expect("a size");
         match field {
             "Size" => size = kib(),
-            "Rss" => resident = kib(),
+            _ if field == counted => resident = kib(),
             "VmFlags" if size < LARGE_KIB && !value.contains(" um") => total += resident,
             _ => {}
         }
@@ -243,6 +244,6 @@ mod tests {
             map(4352, 100, "rd wr um nh"),
             map(2048, 16, "rd wr nh"),
         ];
-        assert_eq!(super::own_kib(&maps.concat()), 3016);
+        assert_eq!(super::own_kib(&maps.concat(), "Rss"), 3016);
     }
 }

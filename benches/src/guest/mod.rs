@@ -124,6 +124,8 @@ pub struct Outcome {
     pub opened: u64,
     /// The VMM's resident memory afterwards, apart from the guest's RAM, Clear and the arena.
     pub own_kib: usize,
+    /// The part of that which is not the shared code of the program and its libraries.
+    pub private_kib: usize,
     /// For [`Work::Advise`].
     pub advice: Option<control::Advice>,
 }
