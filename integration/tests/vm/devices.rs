@@ -164,10 +164,11 @@ fn an_empty_drive_gets_a_disk(guest: &mut Guest) {
 }
 
 fn freed_memory_loses_its_ciphertext_and_its_keys(guest: &mut Guest) {
+    /// Half of what is freed.
     const PAGES: usize = 8192;
     // By one process and from a file, so that nothing else takes pages in between: only whole blocks
     // of 2 MiB are reported.
-    guest.shell("cp /dev/vda /tmp/one; cat $(yes /tmp/one | head -n 32) >/tmp/big");
+    guest.shell("cp /dev/vda /tmp/one; cat $(yes /tmp/one | head -n 64) >/tmp/big");
     guest.api().seal().unwrap();
     let before = guest.status();
     // It wakes the shell, whose pages then leave Crypt as well. So Clear is counted too.
