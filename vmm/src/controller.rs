@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use memory_backend::{ActionError, EncryptedMemory};
 use parking_lot::Mutex;
@@ -138,13 +138,28 @@ impl Controller {
         }
         let _changing = self.changing.lock();
         files::replace((snapshot_path, mem_file_path), |file| {
-            self.ask(Request::Save(file))?;
+            self.save_to(&file)?;
             // The saved guest counts on what it has written.
             let flushed = (self.devices()?.drives.iter()).try_for_each(|(drive, _)| drive.flush());
             flushed.map_err(|error| ControlError::from(SnapshotError::Save(error)))
         })?;
         tracing::info!("the VM is saved in {}", mem_file_path.display());
         Ok(())
+    }
+
+    /// Waits for slow I/O here and not in the supervisor, where it would hold up a lock.
+    fn save_to(&self, file: &File) -> Result<(), ControlError> {
+        const PATIENCE: Duration = Duration::from_secs(10);
+        let start = Instant::now();
+        loop {
+            match self.ask(Request::Save(
+                file.try_clone().map_err(SnapshotError::Save)?,
+            )) {
+                Err(ControlError::Snapshot(SnapshotError::Busy(_)))
+                    if start.elapsed() < PATIENCE => {}
+                outcome => return outcome,
+            }
+        }
     }
 
     pub(crate) fn devices(&self) -> Result<Arc<Handles>, ControlError> {

@@ -31,9 +31,8 @@ use crate::{Console, ControlError, Controller, legacy, vcpu};
 
 /// How long a lock waits for the devices to finish their requests in hand.
 const DEVICES: Duration = Duration::from_millis(5);
-/// The same for a pause, whose reply is due soon, and for a snapshot, which cannot do without.
+/// The same for a pause, and for one try at a snapshot. A lock may be waiting behind either.
 const PAUSING: Duration = Duration::from_millis(100);
-const SAVING: Duration = Duration::from_secs(10);
 /// A timeout does not count the host's sleep, so the deadline for a ping is checked this often.
 const CHECK: Duration = Duration::from_millis(250);
 
@@ -168,9 +167,9 @@ impl Supervisor<'_> {
         reply: Option<Reply>,
     ) -> Result<(), SnapshotError> {
         let (memory, recipients) = self.locking.ok_or(SnapshotError::NoRecipient)?;
-        if !vcpus.settle(Instant::now() + SAVING) {
+        if !vcpus.settle(Instant::now() + PAUSING) {
             return Err(SnapshotError::Busy("a vCPU"));
-        } else if !self.pause_devices(SAVING) {
+        } else if !self.pause_devices(PAUSING) {
             return Err(SnapshotError::Busy("a device"));
         }
         let config = self.controller.config.lock().clone();

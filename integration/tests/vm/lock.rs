@@ -287,6 +287,17 @@ fn stuck_disk_io_holds_up_neither_a_lock_nor_a_wipe_and_its_write_is_not_lost() 
             "a buffer is out"
         );
         unlock(&guest);
+
+        // A snapshot waits for the disk, and a lock overtakes it.
+        guest.ask("PATCH /vm", r#"{"state": "Paused"}"#);
+        std::thread::scope(|scope| {
+            let files = crate::snapshots::files("/run/");
+            scope.spawn(|| guest.refuses("PUT /snapshot/create", files, "locked"));
+            std::thread::sleep(std::time::Duration::from_secs(1));
+            guest.api().lock().unwrap();
+        });
+        unlock(&guest);
+        guest.ask("PATCH /vm", r#"{"state": "Resumed"}"#);
         release();
         // The wiped buffer reaches the disk first. The guest reads back what it wrote.
         let rounds = guest.console.text().len();
