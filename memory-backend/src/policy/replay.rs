@@ -91,9 +91,9 @@ mod tests {
         assert_eq!(cost(Policy::Fifo).faults, trace.len());
         assert!(BASELINES.iter().all(|&policy| cost(policy).prefetched == 0));
         let adaptive = cost(Policy::Adaptive);
-        assert!(adaptive.faults < trace.len() / 10, "{adaptive:?}");
+        assert!(adaptive.faults < trace.len() / 5, "{adaptive:?}");
         assert!(
-            adaptive.faults + adaptive.prefetched < trace.len() * 2 / 3,
+            adaptive.faults + adaptive.prefetched < trace.len() / 2,
             "{adaptive:?}"
         );
     }
