@@ -12,8 +12,8 @@ use crate::random_bytes;
 const GUEST_CSUM: u64 = 1 << 1;
 const GUEST_TSO4: u64 = 1 << 7;
 const MERGE: u64 = 1 << 15;
-/// Eleven of these hold the longest frame.
-const BUFFER: usize = 6000;
+/// Half a ring of these holds the longest frame, as with Linux.
+const BUFFER: usize = 8200;
 const AVAILABLE: usize = PAGE_SIZE;
 const USED: usize = 2 * PAGE_SIZE;
 
