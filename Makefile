@@ -1,6 +1,6 @@
 # Each target first installs what it lacks, from Debian's packages.
 .PHONY: build demo test test-full lint fuzz replay reproduce dist
-.PHONY: bench bench-faults bench-guest bench-keys bench-memeater bench-nginx bench-signer bench-startup
+.PHONY: bench bench-exec bench-faults bench-guest bench-keys bench-memeater bench-nginx bench-signer bench-startup
 
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/usr/local/go/bin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
@@ -13,7 +13,8 @@ NAME := cryptvmm-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-x86_64
 NEED := scripts/install-deps.sh
 GO := $(shell PATH="$(PATH)"; command -v go >/dev/null || echo golang-go)
 FOR_SIGNER := age openssl libengine-pkcs11-openssl opensc openssh-client rsakeyfind
-FOR_TESTS := $(FOR_SIGNER) qemu-system-x86 iproute2 zstd git swtpm aeskeyfind e2fsprogs passt $(GO)
+FOR_EXEC := apache2-utils curl openssl pkgconf python3 redis-tools sqlite3 xz-utils
+FOR_TESTS := $(FOR_EXEC) $(FOR_SIGNER) qemu-system-x86 iproute2 zstd git swtpm aeskeyfind e2fsprogs passt $(GO)
 FOR_GUEST_BENCHES := qemu-system-x86 iproute2 apache2-utils openssl sqlite3 bzip2
 
 build:
@@ -39,6 +40,7 @@ lint:
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) -- -D warnings
 	shellcheck .ci/run contrib/*.sh scripts/*.sh lab/*/*.sh integration/go-sdk/*/*.sh
+	cc -fsyntax-only -Wall -Wextra -Werror -Iprocess/capi/include process/capi/examples/*.c integration/programs/*.c
 	cd integration/go-sdk && go vet ./... && test -z "$$(gofmt -l .)"
 
 fuzz:
@@ -46,7 +48,11 @@ fuzz:
 	scripts/fuzz.sh $(FUZZ_SECONDS)
 
 # Each writes JSON to $RESULTS, which is bench/ in the target folder by default.
-bench: bench-memeater bench-faults bench-keys bench-guest bench-startup bench-signer
+bench: bench-memeater bench-faults bench-keys bench-guest bench-startup bench-signer bench-exec
+
+bench-exec:
+	$(NEED) $(FOR_EXEC)
+	cargo bench --locked --package benches --bench exec -- $(PARTS)
 
 bench-faults:
 	$(NEED)
@@ -95,6 +101,7 @@ dist: build
 	mkdir -p "$(DIST)" "$(STAGE)/completions"
 	cp -r README.md docs contrib "$(BINARY)" "$(STAGE)"
 	cp "$(TARGET)/$(TRIPLE)/release/cryptvmm" "$(STAGE)/firecracker-cryptvmm"
+	"$(BINARY)" library --prefix "$(STAGE)"
 	"$(BINARY)" man --out "$(STAGE)/man/man1"
 	"$(BINARY)" completions bash >"$(STAGE)/completions/cryptvmm.bash"
 	"$(BINARY)" completions fish >"$(STAGE)/completions/cryptvmm.fish"

@@ -5,10 +5,12 @@ mod audit;
 mod ctl;
 mod demo;
 mod doctor;
+mod exec;
 mod firecracker;
 mod identity;
 mod image;
 mod lab;
+mod library;
 mod logger;
 mod manual;
 mod messages;
@@ -45,6 +47,12 @@ struct Cli {
 enum Command {
     /// Boot a Linux guest on encrypted RAM
     Run(Box<run::Args>),
+    /// Run an ordinary program, QEMU for one, with its memory encrypted
+    Exec(exec::Args),
+    #[command(hide = true)]
+    ExecServer(exec::ServerArgs),
+    /// Install the C library with which a program encrypts only its secrets
+    Library(library::Args),
     /// Look at a running VM, resize or seal its Clear, or lock, unlock, wipe or shut it down
     Ctl(ctl::Args),
     /// Predict a running VM's faults at each size of Clear, and recommend one
@@ -85,6 +93,9 @@ fn main() -> ExitCode {
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Run(args) => run::run(*args),
+        Command::Exec(args) => exec::run(&args),
+        Command::ExecServer(args) => exec::serve(&args),
+        Command::Library(args) => library::run(&args),
         Command::Ctl(args) => ctl::run(&args),
         Command::Advise(args) => advise::run(&args),
         Command::Audit(args) => audit::run(&args),

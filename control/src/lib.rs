@@ -21,7 +21,7 @@ mod wrap;
 
 pub use advice::{Advice, Forecast};
 pub use client::{Client, ClientError};
-pub use machine::{Machine, Reply, Routes, Target};
+pub use machine::{Clear, Machine, Reply, Routes, Target};
 pub use server::Server;
 pub use socket::{Socket, SocketError};
 #[cfg(feature = "fuzzing")]

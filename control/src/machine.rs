@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use memory_backend::EncryptedMemory;
+use memory_backend::{EncryptedMemory, Stats};
 
 const MAX_BODY: usize = 16 << 10;
 
@@ -25,6 +25,18 @@ pub trait Machine: Send + Sync {
 
     /// Returns once the keys and Clear are gone. The machine then ends.
     fn wipe(&self);
+}
+
+/// A Clear that other processes keep. Each method may wait. Errors are for people.
+pub trait Clear: Send + Sync {
+    /// Reads the counters.
+    fn stats(&self) -> Result<Stats, String>;
+
+    /// Returns once the new bound holds.
+    fn resize(&self, pages: usize) -> Result<(), String>;
+
+    /// Empties it.
+    fn seal(&self) -> Result<(), String>;
 }
 
 /// All that a server answers for. Errors are for people, and become a 400.
@@ -55,7 +67,16 @@ pub enum Reply {
 
 /// What the `/clear` routes act on. As [`Routes`], it has no others.
 #[derive(Clone)]
-pub struct Target {
+pub struct Target(pub(crate) Place);
+
+#[derive(Clone)]
+pub(crate) enum Place {
+    Here(Here),
+    Elsewhere(Arc<dyn Clear>),
+}
+
+#[derive(Clone)]
+pub(crate) struct Here {
     pub(crate) memory: Option<Arc<EncryptedMemory>>,
     pub(crate) machine: Arc<dyn Machine>,
 }
@@ -63,7 +84,12 @@ pub struct Target {
 impl Target {
     /// With no `memory`, requests are told that encryption is off.
     pub fn new(memory: Option<Arc<EncryptedMemory>>, machine: Arc<dyn Machine>) -> Self {
-        Self { memory, machine }
+        Self(Place::Here(Here { memory, machine }))
+    }
+
+    /// One that has only a status, a resize and a seal.
+    pub fn elsewhere(clear: Arc<dyn Clear>) -> Self {
+        Self(Place::Elsewhere(clear))
     }
 }
 

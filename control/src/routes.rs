@@ -13,6 +13,7 @@ use axum::{Json, Router};
 use memory_backend::EncryptedMemory;
 
 use crate::advice::Watch;
+use crate::machine::{Here, Place};
 use crate::types::{Action, ActionType, Fault, Lock, Resize, parse};
 use crate::{Advice, ClearStatus, Reply, Routes, Target};
 
@@ -43,6 +44,18 @@ impl FromRequest<Shared> for Bounded {
 }
 
 impl Target {
+    fn here(self) -> Result<Here, Fault> {
+        match self.0 {
+            Place::Here(here) => Ok(here),
+            Place::Elsewhere(_) => Err(fault(
+                "a program under `cryptvmm exec` has only a status, a resize and a seal. \
+                 Its memory is wiped when it ends.",
+            )),
+        }
+    }
+}
+
+impl Here {
     fn memory(&self) -> Result<&EncryptedMemory, Fault> {
         let none = || fault("there is no Clear: this VM runs with --encryption off");
         self.memory.as_deref().ok_or_else(none)
@@ -61,10 +74,17 @@ pub(crate) fn router(routes: Shared) -> Router {
 }
 
 async fn status(target: Target) -> Result<Json<ClearStatus>, Fault> {
-    Ok(Json(ClearStatus::of(target.memory()?, &*target.machine)))
+    Ok(Json(match target.0 {
+        Place::Here(here) => ClearStatus::of(here.memory()?, &*here.machine),
+        Place::Elsewhere(clear) => {
+            let stats = tokio::task::spawn_blocking(move || clear.stats()).await;
+            ClearStatus::counting(stats.map_err(fault)?.map_err(fault)?)
+        }
+    }))
 }
 
 async fn lock(target: Target) -> Result<Json<Lock>, Fault> {
+    let target = target.here()?;
     target.memory()?;
     let wrapped_key = target.machine.wrapped_key();
     let wrapped_key = wrapped_key.ok_or_else(|| fault("the VM is not locked"))?;
@@ -73,13 +93,23 @@ async fn lock(target: Target) -> Result<Json<Lock>, Fault> {
 
 async fn resize(target: Target, Bounded(body): Bounded) -> Result<StatusCode, Fault> {
     let Resize { pages } = parse(&body).map_err(fault)?;
-    on_a_thread(move || (target.memory()?.resize(pages)).map_err(|e| fault(format!("pages: {e}"))))
-        .await
+    on_a_thread(move || {
+        let result = match target.0 {
+            Place::Here(here) => here.memory()?.resize(pages).map_err(|e| e.to_string()),
+            Place::Elsewhere(clear) => clear.resize(pages),
+        };
+        result.map_err(|cause| fault(format!("pages: {cause}")))
+    })
+    .await
 }
 
 async fn act(target: Target, Bounded(body): Bounded) -> Result<StatusCode, Fault> {
     let action = Action::parse(&body).map_err(fault)?;
     on_a_thread(move || {
+        if let (Place::Elsewhere(clear), ActionType::Seal) = (&target.0, action.action_type) {
+            return clear.seal().map_err(fault);
+        }
+        let target = target.here()?;
         let (memory, machine) = (target.memory()?, &target.machine);
         match action.action_type {
             ActionType::Seal => memory.seal().map_err(fault),
@@ -99,7 +129,7 @@ async fn act(target: Target, Bounded(body): Bounded) -> Result<StatusCode, Fault
 async fn advise(target: Target, Bounded(body): Bounded) -> Result<Json<Advice>, Fault> {
     let watch: Watch = parse(&body).map_err(fault)?;
     let period = watch.period().map_err(fault)?;
-    let work = move || target.memory()?.advise(period).map_err(fault);
+    let work = move || target.here()?.memory()?.advise(period).map_err(fault);
     let advice = tokio::task::spawn_blocking(work).await.map_err(fault)??;
     Ok(Json(advice.into()))
 }

@@ -1,6 +1,6 @@
 //! The bodies of requests and replies.
 
-use memory_backend::EncryptedMemory;
+use memory_backend::{EncryptedMemory, Stats};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -63,7 +63,19 @@ impl ClearStatus {
     pub(crate) fn of(memory: &EncryptedMemory, machine: &dyn Machine) -> Self {
         // First, so that the counters of a locked machine are from after the lock.
         let locked = machine.wrapped_key().is_some();
-        let stats = memory.stats();
+        Self {
+            key_root: match memory.protection().key_root {
+                memory_backend::KeyRoot::Tpm(_) => KeyRoot::Tpm,
+                _ => KeyRoot::Memory,
+            },
+            can_lock: machine.can_lock(),
+            locked,
+            ..Self::counting(memory.stats())
+        }
+    }
+
+    /// For a memory that has its root in RAM, and no lock.
+    pub(crate) fn counting(stats: Stats) -> Self {
         Self {
             pages: stats.pages,
             resident: stats.resident,
@@ -77,15 +89,12 @@ impl ClearStatus {
             bounced: stats.bounced,
             hits_seen: stats.hits_seen,
             metadata_bytes: stats.metadata_bytes,
-            key_root: match memory.protection().key_root {
-                memory_backend::KeyRoot::Tpm(_) => KeyRoot::Tpm,
-                _ => KeyRoot::Memory,
-            },
+            key_root: KeyRoot::Memory,
             warm_keys: stats.warm_keys,
             exposed: stats.exposed,
             rekeys: stats.rekeys,
-            can_lock: machine.can_lock(),
-            locked,
+            can_lock: false,
+            locked: false,
         }
     }
 }

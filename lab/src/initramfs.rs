@@ -10,9 +10,9 @@ use cpio::newc;
 use crate::Error;
 use crate::error::At;
 
-pub(crate) const FOLDER: u32 = 0o040_000;
+const FOLDER: u32 = 0o040_000;
 const FILE: u32 = 0o100_000;
-pub(crate) const LINK: u32 = 0o120_000;
+const LINK: u32 = 0o120_000;
 const IN_MEMORY: &str = "writing to memory cannot fail";
 
 #[derive(Default)]

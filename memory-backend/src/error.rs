@@ -49,6 +49,12 @@ pub enum SetupError {
         /// The limit that would do, as `ulimit -l` takes it.
         needed_kib: usize,
     },
+    /// The same for a whole process, whose size is not known beforehand.
+    #[error(
+        "cannot lock memory, so plaintext could reach this host's swap: \
+         the memlock limit must be unlimited (ulimit -l unlimited)"
+    )]
+    MemlockLimited,
     /// Some other system call failed.
     #[error("cannot {action}: {cause}")]
     System {
@@ -172,6 +178,12 @@ pub enum Fatal {
     /// Code that serves the memory panicked.
     #[error("the pager panicked")]
     Panic,
+    /// No frame can be freed for a fault.
+    #[error("all of Clear is pinned for I/O, so no page can come in: use a larger Clear")]
+    Pinned,
+    /// Keys or frames that were needed along the way could not be made.
+    #[error(transparent)]
+    Setup(#[from] SetupError),
     /// Something touched a slot of the pool that has no frame.
     #[error("a page fault at {0:#x} lies outside the encrypted memory")]
     StrayFault(usize),

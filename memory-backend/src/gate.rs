@@ -145,7 +145,7 @@ impl Gate {
 }
 
 /// Returns whether `done` came true within `patience`.
-pub(crate) fn wait_until(patience: Duration, done: impl Fn() -> bool) -> bool {
+pub(crate) fn wait_until(patience: Duration, mut done: impl FnMut() -> bool) -> bool {
     let start = Instant::now();
     while !done() {
         if start.elapsed() >= patience {

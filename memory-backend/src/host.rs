@@ -22,6 +22,11 @@ pub fn has_swap() -> bool {
     crate::sys::has_swap()
 }
 
+/// Whether this process may lock as much memory as it likes.
+pub fn can_lock_any_size() -> bool {
+    crate::sys::can_lock_any_size()
+}
+
 /// Whether keys can be kept in `memfd_secret` memory.
 pub fn has_secret_memory() -> bool {
     Mapping::secret(1).is_ok()

@@ -12,6 +12,7 @@
 //!
 //! Every frame that can hold plaintext counts against one budget, [`Config::clear_pages`].
 //! A [`Buffer`] reads and writes pages without bringing them into Clear.
+//! A [`space::Space`] gives the same protection to the mappings of a whole process.
 //!
 //! ```
 //! use memory_backend::{Config, EncryptedMemory, Memory};
@@ -51,6 +52,7 @@ mod recency;
 mod secret;
 mod slots;
 mod snapshot;
+pub mod space;
 mod stats;
 mod sys;
 mod trace;

@@ -19,7 +19,8 @@ pub use table::table;
 #[derive(clap::Args)]
 pub struct Args {
     /// The VM's API socket (required)
-    #[arg(long, value_name = "PATH", global = true)]
+    // Under the id of Firecracker's flag, it would take that flag's default.
+    #[arg(id = "vm_sock", long = "api-sock", value_name = "PATH", global = true)]
     api_sock: Option<PathBuf>,
     #[command(subcommand)]
     action: Action,

@@ -28,6 +28,13 @@ fn assert_demo_works(binary: &Path, folder: &Path) {
         shown.contains("pages           1024") && shown.contains("Done."),
         "{shown}"
     );
+    // In the lab, which can page a program whatever this host is.
+    let script = "\"$0\" exec -- sh -c 'cat /proc/$$/task/*/comm' && \"$0\" library --prefix made";
+    let mut lab = Command::new(binary);
+    lab.args(["lab", "--retries=2", "--", "sh", "-c", script])
+        .arg(binary);
+    assert_eq!(stdout_of(lab.current_dir(folder)), "sh\ncryptvmm-pager\n");
+    assert!(folder.join("made/lib/libcryptvmm.so").exists());
 }
 
 #[test]
@@ -62,6 +69,7 @@ fn from_the_archive_of_make_dist() {
     );
     for file in [
         "docs/security.md",
+        "lib/pkgconfig/cryptvmm.pc",
         "man/man1/cryptvmm-run.1",
         "completions/_cryptvmm",
     ] {

@@ -9,6 +9,7 @@ mod console;
 mod debian;
 mod devices;
 mod disks;
+mod exec;
 mod exit;
 mod fail_closed;
 mod firecracker;
@@ -58,7 +59,10 @@ struct Mapping {
 }
 
 fn mappings(guest: &integration::Guest) -> Vec<Mapping> {
-    let smaps = std::fs::read_to_string(guest.proc("smaps")).unwrap();
+    parse_mappings(&std::fs::read_to_string(guest.proc("smaps")).unwrap())
+}
+
+fn parse_mappings(smaps: &str) -> Vec<Mapping> {
     let (mut all, mut start, mut resident_pages) = (Vec::new(), 0, 0);
     for line in smaps.lines() {
         let (key, value) = line.split_once(' ').unwrap();

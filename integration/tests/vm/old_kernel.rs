@@ -13,6 +13,7 @@ fn linux_6_1_serves_nginx_from_1024_pages_and_loses_nothing() {
     let mut refused = Guest::tiny(&["--paging=move"]).start();
     assert_eq!(refused.wait(), Some(1));
     assert!(refused.messages.text().contains("needs Linux 6.8"));
+    crate::assert_refused(&mut cryptvmm(&["exec", "true"]), 1, &["needs Linux 6.8"]);
 
     sh("truncate -s 8M disk");
     let arguments = ["--cpus=2", "--clear-pages=40000", "--disk=disk"];

@@ -2,6 +2,8 @@
 
 mod file;
 
+use std::io;
+use std::ops::Range;
 use std::path::Path;
 
 use crate::pages::Page;
@@ -93,6 +95,22 @@ impl Arena {
                 .map_err(Fatal::during("release ciphertext")),
             // A hole would give up the block that was reserved.
             Store::File(_) => self.write(page.number(), &ZEROS),
+        }
+    }
+
+    /// Frees the ciphertext of `pages`, none of which is in Crypt.
+    pub(crate) fn release(&self, pages: Range<usize>) -> io::Result<()> {
+        match &self.store {
+            Store::Memory(mapping) => mapping.release(pages),
+            Store::File(_) => Ok(()),
+        }
+    }
+
+    /// Lets a child of `fork` inherit the ciphertext.
+    pub(crate) fn pass_to_children(&self) -> io::Result<()> {
+        match &self.store {
+            Store::Memory(mapping) => mapping.prefer(libc::MADV_DOFORK),
+            Store::File(_) => Err(io::ErrorKind::Unsupported.into()),
         }
     }
 

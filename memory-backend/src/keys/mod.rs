@@ -10,6 +10,7 @@
 //! A cold key is only a random salt; a warm one has been derived from that and the root, and is in
 //! RAM. Everything here that handles a key must run inside [`scrubbed`], for ring wipes nothing.
 
+mod fork;
 #[cfg(feature = "test-hooks")]
 mod hooks;
 mod root;

@@ -66,7 +66,7 @@ impl Mover for Moving {
     }
 
     fn stock(&self, slots: Range<usize>) -> io::Result<()> {
-        self.uffd.copy(&self.zeros, &self.slots, slots)
+        self.uffd.copy((&self.zeros, 0), (&self.slots, slots))
     }
 
     fn assign(&self, _: Range<usize>, _: usize) -> io::Result<()> {

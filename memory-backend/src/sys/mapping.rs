@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::ptr;
@@ -38,6 +39,28 @@ impl Mapping {
     /// The same, as a view of `file`.
     pub(crate) fn shared_plaintext(file: &File, pages: usize) -> io::Result<Self> {
         Self::map(pages, libc::MAP_SHARED, file.as_raw_fd())?.fit_for_plaintext()
+    }
+
+    /// The `pages` of this process's address space, which something else has mapped.
+    ///
+    /// # Safety
+    /// Their owner must have handed them over for whatever is done with the result.
+    pub(super) unsafe fn foreign(pages: Range<usize>) -> ManuallyDrop<Self> {
+        ManuallyDrop::new(Self {
+            base: ptr::with_exposed_provenance_mut(pages.start * PAGE_SIZE),
+            pages: pages.len(),
+        })
+    }
+
+    /// Memory for keys that a child of `fork` shares, so that one wipe serves both.
+    pub(crate) fn for_shared_secret(pages: usize) -> io::Result<Self> {
+        let mapping = Self::secret(pages).or_else(|_| {
+            let mapping = Self::shared_plaintext(&super::memfd(pages)?, pages)?;
+            // As in `for_secret`.
+            let _ = mapping.lock();
+            io::Result::Ok(mapping)
+        })?;
+        (mapping.advise(mapping.all(), libc::MADV_DOFORK)).map(|()| mapping)
     }
 
     fn fit_for_plaintext(self) -> io::Result<Self> {
@@ -92,7 +115,7 @@ impl Mapping {
         }
     }
 
-    fn advise(&self, pages: Range<usize>, advice: i32) -> io::Result<()> {
+    pub(crate) fn advise(&self, pages: Range<usize>, advice: i32) -> io::Result<()> {
         let (start, len) = self.span(pages);
         // SAFETY: the range lies in this mapping.
         check(unsafe { libc::madvise(start.cast(), len, advice) }).map(drop)

@@ -1,6 +1,7 @@
 //! Thin wrappers over the kernel and the CPU.
 #![allow(unsafe_code)]
 
+pub(crate) mod foreign;
 pub(crate) mod mapping;
 pub(crate) mod scrub;
 pub(crate) mod uffd;
@@ -70,6 +71,19 @@ pub(crate) fn has_swap() -> bool {
     // SAFETY: `info` is valid for writing.
     let failed = unsafe { libc::sysinfo(&mut info) } != 0;
     failed || info.totalswap > 0
+}
+
+pub(crate) fn can_lock_any_size() -> bool {
+    let mut limit = libc::rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    // SAFETY: `limit` is valid for writing.
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+    // Only `CAP_IPC_LOCK` can lock more than the limit.
+    let over = usize::try_from(limit.rlim_cur).unwrap_or(usize::MAX) / PAGE_SIZE + 1;
+    limit.rlim_cur == libc::RLIM_INFINITY
+        || mapping::Mapping::anonymous(over).is_ok_and(|mapping| mapping.lock().is_ok())
 }
 
 /// Ends the process at once: no other thread may go on to use the memory.

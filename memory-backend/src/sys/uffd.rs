@@ -4,17 +4,18 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::mem::offset_of;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::Duration;
 
 use linux_raw_sys::general::{
     UFFD_FEATURE_MINOR_SHMEM, UFFD_FEATURE_MISSING_SHMEM, UFFD_FEATURE_MOVE,
     UFFD_FEATURE_PAGEFAULT_FLAG_WP, UFFD_FEATURE_WP_HUGETLBFS_SHMEM, UFFDIO_REGISTER_MODE_MINOR,
     UFFDIO_REGISTER_MODE_MISSING, UFFDIO_REGISTER_MODE_WP, uffd_msg, uffdio_api, uffdio_continue,
-    uffdio_copy, uffdio_move, uffdio_range, uffdio_register, uffdio_writeprotect,
+    uffdio_copy, uffdio_move, uffdio_range, uffdio_register, uffdio_writeprotect, uffdio_zeropage,
 };
 use linux_raw_sys::ioctl::{
     UFFDIO_API, UFFDIO_CONTINUE, UFFDIO_COPY, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WAKE,
-    UFFDIO_WRITEPROTECT,
+    UFFDIO_WRITEPROTECT, UFFDIO_ZEROPAGE,
 };
 
 use super::mapping::Mapping;
@@ -34,6 +35,15 @@ pub(crate) struct Uffd {
     stop: File,
     pub(crate) paging: Paging,
     can_write_protect: bool,
+}
+
+/// What ended a wait.
+pub(crate) enum Woken {
+    /// A fault at this address.
+    Fault(usize),
+    /// The other descriptor is readable.
+    Other,
+    Timeout,
 }
 
 /// A move that ended early.
@@ -113,24 +123,39 @@ impl Uffd {
 
     /// Waits for a fault and returns its address, or `None` after [`Self::stop`].
     pub(crate) fn next_fault(&self) -> io::Result<Option<usize>> {
+        Ok(match self.wait(Some(self.stop.as_fd()), None)? {
+            Woken::Fault(address) => Some(address),
+            Woken::Other | Woken::Timeout => None,
+        })
+    }
+
+    /// Waits for a fault, for `other` or for the `timeout`.
+    pub(crate) fn wait(
+        &self,
+        other: Option<BorrowedFd<'_>>,
+        timeout: Option<Duration>,
+    ) -> io::Result<Woken> {
         const ADDRESS: usize = offset_of!(uffd_msg, arg.pagefault.address);
+        let timeout = timeout.map_or(-1, |time| time.as_millis().try_into().unwrap_or(i32::MAX));
         loop {
-            let mut waits = [&self.file, &self.stop].map(|file| libc::pollfd {
-                fd: file.as_raw_fd(),
+            let mut waits = [Some(self.file.as_fd()), other].map(|file| libc::pollfd {
+                fd: file.map_or(-1, |file| file.as_raw_fd()),
                 events: libc::POLLIN,
                 revents: 0,
             });
             let mut message = [0; size_of::<uffd_msg>()];
             // SAFETY: `waits` has the two entries that the call is told of.
-            let result = check(unsafe { libc::poll(waits.as_mut_ptr(), 2, -1) });
+            let result = check(unsafe { libc::poll(waits.as_mut_ptr(), 2, timeout) });
             if waits[1].revents != 0 {
-                return Ok(None);
+                return Ok(Woken::Other);
+            } else if matches!(result, Ok(0)) {
+                return Ok(Woken::Timeout);
             }
             match result.and_then(|_| (&self.file).read(&mut message)) {
                 // No other event was asked for, so every message is a fault.
                 Ok(_) => {
                     let address = std::array::from_fn(|byte| message[ADDRESS + byte]);
-                    return Ok(Some(usize::from_ne_bytes(address)));
+                    return Ok(Woken::Fault(usize::from_ne_bytes(address)));
                 }
                 Err(error) if is_transient(&error) => {}
                 Err(error) => return Err(error),
@@ -164,10 +189,14 @@ impl Uffd {
         })
     }
 
-    /// Gives the empty `pages` of `to` new frames, filled from the start of `from`.
-    pub(crate) fn copy(&self, from: &Mapping, to: &Mapping, pages: Range<usize>) -> io::Result<()> {
+    /// Gives the empty `pages` of `to` new frames, filled from the page `first` of `from` on.
+    pub(crate) fn copy(
+        &self,
+        (from, first): (&Mapping, usize),
+        (to, pages): (&Mapping, Range<usize>),
+    ) -> io::Result<()> {
         in_parts(pages.len(), |done| {
-            let source = range(from, done..pages.len());
+            let source = range(from, first + done..first + pages.len());
             let mut request = uffdio_copy {
                 dst: range(to, pages.start + done..pages.end).start,
                 src: source.start,
@@ -194,6 +223,22 @@ impl Uffd {
             let result = unsafe { self.ioctl(UFFDIO_CONTINUE, &mut request) };
             (result, request.mapped)
         })
+    }
+
+    /// Maps the kernel's page of zeros. Never for plaintext: a write would get a frame from
+    /// outside the pool.
+    pub(crate) fn map_zeros(&self, mapping: &Mapping) -> io::Result<()> {
+        in_parts(mapping.all().len(), |done| {
+            let mut request = uffdio_zeropage {
+                range: range(mapping, done..mapping.all().end),
+                mode: 0,
+                zeropage: 0,
+            };
+            // SAFETY: the argument's type is the request's, and the range is ours.
+            let result = unsafe { self.ioctl(UFFDIO_ZEROPAGE, &mut request) };
+            (result, request.zeropage)
+        })
+        .map_err(|partial| partial.error)
     }
 
     pub(crate) fn wake(&self, mapping: &Mapping, page: usize) -> io::Result<()> {

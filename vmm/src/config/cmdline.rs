@@ -87,7 +87,8 @@ impl VmConfig {
             Dialect::Firecracker => vec![&*theirs, &ours, for_init],
         };
         parts.retain(|part| !part.is_empty());
-        (parts.join(" "), ours.len() + usize::from(!ours.is_empty()))
+        let gap = usize::from(!ours.is_empty() && parts.len() > 1);
+        (parts.join(" "), ours.len() + gap)
     }
 }
 

@@ -1,0 +1,130 @@
+//! What `cryptvmm exec` costs ordinary programs, natively.
+//!
+//! Arguments choose the parts: `nginx` and `programs`.
+
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+use benches::{Cell, Samples, Table};
+use control::Client;
+use integration::exec::{Nginx, compile, under};
+use integration::stdout_of;
+
+const SIZES: [usize; 6] = [1024, 512, 384, 256, 192, 128];
+const ROUNDS: usize = 9;
+/// Each scheme's requests in one turn. A round is several turns each, so both meet the same noise.
+const REQUESTS: [(&str, usize); 2] = [("HTTP", 1000), ("HTTPS", 40)];
+const TURNS: usize = 4;
+const INSERT: &str = "create table t(id integer primary key, text);
+    insert into t select value, printf('%0100d', value) from generate_series(1, 1000000)";
+
+fn main() {
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    let is_chosen = |part: &str| std::env::args().any(|word| word == part);
+    if !is_chosen("programs") {
+        nginx(folder.path());
+    }
+    if !is_chosen("nginx") {
+        programs(folder.path());
+    }
+}
+
+fn nginx(folder: &Path) {
+    std::fs::write(folder.join("page"), [b'x'; 4096]).expect("a page");
+    let program = lab::nginx().expect("nginx");
+    let [plain, ours] =
+        [&[][..], &["--api-sock=sock"]].map(|flags| Nginx::start(under(flags, &program), folder));
+    let api = Client::new(folder.join("sock"));
+    let method =
+        format!("native, two workers, 8 clients, a connection for each 4 KiB, {ROUNDS} rounds");
+    let columns = [
+        "Scheme",
+        "Clear",
+        "Plain, each second",
+        "Time",
+        "Faults for each request",
+    ];
+    let mut table = Table::new("exec-nginx", &method, &columns);
+    for (scheme, (name, requests)) in REQUESTS.into_iter().enumerate() {
+        let seconds_each = |nginx: &Nginx| {
+            let mut ab = Command::new("ab");
+            ab.args([
+                "-q",
+                "-c8",
+                &format!("-n{requests}"),
+                &format!("{}/page", nginx.urls[scheme]),
+            ]);
+            benches::ab::seconds_each(&stdout_of(&mut ab), requests) / TURNS as f64
+        };
+        let round = || {
+            let turns = (0..TURNS).map(|_| [&plain, &ours].map(seconds_each));
+            turns.fold((0.0, 0.0), |sums, [plain, ours]| {
+                (sums.0 + plain, sums.1 + ours)
+            })
+        };
+        for pages in SIZES {
+            api.resize(pages).expect("a resize");
+            round();
+            let faults = || api.status().expect("a status").faults as f64;
+            let before = faults();
+            let [plain, _, ratio] = Samples::paired(ROUNDS, round);
+            let each =
+                Samples::from_iter([(faults() - before) / (ROUNDS * TURNS * requests) as f64]);
+            table.row([
+                name.into(),
+                pages.into(),
+                plain.map(f64::recip).into(),
+                ratio.into(),
+                each.into(),
+            ]);
+        }
+    }
+}
+
+fn programs(folder: &Path) {
+    let method = format!("native, a Clear of 1024 pages, {ROUNDS} rounds");
+    let mut table = Table::new(
+        "exec-programs",
+        &method,
+        &["Work", "Plain, ms", "Encrypted, ms", "Time"],
+    );
+    let mut compare = |name: &str, seconds: &dyn Fn(&[&str]) -> f64| {
+        let round = || (1e3 * seconds(&[]), 1e3 * seconds(&["--clear-pages=1024"]));
+        round();
+        let [plain, ours, ratio] = Samples::paired(ROUNDS, round).map(Cell::from);
+        table.row([name.into(), plain, ours, ratio]);
+    };
+    let timed = |command: &mut Command| {
+        let start = Instant::now();
+        stdout_of(command.current_dir(folder));
+        start.elapsed().as_secs_f64()
+    };
+    let copy = compile(folder, "copy", &["-O2"]);
+    compare(
+        "Fill a 512 MB array and copy it: the whole program",
+        &|flags| timed(&mut under(flags, &copy)),
+    );
+    compare("The copy alone", &|flags| {
+        stdout_of(&mut under(flags, &copy))
+            .trim()
+            .parse()
+            .expect("seconds")
+    });
+    for (name, database) in [
+        ("SQLite, a million rows into a file", "rows.db"),
+        ("The same, into memory", ":memory:"),
+    ] {
+        compare(name, &|flags| {
+            let _ = std::fs::remove_file(folder.join("rows.db"));
+            timed(under(flags, "sqlite3").args([database, INSERT]))
+        });
+    }
+    compare("Start and end `true`", &|flags| {
+        timed(&mut under(flags, "true"))
+    });
+    let forks = ["-c", "for n in $(seq 100); do (:); done"];
+    compare("A shell forks 100 times", &|flags| {
+        timed(under(flags, "sh").args(forks))
+    });
+}

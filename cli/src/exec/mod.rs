@@ -1,0 +1,102 @@
+//! `cryptvmm exec`: becomes a program, with the library that encrypts its memory preloaded.
+
+mod preload;
+mod qemu;
+mod server;
+
+use std::env::{split_paths, var_os};
+use std::ffi::{CString, OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, anyhow};
+use memory_backend::{Paging, ResizeError, SetupError, host, min_clear_pages};
+use nix::fcntl::AT_FDCWD;
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
+use nix::unistd::{AccessFlags, access};
+use process::launch;
+
+use crate::Usage;
+pub use server::{Args as ServerArgs, run as serve};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The most plaintext in each process: pages of 4 KiB, or a size such as 4MiB
+    #[arg(long, value_name = "N", default_value = "1024", value_parser = vmm::parse_pages)]
+    clear_pages: usize,
+    /// Serve /clear on this Unix socket, for `cryptvmm ctl`
+    #[arg(long, value_name = "PATH")]
+    api_sock: Option<PathBuf>,
+    /// A dynamically linked program, and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    check_size(args.clear_pages).map_err(|error| Usage(format!("--clear-pages: {error}")))?;
+    let (name, arguments) = args.command.split_first().context("there is no program")?;
+    let shown = name.display();
+    let Some(program) = find(name) else {
+        tracing::error!("{shown}: there is no such program");
+        return Ok(ExitCode::from(127));
+    };
+    launch::check(AT_FDCWD, &CString::new(program.as_os_str().as_bytes())?)
+        .map_err(|refusal| anyhow!("will not run {shown} unprotected: {refusal}"))?;
+    check_host()?;
+    for warning in qemu::warnings(&program, arguments) {
+        tracing::warn!("{warning}");
+    }
+
+    let mut preloads = var_os("LD_PRELOAD").unwrap_or_default();
+    preloads.push(if preloads.is_empty() { "" } else { ":" });
+    preloads.push(preload::library()?);
+    let mut command = Command::new(&program);
+    command
+        .arg0(name)
+        .args(arguments)
+        .env("LD_PRELOAD", preloads);
+    command
+        .env(launch::PAGES, args.clear_pages.to_string())
+        .env_remove(launch::LINK);
+    if let Some(socket) = &args.api_sock {
+        command.env(launch::LINK, server::start(socket, args.clear_pages)?);
+    }
+    tracing::error!("cannot run {shown}: {}", command.exec());
+    Ok(ExitCode::from(126))
+}
+
+fn check_size(pages: usize) -> Result<(), ResizeError> {
+    let min = min_clear_pages(1);
+    (pages >= min)
+        .then_some(())
+        .ok_or(ResizeError::TooSmall { pages, min })
+}
+
+/// As a shell does.
+fn find(name: &OsStr) -> Option<PathBuf> {
+    if name.as_bytes().contains(&b'/') {
+        return Path::new(name).exists().then(|| name.into());
+    }
+    let folders = var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
+    let mut candidates = split_paths(&folders).map(|folder| Path::new(".").join(folder).join(name));
+    candidates.find(|path| path.is_file() && access(path, AccessFlags::X_OK).is_ok())
+}
+
+/// Sets the limits that the program inherits, and fails now if its pager would.
+fn check_host() -> Result<()> {
+    // A dump would hold the registers.
+    setrlimit(Resource::RLIMIT_CORE, 0, 0).context("cannot turn off core dumps")?;
+    let (_, most) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
+    setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY)
+        .or_else(|_| setrlimit(Resource::RLIMIT_MEMLOCK, most, most))?;
+    match host::check_userfaultfd() {
+        Ok(Paging::Move) if host::has_swap() && !host::can_lock_any_size() => {
+            Err(SetupError::MemlockLimited.into())
+        }
+        Ok(Paging::Move) => Ok(()),
+        Ok(_) => Err(SetupError::KernelTooOld("6.8").into()),
+        Err(error) => Err(anyhow!("{error}. `cryptvmm doctor` prints the fix.")),
+    }
+}

@@ -1,0 +1,232 @@
+//! A program behaves as usual, or is refused.
+
+use std::fs;
+use std::io::Write;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use control::Client;
+use integration::exec::{compile, under};
+use integration::signer::Daemon;
+use integration::{Stream, cryptvmm, eventually, in_lab, stdout_of};
+use nix::sys::signal::Signal;
+
+use super::{SMALLEST, on_a_fit_host};
+use crate::assert_refused;
+
+fn run_every_case(folder: &Path, steps: &str) {
+    compile(folder, "plugin", &["-shared", "-fPIC"]);
+    let [behaviour, model] = ["behaviour", "model"].map(|name| compile(folder, name, &[]));
+    let cases = stdout_of(&mut Command::new(&behaviour));
+    assert!(cases.lines().count() > 10);
+    for flags in [&[], SMALLEST] {
+        for case in cases.lines() {
+            let said = stdout_of(under(flags, &behaviour).arg(case).current_dir(folder));
+            assert_eq!(said, "passed\n", "{case}");
+        }
+        for seed in ["1", "2"] {
+            assert_eq!(
+                stdout_of(under(flags, &model).args([seed, steps])),
+                "the model holds\n"
+            );
+        }
+    }
+}
+
+#[test]
+fn threads_signals_fork_exec_and_every_change_of_mappings_work_as_usual() {
+    on_a_fit_host(|folder| run_every_case(folder, "1500"));
+}
+
+#[test]
+#[ignore = "slow"]
+fn they_do_on_the_labs_kernel_too() {
+    in_lab(|| run_every_case(tempfile::tempdir().unwrap().path(), "300"));
+}
+
+#[test]
+fn statuses_signals_arguments_and_the_environment_pass_through() {
+    on_a_fit_host(|_| {
+        let sh = |script| under(SMALLEST, "sh").args(["-c", script]).output().unwrap();
+        assert_eq!(sh("exit 42").status.code(), Some(42));
+        assert_eq!(
+            sh("kill -USR1 $$").status.signal(),
+            Some(Signal::SIGUSR1 as i32)
+        );
+        let mut echo = under(SMALLEST, "sh");
+        echo.args(["-c", "echo \"$0|$1|$MINE\"", "--clear-pages", "é b"]);
+        assert_eq!(
+            stdout_of(echo.env("MINE", "kept")),
+            "--clear-pages|é b|kept\n"
+        );
+        // Their pager's thread shows that children stay protected, however they are started.
+        let threads = "cat /proc/self/task/*/comm";
+        for script in ["env -i sh -c \"$0\"", "LD_PRELOAD=libm.so.6 sh -c \"$0\""] {
+            let threads = threads.replace("self", "$$");
+            let said = |flags| stdout_of(under(flags, "sh").args(["-c", script, &threads]));
+            assert_eq!(
+                (said(SMALLEST), said(&[])),
+                ("sh\ncryptvmm-pager\n".into(), "sh\n".into())
+            );
+        }
+    });
+}
+
+#[test]
+fn a_program_that_cannot_be_protected_is_refused_with_the_reason() {
+    on_a_fit_host(|folder| {
+        let fixed = compile(folder, "behaviour", &["-static", "-w"]);
+        let mut setuid = Command::new("install");
+        stdout_of(
+            setuid
+                .args(["-m4755", "/bin/echo", "setuid"])
+                .current_dir(folder),
+        );
+        for (program, reason) in [
+            (fixed, "statically linked"),
+            (folder.join("setuid"), "setuid or"),
+        ] {
+            assert!(
+                !stdout_of(&mut Command::new(&program)).is_empty(),
+                "the control"
+            );
+            assert_refused(&mut under(SMALLEST, &program), 1, &[reason]);
+            assert_refused(under(SMALLEST, "env").arg(&program), 126, &[reason]);
+        }
+        assert_refused(
+            &mut under(SMALLEST, "no-such-program"),
+            127,
+            &["no-such-program"],
+        );
+        assert_refused(&mut under(SMALLEST, folder), 126, &["Permission denied"]);
+        assert_refused(
+            &mut under(&["--clear-pages=64"], "true"),
+            2,
+            &["at least 128"],
+        );
+        assert_refused(
+            &mut under(&["--api-sock=/no/such/sock"], "true"),
+            1,
+            &["/no/such/sock"],
+        );
+    });
+}
+
+/// The frames of a process's paged mappings and of its pool, by the kernel's account.
+fn frames_of(process: u32) -> usize {
+    let smaps = fs::read_to_string(format!("/proc/{process}/smaps")).unwrap();
+    let paged = crate::parse_mappings(&smaps)
+        .into_iter()
+        .filter(|m| m.flags.contains(" um "));
+    paged.map(|mapping| mapping.resident_pages).sum()
+}
+
+#[test]
+fn the_api_counts_resizes_and_seals_every_process_and_ends_with_the_last() {
+    on_a_fit_host(|folder| {
+        compile(folder, "plugin", &["-shared", "-fPIC"]);
+        let mut command = under(
+            &["--clear-pages=8MiB", "--api-sock=sock"],
+            compile(folder, "pattern", &[]),
+        );
+        command
+            .arg("a")
+            .current_dir(folder)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        let mut program = Daemon::start(&mut command);
+        let mut said = Stream::collect(program.child.stdout.take().unwrap());
+        let mut stdin = program.child.stdin.take().unwrap();
+        let mut order = |letter: &str| {
+            stdin.write_all(letter.as_bytes()).unwrap();
+            said.until("ready\n");
+        };
+        order("");
+        let (socket, first) = (folder.join("sock"), program.child.id());
+        let api = Client::new(&socket);
+        let status = api.status().unwrap();
+        assert!(
+            status.pages == 2048 && status.peak <= 2048 && status.crypt > 3000,
+            "{status:?}"
+        );
+        assert!((1500..=2048).contains(&frames_of(first)));
+        assert_refused(
+            &mut under(&["--api-sock", socket.to_str().unwrap()], "true"),
+            1,
+            &["listening"],
+        );
+
+        api.resize(200).unwrap();
+        order("v");
+        assert!(frames_of(first) <= 200 && api.status().unwrap().peak <= 200);
+        assert!(
+            api.resize(127)
+                .unwrap_err()
+                .to_string()
+                .contains("at least 128")
+        );
+        let ctl = |action| {
+            let mut command = cryptvmm(&["ctl", action, "--api-sock"]);
+            command.arg(&socket);
+            command
+        };
+        assert_refused(&mut ctl("wipe"), 1, &["only a status"]);
+
+        order("f");
+        let children = fs::read_to_string(format!("/proc/{first}/task/{first}/children"));
+        let child = children.unwrap().trim().parse().unwrap();
+        api.resize(128).unwrap();
+        order("v");
+        assert!((50..=128).contains(&frames_of(child)) && api.status().unwrap().crypt > 12_000);
+        stdout_of(&mut ctl("seal"));
+        assert!(api.status().unwrap().resident <= 1);
+
+        program.signal(Signal::SIGKILL);
+        program.child.wait().unwrap();
+        order("e");
+        assert_eq!(api.status().unwrap().pages, 128);
+        stdin.write_all(b"\n").unwrap();
+        eventually("the end of the server", || (!socket.exists()).then_some(()));
+    });
+}
+
+#[test]
+fn damaged_ciphertext_ends_the_program_with_a_message() {
+    on_a_fit_host(|folder| {
+        use std::os::unix::fs::FileExt;
+        compile(folder, "plugin", &["-shared", "-fPIC"]);
+        let mut command = under(SMALLEST, compile(folder, "pattern", &[]));
+        command
+            .arg("a")
+            .current_dir(folder)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        let mut program = Daemon::start(&mut command);
+        let mut said = Stream::collect(program.child.stdout.take().unwrap());
+        said.until("ready\n");
+        let proc = Path::new("/proc").join(program.child.id().to_string());
+        let mappings = crate::parse_mappings(&fs::read_to_string(proc.join("smaps")).unwrap());
+        let arena = mappings
+            .iter()
+            .max_by_key(|mapping| mapping.resident_pages)
+            .unwrap();
+        let memory = fs::File::options()
+            .write(true)
+            .open(proc.join("mem"))
+            .unwrap();
+        memory
+            .write_all_at(b"damaged", arena.start + 2000 * 4096)
+            .unwrap();
+        program
+            .child
+            .stdin
+            .take()
+            .unwrap()
+            .write_all(b"vq")
+            .unwrap();
+        assert_eq!(program.child.wait().unwrap().code(), Some(1));
+        program.messages.until("failed authentication");
+        assert_eq!(said.text(), "ready\n");
+    });
+}

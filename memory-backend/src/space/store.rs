@@ -1,0 +1,313 @@
+//! The Crypt of a space. As in swap, a page takes any free *slot* when it is sealed, so ciphertext
+//! stays where it is when a mapping moves.
+//!
+//! Slots come in shards, each with its own arena and root. A child of `fork` puts no page into
+//! the shards that it inherits, so it never meets a nonce of its parent's.
+
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+
+use crate::cipher::{Crypt, is_zero};
+use crate::keys::SECTION_PAGES;
+use crate::pages::{PageTable, State};
+use crate::slots::MAX_RUN;
+use crate::sys::mapping::Mapping;
+use crate::sys::scrub::scrubbed;
+use crate::{Fatal, PAGE_SIZE, Protection, Stats};
+
+/// 128 MiB.
+const SHARD: Slot = 1 << 15;
+/// 1 TiB.
+const SHARDS: usize = 1 << 13;
+
+pub(super) type Slot = u32;
+/// The slot of each frame of a batch. A zero page has none.
+pub(super) type Slots = ArrayVec<Option<Slot>, MAX_RUN>;
+
+struct Shard {
+    crypt: Crypt,
+    pages: PageTable,
+    is_inherited: bool,
+    /// Present while a fork is under way.
+    bequest: Option<Mapping>,
+}
+
+pub(super) struct Store {
+    /// Never reallocated, so that a wipe can walk it after its thread has been killed.
+    shards: Vec<Option<Box<Shard>>>,
+    /// The latest is used first, while it is in the cache.
+    free: Vec<Slot>,
+    /// The slots of the newest shard that have never been used.
+    fresh: Range<Slot>,
+    protection: Protection,
+    rekeys: u64,
+}
+
+fn shard_of(slot: Slot) -> usize {
+    (slot / SHARD) as usize
+}
+
+fn within(slot: Slot) -> usize {
+    (slot % SHARD) as usize
+}
+
+impl Store {
+    pub(super) fn new() -> Self {
+        Self {
+            shards: Vec::with_capacity(SHARDS),
+            free: Vec::new(),
+            fresh: 0..0,
+            protection: Protection::default(),
+            rekeys: 0,
+        }
+    }
+
+    /// Seals each of `frames`, and leaves no plaintext in them.
+    pub(super) fn seal(&mut self, frames: &mut [u8]) -> Result<Slots, Fatal> {
+        let slots = (frames.chunks(PAGE_SIZE))
+            .map(|frame| (!is_zero(frame)).then(|| self.allot()).transpose())
+            .collect::<Result<Slots, _>>()?;
+        self.for_each(&slots, frames, true).map(|()| slots)
+    }
+
+    /// Fills the zeroed `frames` from `slots`, which stay as they are.
+    pub(super) fn open(&self, slots: &[Option<Slot>], frames: &mut [u8]) -> Result<(), Fatal> {
+        self.for_each(slots, frames, false)
+    }
+
+    fn for_each(&self, slots: &[Option<Slot>], frames: &mut [u8], seal: bool) -> Result<(), Fatal> {
+        let pairs = slots.iter().zip(frames.chunks_mut(PAGE_SIZE));
+        let mut pairs: ArrayVec<_, MAX_RUN> =
+            (pairs.filter_map(|(slot, frame)| Some(((*slot)?, frame)))).collect();
+        pairs.sort_unstable_by_key(|(slot, _)| *slot);
+        for group in pairs.chunk_by_mut(|(a, _), (b, _)| shard_of(*a) == shard_of(*b)) {
+            let shard = self.shard(group[0].0);
+            shard.crypt.with_cipher(|cipher| {
+                group.iter_mut().try_for_each(|(slot, frame)| {
+                    let mut page = shard.pages.lock(within(*slot));
+                    if seal {
+                        cipher.seal(&mut page, frame)
+                    } else {
+                        cipher.open(&page, frame)
+                    }
+                })
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Makes a slot available. Its section's key goes with its last page.
+    pub(super) fn free(&mut self, slot: Slot) {
+        let shard = self.shard(slot);
+        (shard.crypt).leave(&mut shard.pages.lock(within(slot)), State::Zero);
+        if !shard.is_inherited {
+            self.free.push(slot);
+        } else if shard.crypt.pages.load(Relaxed) == 0 {
+            shard.crypt.keys.destroy();
+            drop(self.shards[shard_of(slot)].take());
+        }
+    }
+
+    /// Frees `slots`, and gives their ciphertext back to the kernel.
+    pub(super) fn discard(&mut self, mut slots: Vec<Slot>) -> Result<(), Fatal> {
+        slots.sort_unstable();
+        for run in slots.chunk_by(|&slot, &next| slot + 1 == next && within(next) != 0) {
+            let (arena, first) = (&self.shard(run[0]).crypt.arena, within(run[0]));
+            (arena.release(first..first + run.len()))
+                .map_err(Fatal::during("release ciphertext"))?;
+        }
+        slots.into_iter().rev().for_each(|slot| self.free(slot));
+        Ok(())
+    }
+
+    fn shard(&self, slot: Slot) -> &Shard {
+        let shard = self.shards[shard_of(slot)].as_ref();
+        shard.expect("a slot in use has a shard")
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Shard> {
+        self.shards.iter().flatten().map(|shard| &**shard)
+    }
+
+    fn allot(&mut self) -> Result<Slot, Fatal> {
+        if let Some(slot) = self.free.pop().or_else(|| self.fresh.next()) {
+            return Ok(slot);
+        }
+        let place = (self.shards.iter().position(Option::is_none)).unwrap_or(self.shards.len());
+        let no_room = Fatal::during("grow the arena");
+        let first = (Slot::try_from(place).ok().filter(|_| place < SHARDS))
+            .ok_or_else(|| no_room(io::ErrorKind::OutOfMemory.into()))?
+            * SHARD;
+        let crypt = Crypt::new(SHARD as usize, &self.protection, None)?;
+        crypt.arena.pass_to_children().map_err(no_room)?;
+        if let Some(other) = self.all().next() {
+            (crypt.keys.clock).store(other.crypt.keys.clock.load(Relaxed), Relaxed);
+        }
+        if place == self.shards.len() {
+            self.shards.push(None);
+        }
+        self.shards[place] = Some(Box::new(Shard {
+            crypt,
+            pages: PageTable::new(SHARD as usize, |_| 0),
+            is_inherited: false,
+            bequest: None,
+        }));
+        self.fresh = first + 1..first + SHARD;
+        Ok(first)
+    }
+
+    /// Drops idle keys, and replaces up to `allowance` worn ones. Returns whether any is left warm
+    /// or worn.
+    pub(super) fn keep_house(
+        &mut self,
+        now: Duration,
+        mut allowance: usize,
+        scratch: &mut [u8],
+    ) -> Result<bool, Fatal> {
+        let mut is_busy = false;
+        for shard in self.shards.iter().flatten() {
+            let keys = &shard.crypt.keys;
+            (keys.clock).store(now.as_millis().try_into().unwrap_or(u64::MAX), Relaxed);
+            keys.drop_idle(self.protection.drop_keys_after);
+            let worn = (0..keys.sections()).filter(|&index| keys.is_worn(index, &self.protection));
+            for section in worn.take(allowance) {
+                scrubbed(|| keys.rekey(section, || shard.reseal(section, scratch)))?;
+                (self.rekeys, allowance) = (self.rekeys + 1, allowance - 1);
+            }
+            is_busy |= keys.exposure().0 > 0;
+        }
+        Ok(is_busy || allowance == 0)
+    }
+
+    /// Leaves the keys where a child of `fork` will find them.
+    pub(super) fn bequeath(&mut self) -> io::Result<()> {
+        for shard in self.shards.iter_mut().flatten() {
+            shard.bequest = Some(shard.crypt.keys.bequeath()?);
+        }
+        Ok(())
+    }
+
+    /// In the parent. A child, if there is one, wipes the bequests.
+    pub(super) fn end_fork(&mut self, has_child: bool) {
+        let bequests = (self.shards.iter_mut().flatten()).filter_map(|shard| shard.bequest.take());
+        for bequest in bequests.filter(|_| !has_child) {
+            bequest.wipe(bequest.all());
+        }
+    }
+
+    /// In the child.
+    pub(super) fn take_over(&mut self) -> io::Result<()> {
+        (self.free, self.fresh) = (Vec::new(), 0..0);
+        for shard in self.shards.iter_mut().flatten() {
+            let bequest = shard.bequest.take().ok_or(io::ErrorKind::NotFound)?;
+            shard.crypt.keys.take_over(&bequest)?;
+            shard.is_inherited = true;
+        }
+        for place in &mut self.shards {
+            if let Some(empty) = place.take_if(|shard| shard.crypt.pages.load(Relaxed) == 0) {
+                empty.crypt.keys.destroy();
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes no lock and allocates nothing.
+    pub(super) fn destroy_keys(&self) {
+        self.all().for_each(|shard| shard.crypt.keys.destroy());
+    }
+
+    pub(super) fn count_into(&self, stats: &mut Stats) {
+        stats.rekeys = self.rekeys;
+        for Shard { crypt, pages, .. } in self.all() {
+            let (warm_keys, exposed) = crypt.keys.exposure();
+            stats.crypt += crypt.pages.load(Relaxed);
+            stats.warm_keys += warm_keys;
+            stats.exposed += exposed;
+            stats.metadata_bytes +=
+                pages.len() + crypt.arena.metadata_bytes() + crypt.keys.metadata_bytes();
+        }
+    }
+}
+
+impl Shard {
+    /// The new key has a new random salt, so it is this process's alone even under a parent's root.
+    fn reseal(&self, section: usize, scratch: &mut [u8]) -> Result<(), Fatal> {
+        self.crypt.with_cipher(|cipher| {
+            for number in section * SECTION_PAGES..(section + 1) * SECTION_PAGES {
+                let mut page = self.pages.lock(number);
+                if page.state == State::Crypt {
+                    cipher.open(&page, scratch)?;
+                    cipher.seal(&mut page, scratch)?;
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn key_of(store: &Store, slot: Slot) -> [u8; 32] {
+        let keys = &store.shard(slot).crypt.keys;
+        keys.bytes(keys.for_opening(within(slot), u64::MAX))
+            .unwrap()
+    }
+
+    fn sealed(store: &mut Store, byte: u8) -> Slot {
+        store.seal(&mut [byte; PAGE_SIZE]).unwrap()[0].unwrap()
+    }
+
+    fn opened(store: &Store, slot: Slot) -> u8 {
+        let mut frame = [0; PAGE_SIZE];
+        store.open(&[Some(slot)], &mut frame).unwrap();
+        assert!(frame.iter().all(|&byte| byte == frame[0]));
+        frame[0]
+    }
+
+    #[test]
+    fn an_heir_opens_its_parents_pages_and_seals_under_a_root_of_its_own() {
+        let mut store = Store::new();
+        let (kept, freed) = (sealed(&mut store, 1), sealed(&mut store, 2));
+        let parents = key_of(&store, kept);
+        // The control: the parent itself goes on with that key.
+        store.free(freed);
+        let again = sealed(&mut store, 3);
+        assert_eq!(key_of(&store, again), parents);
+
+        store.bequeath().unwrap();
+        store.take_over().unwrap();
+        store.free(again);
+        let own = sealed(&mut store, 4);
+        assert_ne!(shard_of(own), shard_of(kept));
+        assert_ne!(key_of(&store, own), parents);
+        assert_eq!([opened(&store, kept), opened(&store, own)], [1, 4]);
+        store.free(kept);
+        assert_eq!(
+            store.all().count(),
+            1,
+            "the parent's root goes with its last page"
+        );
+    }
+
+    #[test]
+    fn time_drops_idle_keys_and_replaces_old_ones() {
+        let mut store = Store::new();
+        let slot = sealed(&mut store, 7);
+        let first = key_of(&store, slot);
+        let after = |store: &mut Store, seconds| {
+            (store.keep_house(Duration::from_secs(seconds), 8, &mut [0; PAGE_SIZE])).unwrap()
+        };
+        assert!(after(&mut store, 1));
+        assert!(!after(&mut store, 6));
+        assert_eq!(key_of(&store, slot), first);
+        after(&mut store, 3600);
+        assert_ne!(key_of(&store, slot), first);
+        assert_eq!((opened(&store, slot), store.rekeys), (7, 1));
+    }
+}

@@ -1,0 +1,24 @@
+//! Encrypts the memory of the program that it is preloaded into.
+//!
+//! ```text
+//!   the program's namespace                        a namespace of its own
+//!   program -> libc -> hooks ---- mailbox, bell ---> pager thread -> a second libc
+//!                                                       '- wiper process
+//! ```
+//!
+//! The library is loaded twice. The first copy redirects libc's own entry points, so that it also
+//! sees what libc maps for itself. The second runs the pager, with a libc, a heap and descriptors
+//! of its own, so that it never touches memory that it pages.
+#![allow(unsafe_code)]
+
+mod hooks;
+mod mailbox;
+mod objects;
+mod pager;
+mod start;
+mod sys;
+
+/// The loader passes a constructor the arguments of `main`.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: start::Constructor = start::start;

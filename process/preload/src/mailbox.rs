@@ -1,0 +1,142 @@
+//! How the program's threads ask the pager for something. It lies in memory that is not paged.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize, Ordering::SeqCst};
+
+use memory_backend::space::Source;
+
+use crate::sys::{self, PAGE_SIZE, word};
+
+/// Ranges are an address and a length. Both copies of the library are one build, so they agree on
+/// the layout.
+#[derive(Clone, Copy)]
+pub enum Request {
+    Mmap([usize; 4]),
+    Munmap(usize, usize),
+    Mremap([usize; 5]),
+    Madvise(usize, usize, i32),
+    Brk(usize),
+    /// Answered with 0 if any of the range is paged.
+    Overlaps(usize, usize),
+    Adopt(usize, usize, Source),
+    BeforeUnloading,
+    Unloaded(usize, usize),
+    /// An address, and the thread whose end releases it. It may be answered with `EAGAIN`.
+    Keep(usize, Option<usize>),
+    /// Once it has answered 0, the pager stands still until it is told the [`Mailbox::fork_outcome`].
+    Fork,
+    /// Never answered.
+    Exit(i32),
+}
+
+enum Letter {
+    Asked(Request),
+    /// A system call's result, or `None` if no paged memory is involved.
+    Answered(Option<isize>),
+}
+
+pub const FORKING: u32 = 0;
+pub const FORKED: u32 = 1;
+pub const NOT_FORKED: u32 = 2;
+
+pub struct Mailbox {
+    /// 0 when free, 1 when held, 2 when also waited for. The pager never takes it.
+    lock: AtomicU32,
+    letter: UnsafeCell<Letter>,
+    pub bell: AtomicUsize,
+    /// The process that the pager is in. A child of `vfork` shares the mailbox.
+    pub owner: AtomicUsize,
+    /// The descriptor that a new pager takes as its link, or -1.
+    pub link: AtomicI32,
+    pub fork_outcome: AtomicU32,
+    /// Forks, and returns in the child only once that has a pager. Call it with a [`Turn`], on
+    /// `fork_stack`.
+    pub fork: extern "C" fn() -> isize,
+    pub fork_stack: usize,
+}
+
+// SAFETY: the letter is used by the holder of the lock, and by the pager while that holder waits.
+unsafe impl Sync for Mailbox {}
+
+/// The sole use of the mailbox. Signals are blocked, since a handler might want it too.
+pub struct Turn<'mailbox> {
+    mailbox: &'mailbox Mailbox,
+    mask: u64,
+}
+
+impl Mailbox {
+    pub fn new(fork: extern "C" fn() -> isize, fork_stack: usize) -> Self {
+        Self {
+            lock: 0.into(),
+            letter: Letter::Answered(None).into(),
+            bell: 0.into(),
+            owner: 0.into(),
+            link: (-1).into(),
+            fork_outcome: FORKING.into(),
+            fork,
+            fork_stack,
+        }
+    }
+
+    pub fn turn(&self) -> Turn<'_> {
+        let mask = sys::mask_signals(u64::MAX);
+        if self.lock.compare_exchange(0, 1, SeqCst, SeqCst).is_err() {
+            while self.lock.swap(2, SeqCst) != 0 {
+                sys::wait(&self.lock, 2);
+            }
+        }
+        Turn {
+            mailbox: self,
+            mask,
+        }
+    }
+
+    pub fn ask(&self, request: Request) -> Option<isize> {
+        let _turn = self.turn();
+        // SAFETY: it is this thread's turn.
+        unsafe { self.ring(request) }
+    }
+
+    /// # Safety
+    /// The calling thread has a [`Turn`].
+    pub unsafe fn ring(&self, request: Request) -> Option<isize> {
+        let bell = self.bell.load(SeqCst);
+        // SAFETY: the bell is a page for this alone, and the pager is done with the letter when
+        // the read of it ends. The assembly orders the accesses.
+        unsafe {
+            self.letter.get().write(Letter::Asked(request));
+            loop {
+                sys::call(
+                    libc::SYS_madvise,
+                    [bell, PAGE_SIZE, word(libc::MADV_DONTNEED_LOCKED)],
+                );
+                std::arch::asm!("cmp byte ptr [{}], 0", in(reg) bell, options(nostack));
+                if let Letter::Answered(answer) = self.letter.get().read() {
+                    return answer;
+                }
+            }
+        }
+    }
+
+    /// Answers the request, if there is one.
+    ///
+    /// # Safety
+    /// The bell has rung, and has not been answered.
+    pub unsafe fn answer(&self, with: impl FnOnce(Request) -> Option<isize>) {
+        // SAFETY: the thread that wrote the letter waits at the bell.
+        unsafe {
+            if let Letter::Asked(request) = self.letter.get().read() {
+                self.letter.get().write(Letter::Answered(with(request)));
+            }
+        }
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        if self.mailbox.lock.swap(0, SeqCst) == 2 {
+            sys::wake(&self.mailbox.lock);
+        }
+        sys::mask_signals(self.mask);
+    }
+}

@@ -1,0 +1,99 @@
+//! The pager and the wiper keep their privileges when the program drops its own, and the program
+//! can write to their memory. So, if they have any, seccomp leaves them nothing to use them for.
+//!
+//! Others get no filter, since it would stop the program from applying one to all its threads.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::OnceLock;
+
+use libc::c_long;
+use seccompiler::SeccompCmpArgLen::Dword;
+use seccompiler::SeccompCmpOp::{self, Eq, Le, MaskedEq};
+use seccompiler::{
+    BackendError, BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule,
+    TargetArch,
+};
+
+use crate::sys::{self, address};
+
+const ALLOWED: &[c_long] = &[
+    libc::SYS_brk,
+    libc::SYS_clock_gettime,
+    libc::SYS_clock_nanosleep,
+    libc::SYS_close,
+    libc::SYS_exit,
+    libc::SYS_exit_group,
+    libc::SYS_ftruncate,
+    libc::SYS_futex,
+    libc::SYS_getpid,
+    libc::SYS_getrandom,
+    libc::SYS_memfd_create,
+    libc::SYS_memfd_secret,
+    libc::SYS_mincore,
+    libc::SYS_mlock,
+    libc::SYS_mlock2,
+    libc::SYS_mmap,
+    libc::SYS_mprotect,
+    libc::SYS_mremap,
+    libc::SYS_munmap,
+    libc::SYS_pidfd_getfd,
+    libc::SYS_pkey_mprotect,
+    libc::SYS_poll,
+    libc::SYS_read,
+    libc::SYS_restart_syscall,
+    libc::SYS_sysinfo,
+    libc::SYS_wait4,
+    libc::SYS_write,
+];
+
+static FILTER: OnceLock<BpfProgram> = OnceLock::new();
+
+/// Makes the filter, if this thread needs it.
+pub fn prepare() -> io::Result<()> {
+    if FILTER.get().is_none() && is_privileged() {
+        let filter = filter().map_err(io::Error::other)?;
+        FILTER.get_or_init(|| filter);
+    }
+    Ok(())
+}
+
+/// Confines the calling task, if there is a filter.
+pub fn enter() -> io::Result<()> {
+    (FILTER.get()).map_or(Ok(()), |filter| {
+        seccompiler::apply_filter(filter).map_err(io::Error::other)
+    })
+}
+
+fn is_privileged() -> bool {
+    const VERSION_3: u32 = 0x2008_0522;
+    let (mut header, mut sets, mut users) = ([VERSION_3, 0], [0u32; 6], [0u32; 3]);
+    let [real, effective, saved] = users.each_mut().map(|user| address(&raw mut *user));
+    // SAFETY: these are the layouts that the calls write.
+    unsafe {
+        sys::call(
+            libc::SYS_capget,
+            [address(&raw mut header), address(&raw mut sets)],
+        );
+        sys::call(libc::SYS_getresuid, [real, effective, saved]);
+    }
+    let permitted = sets[1] | sets[4];
+    permitted != 0 || users.contains(&0)
+}
+
+fn filter() -> Result<BpfProgram, BackendError> {
+    const MADV_HWPOISON: u64 = 100;
+    let only_if = |argument, comparison: SeccompCmpOp, value| {
+        SeccompRule::new(vec![SeccompCondition::new(
+            argument, Dword, comparison, value,
+        )?])
+        .map(|rule| vec![rule])
+    };
+    let mut rules: BTreeMap<_, _> = ALLOWED.iter().map(|&call| (call, Vec::new())).collect();
+    // Only userfaultfd's requests, only the test for a thread, and no advice that needs privilege.
+    rules.insert(libc::SYS_ioctl, only_if(1, MaskedEq(0xFF00), 0xAA00)?);
+    rules.insert(libc::SYS_tgkill, only_if(2, Eq, 0)?);
+    rules.insert(libc::SYS_madvise, only_if(2, Le, MADV_HWPOISON - 1)?);
+    let refuse = SeccompAction::Errno(libc::EPERM.cast_unsigned());
+    SeccompFilter::new(rules, refuse, SeccompAction::Allow, TargetArch::x86_64)?.try_into()
+}

@@ -1,0 +1,171 @@
+//! Tells whether the loader will preload a library into a program.
+//!
+//! It runs between `vfork` and `exec` too, so it allocates nothing and uses little stack.
+
+use std::ffi::CStr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::fs::{self, Access, AtFlags, CWD, FileType, Mode, OFlags};
+use rustix::io::{Errno, pread};
+use rustix::process::{getegid, geteuid, getgid, getuid};
+
+/// As many scripts as the kernel follows.
+const MAX_SCRIPTS: usize = 5;
+/// As much of a `#!` line as the kernel reads.
+const HEAD: usize = 256;
+const PT_INTERP: u32 = 3;
+const EM_X86_64: u16 = 62;
+
+/// Why a program would run with its memory in plaintext.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// It has no loader.
+    #[error("it is statically linked, so no library can be loaded into it")]
+    Static,
+    /// The loader would ignore the library.
+    #[error(
+        "it is setuid or setgid, or has file capabilities, so the loader would ignore our library"
+    )]
+    Privileged,
+    /// The same, for any program.
+    #[error("the real and effective ids differ, so the loader would ignore our library")]
+    MixedIds,
+    /// It is for another machine or another libc.
+    #[error("it is not an x86-64 program for glibc")]
+    Foreign,
+    /// It cannot be examined.
+    #[error("it cannot be read, so there is no telling how it is linked")]
+    Unreadable,
+}
+
+/// Checks the program at `path`, or the interpreter if that is a script. An empty path means
+/// `folder` itself. What the kernel will refuse anyway passes, so that the error is the usual one.
+pub fn check(folder: BorrowedFd<'_>, path: &CStr) -> Result<(), Refusal> {
+    if getuid() != geteuid() || getgid() != getegid() {
+        return Err(Refusal::MixedIds);
+    }
+    if path.is_empty() {
+        return examine(folder, MAX_SCRIPTS);
+    }
+    open(folder, path)?.map_or(Ok(()), |file| examine(file.as_fd(), MAX_SCRIPTS))
+}
+
+fn open(folder: BorrowedFd<'_>, path: &CStr) -> Result<Option<OwnedFd>, Refusal> {
+    let is_a_file = |stat: fs::Stat| FileType::from_raw_mode(stat.st_mode).is_file();
+    if !fs::statat(folder, path, AtFlags::empty()).is_ok_and(is_a_file)
+        || fs::accessat(folder, path, Access::EXEC_OK, AtFlags::empty()) == Err(Errno::ACCESS)
+    {
+        return Ok(None);
+    }
+    let file = fs::openat(
+        folder,
+        path,
+        OFlags::RDONLY | OFlags::CLOEXEC,
+        Mode::empty(),
+    );
+    file.map(Some).map_err(|_| Refusal::Unreadable)
+}
+
+fn examine(file: BorrowedFd<'_>, scripts: usize) -> Result<(), Refusal> {
+    let mut head = [0; HEAD + 1];
+    pread(file, &mut head[..HEAD], 0).map_err(|_| Refusal::Unreadable)?;
+    if let Some(line) = head.strip_prefix(b"#!").filter(|_| scripts > 0) {
+        let start = 2 + line.iter().take_while(|byte| b" \t".contains(byte)).count();
+        let name = head[start..]
+            .iter()
+            .take_while(|byte| !b" \t\n\0".contains(byte));
+        head[start + name.count()] = 0;
+        let interpreter = CStr::from_bytes_until_nul(&head[start..]).unwrap_or_default();
+        return open(CWD, interpreter)?.map_or(Ok(()), |next| examine(next.as_fd(), scripts - 1));
+    } else if !head.starts_with(b"\x7fELF") {
+        return Ok(());
+    }
+    let mode = Mode::from_raw_mode(fs::fstat(file).map_err(|_| Refusal::Unreadable)?.st_mode);
+    if mode.contains(Mode::SUID)
+        || mode.contains(Mode::SGID | Mode::XGRP)
+        || fs::fgetxattr(file, c"security.capability", &mut [0; 64][..]).is_ok()
+    {
+        return Err(Refusal::Privileged);
+    } else if head[4] != 2 || u16::from_le_bytes(field(&head, 18)) != EM_X86_64 {
+        return Err(Refusal::Foreign);
+    }
+    let table = u64::from_le_bytes(field(&head, 32));
+    for index in 0..u64::from(u16::from_le_bytes(field(&head, 56))) {
+        let (mut header, mut loader) = ([0; 56], [0; HEAD]);
+        pread(file, &mut header, table.saturating_add(56 * index)).map_err(|_| Refusal::Foreign)?;
+        if u32::from_le_bytes(field(&header, 0)) == PT_INTERP {
+            let offset = u64::from_le_bytes(field(&header, 8));
+            pread(file, &mut loader, offset).map_err(|_| Refusal::Foreign)?;
+            let loader = CStr::from_bytes_until_nul(&loader).unwrap_or_default();
+            let is_glibc = loader.to_bytes().ends_with(b"ld-linux-x86-64.so.2");
+            return is_glibc.then_some(()).ok_or(Refusal::Foreign);
+        }
+    }
+    Err(Refusal::Static)
+}
+
+fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
+    std::array::from_fn(|byte| bytes[at + byte])
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::CString;
+    use std::os::unix::fs::PermissionsExt;
+    use std::path::Path;
+
+    use super::*;
+
+    fn verdict(path: &Path, contents: &[u8], mode: u32) -> Result<(), Refusal> {
+        std::fs::write(path, contents).unwrap();
+        std::fs::set_permissions(path, PermissionsExt::from_mode(mode)).unwrap();
+        check(CWD, &CString::new(path.to_str().unwrap()).unwrap())
+    }
+
+    #[test]
+    fn each_kind_of_program_gets_its_reason_also_behind_a_script() {
+        let folder = tempfile::tempdir().unwrap();
+        let [program, script] = ["program", "script"].map(|name| folder.path().join(name));
+        let dynamic = std::fs::read("/bin/true").unwrap();
+        let with = |at: usize, byte| {
+            let mut bytes = dynamic.clone();
+            bytes[at] = byte;
+            bytes
+        };
+        let loader = dynamic.windows(8).position(|w| w == b"ld-linux").unwrap();
+        for (contents, mode, expected) in [
+            (dynamic.clone(), 0o755, Ok(())),
+            (dynamic.clone(), 0o4755, Err(Refusal::Privileged)),
+            (dynamic.clone(), 0o2755, Err(Refusal::Privileged)),
+            (with(56, 0), 0o755, Err(Refusal::Static)),
+            (with(56, 0), 0o644, Ok(())),
+            (with(4, 1), 0o755, Err(Refusal::Foreign)),
+            (with(18, 183), 0o755, Err(Refusal::Foreign)),
+            (with(loader, b'x'), 0o755, Err(Refusal::Foreign)),
+            (Vec::new(), 0o755, Ok(())),
+        ] {
+            assert_eq!(verdict(&program, &contents, mode), expected);
+            let line = format!("#! \t{} -x\n", program.display());
+            assert_eq!(verdict(&script, line.as_bytes(), 0o755), expected);
+        }
+        let itself = format!("#!{}", script.display());
+        assert_eq!(verdict(&script, itself.as_bytes(), 0o755), Ok(()));
+    }
+
+    #[test]
+    fn no_damage_to_a_header_causes_a_panic() {
+        let (folder, mut rng) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(63));
+        let elf = std::fs::read("/bin/true").unwrap()[..1024].to_vec();
+        let (script, mut refused) = ([&b"#!"[..], &[b' '; 300]].concat(), 0);
+        for round in 0..400 {
+            let mut bytes = [&elf, &script][round % 2].clone();
+            for _ in 0..8 {
+                bytes[rng.usize(2..200)] = rng.u8(..);
+            }
+            bytes.truncate(rng.usize(..2000));
+            refused += usize::from(verdict(&folder.path().join("file"), &bytes, 0o755).is_err());
+        }
+        assert!(refused > 20, "{refused}");
+    }
+}
