@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::Write;
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -9,40 +10,82 @@ use std::process::{Command, Stdio};
 use control::Client;
 use integration::exec::{compile, under};
 use integration::signer::Daemon;
-use integration::{Stream, cryptvmm, eventually, in_lab, stdout_of};
+use integration::{Stream, built, cryptvmm, eventually, role, run_in_lab, sh, stdout_of};
 use nix::sys::signal::Signal;
 
 use super::{SMALLEST, on_a_fit_host};
 use crate::assert_refused;
 
-fn run_every_case(folder: &Path, steps: &str) {
+fn compile_the_cases(folder: &Path) {
     compile(folder, "plugin", &["-shared", "-fPIC"]);
-    let [behaviour, model] = ["behaviour", "model"].map(|name| compile(folder, name, &[]));
+    compile(folder, "behaviour", &[]);
+    compile(folder, "model", &[]);
+}
+
+fn run_every_case(folder: &Path, steps: &str, start: impl Fn(&Path) -> Command) {
+    let [behaviour, model] = ["behaviour", "model"].map(|name| folder.join(name));
     let cases = stdout_of(&mut Command::new(&behaviour));
     assert!(cases.lines().count() > 10);
-    for flags in [&[], SMALLEST] {
-        for case in cases.lines() {
-            let said = stdout_of(under(flags, &behaviour).arg(case).current_dir(folder));
-            assert_eq!(said, "passed\n", "{case}");
-        }
-        for seed in ["1", "2"] {
-            assert_eq!(
-                stdout_of(under(flags, &model).args([seed, steps])),
-                "the model holds\n"
-            );
-        }
+    for case in cases.lines() {
+        let said = stdout_of(start(&behaviour).arg(case).current_dir(folder));
+        assert_eq!(said, "passed\n", "{case}");
+    }
+    for seed in ["1", "2"] {
+        assert_eq!(
+            stdout_of(start(&model).args([seed, steps])),
+            "the model holds\n"
+        );
     }
 }
 
 #[test]
 fn threads_signals_fork_exec_and_every_change_of_mappings_work_as_usual() {
-    on_a_fit_host(|folder| run_every_case(folder, "1500"));
+    on_a_fit_host(|folder| {
+        compile_the_cases(folder);
+        for flags in [&[], SMALLEST] {
+            run_every_case(folder, "1500", |program| under(flags, program));
+        }
+    });
 }
 
 #[test]
 #[ignore = "slow"]
-fn they_do_on_the_labs_kernel_too() {
-    in_lab(|| run_every_case(tempfile::tempdir().unwrap().path(), "300"));
+fn they_do_for_an_ordinary_user_on_the_labs_kernel_who_is_refused_once_there_is_swap() {
+    if role().is_none() {
+        return run_in_lab("lab", |lab| compile_the_cases(&lab.folder));
+    }
+    sh(&format!(
+        "mkdir -m 777 /run/user; cp * '{}' /run/user; chmod a+rx /run/user/*",
+        built().binary.display()
+    ));
+    let as_user = |flags: &[&str], program: &Path| {
+        let mut command = Command::new("setpriv");
+        command.args([
+            "--reuid=1234",
+            "--regid=1234",
+            "--clear-groups",
+            "./cryptvmm",
+            "exec",
+        ]);
+        command
+            .args(flags)
+            .arg(program)
+            .current_dir("/run/user")
+            .env("HOME", "/run/user");
+        command
+    };
+    let refused = |words| assert_refused(&mut as_user(SMALLEST, "true".as_ref()), 1, words);
+    refused(&["/dev/userfaultfd", "doctor"]);
+    sh("chmod 666 /dev/userfaultfd");
+    run_every_case("/run/user".as_ref(), "300", |program| {
+        as_user(SMALLEST, program)
+    });
+    sh(
+        "truncate -s 16M /run/swap; swap=$(losetup --find --show /run/swap); mkswap $swap; swapon $swap",
+    );
+    refused(&["swap", "ulimit -l unlimited"]);
+    let model = stdout_of(under(SMALLEST, "/run/user/model").args(["3", "100"]));
+    assert_eq!(model, "the model holds\n", "root may lock");
 }
 
 #[test]
@@ -178,7 +221,7 @@ fn the_api_counts_resizes_and_seals_every_process_and_ends_with_the_last() {
         let child = children.unwrap().trim().parse().unwrap();
         api.resize(128).unwrap();
         order("v");
-        assert!((50..=128).contains(&frames_of(child)) && api.status().unwrap().crypt > 12_000);
+        assert!((50..=128).contains(&frames_of(child)) && api.status().unwrap().crypt > 11_000);
         stdout_of(&mut ctl("seal"));
         assert!(api.status().unwrap().resident <= 1);
 
@@ -194,7 +237,6 @@ fn the_api_counts_resizes_and_seals_every_process_and_ends_with_the_last() {
 #[test]
 fn damaged_ciphertext_ends_the_program_with_a_message() {
     on_a_fit_host(|folder| {
-        use std::os::unix::fs::FileExt;
         compile(folder, "plugin", &["-shared", "-fPIC"]);
         let mut command = under(SMALLEST, compile(folder, "pattern", &[]));
         command

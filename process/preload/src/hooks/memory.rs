@@ -26,8 +26,8 @@ unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> isize {
         // Paged memory is kept from swap already, and must stay so.
         libc::SYS_mlock | libc::SYS_mlock2 | libc::SYS_munlock => ask(Request::Overlaps(a, b)),
         libc::SYS_munlockall => Some(0),
-        // SAFETY: as above. Locking must not give frames to a range before the pager has it.
         libc::SYS_mlockall if a != 0 => {
+            // SAFETY: as above. Locking must not give frames to a range before the pager has it.
             Some(unsafe { sys::call(number, [a | word(libc::MCL_ONFAULT)]) })
         }
         // SAFETY: as above.
