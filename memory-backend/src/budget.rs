@@ -62,6 +62,16 @@ impl Budget {
         })
     }
 
+    /// The same for a whole process. Where Clear can spare them its runs are the longest, since each
+    /// move interrupts the program's cores to flush their TLBs.
+    pub(crate) fn for_a_process(pages: usize) -> Result<Self, ResizeError> {
+        let mut budget = Self::new(pages, 1, usize::MAX)?;
+        if pages >= 16 * MAX_RUN {
+            budget.batch = MAX_RUN;
+        }
+        Ok(budget)
+    }
+
     /// The most pages that the policy may call hot. Enough stay cold for a guess to live to be used.
     pub(crate) fn hot(&self) -> usize {
         (self.frames - self.guarded).saturating_sub(4 * self.pace + COLD)

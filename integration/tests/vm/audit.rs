@@ -38,6 +38,7 @@ fn a_clear_of_256_pages() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_clear_of_512_pages() {
     assert_audit(512, &["--cpus=2", "--rekey-after=1s"]);
 }

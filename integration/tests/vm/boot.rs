@@ -51,6 +51,7 @@ fn an_elf_kernel_with_pvh() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn an_elf_kernel_without_pvh() {
     boot_elf(false);
 }

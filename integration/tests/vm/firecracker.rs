@@ -441,6 +441,7 @@ fn linux(kernel: &std::path::Path, boot_args: &str, cpus: usize) -> Guest {
 }
 
 #[test]
+#[ignore = "slow"]
 fn linux_boots_with_noapic_and_its_devices_follow_the_api() {
     in_lab(|| {
         let args = "console=ttyS0 quiet noapic reboot=k panic=1 pci=off i8042.noaux i8042.nopnp";

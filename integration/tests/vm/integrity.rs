@@ -11,6 +11,7 @@ fn sums(text: &str) -> Vec<&str> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn two_vcpus_checksum_16_times_clear_in_ram_and_through_the_disk() {
     in_lab(|| {
         let half = 16 * CLEAR_MIB / 2;

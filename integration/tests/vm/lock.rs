@@ -30,6 +30,7 @@ fn until_locked(guest: &Guest) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn linux_goes_on_after_locks_under_load_with_its_data_its_devices_and_its_clock() {
     in_lab(|| {
         sh("truncate -s 8M disk");

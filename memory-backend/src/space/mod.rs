@@ -83,7 +83,7 @@ impl Space {
     pub unsafe fn new(clear_pages: usize) -> Result<Self, SetupError> {
         // SAFETY: the caller vouches for every use.
         let program = unsafe { Program::new() };
-        let (budget, capacity) = (Budget::new(clear_pages, 1, usize::MAX)?, 16 * CHUNK);
+        let (budget, capacity) = (Budget::for_a_process(clear_pages)?, 16 * CHUNK);
         let frames = Frames::new(program)?;
         let bell =
             Mapping::anonymous(1).and_then(|bell| frames.uffd.register(&bell).map(|()| bell));

@@ -231,7 +231,7 @@ impl Space {
     /// Returns once the new bound holds. [`Stats::peak`](crate::Stats::peak) then starts again.
     pub fn resize(&mut self, pages: usize) -> Result<Result<(), ResizeError>, Fatal> {
         let before = self.policy.lists.budget;
-        let wanted = match Budget::new(pages, 1, usize::MAX) {
+        let wanted = match Budget::for_a_process(pages) {
             Ok(budget) => budget,
             Err(error) => return Ok(Err(error)),
         };
