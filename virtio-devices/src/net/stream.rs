@@ -56,8 +56,8 @@ pub(super) fn transmit(mut socket: &File, packet: &mut [u8]) -> bool {
     !written.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
 }
 
-/// Debian 12's passt connects to whatever address a frame has, and to the host's kernel
-/// 127.0.0.0/8 and 0.0.0.0 mean its loopback.
+/// To the host's kernel 127.0.0.0/8 and 0.0.0.0 mean its loopback, and passt is not relied on to
+/// refuse them.
 fn is_for_loopback(frame: &[u8]) -> bool {
     const IPV4: [u8; 2] = [8, 0];
     const DESTINATION: usize = 30;

@@ -156,6 +156,16 @@ fn a_program_that_cannot_be_protected_is_refused_with_the_reason() {
     });
 }
 
+#[test]
+fn the_child_of_a_raw_fork_crashes_and_does_not_run_on_zeros() {
+    let script = "import ctypes, os; child = ctypes.CDLL(None).syscall(57)
+print(os.waitpid(child, 0)[1] & 127) if child else os._exit(0)";
+    on_a_fit_host(|_| {
+        let signal = |flags| stdout_of(under(flags, "/usr/bin/python3").args(["-c", script]));
+        assert_eq!([signal(&[]), signal(SMALLEST)], ["0\n", "11\n"]);
+    });
+}
+
 /// The frames of a process's paged mappings and of its pool, by the kernel's account.
 fn frames_of(process: u32) -> usize {
     let smaps = fs::read_to_string(format!("/proc/{process}/smaps")).unwrap();
