@@ -255,6 +255,8 @@ static void a_daemon_closes_everything_and_locks_its_memory(void) {
     mlockall(MCL_FUTURE);
     char *more = (char *)syscall(SYS_mmap, NULL, 300 * PAGE, RW, ANONYMOUS, -1, 0);
     CHECK(more != MAP_FAILED && all_are(memcpy(more, data, 300 * PAGE), 300 * PAGE, 2));
+    mlockall(MCL_CURRENT);
+    churn();
     CHECK(syscall(SYS_munmap, more, 300 * PAGE) == 0 && all_are(data, 300 * PAGE, 2));
 }
 

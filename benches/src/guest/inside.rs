@@ -221,7 +221,8 @@ impl Bench {
 
 fn ab(count: usize, scheme: &str) -> Command {
     let mut ab = Command::new("ab");
-    ab.args(["-q", "-s", "600", "-n", &count.to_string()]);
+    // Ten times the slowest request. On the lab's clock, each second of a hung guest takes twenty.
+    ab.args(["-q", "-s", "3", "-n", &count.to_string()]);
     ab.arg(format!("{scheme}://{GUEST_ADDRESS}/"));
     ab
 }

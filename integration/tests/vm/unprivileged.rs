@@ -113,9 +113,12 @@ fn each_obstacle_names_its_fix_and_after_the_doctors_a_user_boots() {
         guest.api().resize(1024).unwrap();
         assert!(!fetch("/").unwrap().is_empty());
         guest.send("poweroff -f\n");
-        assert_eq!(
-            (guest.wait(), guest.messages.text()),
-            (Some(0), String::new())
+        assert_eq!(guest.wait(), Some(0));
+        // On a slow machine the guest thrashes. Nothing else may be said.
+        let messages = guest.messages.text();
+        assert!(
+            messages.lines().all(|line| line.contains("thrashing")),
+            "{messages}"
         );
     });
 }

@@ -84,9 +84,10 @@ impl Frames {
     /// Frames move only between mappings that are both locked or both not.
     pub(super) fn lock(&self, mapping: &Mapping) -> io::Result<()> {
         if self.is_unswappable {
-            mapping.lock()?;
+            mapping.lock()
+        } else {
+            mapping.unlock()
         }
-        Ok(())
     }
 
     /// Lends the scratch frame, and wipes it afterwards.
@@ -201,7 +202,10 @@ impl Frames {
         // `mremap` unlocks the whole of the mapping that it takes from, so split this page off.
         source.advise(0..1, libc::MADV_RANDOM)?;
         self.program.detach(page, &self.porch)?;
-        self.lock(&source)?;
+        // The program's `mlockall` may also be why the page could not move.
+        for mapping in [&source, &self.porch, &self.slots] {
+            self.lock(mapping)?;
+        }
         source.advise(0..1, libc::MADV_NORMAL)?;
 
         let porch = self.porch.as_ptr().addr() / PAGE_SIZE;

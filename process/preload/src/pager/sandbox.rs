@@ -36,6 +36,7 @@ const ALLOWED: &[c_long] = &[
     libc::SYS_mmap,
     libc::SYS_mprotect,
     libc::SYS_mremap,
+    libc::SYS_munlock,
     libc::SYS_munmap,
     libc::SYS_pidfd_getfd,
     libc::SYS_pkey_mprotect,
