@@ -34,6 +34,18 @@ fn an_identity_opens_its_key_whatever_an_editor_or_a_passphrase_did_to_its_file(
     assert!(matches!(stranger, Err(WrapError::WrongIdentity)));
 }
 
+/// Stored snapshots hold their key in this form.
+#[test]
+fn a_key_in_hexadecimal_in_an_armoured_age_file_is_unwrapped_for_ever() {
+    let (file, recipient) = keygen();
+    let script = "printf %s \"$0\" | age --armor --recipient \"$1\"";
+    let mut age = Command::new("sh");
+    age.args(["-c", script, &"a7".repeat(32), &recipient]);
+    let wrapped = String::from_utf8(age.output().unwrap().stdout).unwrap();
+    let identity = Identity::parse(file.as_bytes(), || unreachable!()).unwrap();
+    assert_eq!(identity.unwrap(&wrapped).unwrap(), [0xA7; 32]);
+}
+
 #[test]
 fn recipients_that_cannot_share_a_key_are_refused_at_once() {
     let mixed = Recipients::parse(&[keygen().1, Identity::generate().1]);

@@ -133,6 +133,12 @@ mod tests {
     }
 
     #[test]
+    fn the_marker_of_version_1_is_read_for_ever() {
+        let stored = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/marker-v1");
+        assert_eq!(version_of(stored.as_ref()).unwrap(), 1);
+    }
+
+    #[test]
     fn any_cut_or_change_of_the_marker_is_noticed() {
         let (file, whole) = (NamedTempFile::new().unwrap(), marker().into_bytes());
         let version = |bytes: &[u8]| fs::write(&file, bytes).map(|()| version_of(file.path()).ok());
