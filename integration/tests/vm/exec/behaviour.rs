@@ -1,18 +1,17 @@
 //! A program behaves as usual, or is refused.
 
 use std::fs;
-use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use control::Client;
 use integration::exec::{compile, under};
-use integration::signer::Daemon;
-use integration::{Stream, built, cryptvmm, eventually, role, run_in_lab, sh, stdout_of};
+use integration::{built, cryptvmm, eventually, role, run_in_lab, sh, stdout_of};
 use nix::sys::signal::Signal;
 
+use super::pattern::Pattern;
 use super::{SMALLEST, on_a_fit_host};
 use crate::assert_refused;
 
@@ -166,6 +165,19 @@ print(os.waitpid(child, 0)[1] & 127) if child else os._exit(0)";
     });
 }
 
+/// In the lab, since many hosts forbid io_uring.
+#[test]
+fn pins_that_fit_in_clear_are_worked_around_and_more_end_the_program_with_a_message() {
+    if role().is_none() {
+        return run_in_lab("lab", |lab| drop(compile(&lab.folder, "pin", &[])));
+    }
+    for (flags, pages) in [(&[][..], "300"), (SMALLEST, "32")] {
+        assert_eq!(stdout_of(under(flags, "./pin").arg(pages)), "passed\n");
+    }
+    let words = ["pinned for I/O", "a larger Clear"];
+    assert_refused(under(SMALLEST, "./pin").arg("300"), 1, &words);
+}
+
 /// The frames of a process's paged mappings and of its pool, by the kernel's account.
 fn frames_of(process: u32) -> usize {
     let smaps = fs::read_to_string(format!("/proc/{process}/smaps")).unwrap();
@@ -178,25 +190,9 @@ fn frames_of(process: u32) -> usize {
 #[test]
 fn the_api_counts_resizes_and_seals_every_process_and_ends_with_the_last() {
     on_a_fit_host(|folder| {
-        compile(folder, "plugin", &["-shared", "-fPIC"]);
-        let mut command = under(
-            &["--clear-pages=8MiB", "--api-sock=sock"],
-            compile(folder, "pattern", &[]),
-        );
-        command
-            .arg("a")
-            .current_dir(folder)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped());
-        let mut program = Daemon::start(&mut command);
-        let mut said = Stream::collect(program.child.stdout.take().unwrap());
-        let mut stdin = program.child.stdin.take().unwrap();
-        let mut order = |letter: &str| {
-            stdin.write_all(letter.as_bytes()).unwrap();
-            said.until("ready\n");
-        };
-        order("");
-        let (socket, first) = (folder.join("sock"), program.child.id());
+        Pattern::compile(folder);
+        let mut pattern = Pattern::start(&["--clear-pages=8MiB", "--api-sock=sock"], folder, "a");
+        let (socket, first) = (folder.join("sock"), pattern.program.child.id());
         let api = Client::new(&socket);
         let status = api.status().unwrap();
         assert!(
@@ -211,7 +207,7 @@ fn the_api_counts_resizes_and_seals_every_process_and_ends_with_the_last() {
         );
 
         api.resize(200).unwrap();
-        order("v");
+        pattern.order("v");
         assert!(frames_of(first) <= 200 && api.status().unwrap().peak <= 200);
         assert!(
             api.resize(127)
@@ -226,20 +222,20 @@ fn the_api_counts_resizes_and_seals_every_process_and_ends_with_the_last() {
         };
         assert_refused(&mut ctl("wipe"), 1, &["only a status"]);
 
-        order("f");
+        pattern.order("f");
         let children = fs::read_to_string(format!("/proc/{first}/task/{first}/children"));
         let child = children.unwrap().trim().parse().unwrap();
         api.resize(128).unwrap();
-        order("v");
+        pattern.order("v");
         assert!((50..=128).contains(&frames_of(child)) && api.status().unwrap().crypt > 11_000);
         stdout_of(&mut ctl("seal"));
         assert!(api.status().unwrap().resident <= 1);
 
-        program.signal(Signal::SIGKILL);
-        program.child.wait().unwrap();
-        order("e");
+        pattern.program.signal(Signal::SIGKILL);
+        pattern.program.child.wait().unwrap();
+        pattern.order("e");
         assert_eq!(api.status().unwrap().pages, 128);
-        stdin.write_all(b"\n").unwrap();
+        pattern.tell("\n");
         eventually("the end of the server", || (!socket.exists()).then_some(()));
     });
 }
@@ -247,17 +243,9 @@ fn the_api_counts_resizes_and_seals_every_process_and_ends_with_the_last() {
 #[test]
 fn damaged_ciphertext_ends_the_program_with_a_message() {
     on_a_fit_host(|folder| {
-        compile(folder, "plugin", &["-shared", "-fPIC"]);
-        let mut command = under(SMALLEST, compile(folder, "pattern", &[]));
-        command
-            .arg("a")
-            .current_dir(folder)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped());
-        let mut program = Daemon::start(&mut command);
-        let mut said = Stream::collect(program.child.stdout.take().unwrap());
-        said.until("ready\n");
-        let proc = Path::new("/proc").join(program.child.id().to_string());
+        Pattern::compile(folder);
+        let mut pattern = Pattern::start(SMALLEST, folder, "a");
+        let proc = Path::new("/proc").join(pattern.program.child.id().to_string());
         let mappings = crate::parse_mappings(&fs::read_to_string(proc.join("smaps")).unwrap());
         let arena = mappings
             .iter()
@@ -270,15 +258,9 @@ fn damaged_ciphertext_ends_the_program_with_a_message() {
         memory
             .write_all_at(b"damaged", arena.start + 2000 * 4096)
             .unwrap();
-        program
-            .child
-            .stdin
-            .take()
-            .unwrap()
-            .write_all(b"vq")
-            .unwrap();
-        assert_eq!(program.child.wait().unwrap().code(), Some(1));
-        program.messages.until("failed authentication");
-        assert_eq!(said.text(), "ready\n");
+        pattern.tell("vq");
+        assert_eq!(pattern.program.child.wait().unwrap().code(), Some(1));
+        pattern.program.messages.until("failed authentication");
+        assert_eq!(pattern.said.text(), "ready\n");
     });
 }

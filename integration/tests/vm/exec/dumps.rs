@@ -1,15 +1,13 @@
 //! What images of the lab's physical RAM hold of a program.
 
-use std::io::Write;
 use std::path::Path;
-use std::process::Stdio;
 
 use aho_corasick::AhoCorasick;
-use integration::exec::{compile, under};
-use integration::signer::Daemon;
-use integration::{Stream, eventually, observe_in_lab, role, sh};
+use integration::{eventually, observe_in_lab, role, sh};
 use lab::request_image;
 use nix::sys::signal::Signal;
+
+use super::pattern::Pattern;
 
 const CLEAR: usize = 256;
 /// The pages that `pattern.c` fills.
@@ -30,8 +28,7 @@ fn a_dump_has_no_more_than_clear_and_nothing_once_the_program_is_gone() {
     if role().is_none() {
         let mut found = Vec::new();
         let prepare = |lab: &mut lab::Lab| {
-            compile(&lab.folder, "plugin", &["-shared", "-fPIC"]);
-            compile(&lab.folder, "pattern", &[]);
+            Pattern::compile(&lab.folder);
             lab.memory_mib = 512;
         };
         observe_in_lab(prepare, |label, ram, _| {
@@ -53,53 +50,36 @@ fn a_dump_has_no_more_than_clear_and_nothing_once_the_program_is_gone() {
         }
         return;
     }
-    let start = |flags: &[&str], letter, orders: &str| {
-        let mut command = under(flags, "./pattern");
-        let mut program = Daemon::start(
-            command
-                .arg(letter)
-                .stdin(Stdio::piped())
-                .stdout(Stdio::piped()),
-        );
-        let mut said = Stream::collect(program.child.stdout.take().unwrap());
-        tell(&mut program, orders);
-        (0..=orders.len()).for_each(|_| drop(said.until("ready\n")));
-        (program, said)
-    };
-    let image_after_the_end = |mut program: Daemon, label| {
-        program.child.wait().unwrap();
+    let start = |flags: &[&str], letter| Pattern::start(flags, Path::new("."), letter);
+    let image_after_the_end = |mut pattern: Pattern, label| {
+        pattern.program.child.wait().unwrap();
         let wipers = || sh("cat /proc/[0-9]*/stat 2>/dev/null | grep -c 'wiper) [^Z]' || true");
         eventually("the wipers", || (wipers() == "0\n").then_some(()));
         request_image(label).unwrap();
     };
     let clear = format!("--clear-pages={CLEAR}");
-    let (mut program, mut said) = start(&[&clear], "a", "");
+    let mut pattern = start(&[&clear], "a");
     request_image("a running").unwrap();
-    tell(&mut program, "f");
-    said.until("ready\n");
+    pattern.order("f");
     request_image("a forked").unwrap();
-    tell(&mut program, "q");
-    image_after_the_end(program, "a ended");
+    pattern.tell("q");
+    image_after_the_end(pattern, "a ended");
 
     for (signal, label) in [
         (Signal::SIGTERM, "b terminated"),
         (Signal::SIGKILL, "c killed"),
     ] {
-        let (mut program, _) = start(&[&clear], &label[..1], "");
-        program.signal(signal);
-        image_after_the_end(program, label);
+        let mut pattern = start(&[&clear], &label[..1]);
+        pattern.program.signal(signal);
+        image_after_the_end(pattern, label);
     }
-    let replaced = start(&[&clear], "d", "e");
+    let mut replaced = start(&[&clear], "d");
+    replaced.order("e");
     request_image("d replaced").unwrap();
     drop(replaced);
 
-    let (mut control, _) = start(&[], "e", "");
+    let mut control = start(&[], "e");
     request_image("e running plain").unwrap();
-    control.signal(Signal::SIGKILL);
+    control.program.signal(Signal::SIGKILL);
     image_after_the_end(control, "e killed plain");
-}
-
-fn tell(program: &mut Daemon, orders: &str) {
-    let stdin = program.child.stdin.as_mut().unwrap();
-    stdin.write_all(orders.as_bytes()).unwrap();
 }

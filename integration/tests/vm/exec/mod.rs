@@ -3,6 +3,7 @@
 mod behaviour;
 mod dumps;
 mod library;
+mod pattern;
 mod programs;
 mod qemu;
 
