@@ -93,9 +93,10 @@ replay:
 	$(NEED)
 	cargo bench --locked --package benches --bench replay -- $(abspath $(TRACES)) $(SIZES)
 
-# The jailer copies one file into an empty chroot, so that one is static.
+# The jailer copies one file into an empty chroot, so that one is static. Without the --cfg, getrandom
+# looks for its system call with dlsym, finds none in a static program, and needs /dev/urandom.
 dist: build
-	RUSTFLAGS="$(RUSTFLAGS) -C target-feature=+crt-static" \
+	RUSTFLAGS="$(RUSTFLAGS) -C target-feature=+crt-static --cfg getrandom_backend=\"linux_getrandom\"" \
 		cargo build --release --locked --package cryptvmm --target $(TRIPLE)
 	rm -rf "$(STAGE)"
 	mkdir -p "$(DIST)" "$(STAGE)/completions"

@@ -35,7 +35,8 @@ impl Guest {
     pub fn serving(self) -> Self {
         eventually("the API", || {
             let messages = self.messages.text();
-            assert!(!messages.contains("error: "), "{messages}");
+            let has_failed = messages.contains("error: ") || messages.contains("panicked");
+            assert!(!has_failed, "{messages}");
             exchange(&self.socket(), "GET /", "").ok()
         });
         self

@@ -7,7 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use control::Identity;
-use integration::{Guest, Launch, built, cryptvmm, eventually, fetch, in_lab, sh, stdout_of, tiny};
+use integration::{Guest, built, cryptvmm, eventually, fetch, in_lab, sh, stdout_of, tiny};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -35,7 +35,7 @@ pub fn drive(id: &str, path: &str, is_root: bool) -> Value {
     json!({"drive_id": id, "path_on_host": path, "is_root_device": is_root, "is_read_only": false})
 }
 
-fn with(mut object: Value, field: &str, value: impl Into<Value>) -> Value {
+pub fn with(mut object: Value, field: &str, value: impl Into<Value>) -> Value {
     object[field] = value.into();
     object
 }
@@ -344,73 +344,6 @@ fn after_the_boot_the_vm_pauses_locks_and_changes_only_what_may_change() {
         vm.ask("PATCH /vm", PAUSE);
         vm.signal(Signal::SIGTERM);
         assert_eq!((vm.wait(), vm.socket().exists()), (Some(1), false));
-    });
-}
-
-/// As the jailer leaves it, but for the libraries that this build of the binary needs.
-#[test]
-fn it_boots_saves_and_restores_in_a_jail_with_no_privilege_and_no_environment() {
-    in_lab(|| {
-        let recipient = crate::snapshots::make_identity();
-        fs::write("tiny", tiny::kernel()).unwrap();
-        let config = json!({
-            "boot-source": {"kernel_image_path": "tiny", "boot_args": format!("cryptvmm.lock_to={recipient}")},
-            "drives": [drive("root", "disk", true)],
-            "network-interfaces": [{"iface_id": "a", "host_dev_name": "tap0"}],
-            "vsock": {"guest_cid": 3, "uds_path": "v.sock"},
-            "clear": {"pages": 400},
-        });
-        fs::write("vm.json", config.to_string()).unwrap();
-        sh(&format!(
-            "mkdir -p /run/jail/dev/net /run/jail/run; cp tiny vm.json identity /run/jail; cd /run/jail
-             cp '{}' firecracker-cryptvmm; truncate -s 1M disk; ip tuntap add tap0 mode tap user 123
-             cp -a --parents /dev/kvm /dev/userfaultfd /dev/net/tun .
-             cp -L --parents $(ldd firecracker-cryptvmm | grep -o '/[^ ]*') .; chown -R 123:123 .",
-            built().binary.display()
-        ));
-        let jailed = |arguments: &[&str]| {
-            let mut command = Command::new("/usr/sbin/chroot");
-            command.args([
-                "--userspec=123:123",
-                "/run/jail",
-                "/firecracker-cryptvmm",
-                "--id=x",
-            ]);
-            command.args([
-                "--start-time-us=1",
-                "--start-time-cpu-us=1",
-                "--parent-cpu-time-us=1",
-            ]);
-            command.args(arguments).env_clear();
-            Launch::at(command, "/run/jail/run/firecracker.socket".as_ref())
-                .start()
-                .serving()
-        };
-        let mut vm = jailed(&["--config-file=vm.json"]);
-        vm.order('w');
-        assert_eq!(vm.status().pages, 400);
-        crate::snapshots::save(&vm, "");
-        vm.signal(Signal::SIGTERM);
-        vm.wait();
-
-        let mut vm = jailed(&["--identity=identity"]);
-        vm.ask(
-            "PUT /snapshot/load",
-            with(crate::snapshots::files(""), "resume_vm", true),
-        );
-        vm.send("cp");
-        assert_eq!((vm.wait(), &*vm.console.text()), (Some(0), "c"));
-
-        let mut vm = Launch::at(
-            cryptvmm(&["--no-api", "--config-file=vm.json"]),
-            "/run/firecracker.socket".as_ref(),
-        );
-        vm.command.current_dir("/run/jail");
-        let mut vm = vm.start();
-        vm.order('w');
-        assert!(!vm.socket().exists());
-        vm.send("r");
-        assert_eq!(vm.wait(), Some(0));
     });
 }
 

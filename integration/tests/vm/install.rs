@@ -9,6 +9,19 @@ fn checkout() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
+/// Runs `make dist`, and unpacks its archive in `folder`.
+pub fn unpack_dist(folder: &Path) {
+    let mut make = Command::new("make");
+    make.arg("dist").arg(format!("DIST={}", folder.display()));
+    stdout_of(make.current_dir(checkout()));
+    let mut unpack = Command::new("sh");
+    stdout_of(
+        unpack
+            .args(["-c", "tar --strip-components=1 -xf cryptvmm-*.tar.gz"])
+            .current_dir(folder),
+    );
+}
+
 fn assert_demo_works(binary: &Path, folder: &Path) {
     // With the CPU's flags hidden the demo must use the lab, so no test runs a vCPU on this machine.
     let hide_kvm = "mount --bind /dev/null /proc/cpuinfo; exec \"$0\" demo";
@@ -57,16 +70,7 @@ fn from_cargo_install_of_the_committed_tree() {
 #[ignore = "slow"]
 fn from_the_archive_of_make_dist() {
     let folder = tempfile::tempdir().unwrap();
-    let mut make = Command::new("make");
-    make.arg("dist")
-        .arg(format!("DIST={}", folder.path().display()));
-    stdout_of(make.current_dir(checkout()));
-    let mut unpack = Command::new("sh");
-    stdout_of(
-        unpack
-            .args(["-c", "tar --strip-components=1 -xf cryptvmm-*.tar.gz"])
-            .current_dir(&folder),
-    );
+    unpack_dist(folder.path());
     for file in [
         "docs/security.md",
         "lib/pkgconfig/cryptvmm.pc",

@@ -16,6 +16,7 @@ mod firecracker;
 mod go_sdk;
 mod install;
 mod integrity;
+mod jail;
 mod keys;
 mod lab_command;
 mod lock;
