@@ -15,7 +15,10 @@ use nix::unistd::Pid;
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
-use crate::{PATIENCE, built, cryptvmm, eventually, sh, tiny};
+use crate::{PATIENCE, Thread, built, cryptvmm, eventually, sh, threads_of, tiny};
+
+/// How the warning about thrashing starts.
+pub const THRASHING: &str = "warning: the guest is thrashing";
 
 /// A VM that has not been started. Its streams are pipes unless they are changed.
 pub struct Launch {
@@ -217,6 +220,18 @@ impl Guest {
     /// The path of one of the VMM's files in `/proc`.
     pub fn proc(&self, file: &str) -> PathBuf {
         format!("/proc/{}/{file}", self.child.id()).into()
+    }
+
+    /// The VMM's threads.
+    pub fn threads(&self) -> Vec<Thread> {
+        threads_of(self.child.id())
+    }
+
+    /// The VMM's messages, but for the warning that any busy guest gets on a slow enough machine.
+    pub fn messages_but_thrashing(&self) -> String {
+        let text = self.messages.text();
+        let lines = text.split_inclusive('\n');
+        lines.filter(|line| !line.starts_with(THRASHING)).collect()
     }
 
     /// Signals the VMM.

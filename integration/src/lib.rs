@@ -8,16 +8,18 @@ mod guest;
 mod relaunch;
 mod rest;
 pub mod signer;
+mod threads;
 pub mod tiny;
 
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-pub use guest::{Guest, Launch, Stream, fetch};
+pub use guest::{Guest, Launch, Stream, THRASHING, fetch};
 pub use relaunch::{
     Built, built, cryptvmm, in_lab, lab_for, observe_in_lab, role, run_in_lab, this_test,
 };
 pub use rest::exchange;
+pub use threads::{Thread, threads_of};
 
 /// How long any one thing may take. It only has to tell slow from hung.
 pub const PATIENCE: Duration = Duration::from_secs(900);

@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use integration::{Guest, cryptvmm, eventually, fetch, in_lab, sh, stdout_of};
+use integration::{Guest, THRASHING, Thread, cryptvmm, eventually, fetch, in_lab, sh, stdout_of};
 use lab::HOST_ADDRESS;
 use nix::sys::signal::Signal;
 
@@ -19,11 +19,10 @@ fn frames(guest: &Guest) -> usize {
     guest.signal(Signal::SIGSTOP);
     // A vCPU may be unable to stop while it waits for a page, but only these move frames.
     eventually("the pager to stop", || {
-        let mut threads = std::fs::read_dir(guest.proc("task")).unwrap();
-        let is_still = |stat: String| stat.contains(") T ") || stat.contains("(vcpu");
-        threads
-            .all(|t| std::fs::read_to_string(t.unwrap().path().join("stat")).is_ok_and(is_still))
-            .then_some(())
+        let is_still = |thread: &Thread| {
+            thread.field("State").starts_with('T') || thread.field("Name").starts_with("vcpu")
+        };
+        guest.threads().iter().all(is_still).then_some(())
     });
     let plaintext = crate::mappings(guest)
         .into_iter()
@@ -69,7 +68,7 @@ fn nginx_serves_from_1024_pages_and_clear_resizes_under_load() {
         assert!(!guest.socket().exists());
         // Emulation stretches the boot to minutes, which is long enough for a warning.
         let messages = guest.messages.text();
-        let warning = messages.strip_prefix("warning: the guest is thrashing");
+        let warning = messages.strip_prefix(THRASHING);
         let is_alone = |text: &str| text.lines().count() == 1 && text.contains("cryptvmm advise");
         assert!(warning.is_some_and(is_alone), "{messages}");
     });

@@ -60,18 +60,14 @@ fn a_terminal_is_raw_has_an_escape_key_and_is_always_restored() {
 
 /// How often the threads other than vCPUs have left the CPU.
 fn wakeups(guest: &Guest) -> u64 {
-    let threads = fs::read_dir(guest.proc("task")).unwrap();
-    let statuses =
-        threads.map(|thread| fs::read_to_string(thread.unwrap().path().join("status")).unwrap());
-    let count = |status: String| -> u64 {
-        let lines = status.lines().filter(|line| line.contains("ctxt_switches"));
-        lines
-            .map(|line| line.split('\t').nth(1).unwrap().parse::<u64>().unwrap())
-            .sum()
-    };
-    statuses
-        .filter(|status| !status.starts_with("Name:\tvcpu"))
-        .map(count)
+    let threads = guest.threads();
+    threads
+        .iter()
+        .filter(|thread| !thread.field("Name").starts_with("vcpu"))
+        .flat_map(|thread| {
+            ["voluntary_ctxt_switches", "nonvoluntary_ctxt_switches"].map(|name| thread.field(name))
+        })
+        .map(|count| count.parse::<u64>().unwrap())
         .sum()
 }
 

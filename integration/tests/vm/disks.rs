@@ -56,8 +56,9 @@ fn check_disks(guest: &mut Guest, device: &str) {
     );
     assert_eq!(guest.shell("md5sum </dev/vdb"), sh("md5sum <ro.img").trim());
     assert_eq!(guest.shell("cat /sys/block/vd[ab]/ro"), "0\n1");
+    // A descriptor may be closed before `cat` reaches it.
     let direct = sh(&format!(
-        "grep -h ^flags {}/*",
+        "cat {}/* | grep ^flags",
         guest.proc("fdinfo").display()
     ));
     let is_direct = |line: &&str| u32::from_str_radix(&line[7..], 8).unwrap() & 0o40000 != 0;

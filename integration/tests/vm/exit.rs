@@ -1,11 +1,14 @@
 //! Every way for a VM to end, and what it leaves in the host's RAM.
 
+use std::collections::BTreeSet;
 use std::io::Read;
+use std::time::{Duration, Instant};
 
-use integration::{Guest, in_lab, role, run_in_lab, tiny};
+use integration::{Guest, PATIENCE, THRASHING, in_lab, role, run_in_lab, tiny};
+use nix::errno::Errno;
 use nix::sys::ptrace;
 use nix::sys::signal::Signal;
-use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
 use crate::fail_closed::Arena;
@@ -52,42 +55,59 @@ fn harmless_signals_and_a_debugger_interrupt_nothing() {
     in_lab(|| {
         let mut guest = Guest::tiny(&["--clear-pages=128"]).start();
         guest.console.until(">");
-        guest.send("wcwcwc");
-        let mut signals = [Signal::SIGWINCH, Signal::SIGSTOP, Signal::SIGCONT]
-            .iter()
-            .cycle();
-        while !guest.console.text().contains("wcwcwc") && !guest.console.text().contains('!') {
-            signals
-                .by_ref()
-                .take(3)
-                .for_each(|&signal| guest.signal(signal));
-            std::thread::sleep(std::time::Duration::from_millis(20));
-            attach_to_each_thread(&guest);
+        let (mut expected, mut attached) = (String::from(">"), BTreeSet::new());
+        let start = Instant::now();
+        // Up to the warning, so that threads end in mid-test on a machine of any speed.
+        loop {
+            let has_warned = guest.messages.text().contains(THRASHING);
+            let unanswered = expected.len().saturating_sub(guest.console.text().len());
+            if has_warned && unanswered == 0 {
+                break;
+            }
+            assert!(start.elapsed() < PATIENCE);
+            if !has_warned && unanswered <= 2 {
+                guest.send("wc");
+                expected += "wc";
+            }
+            for signal in [Signal::SIGWINCH, Signal::SIGSTOP, Signal::SIGCONT] {
+                guest.signal(signal);
+            }
+            std::thread::sleep(Duration::from_millis(20));
+            attached.extend(attach_to_each_thread(&guest));
             guest.status();
         }
+        for name in ["cryptvmm", "vcpu0", "pager", "evictor", "keeper", "api"] {
+            assert!(attached.contains(name), "{name}: {attached:?}");
+        }
         guest.send("p");
-        assert_eq!(
-            (guest.wait(), guest.console.text()),
-            (Some(0), ">wcwcwc".into())
-        );
+        assert_eq!((guest.wait(), guest.console.text()), (Some(0), expected));
     });
 }
 
-/// Stops and resumes each thread in turn, as a debugger does.
-fn attach_to_each_thread(guest: &Guest) {
-    for thread in std::fs::read_dir(guest.proc("task")).unwrap().flatten() {
-        let id = Pid::from_raw(thread.file_name().to_str().unwrap().parse().unwrap());
+/// Stops and resumes each thread in turn, as a debugger does. Names those that lived to be stopped.
+fn attach_to_each_thread(guest: &Guest) -> Vec<String> {
+    let threads = guest.threads();
+    threads
+        .iter()
         // KVM's own helper thread takes no part in this.
-        if !std::fs::read(thread.path().join("comm"))
-            .unwrap()
-            .starts_with(b"kvm")
-        {
-            ptrace::seize(id, ptrace::Options::empty()).unwrap();
-            ptrace::interrupt(id).unwrap();
-            waitpid(id, Some(WaitPidFlag::__WALL)).unwrap();
-            ptrace::detach(id, None).unwrap();
-        }
+        .filter(|thread| !thread.field("Name").starts_with("kvm") && stop_and_resume(thread.id))
+        .map(|thread| thread.field("Name").to_owned())
+        .collect()
+}
+
+fn stop_and_resume(thread: Pid) -> bool {
+    match ptrace::seize(thread, ptrace::Options::empty()) {
+        // It has gone, or is going.
+        Err(Errno::ESRCH | Errno::EPERM) => return false,
+        seized => seized.unwrap(),
     }
+    ptrace::interrupt(thread).unwrap();
+    let status = waitpid(thread, Some(WaitPidFlag::__WALL)).unwrap();
+    let lives = status != WaitStatus::Exited(thread, 0);
+    if lives {
+        ptrace::detach(thread, None).unwrap();
+    }
+    lives
 }
 
 /// Fills a guest with the pattern, ends it by `ending`, and counts the pages of the lab's

@@ -3,28 +3,20 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use integration::{Guest, Launch, built, in_lab, sh, tiny};
+use integration::{Guest, Launch, Thread, built, in_lab, sh, tiny};
 use nix::sys::signal::Signal;
 
 /// Whether each thread has a seccomp filter, and whether it has given up privileges, as Landlock
 /// and seccomp both require.
 fn threads(guest: &Guest) -> BTreeMap<String, (bool, bool)> {
-    let describe = |thread: fs::DirEntry| {
-        let status = fs::read_to_string(thread.path().join("status")).unwrap();
-        let name = status.split_whitespace().nth(1).unwrap().to_owned();
-        (
-            name,
-            (
-                status.contains("Seccomp:\t2"),
-                status.contains("NoNewPrivs:\t1"),
-            ),
-        )
+    let describe = |thread: &Thread| {
+        let confinement = (
+            thread.field("Seccomp") == "2",
+            thread.field("NoNewPrivs") == "1",
+        );
+        (thread.field("Name").to_owned(), confinement)
     };
-    fs::read_dir(guest.proc("task"))
-        .unwrap()
-        .flatten()
-        .map(describe)
-        .collect()
+    guest.threads().iter().map(describe).collect()
 }
 
 #[test]
@@ -48,7 +40,7 @@ fn the_threads_that_a_guest_reaches_are_confined_by_default() {
             }
             assert_eq!(threads["api"], (false, false));
             // It would warn if Landlock were not in force.
-            assert_eq!(guest.messages.text(), "");
+            assert_eq!(guest.messages_but_thrashing(), "");
         }
     });
 }

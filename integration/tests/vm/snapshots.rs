@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use aho_corasick::AhoCorasick;
 use control::Identity;
-use integration::{Guest, PATIENCE, in_lab, sh, tiny};
+use integration::{Guest, PATIENCE, Thread, in_lab, sh, tiny};
 use memory_backend::{Config, EncryptedMemory, Memory, PAGE_SIZE, Snapshot};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -227,7 +227,9 @@ fn kill_while_saving(vm: &mut Guest) {
         is_draft && file.metadata().is_ok_and(|it| it.blocks() > 16)
     };
     // Below this thread, which then sees each step of the save.
-    sh(&format!("renice 19 $(ls {})", vm.proc("task").display()));
+    for Thread { id, .. } in vm.threads() {
+        sh(&format!("renice 19 {id} || test ! -e /proc/{id}"));
+    }
     let (api, start) = (vm.api(), std::time::Instant::now());
     let saving = std::thread::spawn(move || {
         api.call("PUT", "/snapshot/create", &files("/run/").to_string())

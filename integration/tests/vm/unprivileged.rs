@@ -114,12 +114,7 @@ fn each_obstacle_names_its_fix_and_after_the_doctors_a_user_boots() {
         assert!(!fetch("/").unwrap().is_empty());
         guest.send("poweroff -f\n");
         assert_eq!(guest.wait(), Some(0));
-        // On a slow machine the guest thrashes. Nothing else may be said.
-        let messages = guest.messages.text();
-        assert!(
-            messages.lines().all(|line| line.contains("thrashing")),
-            "{messages}"
-        );
+        assert_eq!(guest.messages_but_thrashing(), "");
     });
 }
 

@@ -7,7 +7,7 @@ use std::process::Command;
 use control::Client;
 use integration::exec::{Nginx, under};
 use integration::signer::Daemon;
-use integration::{eventually, stdout_of};
+use integration::{eventually, stdout_of, threads_of};
 use nix::sys::signal::Signal;
 
 use super::on_a_fit_host;
@@ -165,14 +165,12 @@ fn nginx_with_two_workers_through_a_reload() {
 
 /// A worker of root's nginx has dropped its privileges. Its pager has not.
 fn assert_privilege_is_confined(worker: &str) {
-    let threads = fs::read_dir(format!("/proc/{worker}/task")).unwrap();
-    let status = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("status")).unwrap();
-    let threads: Vec<_> = threads.map(|thread| status(thread.unwrap())).collect();
+    let threads = threads_of(worker.parse().unwrap());
     assert_eq!(threads.len(), 2);
     for thread in threads {
         assert!(
-            !thread.contains("Uid:\t0") || thread.contains("Seccomp:\t2"),
-            "{thread}"
+            !thread.field("Uid").starts_with("0\t") || thread.field("Seccomp") == "2",
+            "{thread:?}"
         );
     }
 }
