@@ -1,11 +1,11 @@
 //! What encrypted memory needs from the host, for tools that check it beforehand.
 
-use crate::budget::BOUNCE_FRAMES;
-use crate::keys::vault_pages;
-use crate::mover::SLOTS;
-use crate::slots::MAX_RUN;
+use crate::crypt::keys::vault_pages;
+use crate::policy::budget::BOUNCE_FRAMES;
+use crate::region::mover::SLOTS;
 use crate::sys::mapping::Mapping;
 use crate::sys::uffd::Uffd;
+use crate::units::MAX_RUN;
 use crate::{PAGE_SIZE, Paging, SetupError};
 
 /// Room in the memlock limit for the parts of stacks on which the cipher runs, and for a

@@ -23,55 +23,34 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod accessor;
-mod advice;
-mod arena;
-mod bounce;
-mod budget;
-mod cipher;
-mod config;
-mod encrypted;
-mod engine;
+mod crypt;
 mod error;
-mod evictor;
-mod gate;
-#[cfg(feature = "test-hooks")]
-pub mod hooks;
 pub mod host;
-mod keeper;
-mod keys;
-mod lock;
 mod memory;
-mod mover;
-mod pager;
-mod pages;
-mod plain;
 mod policy;
-mod pool;
-mod recency;
-mod secret;
-mod slots;
-mod snapshot;
+mod region;
 pub mod space;
 mod stats;
 mod sys;
-mod trace;
-mod wipe;
+mod units;
 
-pub use advice::{Advice, AdviceError, Forecast};
-pub use budget::{default_clear_pages, min_clear_pages};
-pub use config::{Config, KeyRoot, Paging, Protection};
-pub use encrypted::EncryptedMemory;
+pub use crypt::protection::{KeyRoot, Protection};
+pub use crypt::snapshot::{Restore, Snapshot, SnapshotError};
 pub use error::{AccessError, ActionError, Fatal, ResizeError, SetupError};
-pub use lock::LockKey;
+pub use memory::plain::PlainMemory;
 pub use memory::{Buffer, MAX_BUFFER, Memory};
-pub use plain::PlainMemory;
+pub use policy::budget::{default_clear_pages, min_clear_pages};
 pub use policy::{Policy, Replay, replay};
-pub use recency::Recency;
-pub use secret::Secret;
-pub use snapshot::{Restore, Saving, Snapshot, SnapshotError};
+pub use region::advice::{Advice, AdviceError, Forecast};
+pub use region::config::Config;
+pub use region::encrypted::EncryptedMemory;
+#[cfg(feature = "test-hooks")]
+pub use region::hooks;
+pub use region::lock::LockKey;
+pub use region::recency::Recency;
+pub use region::save::Saving;
 pub use stats::Stats;
 pub use sys::scrub::{scrubbed_deeply, scrubbed_to};
-
-/// The unit of paging and of sealing, in bytes.
-pub const PAGE_SIZE: usize = 4096;
+pub use sys::secret::Secret;
+pub use sys::uffd::Paging;
+pub use units::PAGE_SIZE;

@@ -15,7 +15,7 @@
 //! The baselines use only the guarded and the cold list.
 
 use super::Policy;
-use crate::budget::Budget;
+use crate::policy::budget::Budget;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum List {

@@ -1,12 +1,13 @@
 //! Chooses which pages leave Clear, and which enter it on a guess. It is pure: page numbers in,
 //! page numbers out. So [`replay`] can run it on a recorded trace.
 
+pub(crate) mod budget;
 mod lists;
 mod replay;
 mod runs;
 mod successors;
 
-use crate::budget::{Budget, SLOWEST_PACE};
+use crate::policy::budget::{Budget, SLOWEST_PACE};
 pub(crate) use lists::IDLE_SWEEPS;
 use lists::Lists;
 pub(crate) use replay::replay_in;

@@ -2,7 +2,7 @@
 
 use super::{Chooser, Policy};
 use crate::ResizeError;
-use crate::budget::Budget;
+use crate::policy::budget::Budget;
 
 /// What a trace cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -8,7 +8,7 @@
 
 use arrayvec::ArrayVec;
 
-use crate::slots::MAX_RUN;
+use crate::units::MAX_RUN;
 
 const LONGEST_HISTORY: usize = 4096;
 /// Streams followed at once: interrupts and other vCPUs interleave theirs.

@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use libc::{EBUSY, EEXIST, EFAULT, EINVAL, ENOENT};
 
-use crate::gate::wait_until;
-use crate::slots::MAX_RUN;
 use crate::sys::foreign::Program;
 use crate::sys::mapping::Mapping;
 use crate::sys::uffd::Uffd;
+use crate::sys::wait_until;
+use crate::units::MAX_RUN;
 use crate::{Fatal, PAGE_SIZE, Paging, SetupError, host};
 
 /// The most frames that lie free.

@@ -16,8 +16,8 @@ use std::time::{Duration, Instant};
 
 use rangemap::RangeMap;
 
-use crate::budget::Budget;
 use crate::policy::Chooser;
+use crate::policy::budget::Budget;
 use crate::sys::foreign::Program;
 use crate::sys::mapping::Mapping;
 use crate::sys::uffd::Woken;

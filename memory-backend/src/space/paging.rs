@@ -10,9 +10,9 @@ use super::Space;
 use super::frames::{PINNED_FOR_GOOD, Pulled};
 use super::store::Slots;
 use super::table::Entry;
-use crate::budget::Budget;
-use crate::slots::MAX_RUN;
+use crate::policy::budget::Budget;
 use crate::sys::foreign::thread_lives;
+use crate::units::MAX_RUN;
 use crate::{Fatal, PAGE_SIZE, ResizeError};
 
 type Pages = ArrayVec<usize, MAX_RUN>;

@@ -11,12 +11,12 @@ use std::time::Duration;
 
 use arrayvec::ArrayVec;
 
-use crate::cipher::{Crypt, is_zero};
-use crate::keys::SECTION_PAGES;
-use crate::pages::{PageTable, State};
-use crate::slots::MAX_RUN;
+use crate::crypt::cipher::{Crypt, is_zero};
+use crate::crypt::keys::SECTION_PAGES;
+use crate::crypt::pages::{PageTable, State};
 use crate::sys::mapping::Mapping;
 use crate::sys::scrub::scrubbed;
+use crate::units::MAX_RUN;
 use crate::{Fatal, PAGE_SIZE, Protection, Stats};
 
 /// 128 MiB.

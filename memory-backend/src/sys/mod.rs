@@ -4,12 +4,15 @@
 pub(crate) mod foreign;
 pub(crate) mod mapping;
 pub(crate) mod scrub;
+pub(crate) mod secret;
+pub(crate) mod slots;
 pub(crate) mod uffd;
 
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
 
 use crate::PAGE_SIZE;
 
@@ -90,4 +93,16 @@ pub(crate) fn can_lock_any_size() -> bool {
 pub(crate) fn exit_now(status: i32) -> ! {
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(status) }
+}
+
+/// Returns whether `done` came true within `patience`.
+pub(crate) fn wait_until(patience: Duration, mut done: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !done() {
+        if start.elapsed() >= patience {
+            return false;
+        }
+        std::thread::sleep(Duration::from_micros(100));
+    }
+    true
 }

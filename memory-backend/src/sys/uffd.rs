@@ -20,13 +20,24 @@ use linux_raw_sys::ioctl::{
 
 use super::mapping::Mapping;
 use super::{check, own};
-use crate::{PAGE_SIZE, Paging, SetupError};
+use crate::{PAGE_SIZE, SetupError};
 
 const API_VERSION: u64 = 0xAA;
 /// `_IOWR(0xAA, 0x05, struct uffdio_move)`
 const UFFDIO_MOVE: u32 = 0xC028_AA05;
 /// `_IO(0xAA, 0x00)`, on `/dev/userfaultfd`
 const USERFAULTFD_IOC_NEW: libc::Ioctl = 0xAA00;
+
+/// How frames enter and leave the mapping.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Paging {
+    /// With `UFFDIO_MOVE`, from Linux 6.8.
+    Move,
+    /// Through a memfd that is mapped twice, from Linux 5.14. It is slower and cannot see pins,
+    /// so nothing may pin the memory's pages.
+    Memfd,
+}
 
 /// A userfaultfd that also takes faults made by the kernel, as KVM's are.
 pub(crate) struct Uffd {

@@ -1,0 +1,246 @@
+//! Seals pages into the arena and opens them again, with AES-256-GCM.
+//!
+//! The nonce comes from one counter for all pages, so no key meets a nonce twice. The page's
+//! number is associated data, so ciphertext opens only where it was sealed.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use ring::aead::{Aad, LessSafeKey, Nonce, Tag};
+
+use crate::crypt::arena::{Arena, Seal};
+use crate::crypt::keys::{KeyId, Keys};
+use crate::crypt::pages::{Page, State};
+use crate::crypt::snapshot::Heritage;
+use crate::sys::scrub::scrubbed;
+use crate::{Fatal, Protection, Restore, SetupError};
+
+/// The sealed part of a memory.
+pub(crate) struct Crypt {
+    pub(crate) arena: Arena,
+    pub(crate) keys: Keys,
+    pub(crate) pages: AtomicUsize,
+    heritage: Option<Heritage>,
+}
+
+impl Crypt {
+    pub(crate) fn new(
+        pages: usize,
+        protection: &Protection,
+        restore: Option<Restore>,
+    ) -> Result<Self, SetupError> {
+        let arena = Arena::new(pages, protection.arena_file.as_deref())?;
+        let keys = Keys::new(pages, protection, restore.is_some())?;
+        let inherit = |restore| scrubbed(|| keys.inherit(restore)).map_err(std::io::Error::other);
+        let inherited = restore.as_ref().map_or(Ok(0), inherit);
+        Ok(Self {
+            pages: AtomicUsize::new(inherited.map_err(SetupError::during("take in the keys"))?),
+            arena,
+            keys,
+            heritage: restore.map(|restore| restore.heritage),
+        })
+    }
+
+    /// The snapshot that has the ciphertext of `page`, if the page is in Crypt and the arena lacks it.
+    pub(crate) fn heritage_of(&self, page: &Page<'_>) -> Option<&Heritage> {
+        (self.heritage.as_ref()).filter(|_| page.state == State::Crypt && !self.arena.has(page))
+    }
+
+    /// Lends out a cipher, and afterwards scrubs what it left on the stack and in registers.
+    pub(crate) fn with_cipher<T>(&self, work: impl FnOnce(&mut Cipher<'_>) -> T) -> T {
+        scrubbed(|| {
+            work(&mut Cipher {
+                crypt: self,
+                key: None,
+            })
+        })
+    }
+
+    /// Moves `page` to `state`, which is not Crypt.
+    pub(crate) fn leave(&self, page: &mut Page<'_>, state: State) {
+        if page.state == State::Crypt {
+            self.keys.release(match self.heritage_of(page) {
+                Some(_) => self.keys.as_inherited(page.number()),
+                None => page.number(),
+            });
+            self.pages.fetch_sub(1, Ordering::Relaxed);
+        }
+        page.state = state;
+    }
+
+    /// Makes an unmapped `page` a zero page, which has no storage.
+    pub(crate) fn discard(&self, page: &mut Page<'_>) -> Result<(), Fatal> {
+        self.leave(page, State::Zero);
+        self.arena.discard(page)
+    }
+}
+
+/// Keeps the last key expanded, since the pages of a batch mostly share a section.
+pub(crate) struct Cipher<'crypt> {
+    crypt: &'crypt Crypt,
+    key: Option<(KeyId, LessSafeKey)>,
+}
+
+impl Cipher<'_> {
+    /// Makes `frame` the contents of the unmapped `page`, and leaves no plaintext in it.
+    pub(crate) fn seal(&mut self, page: &mut Page<'_>, frame: &mut [u8]) -> Result<(), Fatal> {
+        let crypt = self.crypt;
+        if is_zero(frame) {
+            return crypt.discard(page);
+        }
+        if crypt.heritage_of(page).is_some() {
+            crypt.leave(page, State::Zero);
+        }
+        if page.state != State::Crypt {
+            crypt.keys.retain(page.number())?;
+            crypt.pages.fetch_add(1, Ordering::Relaxed);
+            page.state = State::Crypt;
+        }
+        let (id, count) = crypt.keys.for_sealing(page.number());
+        let tag = (self.key(id)?)
+            .seal_in_place_separate_tag(nonce(count), aad(page), frame)
+            .map_err(|_| Fatal::Crypto("seal a page"))?;
+        let mut seal = Seal {
+            nonce: count,
+            ..Seal::default()
+        };
+        seal.tag.copy_from_slice(tag.as_ref());
+        crypt.arena.store(page, frame, &seal)
+    }
+
+    /// Fills `frame` with the contents of a Crypt page, which stays Crypt.
+    pub(crate) fn open(&mut self, page: &Page<'_>, frame: &mut [u8]) -> Result<(), Fatal> {
+        let (crypt, number) = (self.crypt, page.number());
+        let (seal, counted_as, damage) = match crypt.heritage_of(page) {
+            Some(heritage) => (
+                heritage.load(number, frame)?,
+                crypt.keys.as_inherited(number),
+                Fatal::BadSnapshot(number),
+            ),
+            None => (
+                crypt.arena.load(page, frame)?,
+                number,
+                Fatal::BadTag(number),
+            ),
+        };
+        let (nonce, tag) = (nonce(seal.nonce), Tag::from(seal.tag));
+        self.key(crypt.keys.for_opening(counted_as, seal.nonce))?
+            .open_in_place_separate_tag(nonce, aad(page), tag, frame, 0..)
+            .map(drop)
+            .map_err(|_| damage)
+    }
+
+    fn key(&mut self, id: KeyId) -> Result<&LessSafeKey, Fatal> {
+        self.key.take_if(|(cached, _)| *cached != id);
+        let (_, key) = match &mut self.key {
+            Some(cached) => cached,
+            none => none.insert((id, self.crypt.keys.expand(id)?)),
+        };
+        Ok(key)
+    }
+}
+
+pub(crate) fn nonce(count: u64) -> Nonce {
+    let mut bytes = [0; 12];
+    bytes[..8].copy_from_slice(&count.to_le_bytes());
+    Nonce::assume_unique_for_key(bytes)
+}
+
+fn aad(page: &Page<'_>) -> Aad<[u8; 8]> {
+    Aad::from((page.number() as u64).to_le_bytes())
+}
+
+pub(crate) fn is_zero(frame: &[u8]) -> bool {
+    // Folding a whole chunk before testing it lets the compiler use vectors.
+    frame
+        .chunks_exact(128)
+        .all(|chunk| chunk.iter().fold(0, |all, byte| all | byte) == 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+    use std::fs::File;
+    use std::os::unix::fs::FileExt;
+
+    use aes_gcm::aead::{Aead, KeyInit, Payload};
+
+    use super::*;
+    use crate::PAGE_SIZE;
+    use crate::crypt::pages::PageTable;
+
+    fn crypt() -> (Crypt, PageTable) {
+        let crypt = Crypt::new(512, &Protection::default(), None).unwrap();
+        (crypt, PageTable::new(512, |_| 0))
+    }
+
+    #[test]
+    fn an_independent_aes_gcm_opens_every_seal_and_no_nonce_repeats() {
+        let (crypt, table) = crypt();
+        let mut rng = fastrand::Rng::with_seed(2);
+        let mut nonces = HashSet::new();
+        crypt.with_cipher(|cipher| {
+            for _ in 0..2000 {
+                let mut page = table.lock(rng.usize(..8) * 64);
+                let mut plaintext = vec![0; PAGE_SIZE];
+                plaintext[rng.usize(..PAGE_SIZE)] = rng.u8(1..);
+                cipher.seal(&mut page, &mut plaintext.clone()).unwrap();
+
+                let mut stored = vec![0; PAGE_SIZE];
+                let seal = crypt.arena.load(&page, &mut stored).unwrap();
+                assert!(nonces.insert(seal.nonce));
+                stored.extend(seal.tag);
+                let id = crypt.keys.for_opening(page.number(), seal.nonce);
+                let key = crypt.keys.bytes(id).unwrap();
+                let payload = Payload {
+                    msg: &stored,
+                    aad: &page.number().to_le_bytes(),
+                };
+                let opened = aes_gcm::Aes256Gcm::new(&key.into())
+                    .decrypt(&(*nonce(seal.nonce).as_ref()).into(), payload);
+                assert!(opened.unwrap() == plaintext);
+                // Keys die and are made again under the cipher's cached one.
+                if rng.bool() {
+                    crypt.leave(&mut page, State::Clear);
+                }
+            }
+        });
+    }
+
+    /// Whether half of a section's key is left on the stack after `run` has sealed a page.
+    fn key_is_left_on_the_stack(run: fn(&Crypt, &mut Page<'_>, &mut [u8])) -> bool {
+        #[inline(never)]
+        fn well_below_the_caller(work: &mut dyn FnMut()) {
+            let padding = [0u8; 16 << 10];
+            work();
+            std::hint::black_box(&padding);
+        }
+        let search = move || {
+            let (crypt, table) = crypt();
+            let (mut frame, mut stack) = (vec![7; PAGE_SIZE], vec![0; 256 << 10]);
+            let memory = File::open("/proc/self/mem").unwrap();
+            let top = std::ptr::from_ref(&memory).addr();
+            well_below_the_caller(&mut || run(&crypt, &mut table.lock(0), &mut frame));
+            let bottom = (top - stack.len()) as u64;
+            memory.read_exact_at(&mut stack, bottom).unwrap();
+            let key = crypt.keys.bytes(crypt.keys.for_sealing(0).0).unwrap();
+            stack
+                .windows(16)
+                .any(|w| *w == key[..16] || *w == key[16..])
+        };
+        std::thread::spawn(search).join().unwrap()
+    }
+
+    #[test]
+    fn no_key_is_left_on_the_stack() {
+        assert!(!key_is_left_on_the_stack(|crypt, page, frame| {
+            crypt.with_cipher(|cipher| {
+                cipher.seal(page, frame).unwrap();
+                cipher.open(page, frame).unwrap();
+            });
+        }));
+        // The control: the same work with no scrub.
+        assert!(key_is_left_on_the_stack(|crypt, page, frame| {
+            Cipher { crypt, key: None }.seal(page, frame).unwrap();
+        }));
+    }
+}

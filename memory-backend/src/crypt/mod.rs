@@ -1,0 +1,8 @@
+//! Crypt: the cipher, the keys, and the places where ciphertext rests. It knows no pager.
+
+pub(crate) mod arena;
+pub(crate) mod cipher;
+pub(crate) mod keys;
+pub(crate) mod pages;
+pub(crate) mod protection;
+pub(crate) mod snapshot;

@@ -1,0 +1,69 @@
+//! The settings for keys and sealed pages.
+
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::Paging;
+
+/// With a TPM, this many keys expose at most 32 MiB.
+const WARM_KEYS_WITH_A_TPM: usize = 64;
+
+/// How keys and pages are kept.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Protection {
+    /// Where the root is.
+    pub key_root: KeyRoot,
+    /// The most section keys in RAM. By default there is no bound with the root in memory, and one
+    /// of 64 with a TPM.
+    pub warm_keys: Option<NonZero<usize>>,
+    /// A key unused for this long is dropped, and derived again when it is needed.
+    pub drop_keys_after: Duration,
+    /// A section gets a new key when its key is this old.
+    pub rekey_after: Duration,
+    /// A section gets a new key when its key has sealed this many pages.
+    pub rekey_after_seals: NonZero<u32>,
+    /// A page unused for this long is sealed even when Clear has room.
+    pub seal_idle_after: Option<Duration>,
+    /// Keeps Crypt in this file, and not in anonymous memory.
+    pub arena_file: Option<PathBuf>,
+    /// How frames enter and leave the mapping; by default, the best way that the kernel has.
+    pub paging: Option<Paging>,
+}
+
+impl Default for Protection {
+    fn default() -> Self {
+        Self {
+            key_root: KeyRoot::Memory,
+            warm_keys: None,
+            drop_keys_after: Duration::from_secs(5),
+            rekey_after: Duration::from_secs(3600),
+            rekey_after_seals: const { NonZero::new(1 << 20).unwrap() },
+            seal_idle_after: None,
+            arena_file: None,
+            paging: None,
+        }
+    }
+}
+
+impl Protection {
+    pub(crate) fn warm_limit(&self) -> usize {
+        match (self.warm_keys, &self.key_root) {
+            (Some(limit), _) => limit.get(),
+            (None, KeyRoot::Memory) => usize::MAX,
+            (None, KeyRoot::Tpm(_)) => WARM_KEYS_WITH_A_TPM,
+        }
+    }
+}
+
+/// Where the root, from which all section keys are derived, is kept.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KeyRoot {
+    /// Shielded: it is the hash of a 16 KiB prekey, so that slight decay destroys it.
+    Memory,
+    /// In the null hierarchy of the TPM 2.0 at this path: a device, or a simulator's Unix socket
+    /// or loopback `ADDRESS:PORT`.
+    Tpm(PathBuf),
+}

@@ -1,0 +1,142 @@
+//! The layout of a snapshot's file. Once released, a version's layout never changes.
+//!
+//! ```text
+//! | header | wrapped key | proof | state, tag | records | padding | seals | padding | pages |
+//! ```
+
+use ring::aead::{Aad, LessSafeKey, Tag};
+use ring::digest::{Context, SHA256};
+
+use super::SnapshotError;
+use crate::crypt::arena::SEAL_BYTES;
+use crate::crypt::cipher::nonce;
+use crate::crypt::keys::{KEY_BYTES, Key, SECTION_PAGES};
+use crate::units::page_count;
+use crate::{Fatal, PAGE_SIZE};
+
+pub(crate) const VERSION: u32 = 1;
+pub(crate) const MAGIC: &[u8; 16] = b"cryptvmm memory\n";
+const FIELD_BYTES: usize = 40;
+pub(crate) const HEADER_BYTES: usize = FIELD_BYTES + 32;
+pub(crate) const TAG_BYTES: usize = 16;
+pub(crate) const RECORD_BYTES: usize = 64;
+/// For the wrapped key and for the state, so that a damaged length cannot exhaust the host.
+const LONGEST_PART: usize = 64 << 20;
+
+/// The nonces under the snapshot's key. Each section's record has the next.
+pub(crate) const PROOF: u64 = 0;
+pub(crate) const STATE: u64 = 1;
+const FIRST_RECORD: u64 = 2;
+
+/// The sizes from which every offset follows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Layout {
+    pub(crate) pages: usize,
+    pub(crate) wrapped_len: usize,
+    pub(crate) state_len: usize,
+}
+
+impl Layout {
+    /// Reads a header, whose checksum the caller then compares with that of [`Self::header`].
+    pub(crate) fn parse(header: &[u8; HEADER_BYTES]) -> Result<Self, SnapshotError> {
+        let narrow = |at: usize| u32::from_le_bytes(std::array::from_fn(|byte| header[at + byte]));
+        let wide = |at: usize| usize::from_le_bytes(std::array::from_fn(|byte| header[at + byte]));
+        if narrow(16) > VERSION {
+            return Err(SnapshotError::Newer(narrow(16)));
+        }
+        let layout = Self {
+            wrapped_len: narrow(20) as usize,
+            pages: wide(24),
+            state_len: wide(32),
+        };
+        (layout.is_possible().then_some(layout)).ok_or(SnapshotError::Damaged("header"))
+    }
+
+    pub(crate) fn is_possible(&self) -> bool {
+        page_count(self.pages.saturating_mul(PAGE_SIZE)).is_ok()
+            && self.wrapped_len.max(self.state_len) <= LONGEST_PART
+    }
+
+    /// The header, which is also the associated data of the proof and the state.
+    pub(crate) fn header(&self, wrapped_key: &[u8]) -> Vec<u8> {
+        let mut header = [
+            &MAGIC[..],
+            &VERSION.to_le_bytes(),
+            &self.wrapped_len.to_le_bytes()[..4],
+            &self.pages.to_le_bytes(),
+            &self.state_len.to_le_bytes(),
+        ]
+        .concat();
+        let mut checksum = Context::new(&SHA256);
+        checksum.update(&header);
+        checksum.update(wrapped_key);
+        header.extend(checksum.finish().as_ref());
+        header
+    }
+
+    pub(crate) fn sections(&self) -> usize {
+        self.pages.div_ceil(SECTION_PAGES)
+    }
+
+    pub(crate) fn proof_at(&self) -> usize {
+        HEADER_BYTES + self.wrapped_len
+    }
+
+    pub(crate) fn record_at(&self, section: usize) -> usize {
+        self.proof_at() + self.state_len + 2 * TAG_BYTES + section * RECORD_BYTES
+    }
+
+    pub(crate) fn seal_at(&self, page: usize) -> u64 {
+        (self.record_at(self.sections()).next_multiple_of(PAGE_SIZE) + page * SEAL_BYTES) as u64
+    }
+
+    pub(crate) fn page_at(&self, page: usize) -> u64 {
+        self.seal_at(self.pages).next_multiple_of(PAGE_SIZE as u64) + (page * PAGE_SIZE) as u64
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        self.page_at(self.pages)
+    }
+}
+
+/// Which pages of a section the file has, and the section's key, sealed.
+pub(crate) struct Record(pub(crate) [u8; RECORD_BYTES]);
+
+impl Record {
+    const KEY_AT: usize = SECTION_PAGES / 8;
+    const TAG_AT: usize = Self::KEY_AT + KEY_BYTES;
+
+    /// Bit n of `present` stands for the section's page n. Run it inside `scrubbed`.
+    pub(crate) fn seal(
+        cipher: &LessSafeKey,
+        section: usize,
+        present: u128,
+        mut key: Key,
+    ) -> Result<Self, Fatal> {
+        let (present, nonce) = (present.to_le_bytes(), nonce(FIRST_RECORD + section as u64));
+        let tag = (cipher.seal_in_place_separate_tag(nonce, Aad::from(present), &mut key))
+            .map_err(|_| Fatal::Crypto("seal a key"))?;
+        let mut bytes = [0; RECORD_BYTES];
+        bytes[..Self::KEY_AT].copy_from_slice(&present);
+        bytes[Self::KEY_AT..Self::TAG_AT].copy_from_slice(&key);
+        bytes[Self::TAG_AT..].copy_from_slice(tag.as_ref());
+        Ok(Self(bytes))
+    }
+
+    /// The key, unless the record is damaged or another section's. Run it inside `scrubbed`.
+    pub(crate) fn open(&self, cipher: &LessSafeKey, section: usize) -> Option<Key> {
+        let (mut key, tag): (Key, [u8; TAG_BYTES]) = (self.at(Self::KEY_AT), self.at(Self::TAG_AT));
+        let (present, nonce) = (self.present(), nonce(FIRST_RECORD + section as u64));
+        let aad = Aad::from(present.to_le_bytes());
+        let opened = cipher.open_in_place_separate_tag(nonce, aad, Tag::from(tag), &mut key, 0..);
+        opened.is_ok().then_some(key)
+    }
+
+    pub(crate) fn present(&self) -> u128 {
+        u128::from_le_bytes(self.at(0))
+    }
+
+    fn at<const N: usize>(&self, start: usize) -> [u8; N] {
+        std::array::from_fn(|byte| self.0[start + byte])
+    }
+}

@@ -1,0 +1,190 @@
+//! What plain and encrypted memory have in common: an address range, and buffers to reach it by.
+
+pub(crate) mod bounce;
+pub(crate) mod plain;
+
+use std::fmt;
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::{Deref, DerefMut, Range};
+
+use crate::memory::bounce::{BounceReserve, Loan};
+use crate::sys::mapping::Mapping;
+use crate::{AccessError, PAGE_SIZE};
+
+/// The longest [`Buffer`]: enough for 64 KiB and a header.
+pub const MAX_BUFFER: usize = 17 * PAGE_SIZE;
+
+/// A range of memory, plain or encrypted.
+#[expect(
+    private_bounds,
+    reason = "only this crate can keep the promise of `as_ptr`"
+)]
+pub trait Memory: Sealed + Send + Sync {
+    /// The first byte. The [`size`](Self::size) bytes from there stay readable and writable for
+    /// as long as `self` lives.
+    fn as_ptr(&self) -> *mut u8 {
+        self.backing().mapping().as_ptr()
+    }
+
+    /// The size in bytes.
+    fn size(&self) -> usize {
+        self.backing().mapping().len()
+    }
+
+    /// A zeroed, page-aligned buffer of `len` bytes, inside Clear's budget. It waits while others
+    /// hold the reserve, so a thread must hold no more than one buffer at a time.
+    fn buffer(&self, len: usize) -> Result<Buffer<'_>, AccessError> {
+        if len > MAX_BUFFER {
+            return Err(AccessError::BufferTooLarge(len));
+        }
+        let backing = self.backing();
+        // The extra frame is where pages are opened.
+        let frames = len.div_ceil(PAGE_SIZE) + 1;
+        let mut loan = backing.bounce().borrow(frames);
+        loan.used = len;
+        backing.lent(frames);
+        Ok(Buffer { backing, loan, len })
+    }
+
+    /// Makes one read from `source` into `part` of a new [`buffer`](Self::buffer), which ends where
+    /// the read did. So a short packet costs a short wipe, however long it might have been.
+    fn receive(
+        &self,
+        mut source: &File,
+        part: Range<usize>,
+    ) -> Result<io::Result<Buffer<'_>>, AccessError> {
+        let mut buffer = self.buffer(part.end)?;
+        let read = source.read(&mut buffer[part.clone()]);
+        buffer.len = match &read {
+            Ok(count) => part.start + count,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
+            Err(_) => part.end,
+        };
+        buffer.loan.used = buffer.len;
+        Ok(read.map(|_| buffer))
+    }
+
+    /// Copies from the memory into `out`, which is outside the budget. No page enters Clear.
+    fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), AccessError> {
+        check_range(self.backing(), offset, out.len())?;
+        (self.buffer(0)?).with_scratch(|backing, _, scratch| backing.read(offset, out, scratch))
+    }
+
+    /// Copies `data`, which is outside the budget, into the memory. No page enters Clear.
+    fn write(&self, offset: usize, data: &[u8]) -> Result<(), AccessError> {
+        check_range(self.backing(), offset, data.len())?;
+        (self.buffer(0)?).with_scratch(|backing, _, scratch| backing.write(offset, data, scratch))
+    }
+}
+
+pub(crate) trait Sealed {
+    fn backing(&self) -> &dyn Backing;
+}
+
+/// The part that differs. Ranges are checked before they get here, and `scratch` is one frame.
+/// Reads and writes return whether they used it.
+pub(crate) trait Backing: Sync {
+    fn mapping(&self) -> &Mapping;
+    fn bounce(&self) -> &BounceReserve;
+    fn read(&self, offset: usize, out: &mut [u8], scratch: &mut [u8]) -> Result<bool, AccessError>;
+    fn write(&self, offset: usize, data: &[u8], scratch: &mut [u8]) -> Result<bool, AccessError>;
+    fn lent(&self, _frames: usize) {}
+    fn returned(&self, _frames: usize) {}
+}
+
+pub(crate) fn check_range(of: &dyn Backing, offset: usize, len: usize) -> Result<(), AccessError> {
+    match offset.checked_add(len) {
+        Some(end) if end <= of.mapping().len() => Ok(()),
+        _ => Err(AccessError::OutOfRange { offset, len }),
+    }
+}
+
+/// Room for a payload on its way between a [`Memory`] and a file. Dropping it wipes it.
+pub struct Buffer<'memory> {
+    backing: &'memory dyn Backing,
+    loan: Loan<'memory>,
+    len: usize,
+}
+
+impl Buffer<'_> {
+    /// Fills `part` of the buffer from the memory at `offset`. No page enters Clear.
+    ///
+    /// # Panics
+    /// If `part` is not inside the buffer.
+    pub fn load(&mut self, part: Range<usize>, offset: usize) -> Result<(), AccessError> {
+        check_range(self.backing, offset, part.len())?;
+        self.with_scratch(|backing, own, scratch| backing.read(offset, &mut own[part], scratch))?;
+        self.check()
+    }
+
+    /// Copies `part` of the buffer into the memory at `offset`. No page enters Clear.
+    ///
+    /// # Panics
+    /// If `part` is not inside the buffer.
+    pub fn store(&mut self, part: Range<usize>, offset: usize) -> Result<(), AccessError> {
+        check_range(self.backing, offset, part.len())?;
+        self.check()?;
+        self.with_scratch(|backing, own, scratch| backing.write(offset, &own[part], scratch))?;
+        self.check()
+    }
+
+    /// Fails if a lock or a wipe, tired of waiting for this buffer, has wiped it. Whatever was done
+    /// with it must then be done again.
+    pub fn check(&self) -> Result<(), AccessError> {
+        if self.loan.is_recalled() {
+            return Err(AccessError::Locked);
+        }
+        Ok(())
+    }
+
+    /// Says that only `part` will hold the memory's bytes, so that such a wipe spares the rest.
+    ///
+    /// # Panics
+    /// If `part` is not inside the buffer.
+    pub fn limit_secret(&self, part: Range<usize>) {
+        assert!(part.start <= part.end && part.end <= self.len);
+        let scratch = self.loan.len() - PAGE_SIZE..self.loan.len();
+        self.loan.limit_secret([part, scratch]);
+    }
+
+    /// Lends out the bytes, and the scratch frame, which needs a wipe unless `copy` denies using it.
+    fn with_scratch(
+        &mut self,
+        copy: impl FnOnce(&dyn Backing, &mut [u8], &mut [u8]) -> Result<bool, AccessError>,
+    ) -> Result<(), AccessError> {
+        let was_used = std::mem::replace(&mut self.loan.last_is_used, true);
+        let last_frame = self.loan.len() - PAGE_SIZE;
+        let (bytes, scratch) = self.loan.split_at_mut(last_frame);
+        let is_used = copy(self.backing, &mut bytes[..self.len], scratch)?;
+        self.loan.last_is_used = was_used || is_used;
+        Ok(())
+    }
+}
+
+impl Deref for Buffer<'_> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.loan[..self.len]
+    }
+}
+
+impl DerefMut for Buffer<'_> {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.loan[..self.len]
+    }
+}
+
+/// Shows the length alone: the bytes are the guest's.
+impl fmt::Debug for Buffer<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Buffer({} bytes)", self.len)
+    }
+}
+
+impl Drop for Buffer<'_> {
+    fn drop(&mut self) {
+        self.backing.returned(self.loan.len() / PAGE_SIZE);
+    }
+}

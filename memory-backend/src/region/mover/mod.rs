@@ -1,0 +1,100 @@
+//! How frames enter and leave the mapping: all that differs between old and new kernels.
+//!
+//! A frame outside the mapping is named by the pool's *slot* that holds it. The pool decides how
+//! many there are, and lends each slot to one holder at a time.
+
+mod memfd;
+mod moving;
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::sys::mapping::Mapping;
+use crate::sys::uffd::{Partial, Uffd};
+use crate::units::MAX_RUN;
+use crate::{PAGE_SIZE, Paging, SetupError, host};
+
+pub(crate) const SLOTS: usize = 16 * MAX_RUN;
+
+pub(crate) trait Mover: Send + Sync {
+    /// The addresses that users of the memory see.
+    fn mapping(&self) -> &Mapping;
+
+    /// The same pages, where a Clear one can be reached with no fault.
+    fn own_view(&self) -> &Mapping {
+        self.mapping()
+    }
+
+    /// The mappings that, between them, map each frame once.
+    fn holders(&self) -> Vec<&Mapping>;
+
+    /// Gives empty `slots` new frames of zeros.
+    fn stock(&self, slots: Range<usize>) -> io::Result<()>;
+
+    /// Says that the zeroed frames of `slots` are for the page `first` and those after it.
+    fn assign(&self, slots: Range<usize>, first: usize) -> io::Result<()>;
+
+    /// Where the frame of a slot is, once it has been assigned or unmapped.
+    fn frame(&self, slot: usize) -> (&Mapping, usize);
+
+    /// Maps the frames of `slots` at `first` and after, and wakes whoever waits for them.
+    fn map(&self, slots: Range<usize>, first: usize) -> Result<(), Partial>;
+
+    /// Answers a fault on a page that is Clear already.
+    fn map_again(&self, page: usize) -> io::Result<()>;
+
+    /// Takes `pages` from every user, KVM included, into the empty slots from `first_slot` on.
+    fn unmap(&self, pages: Range<usize>, first_slot: usize) -> Result<(), Partial>;
+
+    /// Zeroes the frames of `slots`, for their next use.
+    fn recycle(&self, slots: Range<usize>);
+
+    /// Writes recycled frames from the caches to DRAM.
+    fn flush(&self, slots: Range<usize>);
+
+    /// Gives recycled and flushed frames back to the kernel, which empties their slots.
+    fn release(&self, slots: Range<usize>) -> io::Result<()>;
+
+    /// Wipes and frees the frames in the slots, and those of `clear`, which are all the others.
+    fn wipe(&self, clear: &[usize]) -> io::Result<()>;
+
+    /// Wipes and frees every frame that the kernel knows of, whatever the tables say.
+    fn sweep(&self) -> io::Result<()>;
+}
+
+/// A mover for `pages` pages, and whether its frames are kept out of swap.
+pub(crate) fn new(
+    uffd: &Arc<Uffd>,
+    pages: usize,
+    bounce: &Mapping,
+) -> Result<(Box<dyn Mover>, bool), SetupError> {
+    let uffd = Arc::clone(uffd);
+    let mover: io::Result<Box<dyn Mover>> = match uffd.paging {
+        Paging::Move => moving::Moving::new(uffd, pages).map(|mover| Box::new(mover) as _),
+        Paging::Memfd => memfd::Memfd::new(uffd, pages).map(|mover| Box::new(mover) as _),
+    };
+    let mover = mover.map_err(SetupError::during("map memory"))?;
+    let is_unswappable = keep_from_swap(&*mover, bounce)?;
+    Ok((mover, is_unswappable))
+}
+
+/// Returns false if locking is denied and there is no swap.
+fn keep_from_swap(mover: &dyn Mover, bounce: &Mapping) -> Result<bool, SetupError> {
+    // Locking and dropping this shows that the limit has room for the stacks too.
+    let stacks = Mapping::anonymous(host::LOCKED_STACK_BYTES / PAGE_SIZE)
+        .map_err(SetupError::during("map memory"))?;
+    let mut all = [bounce].into_iter().chain(mover.holders()).chain([&stacks]);
+    if all.all(|mapping| mapping.lock().is_ok()) {
+        return Ok(true);
+    }
+    if host::has_swap() {
+        let needed_kib = host::memlock_needed(mover.mapping().len()).div_ceil(1024);
+        return Err(SetupError::Memlock { needed_kib });
+    }
+    // Frames move only between mappings that are both locked or both not.
+    for mapping in mover.holders() {
+        (mapping.unlock()).map_err(SetupError::during("unlock memory"))?;
+    }
+    Ok(false)
+}

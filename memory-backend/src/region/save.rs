@@ -1,0 +1,145 @@
+//! Writes a snapshot, a section at a time. No lock or wipe ever waits for its disk.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::Ordering::SeqCst;
+
+use ring::aead::Aad;
+
+use crate::crypt::arena::SEAL_BYTES;
+use crate::crypt::cipher::nonce;
+use crate::crypt::keys::{self, SECTION_PAGES};
+use crate::crypt::pages::State;
+use crate::crypt::snapshot::format::{Layout, PROOF, STATE};
+use crate::crypt::snapshot::{Record, SnapshotError};
+use crate::region::engine::Engine;
+use crate::region::gate::{IfLocked, Mode};
+use crate::sys::scrub::{scrubbed, scrubbed_deeply};
+use crate::{ActionError, Fatal, LockKey, PAGE_SIZE, Secret};
+
+/// A snapshot whose state has been sealed, and whose pages are still to be written.
+///
+/// It holds no secret: its key is with the memory's own, where a lock or a wipe finds it.
+pub struct Saving<'memory> {
+    engine: &'memory Engine,
+    layout: Layout,
+    /// The file up to its records.
+    front: Vec<u8>,
+}
+
+/// The ciphertext of one section.
+struct Copied {
+    seals: Vec<u8>,
+    pages: Vec<u8>,
+}
+
+impl<'memory> Saving<'memory> {
+    pub(crate) fn begin(
+        engine: &'memory Engine,
+        key: &LockKey,
+        wrapped_key: &[u8],
+        state: &[u8],
+    ) -> Result<Self, SnapshotError> {
+        let layout = Layout {
+            pages: engine.pages.len(),
+            wrapped_len: wrapped_key.len(),
+            state_len: state.len(),
+        };
+        if !layout.is_possible() {
+            return Err(io::Error::other("the state or the wrapped key is too long").into());
+        }
+        let (header, mut sealed) = (layout.header(wrapped_key), Secret::new(state.len())?);
+        if engine.is_saving.swap(true, SeqCst) {
+            return Err(SnapshotError::Busy);
+        }
+        let mut saving = Self {
+            engine,
+            layout,
+            front: [&header, wrapped_key].concat(),
+        };
+        let seal = || {
+            let cipher = keys::expand(key.expose())?;
+            sealed.copy_from_slice(state);
+            for (count, bytes) in [(PROOF, &mut [][..]), (STATE, &mut sealed[..])] {
+                let tag =
+                    cipher.seal_in_place_separate_tag(nonce(count), Aad::from(&header), bytes);
+                let tag = tag.map_err(|_| Fatal::Crypto("seal the state"))?;
+                saving.front.extend([&*bytes, tag.as_ref()].concat());
+            }
+            engine.crypt.keys.keep_snapshot_key(key.expose());
+            Ok(())
+        };
+        let sealed = engine.step(IfLocked::Fail, || scrubbed_deeply(seal));
+        sealed.map_err(ActionError::from)?;
+        Ok(saving)
+    }
+
+    /// Replaces the contents of `file`, and does not sync it. Pages of zeros become holes.
+    ///
+    /// Whoever uses the memory must stand still until this returns. Clear is then empty. A lock ends
+    /// it with an error, and the file is then no snapshot.
+    pub fn write_to(mut self, file: &File) -> Result<(), SnapshotError> {
+        let layout = self.layout;
+        file.set_len(0)?;
+        file.set_len(layout.len())?;
+        let mut copied = Copied {
+            seals: vec![0; SECTION_PAGES * SEAL_BYTES],
+            pages: vec![0; SECTION_PAGES * PAGE_SIZE],
+        };
+        for section in 0..layout.sections() {
+            let record = self.copy(section, &mut copied)?;
+            let (first, mut present) = (section * SECTION_PAGES, record.present());
+            if present != 0 {
+                let len = (layout.pages - first).min(SECTION_PAGES) * SEAL_BYTES;
+                file.write_all_at(&copied.seals[..len], layout.seal_at(first))?;
+            }
+            while present != 0 {
+                let start = present.trailing_zeros() as usize;
+                let end = start + (present >> start).trailing_ones() as usize;
+                let run = &copied.pages[start * PAGE_SIZE..end * PAGE_SIZE];
+                file.write_all_at(run, layout.page_at(first + start))?;
+                present &= !(u128::MAX >> (SECTION_PAGES - end));
+            }
+            self.front.extend(record.0);
+        }
+        Ok(file.write_all_at(&self.front, 0)?)
+    }
+
+    /// With every other thread kept out, so that no rekey comes between the pages and their key.
+    fn copy(&self, section: usize, copied: &mut Copied) -> Result<Record, ActionError> {
+        let (engine, first) = (self.engine, section * SECTION_PAGES);
+        let (crypt, numbers) = (&engine.crypt, first..(first + SECTION_PAGES));
+        let numbers = numbers.start..numbers.end.min(engine.pages.len());
+        // So that one key opens the whole section.
+        engine.adopt(section)?;
+        let record = engine.alone(Mode::Open, Mode::Open, || {
+            let is_clear = |&number: &usize| engine.pages.lock(number).state == State::Clear;
+            let clear: Vec<_> = numbers.clone().filter(is_clear).collect();
+            engine.evict_these(&clear, |unmapped| unmapped.seal(crypt))?;
+
+            let mut present = 0;
+            copied.seals.fill(0);
+            for (index, number) in numbers.enumerate() {
+                let page = engine.pages.lock(number);
+                if page.state == State::Clear {
+                    return Ok(None);
+                } else if page.state == State::Crypt {
+                    let bytes = &mut copied.pages[index * PAGE_SIZE..][..PAGE_SIZE];
+                    let seal = crypt.arena.load(&page, bytes)?.to_bytes();
+                    copied.seals[index * SEAL_BYTES..][..SEAL_BYTES].copy_from_slice(&seal);
+                    present |= 1 << index;
+                }
+            }
+            scrubbed(|| crypt.keys.record(section, present)).map(Some)
+        })?;
+        record.ok_or(ActionError::Locked)
+    }
+}
+
+impl Drop for Saving<'_> {
+    fn drop(&mut self) {
+        self.engine.crypt.keys.forget_snapshot_key();
+        self.engine.is_saving.store(false, SeqCst);
+    }
+}

@@ -1,0 +1,20 @@
+//! The sizes that every part agrees on.
+
+use crate::SetupError;
+
+/// The unit of paging and of sealing, in bytes.
+pub const PAGE_SIZE: usize = 4096;
+/// The most pages that are moved at once.
+pub(crate) const MAX_RUN: usize = u64::BITS as usize;
+/// The policy keeps page numbers in 32 bits.
+const MAX_PAGES: usize = 1 << 31;
+
+/// The number of pages in a memory of `size` bytes.
+pub(crate) fn page_count(size: usize) -> Result<usize, SetupError> {
+    let pages = size / PAGE_SIZE;
+    if size.is_multiple_of(PAGE_SIZE) && (1..MAX_PAGES).contains(&pages) {
+        Ok(pages)
+    } else {
+        Err(SetupError::Size(size))
+    }
+}
