@@ -15,6 +15,7 @@ mod openssl;
 mod server;
 mod store;
 pub mod wire;
+mod workspace;
 
 pub use error::Error;
 pub use lock::Locker;

@@ -12,6 +12,9 @@ use crate::Signer;
 pub struct Locker {
     signer: Arc<Signer>,
     recipients: Option<Recipients>,
+    /// Held by the one lock or unlock in progress, which may be waiting for a TPM.
+    changing: Mutex<()>,
+    /// Held only for moments, since a status reads it on the API's one thread.
     wrapped_key: Mutex<Option<String>>,
     on_wipe: Box<dyn Fn() + Send + Sync>,
 }
@@ -26,6 +29,7 @@ impl Locker {
         Self {
             signer,
             recipients,
+            changing: Mutex::new(()),
             wrapped_key: Mutex::new(None),
             on_wipe: Box::new(on_wipe),
         }
@@ -44,23 +48,23 @@ impl Machine for Locker {
     fn lock(&self) -> Result<(), String> {
         let recipients = (self.recipients.as_ref())
             .ok_or("this signer cannot be locked: it was started without --lock-to")?;
-        let mut slot = self.wrapped_key.lock();
-        if slot.is_none() {
+        let _one_at_a_time = self.changing.lock();
+        if self.wrapped_key().is_none() {
             let key = LockKey::generate().map_err(|error| error.to_string())?;
             let wrapped = recipients
                 .wrap(key.expose())
                 .map_err(|error| error.to_string())?;
-            let _still = self.signer.stand_still();
+            let _paused = self.signer.pause();
             (self.signer.memory().lock(key, &[])).map_err(|error| error.to_string())?;
-            *slot = Some(wrapped);
+            *self.wrapped_key.lock() = Some(wrapped);
         }
         Ok(())
     }
 
     fn unlock(&self, key: &[u8]) -> Result<(), String> {
-        let mut slot = self.wrapped_key.lock();
+        let _one_at_a_time = self.changing.lock();
         (self.signer.memory().unlock(key)).map_err(|error| error.to_string())?;
-        *slot = None;
+        *self.wrapped_key.lock() = None;
         Ok(())
     }
 
@@ -69,8 +73,7 @@ impl Machine for Locker {
     }
 
     fn wipe(&self) {
-        self.signer.memory().wipe();
-        drop(self.signer.stand_still());
+        self.signer.wipe();
         (self.on_wipe)();
     }
 }

@@ -1,28 +1,28 @@
 //! Keeps the keys in an encrypted memory, and opens one for as long as it signs.
 //!
-//! To work out a key's Montgomery and blinding values takes longer than to sign with them. So each
-//! *bench*, a heap for one operation at a time, has its own sealed image of each key with those values.
-//! The memory is only read and written through its accessor, so its Clear stays empty.
+//! The memory has a page for each key in its stored form, and then the workspaces' images. It is only
+//! read and written through its accessor, so its Clear stays empty.
 
 use std::sync::Arc;
 
-use memory_backend::{Config, EncryptedMemory, Memory, Protection, scrubbed_to};
-use parking_lot::{Condvar, Mutex, RwLock, RwLockWriteGuard};
+use memory_backend::{Config, EncryptedMemory, Memory, Protection};
+use parking_lot::{RwLock, RwLockWriteGuard};
 
-use crate::openssl::{Heap, Key, Signing};
+use crate::openssl::{Heap, Signing};
 use crate::wire::{PublicKey, Refusal, Request, Scheme};
+use crate::workspace::Workspaces;
 use crate::{Error, PrivateKey, Unprotected};
 
-const MOST_BENCHES: usize = 16;
-/// OpenSSL goes some 8 KiB deep. A test looks for what lies below.
-const STACK: usize = 24 << 10;
+const MOST_WORKSPACES: usize = 16;
+/// The memory has room for this many keys, or for as many as it starts with.
+const ROOM_FOR_KEYS: usize = 256;
 
 /// Keys that are sealed between operations.
 pub struct Signer {
     memory: Arc<EncryptedMemory>,
     keys: Vec<Stored>,
-    idle: (Mutex<Vec<Bench>>, Condvar),
-    /// Each operation reads it, so that a lock or a wipe can wait them out.
+    workspaces: Arc<Workspaces>,
+    /// Each operation reads it, so that a lock can wait them out.
     operations: RwLock<()>,
 }
 
@@ -31,30 +31,30 @@ struct Stored {
     der_len: usize,
 }
 
-struct Bench {
-    /// Its row of images in the memory, from 1. Row 0 has the keys in DER.
-    row: usize,
-    heap: Heap,
-    keys: Vec<Key>,
-}
-
 impl Signer {
     /// Takes in `keys`, each with its label. Call it on scrubbed stack.
     pub fn new(keys: &[(String, PrivateKey)], protection: Protection) -> Result<Self, Error> {
-        let benches = std::thread::available_parallelism()
-            .map_or(1, usize::from)
-            .clamp(2, MOST_BENCHES);
-        let mut config = Config::new((1 + benches) * keys.len().max(1) * Heap::LONGEST_IMAGE);
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let room = keys.len().max(ROOM_FOR_KEYS);
+        // All of the memory counts against the memlock limit, so not every key can have images.
+        let images = (keys.len() + 2).max(8);
+        let (workspaces, size) = Workspaces::new(
+            cores.clamp(2, MOST_WORKSPACES),
+            images,
+            room * Heap::LONGEST_KEY,
+        )?;
+        let workspaces = Arc::new(workspaces);
+        let mut config = Config::new(size);
         config.protection = protection;
-        let bench = |row| {
-            let keys = keys.iter().map(|_| Key::default()).collect();
-            Heap::new().map(|heap| Bench { row, heap, keys })
-        };
-        let benches = (1..=benches).map(bench).collect::<Result<_, _>>()?;
+        let (to_destroy, report) = (Arc::clone(&workspaces), config.on_fatal);
+        config.on_fatal = Box::new(move |fatal| {
+            to_destroy.destroy();
+            report(fatal);
+        });
         let mut signer = Self {
             memory: Arc::new(EncryptedMemory::new(config)?),
             keys: Vec::new(),
-            idle: (Mutex::new(benches), Condvar::new()),
+            workspaces,
             operations: RwLock::new(()),
         };
         (keys.iter()).try_for_each(|(label, key)| signer.add(label, key))?;
@@ -68,7 +68,7 @@ impl Signer {
             .any(|other| other.label == label || other.id == public.id)
         {
             return Err(Error::Duplicate(label.into()));
-        } else if der.len() > Heap::LONGEST_IMAGE {
+        } else if der.len() > Heap::LONGEST_KEY {
             return Err(Error::Damaged);
         }
         let first_use = Request {
@@ -82,10 +82,8 @@ impl Signer {
             data: &[1],
         };
         (Unprotected::new(key)?.sign(&first_use)).map_err(|_| Error::Damaged)?;
-        (self
-            .memory
-            .write(self.keys.len() * Heap::LONGEST_IMAGE, &der))
-        .map_err(std::io::Error::other)?;
+        (self.memory.write(self.keys.len() * Heap::LONGEST_KEY, &der))
+            .map_err(std::io::Error::other)?;
         let der_len = der.len();
         self.keys.push(Stored { public, der_len });
         Ok(())
@@ -101,54 +99,26 @@ impl Signer {
         &self.memory
     }
 
-    /// Signs. Any number of threads may, and wait only when every bench is in use.
+    /// Signs. Any number of threads may, and wait only when every workspace is in use.
     pub fn sign(&self, request: &Request<'_>) -> Result<Vec<u8>, Refusal> {
         let index = self.keys().position(|key| key.id == request.id);
         let index = index.ok_or(Refusal::NoSuchKey)?;
-        let signing = Signing::check(request, &self.keys[index].public)?;
-
-        let (idle, returned) = &self.idle;
-        let mut all = idle.lock();
-        returned.wait_while(&mut all, |all| all.is_empty());
-        let mut bench = all.pop().expect("one is idle");
-        drop(all);
-        let operation = self.operations.read();
-        let signature = scrubbed_to::<STACK, _>(|| self.sign_on(&mut bench, index, &signing));
-        bench.heap.wipe();
-        drop(operation);
-        if signature.is_err() {
-            bench.keys[index] = Key::default();
-        }
-        idle.lock().push(bench);
-        returned.notify_one();
-        signature
+        let Stored { public, der_len } = &self.keys[index];
+        let signing = Signing::check(request, public)?;
+        let start = index * Heap::LONGEST_KEY;
+        let _operation = self.operations.read();
+        let workspace = self.workspaces.take();
+        workspace.sign(&self.memory, (start..start + der_len, public), &signing)
     }
 
-    /// After an error, the bench's key is no longer that of its image.
-    fn sign_on(
-        &self,
-        bench: &mut Bench,
-        index: usize,
-        signing: &Signing,
-    ) -> Result<Vec<u8>, Refusal> {
-        let (stored, key, heap) = (&self.keys[index], &mut bench.keys[index], &mut bench.heap);
-        let place = |row| (row * self.keys.len() + index) * Heap::LONGEST_IMAGE;
-        let (row, len) = match Heap::image_len(&key.blocks) {
-            0 => (0, stored.der_len),
-            len => (bench.row, len),
-        };
-        (self.memory.read(place(row), heap.image(len))).map_err(|_| Refusal::Locked)?;
-        #[allow(unsafe_code)]
-        // SAFETY: the image is authentic, and is what this bench last packed for this key, or its DER.
-        let signature =
-            unsafe { key.sign(heap, &stored.public, signing) }.ok_or(Refusal::Failed)?;
-        let image = heap.pack(&key.blocks).ok_or(Refusal::Failed)?;
-        (self.memory.write(place(bench.row), image)).map_err(|_| Refusal::Locked)?;
-        Ok(signature)
+    /// Destroys the keys, also under a signature that is waiting for a TPM.
+    pub fn wipe(&self) {
+        self.workspaces.destroy();
+        self.memory.wipe();
     }
 
     /// Waits for the operations in hand, and holds up any more.
-    pub(crate) fn stand_still(&self) -> RwLockWriteGuard<'_, ()> {
+    pub(crate) fn pause(&self) -> RwLockWriteGuard<'_, ()> {
         self.operations.write()
     }
 }

@@ -80,8 +80,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     thread::Builder::new().spawn(move || signer::serve(&signer, &listener))?;
     thread::Builder::new().spawn(move || {
         while let Ok(Signal::SIGUSR1) = signals.next() {
-            (locker.lock())
-                .unwrap_or_else(|error| tracing::error!("SIGUSR1 did not lock: {error}"));
+            lock_in_background(Arc::clone(&locker));
         }
         locker.wipe();
     })?;
@@ -93,6 +92,15 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     end.recv()?;
     tracing::info!("the signer's keys were wiped");
     Ok(ExitCode::SUCCESS)
+}
+
+/// A lock may wait for a TPM, and the next signal may be for a wipe.
+fn lock_in_background(locker: Arc<Locker>) {
+    let report = |error: String| tracing::error!("SIGUSR1 did not lock: {error}");
+    let lock = move || locker.lock().unwrap_or_else(report);
+    if let Err(error) = thread::Builder::new().name("lock".into()).spawn(lock) {
+        report(error.to_string());
+    }
 }
 
 fn open_all(args: &Args) -> Result<Vec<(String, PrivateKey)>> {

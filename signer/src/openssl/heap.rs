@@ -20,7 +20,7 @@ pub(crate) type Blocks = Vec<Range<usize>>;
 
 /// Secret memory at a fixed address, so that objects which are taken out can be put back.
 pub(crate) struct Heap {
-    /// [`ROOM`] for the blocks, and then for their image: all of them, one after another.
+    /// [`ROOM`] for the blocks, and then a page for a key in its stored form.
     memory: Secret,
     /// How much of each of those two parts needs a wipe.
     dirty: [usize; 2],
@@ -38,50 +38,49 @@ thread_local! {
 }
 
 impl Heap {
-    /// The most that stays allocated between two operations, and the longest key in DER.
+    /// The most that stays allocated between two operations.
     pub(crate) const LONGEST_IMAGE: usize = 6 * PAGE_SIZE;
+    /// The longest key in its stored form.
+    pub(crate) const LONGEST_KEY: usize = PAGE_SIZE;
 
     pub(crate) fn new() -> io::Result<Self> {
         Ok(Self {
-            memory: Secret::new(ROOM + Self::LONGEST_IMAGE)?,
+            memory: Secret::new(ROOM + Self::LONGEST_KEY)?,
             dirty: [0; 2],
         })
     }
 
-    /// The first `len` bytes of the image, rounded up to whole pages.
-    pub(crate) fn image(&mut self, len: usize) -> &mut [u8] {
-        let len = len.next_multiple_of(PAGE_SIZE);
-        self.dirty[1] = self.dirty[1].max(len);
-        &mut self.memory[ROOM..][..len]
+    /// Takes a copy of a key in its stored form.
+    pub(crate) fn put_key(&mut self, key: &[u8]) {
+        self.dirty[1] = key.len();
+        self.memory[ROOM..][..key.len()].copy_from_slice(key);
     }
 
-    /// Copies the image to where its `blocks` belong.
-    pub(crate) fn unpack(&mut self, blocks: &Blocks) {
-        let mut from = ROOM;
+    /// Copies an *image*, which is all of `blocks` one after another, to where they belong.
+    pub(crate) fn unpack(&mut self, blocks: &Blocks, mut image: &[u8]) {
         for block in blocks {
-            (self.memory).copy_within(from..from + block.len(), block.start);
-            (from, self.dirty[0]) = (from + block.len(), self.dirty[0].max(block.end));
+            self.dirty[0] = self.dirty[0].max(block.end);
+            self.memory[block.clone()].copy_from_slice(&image[..block.len()]);
+            image = &image[block.len()..];
         }
     }
 
-    /// Makes the image of `blocks` and returns it, unless they are too large.
-    pub(crate) fn pack(&mut self, blocks: &Blocks) -> Option<&[u8]> {
-        let len = Some(Self::image_len(blocks)).filter(|&len| len <= Self::LONGEST_IMAGE)?;
-        let mut to = ROOM;
+    /// Makes the image of `blocks`.
+    pub(crate) fn pack(&self, blocks: &Blocks, mut image: &mut [u8]) {
         for block in blocks {
-            self.memory.copy_within(block.clone(), to);
-            to += block.len();
+            image[..block.len()].copy_from_slice(&self.memory[block.clone()]);
+            image = &mut image[block.len()..];
         }
-        Some(self.image(len))
     }
 
     pub(crate) fn image_len(blocks: &Blocks) -> usize {
         blocks.iter().map(Range::len).sum()
     }
 
-    /// Runs `work`, which gets the image, with all that OpenSSL allocates going in among `blocks`.
+    /// Runs `work`, which gets what [`Self::put_key`] did, with all that OpenSSL allocates going in
+    /// among `blocks`.
     pub(super) fn lend<T>(&mut self, blocks: &mut Blocks, work: impl FnOnce(&[u8]) -> T) -> T {
-        let (room, image) = self.memory.split_at_mut(ROOM);
+        let (room, key) = self.memory.split_at_mut(ROOM);
         let mut loan = Loan {
             base: room.as_mut_ptr(),
             blocks: std::mem::take(blocks),
@@ -89,15 +88,15 @@ impl Heap {
         };
         // Until it is known better.
         self.dirty[0] = ROOM;
-        let result = with_loan(&raw mut loan, || work(image));
+        let result = with_loan(&raw mut loan, || work(&key[..self.dirty[1]]));
         (*blocks, self.dirty[0]) = (loan.blocks, loan.dirty);
         result
     }
 
     pub(crate) fn wipe(&mut self) {
-        let [blocks, image] = std::mem::take(&mut self.dirty);
+        let [blocks, key] = std::mem::take(&mut self.dirty);
         self.memory.wipe(0..blocks);
-        self.memory.wipe(ROOM..ROOM + image);
+        self.memory.wipe(ROOM..ROOM + key);
     }
 }
 
@@ -234,11 +233,12 @@ mod tests {
                 rng.shuffle(&mut live);
                 live.drain(5..).for_each(|block| free(block.0, null(), 0));
             });
-            let image = heap.pack(&blocks).unwrap().to_vec();
+            let mut image = vec![0; Heap::image_len(&blocks)];
+            heap.pack(&blocks, &mut image);
+            heap.put_key(&[1; 100]);
             heap.wipe();
             assert!(heap.memory.iter().all(|&byte| byte == 0));
-            heap.image(image.len()).copy_from_slice(&image);
-            heap.unpack(&blocks);
+            heap.unpack(&blocks, &image);
         }
         assert!(refusals > 0);
     }

@@ -153,12 +153,12 @@ thread_local! {
 }
 
 impl Key {
-    /// Signs with the key whose image the heap has: that of `self.blocks` or, while there are none,
-    /// its DER. A key of its kind must have signed before as [`Unprotected`], so that whatever OpenSSL
-    /// makes at first use for the whole process is not made in the heap.
+    /// Signs with the key that the heap has: in `self.blocks` or, while there are none, in its
+    /// stored form. A key of its kind must have signed before as [`Unprotected`], so that whatever
+    /// OpenSSL makes at first use for the whole process is not made in the heap.
     ///
     /// # Safety
-    /// The image must be as said, `self` must never have met another heap, and `signing` must have
+    /// The blocks must be as the last call left them, in this same heap, and `signing` must have
     /// been checked with `public`, which is this key's.
     pub(crate) unsafe fn sign(
         &mut self,
@@ -175,10 +175,9 @@ impl Key {
             });
         }
         IS_PREPARED.get().then_some(())?;
-        heap.unpack(&self.blocks);
-        heap.lend(&mut self.blocks, |image| {
+        heap.lend(&mut self.blocks, |der| {
             if is_new {
-                self.address = decode(c, image, public).expose_provenance();
+                self.address = decode(c, der, public).expose_provenance();
             }
             let key: Object = std::ptr::with_exposed_provenance_mut(self.address);
             // SAFETY: the caller vouches that the object is back where it was.

@@ -1,0 +1,12 @@
+//! The signer as a library, with stock tools as its clients. The tests of its commands, and those
+//! that need the lab, are in `integration`.
+
+mod stuck;
+
+use std::alloc::System;
+
+use zeroizing_alloc::ZeroAlloc;
+
+/// As in the binary.
+#[global_allocator]
+static ALLOCATOR: ZeroAlloc<System> = ZeroAlloc(System);

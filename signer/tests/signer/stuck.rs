@@ -1,0 +1,188 @@
+//! A TPM that stops answering holds up no wipe, and leaves no key behind one.
+//!
+//! Each signer is a child process, since a memory whose TPM fails ends its process.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc::{Receiver, channel};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use control::{Client, Identity, Recipients, Server, Socket};
+use integration::signer::{RSA, Search};
+use integration::{eventually, sh, this_test};
+use lab::Swtpm;
+use memory_backend::{KeyRoot, Protection, scrubbed_deeply};
+use signer::wire::{self, LIST, PublicKey, Request, SIGN, Scheme};
+use signer::{Locker, PrivateKey, Signer};
+use tempfile::TempDir;
+
+const CHILD: &str = "SIGNER_TEST_CHILD";
+/// How long a memory waits for a simulated TPM.
+const TPM_DEADLINE: Duration = Duration::from_secs(30);
+
+/// A signer whose TPM has just been sent a command that it will never answer.
+struct Stuck {
+    child: Child,
+    api: Client,
+    since: Instant,
+    folder: TempDir,
+    _tpm: (Swtpm, UnixStream),
+}
+
+impl Stuck {
+    /// If `when_cold`, the signature is stuck before it has its key, and otherwise as it seals it
+    /// again. In the child this never returns.
+    fn in_a_signature(when_cold: bool) -> Self {
+        if std::env::var_os(CHILD).is_some() {
+            serve(Duration::from_millis(if when_cold {
+                10
+            } else {
+                3_600_000
+            }));
+        }
+        let (folder, tpm) = (tempfile::tempdir().unwrap(), Swtpm::start().unwrap());
+        let path = |name: &str| folder.path().join(name);
+        sh(&format!("openssl genpkey {RSA} -out {:?}", path("key.pem")));
+        let is_deaf = Arc::new(AtomicBool::new(false));
+        let unanswered = relay(&path("tpm"), &tpm, Arc::clone(&is_deaf));
+
+        let test = this_test();
+        let mut command = Command::new(&test[0]);
+        command.args(&test[1..]).env(CHILD, "").current_dir(&folder);
+        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(child.stdout.as_mut().unwrap()).lines();
+        assert!(lines.any(|line| line.unwrap().ends_with("serving")));
+        let api = Client::new(path("api"));
+        eventually("cold keys", || {
+            (!when_cold || api.status().unwrap().warm_keys == 0).then_some(())
+        });
+
+        is_deaf.store(true, SeqCst);
+        let client = UnixStream::connect(path("sock")).unwrap();
+        wire::send(&client, LIST, &[]).unwrap();
+        let keys = PublicKey::decode_all(&wire::receive(&client).unwrap().1).unwrap();
+        let request = Request {
+            id: &keys[0].id,
+            scheme: Scheme::Pkcs1,
+            hash_first: None,
+            data: b"a digest",
+        };
+        let since = Instant::now();
+        wire::send(&client, SIGN, &request.encode()).unwrap();
+        let link = unanswered.recv_timeout(integration::PATIENCE).unwrap();
+        Self {
+            child,
+            api,
+            since,
+            folder,
+            _tpm: (tpm, link),
+        }
+    }
+
+    /// How many pieces of the key the child has, in the memory that a debugger can read.
+    fn pieces_of_the_key(&self) -> usize {
+        let process = format!("/proc/{}", self.child.id());
+        let memory = File::open(format!("{process}/mem")).unwrap();
+        let maps = std::fs::read_to_string(format!("{process}/maps")).unwrap();
+        let mut dump = Vec::new();
+        for line in maps.lines().filter(|line| line.contains(" rw")) {
+            let mut ends = line.split([' ', '-']);
+            let [start, end] = [(); 2].map(|()| u64::from_str_radix(ends.next().unwrap(), 16));
+            for address in (start.unwrap()..end.unwrap()).step_by(4096) {
+                let mut page = [0; 4096];
+                if memory.read_exact_at(&mut page, address).is_ok() && page != [0; 4096] {
+                    dump.extend(page);
+                }
+            }
+        }
+        let path = self.folder.path();
+        std::fs::write(path.join("dump"), dump).unwrap();
+        Search::new(&path.join("key.pem")).pieces_in(&path.join("dump"))
+    }
+
+    fn wipe(&self) {
+        self.api.wipe().unwrap();
+        let has_waited = self.since.elapsed() >= TPM_DEADLINE;
+        assert!(!has_waited, "the wipe waited until the TPM was given up");
+    }
+}
+
+impl Drop for Stuck {
+    fn drop(&mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+    }
+}
+
+/// Passes commands from `socket` on to `tpm`. Once it `is_deaf`, it hands over the connection on
+/// which the next one came.
+fn relay(socket: &Path, tpm: &Swtpm, is_deaf: Arc<AtomicBool>) -> Receiver<UnixStream> {
+    let listener = UnixListener::bind(socket).unwrap();
+    let mut tpm = UnixStream::connect(tpm.socket()).unwrap();
+    let (sender, unanswered) = channel();
+    thread::spawn(move || {
+        let (mut signer, mut bytes) = (listener.accept().unwrap().0, [0; 4096]);
+        loop {
+            let len = signer.read(&mut bytes).unwrap();
+            if len == 0 || is_deaf.load(SeqCst) {
+                return sender.send(signer);
+            }
+            tpm.write_all(&bytes[..len]).unwrap();
+            let len = tpm.read(&mut bytes).unwrap();
+            signer.write_all(&bytes[..len]).unwrap();
+        }
+    });
+    unanswered
+}
+
+fn serve(drop_keys_after: Duration) -> ! {
+    let mut protection = Protection::default();
+    protection.key_root = KeyRoot::Tpm("tpm".into());
+    protection.drop_keys_after = drop_keys_after;
+    let signer = scrubbed_deeply(|| {
+        let file = std::fs::read("key.pem").unwrap();
+        let key = PrivateKey::parse(&file, &|| unreachable!()).unwrap();
+        Arc::new(Signer::new(&[("key".into(), key)], protection).unwrap())
+    });
+    let recipients = Recipients::parse(&[Identity::generate().1]).unwrap();
+    let locker = Locker::new(Arc::clone(&signer), Some(recipients), || ());
+    let socket = Socket::bind("api".as_ref()).unwrap();
+    let memory = Some(Arc::clone(signer.memory()));
+    let _api = Server::start(&socket, memory, Arc::new(locker)).unwrap();
+    let listener = UnixListener::bind("sock").unwrap();
+    println!("serving");
+    signer::serve(&signer, &listener)
+}
+
+#[test]
+fn a_wipe_does_not_wait_for_a_signature() {
+    Stuck::in_a_signature(true).wipe();
+}
+
+#[test]
+fn neither_a_status_nor_a_wipe_waits_for_a_lock_that_waits_for_a_signature() {
+    let stuck = Stuck::in_a_signature(true);
+    let api = stuck.api.clone();
+    let lock = thread::spawn(move || api.lock());
+    for _ in 0..200 {
+        assert!(!stuck.api.status().unwrap().locked);
+    }
+    stuck.wipe();
+    drop(stuck);
+    assert!(lock.join().unwrap().is_err());
+}
+
+#[test]
+fn a_wipe_takes_the_key_from_a_signature_that_cannot_seal_it_again() {
+    let stuck = Stuck::in_a_signature(false);
+    assert!(stuck.pieces_of_the_key() > 0);
+    stuck.wipe();
+    assert_eq!(stuck.pieces_of_the_key(), 0);
+}
