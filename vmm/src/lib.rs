@@ -8,42 +8,35 @@
 //! # Ok::<(), vmm::Error>(())
 //! ```
 
-mod acpi;
+// Each module uses only those that precede it in `tests/layers.rs`.
 pub mod api;
-mod boot;
-mod bus;
+mod arch;
 mod config;
-mod controller;
 mod devices;
 mod error;
-mod exit;
-mod generation;
-pub mod kvm;
+mod event;
 mod layout;
 mod legacy;
-mod machine;
-mod mp_table;
-mod ram;
+mod lifecycle;
+mod memory;
+mod parts;
 mod sandbox;
-mod size;
-mod sizer;
 pub mod snapshot;
-mod supervisor;
-mod thrash;
-mod trace;
 mod vcpu;
+mod vm;
 
-pub use boot::BootError;
+pub use arch::boot::BootError;
 #[cfg(feature = "fuzzing")]
-pub use boot::fuzz_load;
+pub use arch::boot::fuzz_load;
+pub use arch::kvm;
 pub use config::{
-    BalloonConfig, CacheType, ConfigError, Dialect, DiskConfig, EntropyConfig, MAX_CPUS, Mac,
-    NetConfig, RateLimits, TokenBucket, VmConfig, VsockConfig,
+    BalloonConfig, CacheType, ClearSize, ConfigError, Dialect, DiskConfig, EntropyConfig, MAX_CPUS,
+    Mac, NetConfig, RateLimits, SizeError, TokenBucket, VmConfig, VsockConfig, parse_pages,
+    parse_size,
 };
-pub use controller::{ControlError, ControlError as LockError, Controller};
-pub use error::Error;
-pub use exit::{Exit, Stopper};
+pub use error::{ControlError, ControlError as LockError, Error};
+pub use event::{Exit, Stopper};
 pub use legacy::Console;
-pub use machine::{Host, Vm};
-pub use size::{ClearSize, SizeError, parse_pages, parse_size};
+pub use lifecycle::Controller;
 pub use virtio_devices::net::Publish;
+pub use vm::{Host, Vm};

@@ -10,8 +10,9 @@ use super::bodies::{
     VmUpdate, check_id,
 };
 use super::text;
+use crate::config::ConfigError;
 use crate::devices::{PAGES_PER_MIB, set_limits};
-use crate::{ConfigError, Controller};
+use crate::lifecycle::Controller;
 
 pub(super) const NO_BALLOON: &str = "there is no balloon: PUT /balloon adds one before the boot";
 

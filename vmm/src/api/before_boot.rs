@@ -7,14 +7,13 @@ use std::path::Path;
 use virtio_devices::block::Disk;
 use virtio_devices::net::Tap;
 
-use super::bodies::{
-    BootSource, LoggerConfig, MachineConfig, MetricsConfig, PartialMachine, SnapshotLoad, check_id,
-};
+use super::bodies::{PartialMachine, SnapshotLoad, check_id};
 use super::{Api, Description, Launcher, text};
-use crate::snapshot::SavedVm;
-use crate::{
-    BalloonConfig, ConfigError, DiskConfig, EntropyConfig, NetConfig, VmConfig, VsockConfig,
+use crate::config::{
+    BalloonConfig, BootSource, ConfigError, DiskConfig, EntropyConfig, LoggerConfig, MachineConfig,
+    MetricsConfig, NetConfig, VmConfig, VsockConfig,
 };
+use crate::snapshot::SavedVm;
 
 type Outcome = Result<(), String>;
 

@@ -6,7 +6,6 @@
 mod after_boot;
 mod before_boot;
 mod bodies;
-mod description;
 mod metrics;
 mod sink;
 
@@ -17,13 +16,15 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::snapshot::SavedVm;
-use crate::{ControlError, Controller, VmConfig};
-use bodies::{Action, ActionType, parse};
-pub use bodies::{Level, LoggerConfig};
-pub use description::Description;
+use crate::config::VmConfig;
 #[cfg(feature = "fuzzing")]
-pub use description::fuzz_description;
+pub use crate::config::fuzz_description;
+use crate::config::json::{lacking_route, parse};
+pub use crate::config::{Description, Level, LoggerConfig};
+use crate::error::ControlError;
+use crate::lifecycle::Controller;
+use crate::snapshot::SavedVm;
+use bodies::{Action, ActionType};
 use metrics::Metrics;
 pub use metrics::Startup;
 pub use sink::Sink;
@@ -160,7 +161,7 @@ impl Api {
                 ActionType::SendCtrlAltDel => vm()?.send_ctrl_alt_del().map(done).map_err(text),
                 ActionType::FlushMetrics => vm().map(|_| self.flush_metrics()).map(done),
             },
-            _ => Err(match bodies::lacking_route(&segments) {
+            _ => Err(match lacking_route(&segments) {
                 Some(feature) => format!("{method} {path}: cryptvmm has no {feature}"),
                 None => format!("there is no {method} {path}"),
             }),

@@ -109,7 +109,7 @@ fn words(line: &str) -> impl Iterator<Item = Range<usize>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::DiskConfig;
+    use crate::config::DiskConfig;
 
     fn config(dialect: Dialect, cmdline: &str) -> VmConfig {
         let mut config = VmConfig::new("");

@@ -9,59 +9,10 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::chips::Chips;
 use super::{SnapshotError, VERSION};
-use crate::VmConfig;
-use crate::api::Description;
-use crate::bus::Bus;
+use crate::config::{Description, VmConfig};
+use crate::devices::Bus;
+use crate::parts::{Reader, Writer, malformed};
 use crate::vcpu::{MAX_SAVED_BYTES, Paused, SavedVcpu};
-
-pub(crate) struct Writer<'state>(&'state mut [u8]);
-
-impl Writer<'_> {
-    pub(crate) fn part(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.filled(|out| out.write_all(bytes))
-    }
-
-    /// A part that `fill` writes in place.
-    fn filled(&mut self, fill: impl FnOnce(&mut &mut [u8]) -> io::Result<()>) -> io::Result<()> {
-        let whole = std::mem::take(&mut self.0);
-        let (header, body) = (whole.split_first_chunk_mut()).ok_or(io::ErrorKind::WriteZero)?;
-        let (room, mut rest) = (body.len(), body);
-        fill(&mut rest)?;
-        *header = (u32::try_from(room - rest.len()).map_err(io::Error::other)?).to_le_bytes();
-        self.0 = rest;
-        Ok(())
-    }
-}
-
-pub(crate) struct Reader<'state>(&'state [u8]);
-
-impl<'state> Reader<'state> {
-    fn word(&mut self) -> io::Result<u32> {
-        let (word, rest) = self.0.split_first_chunk().ok_or_else(malformed)?;
-        self.0 = rest;
-        Ok(u32::from_le_bytes(*word))
-    }
-
-    fn part(&mut self) -> io::Result<&'state [u8]> {
-        let len = self.word()? as usize;
-        self.0.split_off(..len).ok_or_else(malformed)
-    }
-
-    /// A part that holds one `T`.
-    pub(crate) fn one<T>(&mut self) -> io::Result<&'state [u8]> {
-        (Some(self.part()?).filter(|part| part.len() == size_of::<T>())).ok_or_else(malformed)
-    }
-
-    /// A part that holds any number of them.
-    pub(crate) fn list<T>(&mut self) -> io::Result<&'state [u8]> {
-        let is_whole = |part: &&[u8]| part.len().is_multiple_of(size_of::<T>());
-        Some(self.part()?).filter(is_whole).ok_or_else(malformed)
-    }
-}
-
-fn malformed() -> io::Error {
-    io::Error::other("a part has the wrong length")
-}
 
 /// Reads a machine that stands still. Returns a buffer, and how much of it is used.
 pub(crate) fn capture(
@@ -165,7 +116,7 @@ mod tests {
             (&*config.disks[0].id, &*config.interfaces[0].tap),
             ("vda", "tap0")
         );
-        let console = crate::Console::new(Box::new(io::sink())).unwrap();
+        let console = crate::legacy::Console::new(Box::new(io::sink())).unwrap();
         console.put_state(&mut { state.serial }).unwrap();
         assert_eq!(console.read(3), 0x13, "the line's format, as Linux set it");
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use kvm_ioctls::VcpuFd;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::persist::{get_msrs, set_msrs};
+use crate::arch::msr::{get_msrs, set_msrs};
 
 const TSC: [u32; 1] = [0x10];
 /// KVM takes a smaller step of the TSC for an attempt to synchronise vCPUs.

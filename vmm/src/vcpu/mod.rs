@@ -3,7 +3,6 @@
 pub(crate) mod clock;
 mod cpuid;
 mod persist;
-pub(crate) mod registers;
 mod running;
 mod snapshot;
 
@@ -19,10 +18,11 @@ use running::Brake;
 pub(crate) use running::{Paused, RunningVcpus};
 pub(crate) use snapshot::{MAX_SAVED_BYTES, SavedVcpu, msr_indices};
 
-use crate::boot::Entry;
-use crate::bus::Bus;
-use crate::error::During;
-use crate::{Error, Exit, VmConfig};
+use crate::arch::registers::{self, Entry};
+use crate::config::VmConfig;
+use crate::devices::Bus;
+use crate::error::{During, Error};
+use crate::event::Exit;
 
 pub(crate) struct Vcpu {
     index: u8,

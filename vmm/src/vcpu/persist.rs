@@ -6,11 +6,11 @@
 
 use std::io::{self, Read, Write};
 
-use kvm_bindings::{
-    Msrs, kvm_debugregs, kvm_msr_entry, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xsave,
-};
+use kvm_bindings::{kvm_debugregs, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xsave};
 use kvm_ioctls::VcpuFd;
 use zerocopy::{FromBytes, IntoBytes};
+
+use crate::arch::msr::{get_msrs, set_msrs};
 
 /// The most bytes that a vCPU's state takes.
 pub(crate) const MAX_STATE_BYTES: usize = size_of::<State>();
@@ -105,32 +105,4 @@ pub(super) fn restore(vcpu: &VcpuFd, from: &mut impl Read) -> io::Result<()> {
     let mut state = <State as zerocopy::FromZeros>::new_zeroed();
     from.read_exact(state.as_mut_bytes())?;
     state.write(vcpu)
-}
-
-pub(super) fn get_msrs<const N: usize>(vcpu: &VcpuFd, which: [u32; N]) -> io::Result<[u64; N]> {
-    let mut msrs = list(which, [0; N])?;
-    if vcpu.get_msrs(&mut msrs)? < N {
-        return Err(io::ErrorKind::InvalidInput.into());
-    }
-    Ok(std::array::from_fn(|at| msrs.as_slice()[at].data))
-}
-
-pub(super) fn set_msrs<const N: usize>(
-    vcpu: &VcpuFd,
-    which: [u32; N],
-    values: [u64; N],
-) -> io::Result<()> {
-    if vcpu.set_msrs(&list(which, values)?)? < N {
-        return Err(io::ErrorKind::InvalidInput.into());
-    }
-    Ok(())
-}
-
-fn list<const N: usize>(which: [u32; N], values: [u64; N]) -> io::Result<Msrs> {
-    let entries: [_; N] = std::array::from_fn(|at| kvm_msr_entry {
-        index: which[at],
-        data: values[at],
-        ..Default::default()
-    });
-    Msrs::from_entries(&entries).map_err(|_| io::ErrorKind::InvalidInput.into())
 }

@@ -15,11 +15,11 @@ use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler, unblock_
 
 use super::clock::Reading;
 use super::{Vcpu, persist, snapshot};
-use crate::bus::Bus;
-use crate::error::During;
+use crate::devices::Bus;
+use crate::error::{During, Error};
+use crate::event::Stopper;
+use crate::parts::Writer;
 use crate::sandbox::{Role, Sandbox};
-use crate::snapshot::state::Writer;
-use crate::{Error, Stopper};
 
 /// What a vCPU's thread shares with its controller.
 #[derive(Default)]

@@ -10,7 +10,8 @@ use kvm_ioctls::{Kvm, VcpuFd};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::cpuid;
-use crate::snapshot::state::{Reader, Writer};
+use crate::arch::msr::set_msrs;
+use crate::parts::{Reader, Writer};
 
 /// The most bytes that a saved vCPU takes, with room for 512 MSRs.
 pub(crate) const MAX_SAVED_BYTES: usize = 24 << 10;
@@ -163,7 +164,7 @@ impl<'state> SavedVcpu<'state> {
                 _ if data == value(&fresh, index) => continue,
                 _ => data,
             };
-            super::persist::set_msrs(vcpu, [index], [data])
+            set_msrs(vcpu, [index], [data])
                 .map_err(|_| io::Error::other(format!("this CPU refuses its MSR {index:#x}")))?;
         }
         Ok(())

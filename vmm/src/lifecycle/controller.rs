@@ -3,64 +3,20 @@
 use std::fs::File;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::mpsc::{Sender, channel};
+use std::sync::mpsc::channel;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use memory_backend::{ActionError, EncryptedMemory};
+use memory_backend::EncryptedMemory;
 use parking_lot::Mutex;
 use virtio_devices::Counters;
 
+use crate::config::VmConfig;
 use crate::devices::{Handles, Label};
-use crate::exit::Event;
+use crate::error::ControlError;
+use crate::event::{Event, Exit, Request, Stopper};
 use crate::snapshot::{SnapshotError, files};
 use crate::vcpu::clock;
-use crate::{Exit, Stopper, VmConfig};
-
-/// Why a request to a VM was refused. The VM is as it was.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum ControlError {
-    /// Nobody could unlock.
-    #[error("this VM cannot be locked: it was started without --lock-to")]
-    NoRecipient,
-    /// Nothing waits for pings.
-    #[error("this VM needs no pings: it was started without --lock-unless-pinged")]
-    NoDeadline,
-    /// There is nothing to unlock.
-    #[error("the VM is not locked")]
-    NotLocked,
-    /// Only an unlock can go on.
-    #[error("the VM is locked. `cryptvmm ctl unlock` resumes it.")]
-    Locked,
-    /// The guest would not notice.
-    #[error("the VM is paused. PATCH /vm with {{\"state\": \"Resumed\"}} resumes it.")]
-    Paused,
-    /// No snapshot was made.
-    #[error(transparent)]
-    Snapshot(#[from] SnapshotError),
-    /// The memory refused.
-    #[error(transparent)]
-    Memory(#[from] ActionError),
-    /// The key of the lock could not be made or wrapped.
-    #[error("cannot make the key of the lock: {0}")]
-    Key(String),
-    /// It is too late.
-    #[error("the VM has ended")]
-    Ended,
-}
-
-pub(crate) enum Request {
-    Lock,
-    Unlock(Vec<u8>),
-    Ping,
-    Pause,
-    Resume,
-    Save(File),
-    CtrlAltDel,
-}
-
-pub(crate) type Reply = Sender<Result<(), ControlError>>;
 
 /// A handle on a VM. Requests wait until [`Vm::run`](crate::Vm::run) is called.
 #[derive(Clone)]

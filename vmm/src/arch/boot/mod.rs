@@ -19,21 +19,13 @@ pub use error::BootError;
 use error::Problem;
 use file::BootFile;
 
+use crate::arch::registers::{self, Entry};
+use crate::arch::{acpi, mp_table};
+use crate::config::VmConfig;
 use crate::layout::{self, HOLE};
-use crate::vcpu::registers;
-use crate::{VmConfig, acpi, mp_table};
 
 /// `mov al, 0xFE; out 0x64, al; hlt`, for kernels that reboot by jumping to the firmware.
 const RESET_CODE: [u8; 5] = [0xB0, 0xFE, 0xE6, 0x64, 0xF4];
-
-/// How the first vCPU starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Entry {
-    /// Linux's 64-bit boot protocol.
-    Linux64(u64),
-    /// Xen's PVH: 32-bit protected mode with no paging.
-    Pvh(u64),
-}
 
 /// What a kernel's headers ask for.
 struct Kernel {

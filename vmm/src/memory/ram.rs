@@ -11,10 +11,11 @@ use memory_backend::{
 use virtio_devices::balloon::Discard;
 use virtio_devices::{GuestRam, Region};
 
-use crate::error::During;
+use crate::config::VmConfig;
+use crate::error::{During, Error};
+use crate::layout;
+use crate::memory::trace::TraceFile;
 use crate::sandbox::Role;
-use crate::trace::TraceFile;
-use crate::{Error, VmConfig, layout};
 
 pub(crate) struct Ram {
     pub(crate) guest: Arc<GuestRam>,

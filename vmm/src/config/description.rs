@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::bodies::{self, BootSource, LoggerConfig, MachineConfig, MetricsConfig};
-use crate::{BalloonConfig, Dialect, DiskConfig, EntropyConfig, NetConfig, VmConfig, VsockConfig};
+use super::json;
+use super::sections::{BootSource, LoggerConfig, MachineConfig, MetricsConfig};
+use super::{BalloonConfig, Dialect, DiskConfig, EntropyConfig, NetConfig, VmConfig, VsockConfig};
 
 /// Firecracker's own, when `boot_args` is not given.
 const DEFAULT_ARGS: &str = "reboot=k panic=1 pci=off nomodule 8250.nr_uarts=0 i8042.noaux \
@@ -14,16 +15,16 @@ const DEFAULT_ARGS: &str = "reboot=k panic=1 pci=off nomodule 8250.nr_uarts=0 i8
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Description {
-    pub(super) boot_source: Option<BootSource>,
-    pub(super) machine_config: MachineConfig,
-    pub(super) drives: Vec<DiskConfig>,
-    pub(super) network_interfaces: Vec<NetConfig>,
-    pub(super) vsock: Option<VsockConfig>,
-    pub(super) entropy: Option<EntropyConfig>,
-    pub(super) balloon: Option<BalloonConfig>,
-    pub(super) logger: Option<LoggerConfig>,
-    pub(super) metrics: Option<MetricsConfig>,
-    /// Our own settings, which are for the [`Launcher`](super::Launcher) to read.
+    pub(crate) boot_source: Option<BootSource>,
+    pub(crate) machine_config: MachineConfig,
+    pub(crate) drives: Vec<DiskConfig>,
+    pub(crate) network_interfaces: Vec<NetConfig>,
+    pub(crate) vsock: Option<VsockConfig>,
+    pub(crate) entropy: Option<EntropyConfig>,
+    pub(crate) balloon: Option<BalloonConfig>,
+    pub(crate) logger: Option<LoggerConfig>,
+    pub(crate) metrics: Option<MetricsConfig>,
+    /// Our own settings, which are for the [`Launcher`](crate::api::Launcher) to read.
     #[serde(skip_serializing)]
     pub clear: Map<String, Value>,
 }
@@ -31,7 +32,7 @@ pub struct Description {
 impl Description {
     /// Reads a file's contents. An error names the field.
     pub fn parse(json: &[u8]) -> Result<Self, String> {
-        bodies::parse(json)
+        json::parse(json)
     }
 
     /// `config` is resolved.
@@ -75,7 +76,7 @@ impl Description {
     }
 
     /// As `GET /vm/config` gives it.
-    pub(super) fn in_full(&self) -> serde_json::Result<Value> {
+    pub(crate) fn in_full(&self) -> serde_json::Result<Value> {
         let mut all = serde_json::to_value(self)?;
         all["machine-config"] = self.machine_config.in_full();
         Ok(all)

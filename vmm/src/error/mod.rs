@@ -1,9 +1,15 @@
 //! Why a VM did not start, or did not end as a guest should.
 
+mod control;
+mod snapshot;
+
 use std::io;
 
-use crate::kvm::KvmError;
-use crate::{BootError, ConfigError};
+use crate::arch::boot::BootError;
+use crate::arch::kvm::KvmError;
+use crate::config::ConfigError;
+pub use control::ControlError;
+pub use snapshot::{SnapshotError, VERSION};
 
 /// An error of the VMM, never of the guest's own making.
 #[derive(Debug, thiserror::Error)]
@@ -29,10 +35,10 @@ pub enum Error {
     Vsock(#[from] virtio_devices::vsock::VsockError),
     /// A snapshot cannot be loaded.
     #[error(transparent)]
-    Snapshot(#[from] crate::snapshot::SnapshotError),
+    Snapshot(#[from] SnapshotError),
     /// The API's or vsock's socket cannot be made.
     #[error(transparent)]
-    Socket(#[from] control::SocketError),
+    Socket(#[from] ::control::SocketError),
     /// KVM is not to be had.
     #[error(transparent)]
     Kvm(#[from] KvmError),

@@ -14,7 +14,7 @@ use acpi_tables::rsdp::Rsdp;
 use acpi_tables::sdt::Sdt;
 use acpi_tables::xsdt::XSDT;
 
-use crate::VmConfig;
+use crate::config::VmConfig;
 use crate::layout::{self, ACPI_TABLES};
 
 const OEM: [u8; 6] = *b"CRYPTV";

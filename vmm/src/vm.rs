@@ -14,20 +14,20 @@ use memory_backend::{EncryptedMemory, Fatal, Restore, scrubbed_deeply};
 use virtio_devices::Worker;
 
 use crate::api::Api;
-use crate::boot::Plan;
-use crate::bus::Bus;
-use crate::devices::{Devices, Handles};
-use crate::error::During;
-use crate::exit::Event;
-use crate::legacy::Keyboard;
-use crate::ram::Ram;
+use crate::arch::boot::Plan;
+use crate::arch::{generation, kvm};
+use crate::config::VmConfig;
+use crate::devices::{Bus, Devices, Handles};
+use crate::error::{During, Error};
+use crate::event::{Event, Exit, Stopper};
+use crate::layout;
+use crate::legacy::{Console, Keyboard};
+use crate::lifecycle::{Controller, Supervisor};
+use crate::memory::{Ram, Sizer};
 use crate::sandbox::{Role, Sandbox};
-use crate::sizer::Sizer;
 use crate::snapshot::state::State;
 use crate::snapshot::{SavedVm, SnapshotError};
-use crate::supervisor::Supervisor;
 use crate::vcpu::{self, RunningVcpus, Vcpu};
-use crate::{Console, Controller, Error, Exit, Stopper, VmConfig, generation, kvm, layout};
 
 /// How long the end waits for threads, before it leaves behind those that are stuck on a disk.
 const STRAGGLERS: Duration = Duration::from_secs(2);

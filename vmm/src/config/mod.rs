@@ -1,7 +1,11 @@
 //! The description of a VM, and the one place where it is validated.
 
 mod cmdline;
+mod description;
 mod devices;
+pub(crate) mod json;
+mod sections;
+mod size;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -14,10 +18,16 @@ use virtio_devices::vsock;
 use crate::layout::{LAST_PIC_IRQ, VIRTIO_IRQS};
 use crate::sandbox::Sandbox;
 pub use cmdline::Dialect;
+pub use description::Description;
+#[cfg(feature = "fuzzing")]
+pub use description::fuzz_description;
 pub use devices::{
     BalloonConfig, CacheType, DiskConfig, EntropyConfig, Mac, NetConfig, RateLimits, TokenBucket,
     VsockConfig,
 };
+pub(crate) use sections::{BootSource, MachineConfig, MetricsConfig};
+pub use sections::{Level, LoggerConfig};
+pub use size::{ClearSize, SizeError, parse_pages, parse_size};
 
 /// The most vCPUs that a VM can have.
 pub const MAX_CPUS: usize = 32;

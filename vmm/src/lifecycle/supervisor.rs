@@ -21,13 +21,15 @@ use kvm_ioctls::VmFd;
 use memory_backend::{EncryptedMemory, LockKey, Secret, scrubbed_deeply};
 use virtio_devices::Frozen;
 
-use crate::bus::Bus;
-use crate::controller::{Reply, Request};
-use crate::error::During;
-use crate::exit::{Event, Outcome};
+use crate::devices::Bus;
+use crate::error::{ControlError, During};
+use crate::event::{Event, Outcome, Reply, Request};
+use crate::legacy;
+use crate::legacy::Console;
+use crate::lifecycle::Controller;
 use crate::snapshot::{SnapshotError, state};
+use crate::vcpu;
 use crate::vcpu::{Paused, RunningVcpus, clock};
-use crate::{Console, ControlError, Controller, legacy, vcpu};
 
 /// How long a lock waits for the devices to finish their requests in hand.
 const DEVICES: Duration = Duration::from_millis(5);

@@ -59,7 +59,7 @@ mod tests {
 
     #[test]
     fn the_table_is_whole_and_fits_the_last_kib_of_base_memory() {
-        for cpus in 1..=crate::MAX_CPUS {
+        for cpus in 1..=crate::config::MAX_CPUS {
             let bytes = build(cpus);
             assert!(bytes.len() <= 1024);
             let (pointer, table) = bytes.split_at(POINTER_BYTES);

@@ -4,7 +4,6 @@ use kvm_bindings::{kvm_regs, kvm_segment};
 use kvm_ioctls::{Error, VcpuFd};
 use memory_backend::PAGE_SIZE;
 
-use crate::boot::Entry;
 use crate::layout::{BOOT_INFO, BOOT_STACK_TOP, GDT, PAGE_TABLES};
 
 // Flat segments. Linux's protocol fixes the selectors of its two.
@@ -19,6 +18,15 @@ const CR4_PAE: u64 = 1 << 5;
 const EFER_LONG_MODE: u64 = 1 << 8 | 1 << 10;
 const PRESENT_WRITABLE: u64 = 0b11;
 const HUGE: u64 = 1 << 7;
+
+/// How the first vCPU starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Entry {
+    /// Linux's 64-bit boot protocol.
+    Linux64(u64),
+    /// Xen's PVH: 32-bit protected mode with no paging.
+    Pvh(u64),
+}
 
 pub(crate) fn gdt() -> Vec<u8> {
     // In long mode, a task segment's descriptor takes two entries.
@@ -42,19 +50,19 @@ pub(crate) fn page_tables() -> Vec<u8> {
         .collect()
 }
 
-pub(super) fn set_msrs(vcpu: &VcpuFd) -> std::io::Result<()> {
+pub(crate) fn set_msrs(vcpu: &VcpuFd) -> std::io::Result<()> {
     const MISC_ENABLE: u32 = 0x1A0;
     const FAST_STRINGS: u64 = 1;
     const MTRR_DEFAULT: u32 = 0x2FF;
     const ON_AND_WRITE_BACK: u64 = 1 << 11 | 6;
-    super::persist::set_msrs(
+    super::msr::set_msrs(
         vcpu,
         [MISC_ENABLE, MTRR_DEFAULT],
         [FAST_STRINGS, ON_AND_WRITE_BACK],
     )
 }
 
-pub(super) fn set_entry(vcpu: &VcpuFd, entry: Entry) -> Result<(), Error> {
+pub(crate) fn set_entry(vcpu: &VcpuFd, entry: Entry) -> Result<(), Error> {
     let mut regs = kvm_regs {
         rflags: 2,
         rsp: BOOT_STACK_TOP as u64,

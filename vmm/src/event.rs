@@ -1,13 +1,12 @@
-//! How a VM ends: the first thread with a reason says so.
+//! What other threads tell the one that runs a VM: a request, or the reason why it ends.
 
 use std::fmt;
+use std::fs::File;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::{self, JoinHandle};
 
-use crate::Error;
-use crate::controller::{Reply, Request};
-use crate::error::During;
+use crate::error::{ControlError, During, Error};
 
 /// Why a VM ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +37,18 @@ pub(crate) enum Event {
     End(Outcome),
     Request(Request, Reply),
 }
+
+pub(crate) enum Request {
+    Lock,
+    Unlock(Vec<u8>),
+    Ping,
+    Pause,
+    Resume,
+    Save(File),
+    CtrlAltDel,
+}
+
+pub(crate) type Reply = Sender<Result<(), ControlError>>;
 
 /// Ends a VM from any thread.
 #[derive(Clone, Debug)]

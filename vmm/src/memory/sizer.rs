@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use memory_backend::{EncryptedMemory, Stats, min_clear_pages};
 
-use crate::{VmConfig, thrash};
+use crate::config::VmConfig;
+use crate::memory::thrash;
 
 const PERIOD: Duration = Duration::from_millis(100);
 

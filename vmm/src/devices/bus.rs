@@ -2,12 +2,12 @@
 
 use virtio_devices::MmioTransport;
 
+use crate::event::Exit;
 use crate::layout::{
     KEYBOARD_PORT, PM_CONTROL_PORT, PM_ENABLE_PORT, PM_STATUS_PORT, RESET_COMMAND, RESET_PORT,
     SERIAL_PORTS, SLEEP_PORT, SLEEP_S5, VIRTIO_BASE, VIRTIO_SIZE,
 };
-use crate::legacy::Keyboard;
-use crate::{Console, Exit};
+use crate::legacy::{Console, Keyboard};
 
 /// The sleep control register's SLP_EN bit, with the type in bits 2 to 4 (ACPI 6.5, 4.8.3.7).
 const POWER_OFF: u8 = 1 << 5 | SLEEP_S5 << 2;

@@ -13,9 +13,10 @@ use virtio_devices::{
     Bucket, Counters, Device, GuestRam, MmioTransport, QUEUE_NOTIFY_OFFSET, RateLimiter, Worker,
 };
 
-use crate::error::During;
-use crate::ram::Ram;
-use crate::{CacheType, Error, RateLimits, TokenBucket, VmConfig, layout};
+use crate::config::{CacheType, RateLimits, TokenBucket, VmConfig};
+use crate::error::{During, Error};
+use crate::layout;
+use crate::memory::Ram;
 
 pub(crate) const PAGES_PER_MIB: u32 = 256;
 /// The guest is alone on that network.

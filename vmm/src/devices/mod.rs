@@ -1,0 +1,7 @@
+//! Connects the devices to the host and to the vCPUs.
+
+mod bus;
+mod virtio;
+
+pub(crate) use bus::Bus;
+pub(crate) use virtio::{Devices, Handles, Label, PAGES_PER_MIB, set_limits};

@@ -1,0 +1,38 @@
+//! Why a request to a running VM was refused.
+
+use memory_backend::ActionError;
+
+use super::SnapshotError;
+
+/// Why a request to a VM was refused. The VM is as it was.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ControlError {
+    /// Nobody could unlock.
+    #[error("this VM cannot be locked: it was started without --lock-to")]
+    NoRecipient,
+    /// Nothing waits for pings.
+    #[error("this VM needs no pings: it was started without --lock-unless-pinged")]
+    NoDeadline,
+    /// There is nothing to unlock.
+    #[error("the VM is not locked")]
+    NotLocked,
+    /// Only an unlock can go on.
+    #[error("the VM is locked. `cryptvmm ctl unlock` resumes it.")]
+    Locked,
+    /// The guest would not notice.
+    #[error("the VM is paused. PATCH /vm with {{\"state\": \"Resumed\"}} resumes it.")]
+    Paused,
+    /// No snapshot was made.
+    #[error(transparent)]
+    Snapshot(#[from] SnapshotError),
+    /// The memory refused.
+    #[error(transparent)]
+    Memory(#[from] ActionError),
+    /// The key of the lock could not be made or wrapped.
+    #[error("cannot make the key of the lock: {0}")]
+    Key(String),
+    /// It is too late.
+    #[error("the VM has ended")]
+    Ended,
+}
