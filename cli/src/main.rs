@@ -86,7 +86,8 @@ fn main() -> ExitCode {
     };
     result.unwrap_or_else(|error| {
         tracing::error!("{error:#}");
-        ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+        let is_usage = error.is::<Usage>() || error.is::<vmm::settings::SettingError>();
+        ExitCode::from(if is_usage { 2 } else { 1 })
     })
 }
 

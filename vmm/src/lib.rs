@@ -29,6 +29,7 @@ pub use arch::boot::BootError;
 #[cfg(feature = "fuzzing")]
 pub use arch::boot::fuzz_load;
 pub use arch::kvm;
+pub use config::settings;
 pub use config::{
     BalloonConfig, CacheType, ClearSize, ConfigError, Dialect, DiskConfig, EntropyConfig, MAX_CPUS,
     Mac, NetConfig, RateLimits, SizeError, TokenBucket, VmConfig, VsockConfig, parse_pages,

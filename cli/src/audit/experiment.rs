@@ -41,7 +41,7 @@ pub fn run(settings: &Settings, clear_pages: usize) -> Result<()> {
     }
     let larger = clear_pages.saturating_mul(GROWTH);
     api.resize(larger)?;
-    vm.work(larger.min(settings.memory / PAGE_SIZE) / PatternGuest::PAGES_PER_ROUND + 1)?;
+    vm.work(larger.min(settings.size.memory / PAGE_SIZE) / PatternGuest::PAGES_PER_ROUND + 1)?;
     api.resize(clear_pages)?;
     request_image(SHRUNK)?;
 
@@ -58,7 +58,7 @@ pub fn run(settings: &Settings, clear_pages: usize) -> Result<()> {
     request_image(POWERED_OFF)?;
 
     // Last, since it leaves the pattern all over the lab.
-    let memory = format!("--memory={}", settings.memory >> 20);
+    let memory = format!("--memory={}", settings.size.memory >> 20);
     let vm = Vm::filled(&[memory.into(), "--encryption=off".into()])?;
     request_image(CONTROL)?;
     vm.power_off()

@@ -54,7 +54,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let settings = &args.settings;
-    let clear_pages = match settings.clear_pages {
+    let clear_pages = match settings.clear.clear_pages {
         Some(ClearSize::Pages(pages)) => pages,
         Some(ClearSize::Share(_)) => {
             return Err(Usage(
@@ -62,7 +62,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             )
             .into());
         }
-        None => default_clear_pages(settings.cpus),
+        None => default_clear_pages(settings.size.cpus),
     };
     if args.inside_the_lab {
         return experiment::run(settings, clear_pages).map(|()| ExitCode::SUCCESS);
@@ -100,7 +100,7 @@ fn scan_file(path: &Path, pattern: &[u8]) -> Result<Found> {
 
 fn in_the_lab(args: &Args, clear_pages: usize) -> Result<Report> {
     let settings = for_the_lab(&args.settings)?;
-    let guest = PatternGuest::new(settings.memory)?;
+    let guest = PatternGuest::new(settings.size.memory)?;
     let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
     let file = |name| folder.path().join(name);
     fs::write(file(experiment::KERNEL), guest.kernel())?;
@@ -112,15 +112,18 @@ fn in_the_lab(args: &Args, clear_pages: usize) -> Result<Report> {
     lab.command.extend(settings.flags());
     lab.environment.clear();
     lab.folder = folder.path().into();
-    (lab.kernel, lab.tpm) = (args.linux.into(), settings.key_root == KeyRoot::Tpm);
+    (lab.kernel, lab.tpm) = (
+        args.linux.into(),
+        settings.clear.key_root == Some(KeyRoot::Tpm),
+    );
     let largest_clear = clear_pages.saturating_mul(experiment::GROWTH * PAGE_SIZE);
-    let needed = LAB_OVERHEAD + settings.memory + largest_clear.min(settings.memory);
+    let needed = LAB_OVERHEAD + settings.size.memory + largest_clear.min(settings.size.memory);
     lab.memory_mib = (needed >> 20) as u64;
     (lab.retries, lab.timeout) = (2, Duration::from_secs(4 * 3600));
 
     tracing::info!(
         "starting the lab, where a guest fills {} MiB",
-        settings.memory >> 20
+        settings.size.memory >> 20
     );
     let (mut worst, mut failure) = (BTreeMap::<String, Found>::new(), Ok(()));
     let mut search = |state: &str, image: &Path| match scan_file(image, &guest.pattern()) {
@@ -134,7 +137,7 @@ fn in_the_lab(args: &Args, clear_pages: usize) -> Result<Report> {
     };
     let status = lab.run_observed(&mut stderr(), &mut stderr(), &mut |state, ram| {
         search(state, ram);
-        if state == experiment::SHRUNK && settings.arena_file.is_some() {
+        if state == experiment::SHRUNK && settings.clear.arena_file.is_some() {
             search(ARENA_FILE, &file(ARENA));
         }
     })?;
@@ -150,7 +153,7 @@ fn in_the_lab(args: &Args, clear_pages: usize) -> Result<Report> {
         (experiment::WIPED, nothing),
         (experiment::POWERED_OFF, nothing),
     ];
-    states.extend(settings.arena_file.map(|_| (ARENA_FILE, nothing)));
+    states.extend(settings.clear.arena_file.map(|_| (ARENA_FILE, nothing)));
     states.push((
         experiment::CONTROL,
         Expected::AtLeast(guest.pages() * 99 / 100),
@@ -166,22 +169,20 @@ fn in_the_lab(args: &Args, clear_pages: usize) -> Result<Report> {
 }
 
 /// Checks the user's settings as `run` would, and takes out all that names something of theirs.
-fn for_the_lab(settings: &Settings) -> Result<Settings, Usage> {
+fn for_the_lab(settings: &Settings) -> Result<Settings> {
     let mut config = VmConfig::new(experiment::KERNEL);
     settings.apply_to(&mut config)?;
     config
         .validate()
         .map_err(|error| Usage(error.to_string()))?;
-    if !PatternGuest::MEMORY.contains(&settings.memory) {
+    if !PatternGuest::MEMORY.contains(&settings.size.memory) {
         let limits =
             "the audit's guest has from 8M to 3G of --memory. The bound is the same at any size.";
-        return Err(Usage(limits.into()));
+        return Err(Usage(limits.into()).into());
     }
-    Ok(Settings {
-        tpm: None,
-        arena_file: settings.arena_file.as_ref().map(|_| ARENA.into()),
-        lock_to: Vec::new(),
-        lock_unless_pinged: None,
-        ..settings.clone()
-    })
+    let mut ours = settings.clone();
+    ours.clear.arena_file = ours.clear.arena_file.map(|_| ARENA.into());
+    (ours.clear.tpm, ours.clear.lock_to) = (None, None);
+    ours.clear.lock_unless_pinged = None;
+    Ok(ours)
 }

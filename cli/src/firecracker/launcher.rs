@@ -6,16 +6,16 @@ use std::sync::mpsc::Sender;
 use control::Socket;
 use parking_lot::Mutex;
 use vmm::api::{FIRECRACKER_VERSION, LoggerConfig};
+use vmm::settings::Settings;
 use vmm::snapshot::SavedVm;
 use vmm::{Controller, Vm, VmConfig};
 
-use super::layers::Layer;
 use crate::identity::IdentityFile;
 use crate::{logger, run};
 
 pub struct Launcher {
     pub id: String,
-    pub settings: Layer,
+    pub settings: Settings,
     pub identity: Option<IdentityFile>,
     pub socket: Weak<Socket>,
     /// `None` ends the process with no VM.
@@ -26,7 +26,9 @@ pub struct Launcher {
 
 impl vmm::api::Launcher for Launcher {
     fn configure(&self, config: &mut VmConfig) -> Result<(), String> {
-        self.settings.apply_to(config)
+        Settings::from_boot_args(config)
+            .and_then(|weakest| self.settings.clone().over(weakest).apply_to(config))
+            .map_err(|error| error.to_string())
     }
 
     fn unwrap_key(&self, wrapped: &str) -> Result<Vec<u8>, String> {

@@ -1,7 +1,6 @@
 //! `cryptvmm` with no subcommand, which stands in for Firecracker.
 
 mod launcher;
-mod layers;
 
 use std::io::{IsTerminal, stderr};
 use std::path::{Path, PathBuf};
@@ -15,12 +14,12 @@ use anyhow::{Context, Result, anyhow};
 use control::{Server, Socket};
 use nix::time::{ClockId, clock_gettime};
 use vmm::api::{self, Api, Description, Launcher as _, Level, LoggerConfig, Startup};
+use vmm::settings::Settings;
 
 use crate::identity::IdentityFile;
 use crate::run::{Signals, run_to_the_end};
 use crate::{Usage, forbid_core_dumps, messages};
 use launcher::Launcher;
-use layers::Layer;
 
 const METRICS_PERIOD: Duration = Duration::from_secs(60);
 
@@ -84,7 +83,7 @@ pub struct Args {
     #[command(flatten)]
     lacking: Lacking,
     #[command(flatten)]
-    settings: Layer,
+    settings: Settings,
 }
 
 /// Firecracker's flags for what we lack, so that they are refused by name.
@@ -163,10 +162,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let signals = Signals::block().context("cannot block signals")?;
 
     let file = args.config_file.as_deref().map(read_config).transpose()?;
-    let in_file = file.as_ref().map(|file| Layer::from_object(&file.clear));
-    let variables = Layer::from_variables(env::vars_os()).map_err(Usage)?;
-    let settings = (args.settings.over(variables))
-        .over(in_file.transpose().map_err(Usage)?.unwrap_or_default());
+    let variables = Settings::from_variables(env::vars_os())?;
+    let in_file = file.as_ref().map(|file| Settings::from_object(&file.clear));
+    let in_file = in_file.transpose()?.unwrap_or_default();
+    let settings = args.settings.clone().over(variables).over(in_file);
     let variable = env::var_os("CRYPTVMM_IDENTITY").filter(|path| !path.is_empty());
     let identity = args.identity.clone().or(variable.map(Into::into));
     let identity = identity.map(|path| IdentityFile::new(path, args.passphrase_file.clone()));

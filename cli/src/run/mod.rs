@@ -13,9 +13,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use vmm::settings::{SettingError, Settings};
 use vmm::{DiskConfig, Exit, Host, Publish, Vm, VmConfig, VsockConfig};
 
-use crate::settings::Options;
+use crate::settings::GuestSize;
 use crate::{Usage, doctor, forbid_core_dumps};
 pub use signals::{Signals, Watcher};
 
@@ -58,10 +59,12 @@ pub struct Args {
     #[arg(long, value_name = "PATH")]
     api_sock: Option<PathBuf>,
     #[command(flatten)]
-    options: Options,
+    size: GuestSize,
+    #[command(flatten)]
+    settings: Settings,
 }
 
-fn config(args: Args) -> Result<VmConfig, Usage> {
+fn config(args: Args) -> Result<VmConfig, SettingError> {
     let mut config = VmConfig::new(args.kernel);
     config.initrd = args.initrd;
     config.cmdline = args.cmdline.unwrap_or_default();
@@ -73,7 +76,8 @@ fn config(args: Args) -> Result<VmConfig, Usage> {
     config.balloon = args.balloon.then(Default::default);
     (config.balloon.iter_mut()).for_each(|balloon| balloon.stats_polling_interval_s = 5);
     config.api_sock = args.api_sock;
-    args.options.apply_to(&mut config).map(|()| config)
+    (config.memory, config.cpus) = (args.size.memory, args.size.cpus);
+    args.settings.apply_to(&mut config).map(|()| config)
 }
 
 /// Reads `PATH[,cid=N]`.

@@ -5,6 +5,7 @@ mod description;
 mod devices;
 pub(crate) mod json;
 mod sections;
+pub mod settings;
 mod size;
 
 use std::path::PathBuf;
