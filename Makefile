@@ -103,6 +103,7 @@ dist: build
 	cp -r README.md docs contrib "$(BINARY)" "$(STAGE)"
 	cp "$(TARGET)/$(TRIPLE)/release/cryptvmm" "$(STAGE)/firecracker-cryptvmm"
 	"$(BINARY)" library --prefix "$(STAGE)"
+	"$(BINARY)" key-module --out "$(STAGE)/module"
 	"$(BINARY)" man --out "$(STAGE)/man/man1"
 	"$(BINARY)" completions bash >"$(STAGE)/completions/cryptvmm.bash"
 	"$(BINARY)" completions fish >"$(STAGE)/completions/cryptvmm.fish"

@@ -22,6 +22,12 @@ pub struct Args {
     /// Give the lab a TPM, simulated outside it by swtpm
     #[arg(long)]
     tpm: bool,
+    /// Build the kernel module of the CPU root, and load it inside the lab
+    #[arg(long)]
+    key_module: bool,
+    /// The lab's CPUs, which take turns
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=16))]
+    cpus: u8,
     /// Write the lab's whole physical RAM to this file when the command has ended
     #[arg(long, value_name = "FILE")]
     dump_ram: Option<PathBuf>,
@@ -73,6 +79,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Clock::Instructions => lab::Clock::Instructions,
     };
     (lab.kernel, lab.tpm) = (args.linux.into(), args.tpm);
+    (lab.key_module, lab.cpus) = (args.key_module, args.cpus);
     lab.dump_ram = args.dump_ram;
     lab.memory_mib = (args.memory >> 20) as u64;
     lab.timeout = Duration::from_secs(args.timeout);

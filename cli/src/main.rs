@@ -9,6 +9,7 @@ mod exec;
 mod firecracker;
 mod identity;
 mod image;
+mod key_module;
 mod lab;
 mod library;
 mod logger;
@@ -68,6 +69,8 @@ enum Command {
     Doctor(doctor::Args),
     /// Build the demo guest from Debian's packages
     Image(image::Args),
+    /// Write out the source of the kernel module that keeps the root in the CPU
+    KeyModule(key_module::Args),
     /// Run a command in an emulated host that has KVM
     Lab(lab::Args),
     /// Print the completions for a shell
@@ -104,6 +107,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Demo(args) => demo::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Image(args) => image::run(&args),
+        Command::KeyModule(args) => key_module::run(&args),
         Command::Lab(args) => lab::run(args),
         Command::Completions(args) => manual::completions(&args, Cli::command()),
         Command::Man(args) => manual::man(&args, Cli::command()),

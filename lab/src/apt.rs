@@ -56,16 +56,23 @@ impl Apt {
         Ok(names.map(String::from).collect())
     }
 
+    /// The packages that `package` depends on directly.
+    pub(crate) fn needs(&self, package: &str) -> Result<Vec<String>, Error> {
+        let mut depends = self.command("apt-cache");
+        let listed = tool::text(depends.args(["depends", "--important", package]))?;
+        let names = listed.lines().map(str::trim);
+        let names = names.filter_map(|line| line.strip_prefix("Depends: "));
+        Ok(names.map(String::from).collect())
+    }
+
     /// The shared libraries that `package` needs, directly or not.
     pub(crate) fn libraries_of(&self, package: &str) -> Result<Vec<String>, Error> {
         let (mut found, mut next) = (vec![package.to_owned()], 0);
         while let Some(package) = found.get(next) {
-            let mut depends = self.command("apt-cache");
-            for line in tool::text(depends.args(["depends", "--important", package]))?.lines() {
-                let name = line.trim().strip_prefix("Depends: ").unwrap_or_default();
+            for name in self.needs(package)? {
                 let is_library = name.starts_with("lib") || name.starts_with("zlib");
-                if is_library && !found.iter().any(|known| known == name) {
-                    found.push(name.into());
+                if is_library && !found.contains(&name) {
+                    found.push(name);
                 }
             }
             next += 1;

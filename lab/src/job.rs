@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::error::At;
 use crate::initramfs::Initramfs;
-use crate::{Error, Kernel, Swtpm, host, qemu, session};
+use crate::{Error, Kernel, KeyModule, Swtpm, host, qemu, session};
 
 /// Nothing has run yet when the lab dies while booting, so that is always tried again.
 const BOOT_RETRIES: u32 = 2;
@@ -46,6 +46,12 @@ pub struct Lab {
     /// Whether the lab has a TPM, as `/dev/tpmrm0`. It is simulated outside, so its seeds are not in
     /// the lab's RAM.
     pub tpm: bool,
+    /// Whether the lab loads the kernel module of the CPU root.
+    pub key_module: bool,
+    /// The lab's CPUs. They take turns on one thread.
+    pub cpus: u8,
+    /// Where QEMU's monitor listens, for [`debug_registers`](crate::debug_registers).
+    pub monitor: Option<PathBuf>,
     /// The lab's RAM.
     pub memory_mib: u64,
     /// Where to put an image of the lab's whole physical RAM once the command has ended.
@@ -67,6 +73,9 @@ impl Lab {
             clock: Clock::Wall,
             kernel: Kernel::Newest,
             tpm: false,
+            key_module: false,
+            cpus: 1,
+            monitor: None,
             memory_mib: 1536,
             dump_ram: None,
             timeout: Duration::from_secs(3600),
@@ -104,6 +113,8 @@ impl Lab {
         lab.folder = fs::canonicalize(&self.folder).at(&self.folder)?;
         if lab.command.is_empty() {
             return Err(Error::Usage("the lab needs a command to run"));
+        } else if lab.cpus == 0 {
+            return Err(Error::Usage("the lab needs at least one CPU"));
         } else if lab.folder == Path::new("/") {
             return Err(Error::Usage(
                 "the lab cannot make / writable: change to another folder",
@@ -134,7 +145,7 @@ impl Lab {
         private.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
         let work = private.tempdir().at(std::env::temp_dir())?;
         let mut initrd = fs::read(image.initrd()).at(image.initrd())?;
-        initrd.extend(self.job_archive());
+        initrd.extend(self.job_archive()?);
         fs::write(work.path().join(qemu::INITRD), initrd).at(&work)?;
 
         // The dump is the very file that backs the lab's RAM. It gets its name when it is whole.
@@ -155,7 +166,7 @@ impl Lab {
     }
 
     /// The files that tell the lab's scripts what to run.
-    fn job_archive(&self) -> Vec<u8> {
+    fn job_archive(&self) -> Result<Vec<u8>, Error> {
         let mut words: Vec<OsString> = ["/usr/bin/env", "-i", "-C"].map(Into::into).into();
         words.extend([self.folder.clone().into(), "--".into()]);
         for (name, value) in &self.environment {
@@ -173,7 +184,11 @@ impl Lab {
         let mut archive = Initramfs::default();
         archive.file("job/command", script);
         archive.file("job/folder", self.folder.as_os_str().as_bytes());
-        archive.finish()
+        if self.key_module {
+            let module = KeyModule::for_lab(self.kernel)?.file();
+            archive.file("modules/cryptvmm_key.ko", fs::read(&module).at(&module)?);
+        }
+        Ok(archive.finish())
     }
 }
 

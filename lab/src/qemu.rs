@@ -24,8 +24,8 @@ pub(crate) fn command(
     tpm: Option<&Swtpm>,
 ) -> Result<Command, Error> {
     let mut qemu = installed_or_unpacked()?;
-    // One CPU: with more, the emulation of nested virtualisation crashes or deadlocks.
-    qemu.args(["-accel", "tcg", "-smp", "1"]);
+    // With a thread for each CPU, the emulation of nested virtualisation crashes or deadlocks.
+    qemu.args(["-accel", "tcg,thread=single", "-smp", &lab.cpus.to_string()]);
     // QEMU 7.2 computes the upper half of a 256-bit AES round wrongly, so that would not be AES.
     // The instruction clock charges `rep stosb` for each byte, so there nothing is told it is fast.
     qemu.arg("-cpu").arg(match lab.clock {
@@ -46,6 +46,11 @@ pub(crate) fn command(
         let backend = format!("memory-backend-file,id=ram,size={size}M,share=on,mem-path=");
         qemu.arg("-object").arg(with_path(&backend, file));
         qemu.args(["-machine", "memory-backend=ram"]);
+    }
+    if let Some(path) = &lab.monitor {
+        let path = std::path::absolute(path).at(path)?;
+        let socket = with_path("socket,id=monitor,server=on,wait=off,path=", &path);
+        qemu.arg("-chardev").arg(socket).args(["-mon", "monitor"]);
     }
     if let Some(tpm) = tpm {
         let socket = with_path("socket,id=tpm,path=", &tpm.control_socket());

@@ -15,7 +15,7 @@ use nix::unistd::Pid;
 use tempfile::TempDir;
 
 use crate::error::At;
-use crate::{Error, Lab, qemu, tool};
+use crate::{Error, Lab, monitor, qemu, tool};
 
 const BEAT: Duration = Duration::from_secs(2);
 /// Beats that may go unanswered before the lab counts as frozen; more while it boots.
@@ -35,8 +35,16 @@ enum Event {
 struct Qemu(Child);
 
 impl Qemu {
-    /// Runs `work` while every thread of QEMU is stopped, unless it has ended.
-    fn standing_still(&self, work: impl FnOnce()) {
+    /// Runs `work` while the lab is stopped, unless it has ended.
+    fn standing_still(&self, lab: &Lab, work: impl FnOnce()) {
+        // The monitor must go on answering, so there only the CPUs stop.
+        if let Some(socket) = &lab.monitor {
+            if monitor::ask(socket, "stop").is_ok() {
+                work();
+                let _ = monitor::ask(socket, "cont");
+            }
+            return;
+        }
         let pid = Pid::from_raw(self.0.id().cast_signed());
         let flags = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
         if (kill(pid, Signal::SIGSTOP).and_then(|()| waitid(Id::Pid(pid), flags))).is_ok() {
@@ -87,7 +95,7 @@ pub(crate) fn run(
                 let lines = lines.map_while(Result::ok).map(Event::Line);
                 (lines.chain([Event::ControlClosed])).try_for_each(|event| sender.send(event))
             });
-            let on_image = &mut |label: &str| qemu.standing_still(|| observe(label));
+            let on_image = &mut |label: &str| qemu.standing_still(lab, || observe(label));
             watch(lab, &events, control, on_image, || {
                 // QEMU has read its files, so an interrupt from here on leaves none behind.
                 drop(work);

@@ -1,5 +1,6 @@
 //! `cryptvmm doctor`: reads the host and changes nothing.
 
+mod cpu_root;
 mod fixes;
 mod readiness;
 mod safety;
@@ -118,7 +119,8 @@ impl Report {
                     Verdict::Warn => "WARN",
                     Verdict::Fail => "FAIL",
                 };
-                format!("  {status:<5}{:<14}{}\n", check.name, check.detail)
+                let detail = check.detail.replace('\n', &format!("\n{:21}", ""));
+                format!("  {status:<5}{:<14}{detail}\n", check.name)
             };
             checks.iter().map(row).collect()
         };

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 
 use memory_backend::host;
 
-use super::{Check, Verdict, fixes, read};
+use super::{Check, Verdict, cpu_root, fixes, read};
 use crate::settings::TPM;
 
 pub(super) fn checks() -> Vec<Check> {
@@ -32,6 +32,7 @@ pub(super) fn checks() -> Vec<Check> {
     vec![
         init_on_free,
         compaction,
+        cpu_root::check(),
         tpm(),
         judge(
             "secret memory",
@@ -71,11 +72,7 @@ fn tpm() -> Check {
             let detail = format!("this user may not open {TPM}, as --key-root tpm must");
             Check::new("tpm", Verdict::Warn, detail).fixed_by(fixes::tpm())
         }
-        Err(_) => Check::new(
-            "tpm",
-            Verdict::Warn,
-            "no TPM 2.0: the root is in RAM unless the VM is locked",
-        ),
+        Err(_) => Check::new("tpm", Verdict::Warn, "no TPM 2.0, so no --key-root tpm"),
     }
 }
 

@@ -73,6 +73,7 @@ fn from_the_archive_of_make_dist() {
     unpack_dist(folder.path());
     for file in [
         "docs/security.md",
+        "module/dkms.conf",
         "lib/pkgconfig/cryptvmm.pc",
         "man/man1/cryptvmm-run.1",
         "completions/_cryptvmm",

@@ -1,0 +1,132 @@
+/* Uses the key module, and does what endangers its master. It is for the lab alone.
+ * Usage: key_user derive BYTE   prints the key, or the error, that the device on stdin gives for a
+ *                               secret of 32 such bytes and the salt 0, 1, … 15
+ *        key_user load          derives one key for ever, and checks that it stays the same
+ *        key_user watch         prints what ptrace and perf say to a watchpoint
+ *        key_user guest         runs a KVM guest that writes to its debug registers
+ */
+#include "check.h"
+#include "../../module/cryptvmm_key.h"
+#include <fcntl.h>
+#include <linux/hw_breakpoint.h>
+#include <linux/kvm.h>
+#include <linux/perf_event.h>
+#include <signal.h>
+#include <stddef.h>
+#include <sys/ioctl.h>
+#include <sys/ptrace.h>
+#include <sys/syscall.h>
+#include <sys/user.h>
+
+static int derive(struct cryptvmm_key_request *request, int byte) {
+    memset(request->secret, byte, sizeof request->secret);
+    for (size_t at = 0; at < sizeof request->salt; at++) {
+        request->salt[at] = (__u8)at;
+    }
+    return ioctl(STDIN_FILENO, CRYPTVMM_KEY_DERIVE, request);
+}
+
+static void print_key(int byte) {
+    struct cryptvmm_key_request request = {0};
+    if (derive(&request, byte) != 0) {
+        CHECK(all_are((char *)request.key, sizeof request.key, 0));
+        fputs(strerrorname_np(errno), stdout);
+        return;
+    }
+    for (size_t at = 0; at < sizeof request.key; at++) {
+        printf("%02x", request.key[at]);
+    }
+    CHECK(ioctl(STDIN_FILENO, CRYPTVMM_KEY_DERIVE + 1, &request) < 0 && errno == ENOTTY);
+    CHECK(ioctl(STDIN_FILENO, CRYPTVMM_KEY_DERIVE, NULL) < 0 && errno == EFAULT);
+    CHECK(read(STDIN_FILENO, &request, sizeof request) < 0);
+}
+
+/* The module borrows XMM0 to XMM8, and must leave them as they were. */
+static void check_vector_registers(struct cryptvmm_key_request *request) {
+    uint64_t before[18], after[18];
+    long status = SYS_ioctl;
+    for (size_t at = 0; at < 18; at++) {
+        before[at] = 0x0101010101010101 * at;
+    }
+    __asm__ volatile(".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8\n movdqu 16 * \\n(%1), %%xmm\\n\n .endr\n"
+                     "syscall\n"
+                     ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8\n movdqu %%xmm\\n, 16 * \\n(%2)\n .endr"
+                     : "+&a"(status)
+                     : "r"(before), "r"(after), "D"(0L), "S"(CRYPTVMM_KEY_DERIVE), "d"(request)
+                     : "rcx", "r11", "memory", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5",
+                       "xmm6", "xmm7", "xmm8");
+    CHECK(status == 0 && memcmp(before, after, sizeof after) == 0);
+}
+
+static void load(void) {
+    struct cryptvmm_key_request first, next;
+    CHECK(derive(&first, 0) == 0);
+    for (;;) {
+        CHECK(derive(&next, 0) == 0 && memcmp(&first, &next, sizeof next) == 0);
+        check_vector_registers(&next);
+    }
+}
+
+static void watch(void) {
+    static long watched;
+    pid_t child = fork();
+    if (child == 0) {
+        ptrace(PTRACE_TRACEME, 0, NULL, NULL);
+        raise(SIGSTOP);
+        _exit(0);
+    }
+    CHECK(waitpid(child, NULL, 0) == child);
+    void *first = (void *)offsetof(struct user, u_debugreg);
+    CHECK(ptrace(PTRACE_PEEKUSER, child, first, NULL) == 0);
+    long status = ptrace(PTRACE_POKEUSER, child, first, &watched);
+    printf("%s ", status == 0 ? "set" : strerrorname_np(errno));
+    kill(child, SIGKILL);
+
+    struct perf_event_attr event = {.type = PERF_TYPE_BREAKPOINT, .size = sizeof event};
+    event.bp_type = HW_BREAKPOINT_W;
+    event.bp_addr = (uintptr_t)&watched;
+    event.bp_len = sizeof watched;
+    unsigned cpu;
+    CHECK(syscall(SYS_getcpu, &cpu, NULL, NULL) == 0);
+    status = syscall(SYS_perf_event_open, &event, -1, cpu, -1, 0);
+    fputs(status >= 0 ? "set" : strerrorname_np(errno), stdout);
+}
+
+static void run_guest(void) {
+    /* inc ax; mov dr0, eax; mov dr3, eax; hlt */
+    static const unsigned char code[] = {0x40, 0x0F, 0x23, 0xC0, 0x0F, 0x23, 0xD8, 0xF4};
+    char *ram = memcpy(map(1), code, sizeof code);
+    struct kvm_userspace_memory_region region = {.memory_size = PAGE};
+    region.userspace_addr = (uintptr_t)ram;
+    int vm = ioctl(open("/dev/kvm", O_RDWR), KVM_CREATE_VM, 0);
+    CHECK(ioctl(vm, KVM_SET_USER_MEMORY_REGION, &region) == 0);
+    int vcpu = ioctl(vm, KVM_CREATE_VCPU, 0);
+    struct kvm_run *run = mmap(NULL, PAGE, RW, MAP_SHARED, vcpu, 0);
+    struct kvm_regs registers = {.rflags = 2};
+    struct kvm_sregs special;
+    CHECK(run != MAP_FAILED && ioctl(vcpu, KVM_GET_SREGS, &special) == 0);
+    special.cs.base = special.cs.selector = 0;
+    CHECK(ioctl(vcpu, KVM_SET_SREGS, &special) == 0 && ioctl(vcpu, KVM_SET_REGS, &registers) == 0);
+    CHECK(ioctl(vcpu, KVM_RUN, 0) == 0 && run->exit_reason == KVM_EXIT_HLT);
+
+    /* It has seen nothing of the host's. */
+    struct kvm_debugregs debug;
+    CHECK(ioctl(vcpu, KVM_GET_DEBUGREGS, &debug) == 0);
+    CHECK(debug.db[0] == 1 && debug.db[1] == 0 && debug.db[2] == 0 && debug.db[3] == 1);
+}
+
+int main(int count, char **arguments) {
+    CHECK(count >= 2);
+    if (strcmp(arguments[1], "derive") == 0) {
+        CHECK(count == 3);
+        print_key(atoi(arguments[2]));
+    } else if (strcmp(arguments[1], "load") == 0) {
+        load();
+    } else if (strcmp(arguments[1], "watch") == 0) {
+        watch();
+    } else {
+        CHECK(strcmp(arguments[1], "guest") == 0 && access("/run/lab", F_OK) == 0);
+        run_guest();
+    }
+    return 0;
+}

@@ -1,0 +1,12 @@
+//! The root in the CPU's registers. Its kernel module is loaded in the lab alone.
+
+mod module;
+mod outside;
+
+use std::fs::File;
+
+const DEVICE: &str = "/dev/cryptvmm-key";
+
+fn open_device() -> File {
+    File::open(DEVICE).unwrap()
+}

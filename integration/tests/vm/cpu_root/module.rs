@@ -1,0 +1,243 @@
+//! The kernel module by itself: its keys, and each hazard to its master.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::process::{Child, Command};
+use std::thread;
+
+use integration::{cryptvmm, eventually, lab_for, sh, stdout_of};
+use lab::Kernel;
+
+use super::outside::{in_watched_lab, registers, words_in_log, words_in_ram};
+use super::{DEVICE, open_device};
+
+const LOST: &str = "EKEYREVOKED";
+const REFUSED: &str = "ENOSPC ENOSPC";
+
+fn key_user(cpu: u8, arguments: &[&str]) -> Command {
+    let mut command = Command::new("taskset");
+    command.args(["-c", &cpu.to_string(), "./key_user"]);
+    command.args(arguments);
+    command
+}
+
+fn derive(cpu: u8, device: &File) -> String {
+    stdout_of(key_user(cpu, &["derive", "7"]).stdin(device.try_clone().unwrap()))
+}
+
+fn on_cpu(cpu: u8, action: &str) -> String {
+    stdout_of(&mut key_user(cpu, &[action]))
+}
+
+fn set_online(is_online: bool) {
+    let switch = "/sys/devices/system/cpu/cpu1/online";
+    fs::write(switch, u8::from(is_online).to_string()).unwrap();
+}
+
+/// Derives keys on both CPUs for as long as it lives.
+struct Load([Child; 2]);
+
+impl Load {
+    fn start() -> Self {
+        Self([0, 1].map(|cpu| {
+            let mut user = key_user(cpu, &["load"]);
+            user.stdin(open_device()).spawn().unwrap()
+        }))
+    }
+}
+
+impl Drop for Load {
+    fn drop(&mut self) {
+        for user in &mut self.0 {
+            let had_ended = user.try_wait().unwrap().is_some();
+            user.kill().and_then(|()| user.wait()).unwrap();
+            assert!(!had_ended || thread::panicking(), "a derivation went wrong");
+        }
+    }
+}
+
+/// Has the kernel log the registers of a CPU that is in kernel mode, as a warning would.
+fn dump_registers_to_the_log() {
+    sh("dmesg -c");
+    eventually("a dump from kernel mode", || {
+        let log = sh("echo l >/proc/sysrq-trigger; dmesg");
+        let mut lines = log.lines().skip_while(|line| !line.contains("RIP: 0010:"));
+        lines.any(|line| line.contains("R13:")).then_some(())
+    });
+}
+
+fn debuggers_are_refused_and_unloading_waits() {
+    let device = open_device();
+    assert_eq!([0, 1].map(|cpu| on_cpu(cpu, "watch")), [REFUSED; 2]);
+    sh("! /run/lab/bin/rmmod cryptvmm_key");
+    assert_eq!(derive(0, &device), derive(1, &device));
+    assert_eq!(registers(), "AA");
+}
+
+fn another_hypervisors_guest_is_repaired_after() {
+    let key = derive(0, &open_device());
+    // The control: nobody repairs a master that is not in use.
+    eventually("damage", || {
+        on_cpu(1, "guest");
+        (registers() == "Ax").then_some(())
+    });
+    let device = open_device();
+    assert_eq!(registers(), "AA");
+    for cpu in [0, 1] {
+        on_cpu(cpu, "guest");
+        eventually("a repair, unasked", || (registers() == "AA").then_some(()));
+        on_cpu(cpu, "guest");
+        assert_eq!(derive(cpu, &device), key);
+    }
+}
+
+fn a_cpu_leaves_empty_and_comes_back_reserved() {
+    let device = open_device();
+    let key = derive(1, &device);
+    set_online(false);
+    assert_eq!(registers(), "A0");
+    set_online(true);
+    assert_eq!(registers(), "AA");
+    assert_eq!(on_cpu(1, "watch"), REFUSED);
+    assert_eq!(derive(1, &device), key);
+}
+
+fn no_word_is_in_ram_or_the_log_under_load() {
+    let _load = Load::start();
+    for _ in 0..3 {
+        dump_registers_to_the_log();
+        assert_eq!((words_in_log(), words_in_ram()), (0, 0));
+    }
+}
+
+fn sleep_is_refused_while_the_master_is_in_use() {
+    // The kernel then turns back once it has frozen all processes.
+    sh("echo freezer >/sys/power/pm_test; echo 0 >/sys/module/suspend/parameters/pm_test_delay");
+    let device = open_device();
+    let key = derive(0, &device);
+    let refusal = fs::write("/sys/power/state", "freeze").unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::ResourceBusy);
+    assert!(sh("dmesg").contains("refusing to sleep"));
+    assert_eq!(derive(0, &device), key);
+
+    drop(device);
+    fs::write("/sys/power/state", "freeze").unwrap();
+    assert_eq!(registers(), "00");
+    assert_ne!(derive(0, &open_device()), key);
+    assert_eq!(registers(), "BB");
+}
+
+fn a_lost_master_gives_errors_and_never_another_key() {
+    let old = open_device();
+    let key = derive(0, &old);
+    set_online(false);
+    on_cpu(0, "guest");
+    assert_eq!(derive(0, &old), LOST);
+    assert!(sh("dmesg").contains("the master is lost"));
+    set_online(true);
+    let new_key = derive(1, &open_device());
+    assert!(new_key.len() == 64 && new_key != key);
+    assert_eq!(registers(), "CC");
+    assert_eq!(derive(0, &old), LOST);
+}
+
+/// The control for both searches, and for the probe.
+fn without_the_probe_the_log_has_the_master() {
+    assert_eq!((words_in_log(), words_in_ram()), (0, 0));
+    sh("mount -t debugfs none /sys/kernel/debug; echo 0 >/sys/kernel/debug/kprobes/enabled");
+    let _load = Load::start();
+    eventually("the master in the log", || {
+        dump_registers_to_the_log();
+        (words_in_log() >= 4).then_some(())
+    });
+    assert!(words_in_ram() >= 4);
+    sh("echo 1 >/sys/kernel/debug/kprobes/enabled");
+}
+
+fn unloading_clears_the_registers_and_gives_them_back() {
+    sh("/run/lab/bin/rmmod cryptvmm_key");
+    assert_eq!(registers(), "00");
+    let report = stdout_of(&mut cryptvmm(&["doctor"]));
+    assert!(report.contains("dkms install cryptvmm-key/"), "{report}");
+    assert_eq!(on_cpu(1, "watch"), "set set");
+}
+
+fn keys_are_openssls_for_each_user_and_secret() {
+    // Each build has passed NIST's vector by the time that it is loaded.
+    sh("dmesg -c; /run/lab/bin/insmod test.ko; dmesg | grep 'WARNING.*cryptvmm_key'");
+    assert_eq!(registers(), "DD");
+    assert!(!sh("dmesg").contains("DR0"), "a real warning shows them");
+    sh(&format!("chmod 666 {DEVICE}; cp key_user /dev/shm"));
+    let rising = |count: u8| hex::encode(Vec::from_iter(0..count));
+    for (user, byte) in [(0_u32, 0_u8), (0, 201), (65534, 201)] {
+        let context = format!("{user:08x}{}{}", hex::encode([byte; 32]), rising(16));
+        let expected = sh(&format!(
+            "openssl kdf -binary -keylen 32 -kdfopt mac:CMAC -kdfopt cipher:AES-256-CBC \
+             -kdfopt hexkey:{} -kdfopt salt:key -kdfopt hexinfo:{context} KBKDF | od -vAn -tx1",
+            rising(32)
+        ));
+        let key = sh(&format!(
+            "setpriv --reuid={user} sh -c '/dev/shm/key_user derive {byte} <{DEVICE}'"
+        ));
+        assert_eq!(key, expected.replace([' ', '\n'], ""));
+    }
+    let after_dropping = format!("setpriv --reuid=65534 /dev/shm/key_user derive 7 <{DEVICE}");
+    assert_eq!(sh(&after_dropping), derive(0, &open_device()));
+}
+
+fn survives_each_hazard(kernel: Kernel) {
+    in_watched_lab(
+        |lab| (lab.cpus, lab.kernel) = (2, kernel),
+        || {
+            assert_eq!(registers(), "AA");
+            let report = stdout_of(&mut cryptvmm(&["doctor"]));
+            assert!(report.contains("the key module is loaded"), "{report}");
+            debuggers_are_refused_and_unloading_waits();
+            another_hypervisors_guest_is_repaired_after();
+            a_cpu_leaves_empty_and_comes_back_reserved();
+            no_word_is_in_ram_or_the_log_under_load();
+            sleep_is_refused_while_the_master_is_in_use();
+            a_lost_master_gives_errors_and_never_another_key();
+            without_the_probe_the_log_has_the_master();
+            unloading_clears_the_registers_and_gives_them_back();
+            keys_are_openssls_for_each_user_and_secret();
+        },
+    );
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_master_survives_each_hazard_and_is_never_in_ram() {
+    survives_each_hazard(Kernel::Newest);
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_same_holds_on_linux_6_1() {
+    survives_each_hazard(Kernel::Linux6_1);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_panic_clears_every_cpu() {
+    let folder = tempfile::tempdir().unwrap();
+    let monitor = folder.path().join("monitor");
+    // With no reboot, which would clear them anyway.
+    let crash = "echo 0 >/proc/sys/kernel/panic; touch ready
+        until [ -e seen ]; do sleep 1; done; echo c >/proc/sysrq-trigger";
+    let mut lab = lab_for(["sh", "-c", crash].map(Into::into).into(), "lab");
+    (lab.key_module, lab.cpus, lab.retries) = (true, 2, 0);
+    (lab.folder, lab.monitor) = (folder.path().into(), Some(monitor.clone()));
+    let running = thread::spawn(move || lab.run(&mut Vec::new(), &mut Vec::new()));
+    let cpus = || lab::debug_registers(&monitor).unwrap();
+
+    eventually("the lab", || {
+        assert!(!running.is_finished());
+        folder.path().join("ready").exists().then_some(())
+    });
+    assert!(!cpus().as_flattened().contains(&0), "the control");
+    fs::write(folder.path().join("seen"), "").unwrap();
+    eventually("zeros", || (cpus() == [[0; 4]; 2]).then_some(()));
+    let end = running.join().unwrap().unwrap_err().to_string();
+    assert!(end.contains("Kernel panic"), "{end}");
+}

@@ -1,0 +1,114 @@
+/*
+ * /dev/cryptvmm-key derives keys from a master that is only in the CPUs' debug
+ * registers. An open file keeps the module loaded and the machine awake.
+ */
+#include "internal.h"
+
+#include <linux/cred.h>
+#include <linux/fs.h>
+#include <linux/miscdevice.h>
+#include <linux/module.h>
+#include <linux/string.h>
+#include <linux/uaccess.h>
+
+#include "cryptvmm_key.h"
+
+struct fixed_input {
+	char label[4];		/* with the zero that ends it */
+	__be32 user;
+	u8 secret[32];
+	u8 salt[16];
+	__be32 key_bits;
+};
+static_assert(sizeof(struct fixed_input) == FIXED_BYTES);
+
+static int key_open(struct inode *inode, struct file *file)
+{
+	u64 check;
+	int err = master_get(&check);
+
+	if (!err)
+		file->private_data = (void *)check;
+	return err;
+}
+
+static int key_release(struct inode *inode, struct file *file)
+{
+	master_put();
+	return 0;
+}
+
+static long key_ioctl(struct file *file, unsigned int command, unsigned long argument)
+{
+	struct cryptvmm_key_request __user *request = (void __user *)argument;
+	/* The opener counts, so that a process may drop privileges later. */
+	struct fixed_input fixed = {
+		.label = "key",
+		.user = cpu_to_be32(from_kuid(&init_user_ns, file->f_cred->euid)),
+		.key_bits = cpu_to_be32(8 * KEY_BYTES),
+	};
+	u8 key[KEY_BYTES];
+	int err = -EFAULT;
+
+	if (command != CRYPTVMM_KEY_DERIVE)
+		return -ENOTTY;
+	if (!copy_from_user(fixed.secret, request->secret, sizeof(fixed.secret)) &&
+	    !copy_from_user(fixed.salt, request->salt, sizeof(fixed.salt)))
+		err = master_derive((u64)file->private_data, (u8 *)&fixed, key);
+	if (!err && copy_to_user(request->key, key, sizeof(key)))
+		err = -EFAULT;
+	memzero_explicit(&fixed, sizeof(fixed));
+	memzero_explicit(key, sizeof(key));
+	return err;
+}
+
+static const struct file_operations key_operations = {
+	.owner = THIS_MODULE,
+	.open = key_open,
+	.release = key_release,
+	.unlocked_ioctl = key_ioctl,
+	.compat_ioctl = compat_ptr_ioctl,
+};
+
+static struct miscdevice key_device = {
+	.minor = MISC_DYNAMIC_MINOR,
+	.name = "cryptvmm-key",
+	.fops = &key_operations,
+};
+
+static int __init cryptvmm_key_init(void)
+{
+	int err = guards_init();
+
+	if (err)
+		return err;
+	err = master_init();
+	if (err)
+		goto no_master;
+	err = misc_register(&key_device);
+	if (err)
+		goto no_device;
+#ifdef KNOWN_MASTER
+	WARN(1, pr_fmt("this is a test build, whose master is no secret\n"));
+#endif
+	return 0;
+
+no_device:
+	master_exit();
+no_master:
+	guards_exit();
+	return err;
+}
+
+static void __exit cryptvmm_key_exit(void)
+{
+	misc_deregister(&key_device);
+	master_exit();
+	guards_exit();
+}
+
+module_init(cryptvmm_key_init);
+module_exit(cryptvmm_key_exit);
+
+MODULE_DESCRIPTION("Derives keys from a master in the CPUs' debug registers");
+MODULE_LICENSE("Dual MIT/GPL");

@@ -1,0 +1,34 @@
+#ifndef CRYPTVMM_KEY_INTERNAL_H
+#define CRYPTVMM_KEY_INTERNAL_H
+
+#undef pr_fmt
+#define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
+
+#include <linux/linkage.h>
+#include <linux/types.h>
+
+#define KEY_BYTES	32
+/* SP 800-108's fixed input. With the counter it fills four AES blocks. */
+#define FIXED_BYTES	60
+
+/* registers.S. Each is about this CPU, and needs interrupts off. */
+asmlinkage void registers_load(const u8 master[KEY_BYTES]);
+asmlinkage void registers_store(u8 master[KEY_BYTES]);
+asmlinkage void registers_clear(void);
+asmlinkage void registers_mix_rdrand(void);
+asmlinkage u64 registers_derive(const u8 fixed[FIXED_BYTES], u8 key[KEY_BYTES]);
+
+/* master.c. A master is named by its check value. */
+int master_init(void);
+void master_exit(void);
+int master_get(u64 *check);
+void master_put(void);
+int master_derive(u64 check, const u8 fixed[FIXED_BYTES], u8 key[KEY_BYTES]);
+int master_sleep(void);
+void master_wake(void);
+
+/* guards.c */
+int guards_init(void);
+void guards_exit(void);
+
+#endif
