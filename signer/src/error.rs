@@ -2,7 +2,7 @@
 
 use std::io;
 
-/// Why a key cannot be read or kept.
+/// Why a key cannot be read or kept, or a signer changed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -27,6 +27,27 @@ pub enum Error {
     /// Two keys have this label, or are the same.
     #[error("{0} is given twice: each key needs a file name of its own, and to be there once")]
     Duplicate(String),
+    /// The key file is for recipients, and there is no identity.
+    #[error("it needs --identity")]
+    NeedsIdentity,
+    /// The key file is for other recipients.
+    #[error("--identity is not one of those that it was made for")]
+    WrongIdentity,
+    /// The file is no age file, or has been changed.
+    #[error("it is damaged, or not from `cryptvmm signer import`")]
+    NotAKeyFile,
+    /// The module would replace some other file.
+    #[error("it exists and is not our module, so it is left alone")]
+    NotOurModule,
+    /// A lock has nobody to wrap its key to.
+    #[error("this signer cannot be locked: it was started without --lock-to")]
+    NoRecipients,
+    /// age failed.
+    #[error(transparent)]
+    Wrap(#[from] control::WrapError),
+    /// The memory refused.
+    #[error(transparent)]
+    Action(#[from] memory_backend::ActionError),
     /// The memory could not be made.
     #[error(transparent)]
     Memory(#[from] memory_backend::SetupError),

@@ -6,7 +6,7 @@ use control::{Machine, Recipients};
 use memory_backend::LockKey;
 use parking_lot::Mutex;
 
-use crate::Signer;
+use crate::{Error, Signer};
 
 /// What the routes act on.
 pub struct Locker {
@@ -34,6 +34,28 @@ impl Locker {
             on_wipe: Box::new(on_wipe),
         }
     }
+
+    /// Waits for the signatures in hand and locks, unless it is locked already.
+    pub fn lock_keys(&self) -> Result<(), Error> {
+        let recipients = self.recipients.as_ref().ok_or(Error::NoRecipients)?;
+        let _one_at_a_time = self.changing.lock();
+        if self.wrapped_key().is_none() {
+            let key = LockKey::generate()?;
+            let wrapped = recipients.wrap(key.expose())?;
+            let _paused = self.signer.pause();
+            self.signer.memory().lock(key, &[])?;
+            *self.wrapped_key.lock() = Some(wrapped);
+        }
+        Ok(())
+    }
+
+    /// Undoes [`Self::lock_keys`], given the unwrapped key.
+    pub fn unlock_keys(&self, key: &[u8]) -> Result<(), Error> {
+        let _one_at_a_time = self.changing.lock();
+        self.signer.memory().unlock(key)?;
+        *self.wrapped_key.lock() = None;
+        Ok(())
+    }
 }
 
 impl Machine for Locker {
@@ -46,26 +68,11 @@ impl Machine for Locker {
     }
 
     fn lock(&self) -> Result<(), String> {
-        let recipients = (self.recipients.as_ref())
-            .ok_or("this signer cannot be locked: it was started without --lock-to")?;
-        let _one_at_a_time = self.changing.lock();
-        if self.wrapped_key().is_none() {
-            let key = LockKey::generate().map_err(|error| error.to_string())?;
-            let wrapped = recipients
-                .wrap(key.expose())
-                .map_err(|error| error.to_string())?;
-            let _paused = self.signer.pause();
-            (self.signer.memory().lock(key, &[])).map_err(|error| error.to_string())?;
-            *self.wrapped_key.lock() = Some(wrapped);
-        }
-        Ok(())
+        self.lock_keys().map_err(|error| error.to_string())
     }
 
     fn unlock(&self, key: &[u8]) -> Result<(), String> {
-        let _one_at_a_time = self.changing.lock();
-        (self.signer.memory().unlock(key)).map_err(|error| error.to_string())?;
-        *self.wrapped_key.lock() = None;
-        Ok(())
+        self.unlock_keys(key).map_err(|error| error.to_string())
     }
 
     fn ping(&self) -> Result<(), String> {

@@ -40,13 +40,13 @@ pub fn serve(signer: &Arc<Signer>, listener: &UnixListener) -> ! {
         let (client, signer) = (Arc::new(Client { stream, served_at }), Arc::clone(signer));
         clients.push(Arc::downgrade(&client));
         let thread = thread::Builder::new().name("client".into());
-        if let Err(error) = thread.spawn(move || converse(&signer, &client)) {
+        if let Err(error) = thread.spawn(move || answer_requests(&signer, &client)) {
             tracing::warn!("cannot serve a client: {error}");
         }
     }
 }
 
-fn converse(signer: &Signer, client: &Client) -> std::io::Result<()> {
+fn answer_requests(signer: &Signer, client: &Client) -> std::io::Result<()> {
     let mut requests = BufReader::new(&client.stream);
     loop {
         let (kind, body) = wire::receive(&mut requests)?;

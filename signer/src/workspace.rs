@@ -14,7 +14,7 @@ use std::ops::Range;
 use memory_backend::{AccessError, Buffer, EncryptedMemory, Memory, PAGE_SIZE, scrubbed_to};
 use parking_lot::{Condvar, Mutex};
 
-use crate::openssl::{Heap, Key, Signing};
+use crate::openssl::{Heap, KeyObject, Signing};
 use crate::wire::{PublicKey, Refusal};
 
 /// OpenSSL goes some 8 KiB deep. A test looks for what lies below.
@@ -41,7 +41,7 @@ struct Image {
     offset: usize,
     /// The place of the stored key that it was made from, unless it is empty.
     source: Option<usize>,
-    key: Key,
+    key: KeyObject,
 }
 
 /// A workspace for one thread. Dropping it wipes its heap.
@@ -59,7 +59,7 @@ impl Workspaces {
             let image = |column| Image {
                 offset: place(row * images + column),
                 source: None,
-                key: Key::default(),
+                key: KeyObject::default(),
             };
             Ok(Workspace {
                 heap: Mutex::new(Some(Heap::new()?)),
@@ -108,7 +108,7 @@ impl InUse<'_> {
         let from = if found.is_some() {
             image.offset..image.offset + Heap::image_len(&image.key.blocks)
         } else {
-            image.key = Key::default();
+            image.key = KeyObject::default();
             source.clone()
         };
         let signature = scrubbed_to::<CIPHER_STACK, _>(|| {
@@ -128,7 +128,11 @@ impl InUse<'_> {
     }
 
     /// Moves `key` out of the heap, into a buffer of whole pages.
-    fn pack<'m>(&self, memory: &'m EncryptedMemory, key: &Key) -> Result<Buffer<'m>, Refusal> {
+    fn pack<'m>(
+        &self,
+        memory: &'m EncryptedMemory,
+        key: &KeyObject,
+    ) -> Result<Buffer<'m>, Refusal> {
         let len = Heap::image_len(&key.blocks).next_multiple_of(PAGE_SIZE);
         if len > Heap::LONGEST_IMAGE {
             return Err(Refusal::Failed);
@@ -152,7 +156,7 @@ impl InUse<'_> {
 #[allow(unsafe_code)]
 fn sign_in(
     heap: &mut Heap,
-    key: &mut Key,
+    key: &mut KeyObject,
     opened: Buffer<'_>,
     public: &PublicKey,
     signing: &Signing,

@@ -1,4 +1,4 @@
-//! `cryptvmm signer import`. A key file is an armoured age file of the key in PKCS#8 PEM.
+//! `cryptvmm signer import`
 
 use std::io;
 use std::path::PathBuf;
@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use control::Recipients;
 use memory_backend::scrubbed_deeply;
-use signer::PrivateKey;
+use signer::{PrivateKey, key_file};
 
 use crate::identity::{passphrase, read};
 use crate::{Usage, forbid_core_dumps};
@@ -38,7 +38,7 @@ pub fn run(args: &Args) -> Result<()> {
         "{out} exists, and is left alone. Choose another name."
     );
     forbid_core_dumps()?;
-    let file = scrubbed_deeply(|| {
+    scrubbed_deeply(|| {
         let parse = || {
             let file = args.key_passphrase_file.as_deref();
             let ask = || {
@@ -48,15 +48,13 @@ pub fn run(args: &Args) -> Result<()> {
             };
             let key = PrivateKey::parse(&read(&args.key)?, &ask)?;
             key.check()?;
-            anyhow::Ok(key.to_pem()?)
+            anyhow::Ok(key)
         };
-        let pem = parse().with_context(|| format!("key {original}"))?;
+        let key = parse().with_context(|| format!("key {original}"))?;
         let recipients = recipients.map_or_else(|| new_passphrase(args), Ok)?;
-        anyhow::Ok(recipients.encrypt(&pem)?)
+        key_file::create(&args.out, &key, &recipients)
+            .with_context(|| format!("cannot write {out}"))
     })?;
-    super::draft(&args.out, file.as_bytes())
-        .and_then(|draft| Ok(draft.persist_noclobber(&args.out)?))
-        .with_context(|| format!("cannot write {out}"))?;
     tracing::info!("wrote {out}. The original is as it was: keep it off this machine.");
     Ok(())
 }

@@ -8,11 +8,11 @@ use std::sync::mpsc::channel;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use control::{Identity, Machine, Recipients, Server, Socket, WrapError};
+use anyhow::{Context, Result};
+use control::{Machine, Recipients, Server, Socket};
 use memory_backend::{Protection, scrubbed_deeply};
 use nix::sys::signal::Signal;
-use signer::{Locker, PrivateKey, Signer};
+use signer::{Locker, PrivateKey, Signer, key_file};
 
 use crate::identity::{IdentityFile, passphrase, read};
 use crate::run::Signals;
@@ -96,10 +96,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 
 /// A lock may wait for a TPM, and the next signal may be for a wipe.
 fn lock_in_background(locker: Arc<Locker>) {
-    let report = |error: String| tracing::error!("SIGUSR1 did not lock: {error}");
-    let lock = move || locker.lock().unwrap_or_else(report);
+    let report = |error: signer::Error| tracing::error!("SIGUSR1 did not lock: {error}");
+    let lock = move || locker.lock_keys().unwrap_or_else(report);
     if let Err(error) = thread::Builder::new().name("lock".into()).spawn(lock) {
-        report(error.to_string());
+        report(error.into());
     }
 }
 
@@ -119,18 +119,8 @@ fn open_all(args: &Args) -> Result<Vec<(String, PrivateKey)>> {
     });
     let identity = identity.transpose()?;
     let open = |path: &PathBuf| {
-        let file = read(path)?;
-        let pem = match Identity::decrypt(identity.as_ref(), &file, || ask(path)) {
-            Err(WrapError::WrongIdentity) if identity.is_none() => bail!("it needs --identity"),
-            Err(WrapError::WrongIdentity) => {
-                bail!("--identity is not one of those that it was made for")
-            }
-            Err(WrapError::Damaged) => bail!("it is damaged, or not from `cryptvmm signer import`"),
-            pem => pem?,
-        };
-        let label = path.file_stem().unwrap_or_default().to_string_lossy();
-        let no_passphrase = || Err(std::io::Error::other("import the key first"));
-        Ok((label.into_owned(), PrivateKey::parse(&pem, &no_passphrase)?))
+        let key = key_file::open(&read(path)?, identity.as_ref(), || ask(path))?;
+        anyhow::Ok((key_file::label(path), key))
     };
     let named = |path: &PathBuf| open(path).with_context(|| format!("key file {}", path.display()));
     args.key.iter().map(named).collect()

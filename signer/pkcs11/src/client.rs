@@ -12,7 +12,7 @@ use crate::wire;
 
 const VARIABLE: &str = "CRYPTVMM_SIGNER";
 const FILE: &str = "/etc/cryptvmm-signer";
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Kept from the first look, since nginx's workers have no environment.
 static ADDRESS: OnceLock<Option<OsString>> = OnceLock::new();
@@ -49,7 +49,7 @@ pub fn ask(kind: u8, body: &[u8]) -> Option<(u8, Vec<u8>)> {
         _ => open().and_then(exchange),
     };
     reply
-        .inspect_err(|error| complain(&format!("no answer from the signer: {error}")))
+        .inspect_err(|error| report(&format!("no answer from the signer: {error}")))
         .ok()
 }
 
@@ -59,7 +59,7 @@ pub fn close_all() {
 }
 
 /// PKCS#11 has only numbers for errors, so the cause goes to stderr.
-pub fn complain(problem: &str) {
+pub fn report(problem: &str) {
     let _ = writeln!(io::stderr(), "cryptvmm-pkcs11: {problem}");
 }
 
@@ -88,8 +88,8 @@ fn open() -> io::Result<UnixStream> {
     };
     let stream =
         stream.map_err(|error| io::Error::other(format!("{}: {error}", address.display())))?;
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream.set_write_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
+    stream.set_write_timeout(Some(TIMEOUT))?;
     Ok(stream)
 }
 

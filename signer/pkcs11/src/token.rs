@@ -117,7 +117,7 @@ impl Signing {
 
     pub fn add(mut self, data: &[u8]) -> Outcome<Self> {
         if self.data.len() + data.len() > wire::LONGEST_DATA {
-            client::complain(
+            client::report(
                 "the signer hashes at most 1 MiB: hash the data first, and sign the digest",
             );
             return Err(CKR_DATA_LEN_RANGE);
@@ -138,7 +138,7 @@ impl Signing {
             (code, _) if code == Refusal::Length as u8 => Err(CKR_DATA_LEN_RANGE),
             (code, _) if code == Refusal::NoSuchKey as u8 => Err(CKR_KEY_HANDLE_INVALID),
             (code, _) if code == Refusal::Locked as u8 => {
-                client::complain("the signer is locked");
+                client::report("the signer is locked");
                 Err(CKR_DEVICE_ERROR)
             }
             _ => Err(CKR_FUNCTION_FAILED),

@@ -1,4 +1,4 @@
-//! Where OpenSSL allocates: in a [`Heap`] while that is lent to the thread, and otherwise on the
+//! Where OpenSSL allocates: in a [`Heap`] while the thread is using one, and otherwise on the
 //! ordinary heap, where what it frees is wiped.
 
 use std::cell::Cell;
@@ -26,15 +26,15 @@ pub(crate) struct Heap {
     dirty: [usize; 2],
 }
 
-/// What the allocator knows while a heap is lent.
-struct Loan {
+/// What the allocator knows while a heap is in use.
+struct Allocator {
     base: *mut u8,
     blocks: Blocks,
     dirty: usize,
 }
 
 thread_local! {
-    static LOAN: Cell<*mut Loan> = const { Cell::new(null_mut()) };
+    static ALLOCATOR: Cell<*mut Allocator> = const { Cell::new(null_mut()) };
 }
 
 impl Heap {
@@ -79,17 +79,21 @@ impl Heap {
 
     /// Runs `work`, which gets what [`Self::put_key`] did, with all that OpenSSL allocates going in
     /// among `blocks`.
-    pub(super) fn lend<T>(&mut self, blocks: &mut Blocks, work: impl FnOnce(&[u8]) -> T) -> T {
+    pub(super) fn allocate_in<T>(
+        &mut self,
+        blocks: &mut Blocks,
+        work: impl FnOnce(&[u8]) -> T,
+    ) -> T {
         let (room, key) = self.memory.split_at_mut(ROOM);
-        let mut loan = Loan {
+        let mut allocator = Allocator {
             base: room.as_mut_ptr(),
             blocks: std::mem::take(blocks),
             dirty: self.dirty[0],
         };
         // Until it is known better.
         self.dirty[0] = ROOM;
-        let result = with_loan(&raw mut loan, || work(&key[..self.dirty[1]]));
-        (*blocks, self.dirty[0]) = (loan.blocks, loan.dirty);
+        let result = with_allocator(&raw mut allocator, || work(&key[..self.dirty[1]]));
+        (*blocks, self.dirty[0]) = (allocator.blocks, allocator.dirty);
         result
     }
 
@@ -101,22 +105,22 @@ impl Heap {
 }
 
 /// Runs `work`, which handles nothing secret, on the ordinary heap. OpenSSL may keep what it likes.
-pub(super) fn outside<T>(work: impl FnOnce() -> T) -> T {
-    with_loan(null_mut(), work)
+pub(super) fn on_ordinary_heap<T>(work: impl FnOnce() -> T) -> T {
+    with_allocator(null_mut(), work)
 }
 
-fn with_loan<T>(loan: *mut Loan, work: impl FnOnce() -> T) -> T {
-    struct Restore(*mut Loan);
+fn with_allocator<T>(allocator: *mut Allocator, work: impl FnOnce() -> T) -> T {
+    struct Restore(*mut Allocator);
     impl Drop for Restore {
         fn drop(&mut self) {
-            LOAN.set(self.0);
+            ALLOCATOR.set(self.0);
         }
     }
-    let _restore = Restore(LOAN.replace(loan));
+    let _restore = Restore(ALLOCATOR.replace(allocator));
     work()
 }
 
-impl Loan {
+impl Allocator {
     /// Above the last block or, with no room there, in the first gap.
     fn allocate(&mut self, len: usize) -> Option<usize> {
         let (len, blocks) = (
@@ -144,19 +148,21 @@ impl Loan {
     }
 }
 
-/// The thread's loan, if it has one.
-fn loan<T>(work: impl FnOnce(&mut Loan) -> Option<T>) -> Option<T> {
-    // SAFETY: `with_loan` keeps it valid, and nothing else uses it meanwhile.
-    work(unsafe { LOAN.get().as_mut() }?)
+/// The thread's allocator, if it has one.
+fn allocator<T>(work: impl FnOnce(&mut Allocator) -> Option<T>) -> Option<T> {
+    // SAFETY: `with_allocator` keeps it valid, and nothing else uses it meanwhile.
+    work(unsafe { ALLOCATOR.get().as_mut() }?)
 }
 
 pub(super) unsafe extern "C" fn allocate(len: usize, _: *const c_char, _: c_int) -> Object {
-    let in_loan = |loan: &mut Loan| {
-        let start = loan.allocate(len);
-        Some(start.map_or(null_mut(), |start| loan.base.wrapping_add(start).cast()))
+    let in_heap = |allocator: &mut Allocator| {
+        let start = allocator.allocate(len);
+        Some(start.map_or(null_mut(), |start| {
+            allocator.base.wrapping_add(start).cast()
+        }))
     };
     // SAFETY: `malloc` takes any size.
-    loan(in_loan).unwrap_or_else(|| unsafe { libc::malloc(len) })
+    allocator(in_heap).unwrap_or_else(|| unsafe { libc::malloc(len) })
 }
 
 pub(super) unsafe extern "C" fn reallocate(
@@ -165,17 +171,17 @@ pub(super) unsafe extern "C" fn reallocate(
     file: *const c_char,
     line: c_int,
 ) -> Object {
-    let in_loan = loan(|loan| Some(loan.blocks[loan.index_of(old)?].len()));
+    let in_heap = allocator(|allocator| Some(allocator.blocks[allocator.index_of(old)?].len()));
     // SAFETY: OpenSSL passes null or a block of ours, and the copy is within both.
     unsafe {
-        let new = match (len, in_loan) {
+        let new = match (len, in_heap) {
             (0, _) => null_mut(),
             // What OpenSSL keeps on the ordinary heap must not move into one that is taken away.
-            (_, None) if !old.is_null() => outside(|| allocate(len, file, line)),
+            (_, None) if !old.is_null() => on_ordinary_heap(|| allocate(len, file, line)),
             _ => allocate(len, file, line),
         };
         if !old.is_null() && !new.is_null() {
-            let old_len = in_loan.unwrap_or_else(|| libc::malloc_usable_size(old));
+            let old_len = in_heap.unwrap_or_else(|| libc::malloc_usable_size(old));
             new.copy_from_nonoverlapping(old, old_len.min(len));
         }
         if len == 0 || !new.is_null() {
@@ -186,7 +192,11 @@ pub(super) unsafe extern "C" fn reallocate(
 }
 
 pub(super) unsafe extern "C" fn free(object: Object, _: *const c_char, _: c_int) {
-    let freed = loan(|loan| loan.index_of(object).map(|index| loan.blocks.remove(index)));
+    let freed = allocator(|allocator| {
+        allocator
+            .index_of(object)
+            .map(|index| allocator.blocks.remove(index))
+    });
     if freed.is_none() && !object.is_null() {
         // SAFETY: OpenSSL passes only blocks of ours, and this one is `malloc`'s.
         unsafe {
@@ -212,7 +222,7 @@ mod tests {
         let mut refusals = 0;
         for _ in 0..200 {
             // SAFETY: each block is used only while it is allocated, and within its length.
-            heap.lend(&mut blocks, |_| unsafe {
+            heap.allocate_in(&mut blocks, |_| unsafe {
                 for step in 0..100 {
                     let old =
                         (!live.is_empty() && rng.u8(..3) == 0).then(|| rng.usize(..live.len()));

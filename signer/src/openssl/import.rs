@@ -19,15 +19,15 @@ pub struct PrivateKey {
 }
 
 /// Asks once, however often OpenSSL does.
-struct Asker<'a> {
+struct Passphrase<'a> {
     ask: &'a dyn Fn() -> io::Result<String>,
     answer: Option<io::Result<String>>,
 }
 
-extern "C" fn give_passphrase(to: *mut u8, room: c_int, _: c_int, asker: Object) -> c_int {
-    // SAFETY: it is the `Asker` that `parse` passed, and waits for.
-    let asker = unsafe { &mut *asker.cast::<Asker<'_>>() };
-    match asker.answer.get_or_insert_with(asker.ask) {
+extern "C" fn give_passphrase(to: *mut u8, room: c_int, _: c_int, asked: Object) -> c_int {
+    // SAFETY: it is the `Passphrase` that `parse` passed, and waits for.
+    let asked = unsafe { &mut *asked.cast::<Passphrase<'_>>() };
+    match asked.answer.get_or_insert_with(asked.ask) {
         Ok(text) if int(text.len()) <= room => {
             // SAFETY: OpenSSL gives that much room.
             unsafe { to.copy_from_nonoverlapping(text.as_ptr(), text.len()) };
@@ -41,13 +41,13 @@ impl PrivateKey {
     /// Reads PEM or DER, with PKCS#1, SEC1 or PKCS#8 inside. If it is encrypted, it calls `passphrase`.
     pub fn parse(file: &[u8], passphrase: &dyn Fn() -> io::Result<String>) -> Result<Self, Error> {
         let (c, len) = (library()?, int(file.len()));
-        let mut asker = Asker {
+        let mut asked = Passphrase {
             ask: passphrase,
             answer: None,
         };
         // SAFETY: each call gets the file with its length, and makes an object or null.
         let key = unsafe {
-            let with_passphrase = (&raw mut asker).cast();
+            let with_passphrase = (&raw mut asked).cast();
             let read = |reader: unsafe extern "C" fn(_, _, _, _) -> _| {
                 let source = Owned::new((c.BIO_new_mem_buf)(file.as_ptr(), len), c.BIO_free_all)?;
                 let key = reader(source.0, null_mut(), give_passphrase as _, with_passphrase);
@@ -60,7 +60,7 @@ impl PrivateKey {
             (c.ERR_clear_error)();
             key
         };
-        let key = key.ok_or_else(|| match asker.answer {
+        let key = key.ok_or_else(|| match asked.answer {
             Some(Ok(_)) => Error::WrongPassphrase,
             Some(Err(cause)) => Error::NoPassphrase(cause),
             None => Error::NotAKey(what_else(file)),

@@ -10,6 +10,16 @@ use crate::Error;
 pub(super) type Object = *mut c_void;
 pub(super) type AskPassphrase = extern "C" fn(*mut u8, c_int, c_int, Object) -> c_int;
 
+#[derive(Debug, thiserror::Error)]
+enum LoadError {
+    #[error("{0}")]
+    NotLoaded(String),
+    #[error("it has no {0}")]
+    Missing(&'static str),
+    #[error("this process is using it already")]
+    InUse,
+}
+
 macro_rules! functions {
     ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
         #[allow(non_snake_case)]
@@ -17,7 +27,7 @@ macro_rules! functions {
             $(pub(super) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
         }
 
-        fn find_all(handle: Object) -> Result<Library, String> {
+        fn find_all(handle: Object) -> Result<Library, LoadError> {
             Ok(Library {
                 $($name: {
                     let name = concat!(stringify!($name), "\0");
@@ -26,7 +36,7 @@ macro_rules! functions {
                         let address = libc::dlsym(handle, name.as_ptr().cast());
                         std::mem::transmute::<Object, Option<unsafe extern "C" fn($($argument),*) $(-> $result)?>>(address)
                     }
-                    .ok_or(concat!("it has no ", stringify!($name)))?
+                    .ok_or(LoadError::Missing(stringify!($name)))?
                 },)*
             })
         }
@@ -83,11 +93,11 @@ functions! {
 }
 
 pub(super) fn library() -> Result<&'static Library, Error> {
-    static LIBRARY: LazyLock<Result<Library, String>> = LazyLock::new(load);
-    (LIBRARY.as_ref()).map_err(|cause| Error::NoLibrary(cause.clone()))
+    static LIBRARY: LazyLock<Result<Library, LoadError>> = LazyLock::new(load);
+    (LIBRARY.as_ref()).map_err(|cause| Error::NoLibrary(cause.to_string()))
 }
 
-fn load() -> Result<Library, String> {
+fn load() -> Result<Library, LoadError> {
     /// The host's settings might name our own module as an engine.
     const NO_LOAD_CONFIG: u64 = 0x80;
     /// Threads may still be signing when the process exits.
@@ -96,7 +106,10 @@ fn load() -> Result<Library, String> {
     let handle = unsafe {
         match libc::dlopen(c"libcrypto.so.3".as_ptr(), libc::RTLD_NOW) {
             handle if !handle.is_null() => handle,
-            _ => return Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into()),
+            _ => {
+                let cause = CStr::from_ptr(libc::dlerror()).to_string_lossy();
+                return Err(LoadError::NotLoaded(cause.into()));
+            }
         }
     };
     let library = find_all(handle)?;
@@ -105,7 +118,7 @@ fn load() -> Result<Library, String> {
         (library.CRYPTO_set_mem_functions)(heap::allocate, heap::reallocate, heap::free) == 1
             && (library.OPENSSL_init_crypto)(NO_LOAD_CONFIG | NO_ATEXIT, std::ptr::null_mut()) == 1
     };
-    (is_ready.then_some(library)).ok_or_else(|| "this process is using it already".into())
+    is_ready.then_some(library).ok_or(LoadError::InUse)
 }
 
 /// An object, and the function that frees it.

@@ -12,4 +12,4 @@ mod sign;
 pub(crate) use heap::Heap;
 pub use import::PrivateKey;
 pub use sign::Unprotected;
-pub(crate) use sign::{Key, Signing};
+pub(crate) use sign::{KeyObject, Signing};

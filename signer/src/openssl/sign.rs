@@ -79,7 +79,7 @@ impl Signing {
                     let pad = || {
                         (c.RSA_padding_add_PKCS1_PSS_mgf1)(key, to, data, hash, mask, salt.into())
                     };
-                    heap::outside(pad) == 1
+                    heap::on_ordinary_heap(pad) == 1
                         && (c.RSA_private_encrypt)(full, padded.as_ptr(), out, key, NO_PADDING)
                             == full
                 }
@@ -141,7 +141,7 @@ impl Unprotected {
 
 /// A key object in one [`Heap`], with all that OpenSSL has worked out for it so far.
 #[derive(Default)]
-pub(crate) struct Key {
+pub(crate) struct KeyObject {
     address: usize,
     /// Empty until its first use.
     pub(crate) blocks: Blocks,
@@ -152,7 +152,7 @@ thread_local! {
     static IS_PREPARED: Cell<bool> = const { Cell::new(false) };
 }
 
-impl Key {
+impl KeyObject {
     /// Signs with the key that the heap has: in `self.blocks` or, while there are none, in its
     /// stored form. A key of its kind must have signed before as [`Unprotected`], so that whatever
     /// OpenSSL makes at first use for the whole process is not made in the heap.
@@ -175,7 +175,7 @@ impl Key {
             });
         }
         IS_PREPARED.get().then_some(())?;
-        heap.lend(&mut self.blocks, |der| {
+        heap.allocate_in(&mut self.blocks, |der| {
             if is_new {
                 self.address = decode(c, der, public).expose_provenance();
             }

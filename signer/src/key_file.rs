@@ -1,0 +1,46 @@
+//! Key files: armoured age files of a key in PKCS#8 PEM.
+//!
+//! Keys pass through the ordinary heap here. Call these on scrubbed stack, in a program whose
+//! allocator wipes what is freed.
+
+use std::io;
+use std::path::Path;
+
+use control::{Identity, Recipients, WrapError};
+
+use crate::files::temporary_beside;
+use crate::{Error, PrivateKey};
+
+/// The contents of a key file that `recipients` can open.
+pub fn encrypt(key: &PrivateKey, recipients: &Recipients) -> Result<String, Error> {
+    Ok(recipients.encrypt(&key.to_pem()?)?)
+}
+
+/// Writes a key file of mode 0600, whole or not at all. It never replaces a file.
+pub fn create(path: &Path, key: &PrivateKey, recipients: &Recipients) -> Result<(), Error> {
+    let file = temporary_beside(path, encrypt(key, recipients)?.as_bytes())?;
+    file.persist_noclobber(path).map_err(io::Error::from)?;
+    Ok(())
+}
+
+/// Opens the contents of a key file: with what `passphrase` gives if it has one, and otherwise with
+/// `identity`.
+pub fn open(
+    file: &[u8],
+    identity: Option<&Identity>,
+    passphrase: impl FnOnce() -> io::Result<String>,
+) -> Result<PrivateKey, Error> {
+    let pem = Identity::decrypt(identity, file, passphrase).map_err(|error| match error {
+        WrapError::WrongIdentity if identity.is_none() => Error::NeedsIdentity,
+        WrapError::WrongIdentity => Error::WrongIdentity,
+        WrapError::Damaged => Error::NotAKeyFile,
+        other => other.into(),
+    })?;
+    PrivateKey::parse(&pem, &|| Err(io::Error::other("import the key first")))
+}
+
+/// The label of the key in the file at `path`: that file's name, less the extension.
+pub fn label(path: &Path) -> String {
+    let name = path.file_stem().unwrap_or_default();
+    name.to_string_lossy().into_owned()
+}
