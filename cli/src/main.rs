@@ -1,23 +1,40 @@
 //! The `cryptvmm` command.
 
+#[forbid(unsafe_code)]
 mod advise;
+#[forbid(unsafe_code)]
 mod audit;
+#[forbid(unsafe_code)]
 mod ctl;
+#[forbid(unsafe_code)]
 mod demo;
+#[forbid(unsafe_code)]
 mod doctor;
 mod exec;
+#[forbid(unsafe_code)]
 mod firecracker;
+#[forbid(unsafe_code)]
 mod identity;
+#[forbid(unsafe_code)]
 mod image;
+#[forbid(unsafe_code)]
 mod key_module;
+#[forbid(unsafe_code)]
 mod lab;
+#[forbid(unsafe_code)]
 mod library;
+#[forbid(unsafe_code)]
 mod logger;
+#[forbid(unsafe_code)]
 mod manual;
+#[forbid(unsafe_code)]
 mod messages;
+#[forbid(unsafe_code)]
 mod run;
+#[forbid(unsafe_code)]
 mod settings;
 mod signer;
+mod sys;
 
 use std::alloc::System;
 use std::process::ExitCode;

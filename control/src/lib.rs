@@ -9,6 +9,7 @@
 //! | `PUT /clear/advice` with `{"milliseconds": n}` | 200 and an [`Advice`], after that long |
 //! | `GET /clear/lock` | 200 and `{"wrapped_key": "…"}`, while locked |
 //! | anything wrong | 400 and `{"fault_message": "…"}` |
+#![forbid(unsafe_code)]
 
 mod advice;
 mod client;

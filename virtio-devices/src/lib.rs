@@ -7,21 +7,38 @@
 //! Each device has a folder with the same files: `backend` (the host's side), `device` (what the
 //! guest sees) and `request` (one descriptor chain).
 
+#[forbid(unsafe_code)]
 pub mod balloon;
+#[forbid(unsafe_code)]
 pub mod block;
+#[forbid(unsafe_code)]
 mod chain;
+#[forbid(unsafe_code)]
 mod counters;
+#[forbid(unsafe_code)]
 mod device;
+#[forbid(unsafe_code)]
 mod entropy;
+#[forbid(unsafe_code)]
 mod limiter;
+#[forbid(unsafe_code)]
 mod link;
+#[forbid(unsafe_code)]
 mod mmio;
+#[forbid(unsafe_code)]
 pub mod net;
+#[forbid(unsafe_code)]
 mod persist;
+#[forbid(unsafe_code)]
 mod queue;
+#[forbid(unsafe_code)]
 mod ram;
+#[forbid(unsafe_code)]
 mod snapshot;
+mod sys;
+#[forbid(unsafe_code)]
 pub mod vsock;
+#[forbid(unsafe_code)]
 mod worker;
 
 pub use counters::Counters;
@@ -29,5 +46,6 @@ pub use device::Device;
 pub use limiter::{Bucket, RateLimiter};
 pub use mmio::{MmioTransport, QUEUE_NOTIFY_OFFSET};
 pub use persist::{Frozen, MAX_STATE_BYTES};
-pub use ram::{GuestRam, Region};
+pub use ram::GuestRam;
+pub use sys::Region;
 pub use worker::Worker;

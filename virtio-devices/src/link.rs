@@ -15,7 +15,7 @@ pub(crate) struct Link {
     /// The offsets of the 32-bit fields that the driver writes.
     pub(crate) writable: &'static [usize],
     /// A number of the device's own, which a snapshot keeps.
-    pub(crate) kept: AtomicU32,
+    pub(crate) saved_number: AtomicU32,
     /// Set by a restore, for the device to clear.
     pub(crate) was_restored: AtomicBool,
 }
@@ -27,7 +27,7 @@ pub(crate) struct Config {
     /// Between DRIVER_OK and a reset, when the driver may be interrupted.
     pub(crate) is_driven: bool,
     /// It has changed since the driver last heard.
-    pub(crate) is_news: bool,
+    pub(crate) is_unannounced: bool,
     shared: Weak<Shared>,
 }
 
@@ -84,20 +84,20 @@ impl Link {
     pub(crate) fn reset(&self) {
         (self.writable.iter()).for_each(|&offset| self.write(offset, [0; 4]));
         let mut config = self.config.lock();
-        (config.is_driven, config.is_news) = (false, false);
+        (config.is_driven, config.is_unannounced) = (false, false);
     }
 }
 
 impl Config {
     pub(crate) fn changed(&mut self) {
         self.generation = self.generation.wrapping_add(1);
-        self.is_news = true;
+        self.is_unannounced = true;
         self.announce();
     }
 
     fn announce(&mut self) {
         if self.is_driven
-            && std::mem::take(&mut self.is_news)
+            && std::mem::take(&mut self.is_unannounced)
             && let Some(shared) = self.shared.upgrade()
         {
             shared.interrupt.raise(VIRTIO_MMIO_INT_CONFIG);

@@ -24,9 +24,9 @@ impl MmioTransport {
         let words = [
             self.shared.interrupt.causes.load(SeqCst),
             self.shared.needs_reset.load(SeqCst).into(),
-            self.link.kept.load(SeqCst),
+            self.link.saved_number.load(SeqCst),
             config.generation,
-            config.is_news.into(),
+            config.is_unannounced.into(),
         ];
         put(out, &words.map(u64::from))?;
         put(out, &[config.bytes.len() as u64])?;
@@ -55,12 +55,12 @@ impl MmioTransport {
             }
         }
         let (causes, needs_reset, kept): (u32, u8, u32) = (get(from)?, get(from)?, get(from)?);
-        let (generation, is_news, len): (u32, u8, u8) = (get(from)?, get(from)?, get(from)?);
+        let (generation, is_unannounced, len): (u32, u8, u8) = (get(from)?, get(from)?, get(from)?);
         let mut bytes = vec![0; len.into()];
         from.read_exact(&mut bytes)?;
 
         let mut config = self.link.config.lock();
-        (config.generation, config.is_news) = (generation, is_news != 0);
+        (config.generation, config.is_unannounced) = (generation, is_unannounced != 0);
         config.is_driven = saved.is_some();
         if !self.link.writable.is_empty() {
             // The driver has a part in it, so it is state. Any other describes today's backend.
@@ -69,7 +69,7 @@ impl MmioTransport {
         } else if !config.bytes.starts_with(&bytes) {
             config.changed();
         }
-        self.link.kept.store(kept, SeqCst);
+        self.link.saved_number.store(kept, SeqCst);
         self.link.was_restored.store(saved.is_some(), SeqCst);
         self.shared.needs_reset.store(needs_reset != 0, SeqCst);
         if causes != 0 {

@@ -1,7 +1,6 @@
 //! The thread side of a device.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -14,6 +13,7 @@ use vmm_sys_util::eventfd::EventFd;
 use crate::Counters;
 use crate::device::{Fault, Handler, Turn};
 use crate::queue::{Interrupt, Virtqueue};
+use crate::sys::borrow_event;
 
 /// What a transport and its worker both use.
 pub(crate) struct Shared {
@@ -119,9 +119,7 @@ impl Worker {
 
     /// Waits for a kick, input or the timeout, and returns whether there is input.
     fn wait(&self, is_live: bool) -> io::Result<bool> {
-        #[allow(unsafe_code)]
-        // SAFETY: `self` keeps the eventfd open for longer than the borrow.
-        let kick = unsafe { BorrowedFd::borrow_raw(self.shared.kick.as_raw_fd()) };
+        let kick = borrow_event(&self.shared.kick);
         let input = self.handler.input().filter(|_| is_live);
         let mut waits =
             [kick, input.unwrap_or(kick)].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));

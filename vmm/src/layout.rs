@@ -68,6 +68,6 @@ pub(crate) fn regions(size: usize) -> Vec<Region> {
 }
 
 /// The address and interrupt line of each virtio device, in order.
-pub(crate) fn virtio_slots() -> impl Iterator<Item = (u32, u32)> {
+pub(crate) fn virtio_windows() -> impl Iterator<Item = (u32, u32)> {
     VIRTIO_IRQS.map(|irq| (VIRTIO_BASE + (irq - VIRTIO_IRQS.start) * VIRTIO_SIZE, irq))
 }

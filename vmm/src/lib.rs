@@ -9,20 +9,36 @@
 //! ```
 
 // Each module uses only those that precede it in `tests/layers.rs`.
+#[forbid(unsafe_code)]
 pub mod api;
+#[forbid(unsafe_code)]
 mod arch;
+#[forbid(unsafe_code)]
 mod config;
+#[forbid(unsafe_code)]
 mod devices;
+#[forbid(unsafe_code)]
 mod error;
+#[forbid(unsafe_code)]
 mod event;
+#[forbid(unsafe_code)]
 mod layout;
+#[forbid(unsafe_code)]
 mod legacy;
+#[forbid(unsafe_code)]
 mod lifecycle;
+#[forbid(unsafe_code)]
 mod memory;
+#[forbid(unsafe_code)]
 mod parts;
+#[forbid(unsafe_code)]
 mod sandbox;
+#[forbid(unsafe_code)]
 pub mod snapshot;
+mod sys;
+#[forbid(unsafe_code)]
 mod vcpu;
+#[forbid(unsafe_code)]
 mod vm;
 
 pub use arch::boot::BootError;

@@ -130,7 +130,7 @@ impl Vm {
             } => (None, Some(memory), Some((state, advance_clock))),
         };
         let to_remove: Vec<_> = sockets.iter().map(Arc::downgrade).collect();
-        let ram = Ram::new(&config, restore, move |fatal| {
+        let mut ram = Ram::new(&config, restore, move |fatal| {
             (to_remove.iter().filter_map(Weak::upgrade)).for_each(|socket| socket.unlink());
             (host.on_fatal)(fatal);
         })?;
@@ -141,9 +141,7 @@ impl Vm {
         generation::renew(ram.guest.memory()).during("make the generation ID")?;
 
         let vm = Arc::new(create_vm(&kvm)?);
-        #[allow(unsafe_code)]
-        // SAFETY: vCPUs run only inside `run`, which stops them before `self.ram` is dropped.
-        unsafe { ram.attach(&vm) }?;
+        ram.attach(&vm)?;
         let console = Console::new(host.console).during("set up the console")?;
         (console.with_interrupt(|event| vm.register_irqfd(event, layout::SERIAL_IRQ)))
             .during("attach the serial port")?;

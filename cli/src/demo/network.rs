@@ -3,11 +3,12 @@
 use std::fs::{self, File};
 use std::io;
 use std::net::{Ipv4Addr, UdpSocket};
-use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{getegid, geteuid};
+
+use crate::sys::{InterfaceSetting, configure_interface};
 
 /// Moves this process, which must have one thread, to a network namespace that it may configure.
 pub fn isolate() -> Result<()> {
@@ -32,20 +33,12 @@ pub fn check_tap_driver() -> Result<()> {
 pub fn configure(name: &str, address: Ipv4Addr) -> io::Result<()> {
     let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
     let sockaddr = |ip: [u8; 4]| [libc::AF_INET.to_le_bytes(), ip].concat();
-    for (request, value) in [
-        (libc::SIOCSIFADDR, sockaddr(address.octets())),
-        (libc::SIOCSIFNETMASK, sockaddr([255, 255, 255, 0])),
-        (libc::SIOCSIFFLAGS, libc::IFF_UP.to_le_bytes().into()),
+    for (setting, value) in [
+        (InterfaceSetting::Address, sockaddr(address.octets())),
+        (InterfaceSetting::Netmask, sockaddr([255, 255, 255, 0])),
+        (InterfaceSetting::Flags, libc::IFF_UP.to_le_bytes().into()),
     ] {
-        // A `struct ifreq`: the name, then the value.
-        let mut ifreq = [0; size_of::<libc::ifreq>()];
-        ifreq[..name.len()].copy_from_slice(name.as_bytes());
-        ifreq[libc::IFNAMSIZ..][..value.len()].copy_from_slice(&value);
-        #[allow(unsafe_code)]
-        // SAFETY: each of these requests reads one `ifreq`.
-        if unsafe { libc::ioctl(socket.as_raw_fd(), request, ifreq.as_ptr()) } < 0 {
-            return Err(io::Error::last_os_error());
-        }
+        configure_interface(&socket, name, setting, &value)?;
     }
     Ok(())
 }

@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
@@ -12,8 +11,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use control::Client;
 use lab::{GUEST_ADDRESS, HOST_ADDRESS, Image};
-use nix::sys::prctl::set_pdeathsig;
-use nix::sys::signal::Signal;
 
 use super::network;
 use crate::ctl::table;
@@ -79,11 +76,7 @@ fn start(image: &Image, socket: &Path, console: &Path) -> Result<Child> {
     vm.arg("--api-sock").arg(socket);
     vm.stdin(Stdio::piped()).stdout(File::create(console)?);
     // However the demo ends, the VM is told to wipe itself and go.
-    #[allow(unsafe_code)]
-    // SAFETY: the closure makes one system call and allocates nothing.
-    unsafe {
-        vm.pre_exec(|| Ok(set_pdeathsig(Signal::SIGTERM)?));
-    }
+    crate::sys::terminate_with_this_thread(&mut vm);
     Ok(vm.spawn()?)
 }
 

@@ -38,7 +38,7 @@ impl vmm::api::Launcher for Launcher {
     }
 
     fn launch(&self, config: &VmConfig, saved: Option<SavedVm>) -> Result<Controller, String> {
-        let (mut slot, socket) = (self.vm.lock(), self.socket.clone());
+        let (mut current, socket) = (self.vm.lock(), self.socket.clone());
         let host = run::host(move || socket.upgrade().iter().for_each(|socket| socket.unlink()));
         let host = host.map_err(|error| format!("cannot use stdout: {error}"))?;
         let (vm, done) = match saved {
@@ -54,7 +54,7 @@ impl vmm::api::Launcher for Launcher {
         };
         tracing::info!("the VM is {done}, on {memory} memory");
         (self.to_main.send(Some(vm))).map_err(|_| "the process is ending")?;
-        Ok(slot.insert(controller).clone())
+        Ok(current.insert(controller).clone())
     }
 
     fn set_logger(&self, settings: &LoggerConfig) -> Result<(), String> {

@@ -8,6 +8,8 @@ use std::{io, thread};
 use nix::sys::signal::{SigSet, Signal};
 use vmm::Controller;
 
+use crate::sys::is_ignored;
+
 /// The signals that are acted on, blocked. One that comes early waits.
 pub struct Signals(SigSet);
 
@@ -74,16 +76,5 @@ impl Watcher {
     /// Nothing is left to wipe, so from now on a signal ends the process at once.
     pub fn vm_has_ended(&self) {
         self.has_ended.store(true, SeqCst);
-    }
-}
-
-/// `nohup` ignores SIGHUP, but a blocked signal is delivered even so.
-#[allow(unsafe_code)]
-fn is_ignored(signal: Signal) -> bool {
-    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal as i32, std::ptr::null(), &mut action);
-        action.sa_sigaction == libc::SIG_IGN
     }
 }

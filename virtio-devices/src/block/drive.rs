@@ -32,7 +32,7 @@ pub struct DriveOptions {
     pub limiter: RateLimiter,
 }
 
-/// A slot that holds a [`Disk`]. Make one [`Device::drive`](crate::Device::drive) from it.
+/// The place of a [`Disk`]. Make one [`Device::drive`](crate::Device::drive) from it.
 #[derive(Clone)]
 pub struct Drive {
     disk: Arc<Mutex<Arc<Disk>>>,

@@ -2,12 +2,13 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use rustix::fs::{OFlags, fcntl_setfl};
 
 use super::request::HEADER;
+use crate::sys::tap;
 
 /// Why a tap cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -51,7 +52,7 @@ impl Tap {
         Self::check_name(name)?;
         let tun = File::options().read(true).write(true).open("/dev/net/tun");
         let tun = tun.map_err(TapError::NoDriver)?;
-        let tap = attach(&tun, name).and_then(|()| Self::with_headers(tun.into()));
+        let tap = tap::attach(&tun, name, HEADER).and_then(|()| Self::with_headers(tun.into()));
         tap.map_err(|error| match error.raw_os_error() {
             Some(libc::EPERM) => TapError::NotOurs(name.into()),
             Some(libc::EBUSY) => TapError::InUse(name.into()),
@@ -87,11 +88,8 @@ impl Tap {
 
     /// Tells the host which unfinished frames the guest takes. If the host does not listen, those
     /// that the guest cannot take are dropped on arrival.
-    #[allow(unsafe_code)]
     pub(super) fn set_offloads(&self, flags: libc::c_uint) {
-        let flags = libc::c_ulong::from(flags);
-        // SAFETY: the request takes a number.
-        unsafe { libc::ioctl(self.file.as_raw_fd(), libc::TUNSETOFFLOAD, flags) };
+        tap::set_offloads(&self.file, flags);
     }
 
     /// Checks that `name` can be an interface's.
@@ -103,26 +101,4 @@ impl Tap {
             Err(TapError::Name(name.into()))
         }
     }
-}
-
-#[allow(unsafe_code)]
-fn attach(tun: &File, name: &str) -> io::Result<()> {
-    // A `struct ifreq`: the name, then a union that starts with 16 bits of flags.
-    let mut request = [0; size_of::<libc::ifreq>()];
-    request[..name.len()].copy_from_slice(name.as_bytes());
-    let flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR).to_le_bytes();
-    request[libc::IFNAMSIZ..][..2].copy_from_slice(&flags[..2]);
-    let fd = tun.as_raw_fd();
-    let header = libc::c_int::try_from(HEADER).map_err(io::Error::other)?;
-    // SAFETY: the requests take one `ifreq`, one `int` and a number. The last clears the offloads
-    // that an earlier user of the tap may have left on.
-    let failed = unsafe {
-        libc::ioctl(fd, libc::TUNSETIFF, request.as_mut_ptr()) < 0
-            || libc::ioctl(fd, libc::TUNSETVNETHDRSZ, &raw const header) < 0
-            || libc::ioctl(fd, libc::TUNSETOFFLOAD, 0) < 0
-    };
-    if failed {
-        return Err(io::Error::last_os_error());
-    }
-    Ok(())
 }

@@ -5,11 +5,11 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::str::FromStr;
 
 use super::{Tap, stream};
+use crate::sys::pass_on;
 
 /// Nothing is copied from the host's interfaces, so a host with no network will do. The addresses
 /// are those that the demo guest has anyway; other guests get them by DHCP.
@@ -120,18 +120,7 @@ fn hand_over(passt: &mut Command, socket: &UnixStream) {
     let fd = socket.as_raw_fd();
     passt.args(["--fd", &fd.to_string()]).env_clear();
     passt.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
-    #[allow(unsafe_code)]
-    // SAFETY: the closure allocates nothing, and makes two system calls with valid arguments. A
-    // `sigset_t` of zeros is empty.
-    unsafe {
-        passt.pre_exec(move || {
-            libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut());
-            match libc::fcntl(fd, libc::F_SETFD, 0) {
-                0 => Ok(()),
-                _ => Err(io::Error::last_os_error()),
-            }
-        });
-    }
+    pass_on(passt, fd);
 }
 
 /// passt does not say why it cannot bind, so this finds out.
@@ -140,8 +129,13 @@ fn explain(ports: &[Publish], said: &str) -> PublishError {
     if let Some((host, error)) = ports.iter().find_map(refusal) {
         return PublishError::Bind(host, error);
     }
-    let is_news = |line: &&str| !line.ends_with("to syslog") && !line.contains("Changing to");
-    PublishError::Passt(said.lines().filter(is_news).collect::<Vec<_>>().join("; "))
+    let is_relevant = |line: &&str| !line.ends_with("to syslog") && !line.contains("Changing to");
+    PublishError::Passt(
+        said.lines()
+            .filter(is_relevant)
+            .collect::<Vec<_>>()
+            .join("; "),
+    )
 }
 
 #[cfg(test)]

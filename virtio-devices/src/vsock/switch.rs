@@ -111,7 +111,7 @@ impl Switch {
     /// Gives ports to a connection from the host.
     fn name(&mut self, id: u64, guest: u32) {
         let ports = loop {
-            let host = FIRST_PORT + self.link.kept.fetch_add(1, SeqCst) % FIRST_PORT;
+            let host = FIRST_PORT + self.link.saved_number.fetch_add(1, SeqCst) % FIRST_PORT;
             if !self.by_ports.contains_key(&Ports { host, guest }) {
                 break Ports { host, guest };
             }

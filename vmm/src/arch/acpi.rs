@@ -101,7 +101,7 @@ fn dsdt(virtio_devices: usize) -> Sdt {
         layout::KEYBOARD_IRQ,
     ));
     dsdt.append_slice(&generation_id());
-    for (index, (address, irq)) in layout::virtio_slots().take(virtio_devices).enumerate() {
+    for (index, (address, irq)) in layout::virtio_windows().take(virtio_devices).enumerate() {
         let registers = aml::Memory32Fixed::new(true, address, layout::VIRTIO_SIZE);
         let name = format!("VM{index:02}");
         dsdt.append_slice(&device(&name, &"LNRO0005", index, &[&registers], irq));

@@ -70,8 +70,10 @@ impl VmConfig {
         }
         if is_firecracker || !self.uses_acpi() {
             let size = VIRTIO_SIZE >> 10;
-            let slots = layout::virtio_slots().take(self.device_count());
-            ours.extend(slots.map(|(at, irq)| format!("virtio_mmio.device={size}K@{at:#x}:{irq}")));
+            let windows = layout::virtio_windows().take(self.device_count());
+            ours.extend(
+                windows.map(|(at, irq)| format!("virtio_mmio.device={size}K@{at:#x}:{irq}")),
+            );
         }
         let ours = ours.join(" ");
 

@@ -44,7 +44,7 @@ pub(crate) struct Attached {
     pub(crate) handles: Handles,
 }
 
-/// The devices of a resolved configuration, in the order of their slots.
+/// The devices of a resolved configuration, in the order of their addresses.
 #[derive(Default)]
 pub(crate) struct Devices {
     list: Vec<(Label, Device)>,
@@ -139,7 +139,8 @@ impl Devices {
             handles: self.handles,
             ..Attached::default()
         };
-        for ((label, device), (address, irq)) in self.list.into_iter().zip(layout::virtio_slots()) {
+        for ((label, device), (address, irq)) in self.list.into_iter().zip(layout::virtio_windows())
+        {
             let (transport, worker) = MmioTransport::new(device, Arc::clone(ram))?;
             let notify = IoEventAddress::Mmio(u64::from(address) + QUEUE_NOTIFY_OFFSET);
             vm.register_ioevent(transport.kick_event(), &notify, NoDatamatch)?;

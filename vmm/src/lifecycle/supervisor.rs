@@ -200,14 +200,14 @@ impl Supervisor<'_> {
         (memory, key, wrapped_key, mut state): Prepared<'_>,
         reply: Option<Reply>,
     ) -> Step<(Option<Reply>, Result<(), ControlError>)> {
-        let mut still = Still::new(vcpus, self.bus);
+        let mut guest = FrozenGuest::new(vcpus, self.bus);
         or_end(
-            scrubbed_deeply(|| still.take_state(&mut state)),
+            scrubbed_deeply(|| guest.take_state(&mut state)),
             "save the guest's state",
         )?;
         if let Err(error) = memory.lock(key, &state) {
             or_end(
-                scrubbed_deeply(|| still.put_state(&state)),
+                scrubbed_deeply(|| guest.put_state(&state)),
                 "resume the guest",
             )?;
             return Continue((reply, Err(error.into())));
@@ -224,7 +224,7 @@ impl Supervisor<'_> {
 
         let (state, reply) = self.wait_for_key(memory)?;
         or_end(
-            scrubbed_deeply(|| still.put_state(&state)),
+            scrubbed_deeply(|| guest.put_state(&state)),
             "resume the guest",
         )?;
         *self.controller.wrapped_key.lock() = None;
@@ -287,14 +287,14 @@ fn or_end(result: io::Result<()>, action: &'static str) -> Step {
 }
 
 /// A guest that stands still.
-struct Still<'vm, 'vcpus> {
+struct FrozenGuest<'vm, 'vcpus> {
     vcpus: &'vm mut Paused<'vcpus>,
     devices: Vec<Frozen<'vm>>,
     console: &'vm Console,
     deadline: Instant,
 }
 
-impl<'vm, 'vcpus> Still<'vm, 'vcpus> {
+impl<'vm, 'vcpus> FrozenGuest<'vm, 'vcpus> {
     fn new(vcpus: &'vm mut Paused<'vcpus>, bus: &'vm Bus) -> Self {
         let deadline = Instant::now() + DEVICES;
         Self {

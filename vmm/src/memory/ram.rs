@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
+use kvm_bindings::KVM_MEM_LOG_DIRTY_PAGES;
 use kvm_ioctls::VmFd;
 use memory_backend::{
     Config, EncryptedMemory, Fatal, Memory, PAGE_SIZE, PlainMemory, Protection, Recency, Restore,
@@ -16,11 +16,13 @@ use crate::error::{During, Error};
 use crate::layout;
 use crate::memory::trace::TraceFile;
 use crate::sandbox::Role;
+use crate::sys::AttachedRam;
 
 pub(crate) struct Ram {
     pub(crate) guest: Arc<GuestRam>,
     pub(crate) discard: Arc<dyn Discard>,
     pub(crate) encrypted: Option<Arc<EncryptedMemory>>,
+    attached: Option<AttachedRam>,
 }
 
 impl Ram {
@@ -48,6 +50,7 @@ impl Ram {
             guest,
             discard,
             encrypted,
+            attached: None,
         })
     }
 
@@ -58,25 +61,13 @@ impl Ram {
         }
     }
 
-    /// # Safety
-    /// No vCPU of `vm` may run once `self` has been dropped.
-    #[allow(unsafe_code)]
-    pub(crate) unsafe fn attach(&self, vm: &Arc<VmFd>) -> Result<(), Error> {
-        let base = self.guest.memory().as_ptr().addr();
-        for (slot, region) in (0..).zip(self.guest.regions()) {
-            let slot = kvm_userspace_memory_region {
-                slot,
-                flags: self
-                    .encrypted
-                    .as_ref()
-                    .map_or(0, |_| KVM_MEM_LOG_DIRTY_PAGES),
-                guest_phys_addr: region.address,
-                memory_size: region.len as u64,
-                userspace_addr: (base + region.offset) as u64,
-            };
-            // SAFETY: the range is the memory's, and the caller keeps it for as long as it is used.
-            unsafe { vm.set_user_memory_region(slot) }.during("give the guest its RAM")?;
-        }
+    pub(crate) fn attach(&mut self, vm: &Arc<VmFd>) -> Result<(), Error> {
+        let flags = self
+            .encrypted
+            .as_ref()
+            .map_or(0, |_| KVM_MEM_LOG_DIRTY_PAGES);
+        let attached = AttachedRam::new(vm, &self.guest, flags);
+        self.attached = Some(attached.during("give the guest its RAM")?);
         if let Some(memory) = &self.encrypted {
             memory.set_recency(Some(Box::new(DirtyLog {
                 vm: Arc::clone(vm),
@@ -92,7 +83,7 @@ impl Drop for Ram {
     fn drop(&mut self) {
         self.abandon();
         if let Some(memory) = &self.encrypted {
-            // This closes the VM, which waits for KVM's workers. None of them waits for a page now.
+            // This lets the VM be closed, which waits for KVM's workers. None of them waits for a page now.
             memory.set_recency(None);
         }
     }

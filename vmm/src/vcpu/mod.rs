@@ -7,14 +7,13 @@ mod running;
 mod snapshot;
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd};
 use std::sync::atomic::Ordering::SeqCst;
 
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd, VmFd};
 use parking_lot::MutexGuard;
 
 pub(crate) use persist::MAX_STATE_BYTES;
-use running::Brake;
+use running::RunState;
 pub(crate) use running::{Paused, RunningVcpus};
 pub(crate) use snapshot::{MAX_SAVED_BYTES, SavedVcpu, msr_indices};
 
@@ -23,6 +22,7 @@ use crate::config::VmConfig;
 use crate::devices::Bus;
 use crate::error::{During, Error};
 use crate::event::Exit;
+use crate::sys::create_vcpu;
 
 pub(crate) struct Vcpu {
     index: u8,
@@ -42,14 +42,13 @@ impl Vcpu {
         let count = u8::try_from(config.cpus).expect("the configuration was validated");
         let template = cpuid::template(kvm).during("read KVM's CPU features")?;
         let create = |index: u8| {
-            let fd = vm.create_vcpu(index.into())?;
+            let (fd, second) = create_vcpu(vm, index)?;
             fd.set_cpuid2(&cpuid::for_vcpu(&template, index, count, config.smt))?;
             registers::set_msrs(&fd)?;
             if let (0, Some(entry)) = (index, entry) {
                 registers::set_entry(&fd, entry)?;
             }
-            let (second, xsave_components) =
-                (duplicate(vm, &fd)?, cpuid::xsave_components(&template));
+            let xsave_components = cpuid::xsave_components(&template);
             Ok((
                 Self {
                     index,
@@ -63,21 +62,21 @@ impl Vcpu {
         vcpus.during("set up a vCPU")
     }
 
-    fn run(mut self, bus: &Bus, brake: &Brake) -> Result<Option<Exit>, Error> {
+    fn run(mut self, bus: &Bus, state: &RunState) -> Result<Option<Exit>, Error> {
         loop {
-            let in_kvm = brake.in_kvm.lock();
-            if brake.is_stopped.load(SeqCst) {
+            let in_kvm = state.in_kvm.lock();
+            if state.is_stopped.load(SeqCst) {
                 return Ok(None);
             }
             let exit = self.fd.run();
             let is_io = exit
                 .as_ref()
                 .is_ok_and(|exit| !matches!(exit, VcpuExit::Intr));
-            brake.is_half_done.store(is_io, SeqCst);
+            state.is_half_done.store(is_io, SeqCst);
             MutexGuard::unlock_fair(in_kvm);
             match exit {
                 // The instruction may have been finished on a wiped page.
-                _ if brake.is_stopped.load(SeqCst) => {}
+                _ if state.is_stopped.load(SeqCst) => {}
                 Ok(VcpuExit::IoIn(port, data)) => bus.read_port(port, data),
                 Ok(VcpuExit::IoOut(port, data)) => {
                     if let Some(exit) = bus.write_port(port, data) {
@@ -113,12 +112,4 @@ impl Vcpu {
             }
         }
     }
-}
-
-#[allow(unsafe_code)]
-fn duplicate(vm: &VmFd, vcpu: &VcpuFd) -> io::Result<VcpuFd> {
-    // SAFETY: `vcpu` keeps its descriptor open for longer than the borrow.
-    let copy = unsafe { BorrowedFd::borrow_raw(vcpu.as_raw_fd()) }.try_clone_to_owned()?;
-    // SAFETY: the copy is a vCPU of `vm`, and is handed over.
-    Ok(unsafe { vm.create_vcpu_from_rawfd(copy.into_raw_fd()) }?)
 }

@@ -6,11 +6,12 @@
 
 use std::io::{self, Read, Write};
 
-use kvm_bindings::{kvm_debugregs, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xsave};
+use kvm_bindings::{kvm_debugregs, kvm_regs, kvm_sregs, kvm_vcpu_events};
 use kvm_ioctls::VcpuFd;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::arch::msr::{get_msrs, set_msrs};
+use crate::sys::set_xsave;
 
 /// The most bytes that a vCPU's state takes.
 pub(crate) const MAX_STATE_BYTES: usize = size_of::<State>();
@@ -63,13 +64,7 @@ impl State {
         vcpu.set_regs(&self.general)?;
         vcpu.set_debug_regs(&self.debug)?;
         set_msrs(vcpu, MSRS, self.msrs)?;
-        let xsave = kvm_xsave {
-            region: self.xsave,
-            ..Default::default()
-        };
-        #[allow(unsafe_code)]
-        // SAFETY: the area outgrows 4 KiB only with features that this process never asks for.
-        unsafe { vcpu.set_xsave(&xsave) }?;
+        set_xsave(vcpu, self.xsave)?;
         // Last, since setting the registers cancels a pending exception.
         Ok(vcpu.set_vcpu_events(&self.events)?)
     }

@@ -23,7 +23,7 @@ use crate::sandbox::{Role, Sandbox};
 
 /// What a vCPU's thread shares with its controller.
 #[derive(Default)]
-pub(super) struct Brake {
+pub(super) struct RunState {
     /// Held while the thread is in `KVM_RUN`, and while the vCPU is paused.
     pub(super) in_kvm: Mutex<()>,
     pub(super) is_stopped: AtomicBool,
@@ -50,7 +50,7 @@ impl Handle {
 #[derive(Default)]
 pub(crate) struct RunningVcpus {
     handles: Vec<Handle>,
-    brakes: Vec<Arc<Brake>>,
+    states: Vec<Arc<RunState>>,
 }
 
 impl RunningVcpus {
@@ -64,15 +64,15 @@ impl RunningVcpus {
         // The signal only has to interrupt KVM_RUN.
         extern "C" fn ignore(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
         register_signal_handler(SIGRTMIN(), ignore).during("set up the vCPUs' signal")?;
-        let (brake, xsave_components) = (Arc::<Brake>::default(), vcpu.xsave_components);
-        let shared = Arc::clone(&brake);
+        let (state, xsave_components) = (Arc::<RunState>::default(), vcpu.xsave_components);
+        let shared = Arc::clone(&state);
         let thread = stopper.spawn(format!("vcpu{}", vcpu.index), move || {
             // A parent process may have left it blocked.
             let _ = unblock_signal(SIGRTMIN());
             sandbox.enter(Role::Vcpu).during("confine a vCPU")?;
             vcpu.run(&bus, &shared)
         })?;
-        self.brakes.push(brake);
+        self.states.push(state);
         self.handles.push(Handle {
             fd: second_fd,
             xsave_components,
@@ -85,16 +85,16 @@ impl RunningVcpus {
     pub(crate) fn pause(&mut self) -> Paused<'_> {
         self.handles.iter_mut().for_each(Handle::kick);
         Paused {
-            outside: self.brakes.iter().map(|b| b.in_kvm.lock()).collect(),
+            outside: self.states.iter().map(|b| b.in_kvm.lock()).collect(),
             since: (self.handles.first()).and_then(|first| Reading::of(&first.fd).ok()),
             handles: &mut self.handles,
-            brakes: &self.brakes,
+            states: &self.states,
         }
     }
 
     /// From now on no vCPU enters the guest, and no exit of one has any effect.
     pub(crate) fn stop(&mut self) {
-        (self.brakes.iter()).for_each(|brake| brake.is_stopped.store(true, SeqCst));
+        (self.states.iter()).for_each(|state| state.is_stopped.store(true, SeqCst));
         self.handles.iter_mut().for_each(Handle::kick);
     }
 
@@ -106,7 +106,7 @@ impl RunningVcpus {
 /// vCPUs that stand still. Unless they are resumed, they never enter the guest again.
 pub(crate) struct Paused<'vcpus> {
     handles: &'vcpus mut [Handle],
-    brakes: &'vcpus [Arc<Brake>],
+    states: &'vcpus [Arc<RunState>],
     outside: Vec<MutexGuard<'vcpus, ()>>,
     since: Option<Reading>,
 }
@@ -125,12 +125,12 @@ impl Paused<'_> {
     /// Lets each vCPU finish any I/O instruction that it is in, and start no other. Returns false
     /// if one has not by `deadline`.
     pub(crate) fn settle(&mut self, deadline: Instant) -> bool {
-        (self.brakes.iter().zip(&mut self.outside)).all(|(brake, outside)| {
-            while brake.is_half_done.load(SeqCst) && Instant::now() < deadline {
+        (self.states.iter().zip(&mut self.outside)).all(|(state, outside)| {
+            while state.is_half_done.load(SeqCst) && Instant::now() < deadline {
                 // It is still kicked, so `KVM_RUN` returns before it enters the guest.
                 MutexGuard::unlocked_fair(outside, || thread::sleep(Duration::from_micros(100)));
             }
-            !brake.is_half_done.load(SeqCst)
+            !state.is_half_done.load(SeqCst)
         })
     }
 

@@ -4,7 +4,7 @@ use std::io;
 
 use kvm_bindings::{
     CpuId, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_cpuid_entry2, kvm_debugregs, kvm_lapic_state,
-    kvm_mp_state, kvm_msr_entry, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
+    kvm_mp_state, kvm_msr_entry, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs,
 };
 use kvm_ioctls::{Kvm, VcpuFd};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -12,6 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::cpuid;
 use crate::arch::msr::set_msrs;
 use crate::parts::{Reader, Writer};
+use crate::sys::set_xsave;
 
 /// The most bytes that a saved vCPU takes, with room for 512 MSRs.
 pub(crate) const MAX_SAVED_BYTES: usize = 24 << 10;
@@ -131,13 +132,7 @@ impl<'state> SavedVcpu<'state> {
         // These hold the APIC's mode, so they precede its state.
         vcpu.set_sregs(&saved.special)?;
         vcpu.set_xcrs(&saved.xcrs)?;
-        let xsave = kvm_xsave {
-            region: saved.xsave,
-            ..Default::default()
-        };
-        #[allow(unsafe_code)]
-        // SAFETY: the area outgrows 4 KiB only with features that this process never asks for.
-        unsafe { vcpu.set_xsave(&xsave) }?;
+        set_xsave(vcpu, saved.xsave)?;
         vcpu.set_debug_regs(&saved.debug)?;
         // This holds the timer's mode, so it precedes the deadline.
         vcpu.set_lapic(&saved.apic)?;

@@ -1,0 +1,10 @@
+//! All of the crate's unsafe code, behind safe functions and types.
+#![allow(unsafe_code)]
+
+mod descriptors;
+mod rings;
+pub(crate) mod tap;
+
+pub(crate) use descriptors::{borrow_event, pass_on};
+pub use rings::Region;
+pub(crate) use rings::Rings;
