@@ -1,5 +1,5 @@
 # Each target first installs what it lacks, from Debian's packages.
-.PHONY: build demo test test-full lint fuzz replay reproduce dist
+.PHONY: build demo test test-full lint fuzz soak replay reproduce dist
 .PHONY: bench bench-exec bench-faults bench-guest bench-keys bench-memeater bench-nginx bench-signer bench-startup
 
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/usr/local/go/bin
@@ -46,6 +46,12 @@ lint:
 fuzz:
 	$(NEED) g++
 	scripts/fuzz.sh $(FUZZ_SECONDS)
+
+# It goes on from where it stopped, until it reaches its targets or SOAK_SECONDS are up.
+soak:
+	$(NEED)
+	cargo run --release --locked --package memory-backend --example soak -- \
+		"$(TARGET)/soak.txt" "$$(git describe --always --dirty 2>/dev/null || echo unknown)" $(SOAK_SECONDS)
 
 # Each writes JSON to $RESULTS, which is bench/ in the target folder by default.
 bench: bench-memeater bench-faults bench-keys bench-guest bench-startup bench-signer bench-exec

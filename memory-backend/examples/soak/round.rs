@@ -1,0 +1,218 @@
+//! One round of the soak, on a memory of its own.
+//!
+//! Each user owns one word of every page. So all of them share every page, and yet each can tell
+//! what it must read.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::thread::{self, sleep};
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use memory_backend::{
+    AccessError, Config, EncryptedMemory, LockKey, Memory, PAGE_SIZE, Paging, SetupError,
+    min_clear_pages,
+};
+
+const PAGES: usize = 16384;
+const LARGEST_CLEAR: usize = 2560;
+const WORDS: usize = PAGE_SIZE / 8;
+const WRITERS: usize = 2;
+/// The user that goes through buffers.
+const DEVICE: usize = WRITERS;
+/// A round that overruns by this much has hung.
+const HUNG: Duration = Duration::from_secs(300);
+
+/// How writers go through the pages.
+#[derive(Clone, Copy)]
+pub enum Order {
+    /// In runs, which makes evictions cheap.
+    Rising,
+    /// So that nearly every fault brings in one page.
+    Random,
+}
+
+pub struct Round {
+    pub paging: Paging,
+    pub order: Order,
+    pub seed: u64,
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    pub evictions: u64,
+    /// At least this many faults brought in no other page.
+    pub lone_faults: u64,
+    pub transfers: u64,
+    pub resizes: u64,
+    pub rekeys: u64,
+    pub locks: u64,
+}
+
+/// What the threads of a round share.
+struct Race<'memory> {
+    memory: &'memory EncryptedMemory,
+    words: &'memory [AtomicU64],
+    is_over: AtomicBool,
+}
+
+impl Round {
+    /// Panics at the first wrong read, broken bound or hang.
+    pub fn run(&self, time: Duration) -> Result<Outcome, SetupError> {
+        let mut config = Config::new(PAGES * PAGE_SIZE);
+        (config.clear_pages, config.threads) = (LARGEST_CLEAR, WRITERS);
+        config.protection.paging = Some(self.paging);
+        config.protection.rekey_after = Duration::from_secs(8);
+        config.on_fatal = Box::new(|fatal| panic!("{fatal}"));
+        let memory = &EncryptedMemory::new(config)?;
+        #[allow(unsafe_code)]
+        // SAFETY: the range is valid while `memory` lives, and atomics may be shared.
+        let words = unsafe { std::slice::from_raw_parts(memory.as_ptr().cast(), PAGES * WORDS) };
+        let race = &Race {
+            memory,
+            words,
+            is_over: false.into(),
+        };
+
+        let (_alive, ended) = std::sync::mpsc::channel::<()>();
+        thread::spawn(move || {
+            let timeout = std::sync::mpsc::RecvTimeoutError::Timeout;
+            assert!(ended.recv_timeout(time + HUNG) != Err(timeout), "it hangs");
+        });
+        let mut rng = Rng::with_seed(self.seed);
+        thread::scope(|scope| {
+            let writers: [_; WRITERS] = std::array::from_fn(|user| {
+                let rng = rng.fork();
+                scope.spawn(move || race.write(user, self.order, rng))
+            });
+            let device_rng = rng.fork();
+            let device = scope.spawn(move || race.transfer(device_rng));
+            let mut outcome = race.disturb(time, rng);
+            race.is_over.store(true, Relaxed);
+
+            let mut models = Vec::from(writers.map(|writer| writer.join().expect("a writer")));
+            let (model, transfers) = device.join().expect("the device");
+            models.push(model);
+            race.check_every_word(&models);
+            let stats = memory.stats();
+            outcome.evictions = stats.evictions;
+            outcome.lone_faults = stats.faults.saturating_sub(stats.prefetched);
+            outcome.transfers = transfers;
+            Ok(outcome)
+        })
+    }
+}
+
+/// The word of `page` that `user` owns. It differs from page to page.
+fn word_of(user: usize, page: usize) -> usize {
+    page * WORDS + (page + user * WORDS / 4) % WORDS
+}
+
+impl Race<'_> {
+    /// Writes through the mapping, as a vCPU does. Returns what its words must hold.
+    fn write(&self, user: usize, order: Order, mut rng: Rng) -> Vec<u64> {
+        let (mut model, mut page) = (vec![0; PAGES], user * PAGES / WRITERS);
+        while !self.is_over.load(Relaxed) {
+            page = match order {
+                Order::Rising if rng.u16(..) != 0 => (page + 1) % PAGES,
+                _ => rng.usize(..PAGES),
+            };
+            let value = rng.u64(1..);
+            let found = self.words[word_of(user, page)].swap(value, Relaxed);
+            assert_eq!(found, model[page], "writer {user}, page {page}");
+            model[page] = value;
+        }
+        model
+    }
+
+    /// Reads and writes through buffers, in bursts. Returns what its words must hold, and the
+    /// number of transfers.
+    fn transfer(&self, mut rng: Rng) -> (Vec<u64>, u64) {
+        let (mut model, mut transfers) = (vec![0; PAGES], 0);
+        while !self.is_over.load(Relaxed) {
+            let (page, value) = (rng.usize(..PAGES), rng.u64(1..));
+            let offset = word_of(DEVICE, page) * 8;
+            let found = once_unlocked(|| {
+                let mut buffer = self.memory.buffer(8)?;
+                buffer.load(0..8, offset)?;
+                let found = u64::from_ne_bytes(buffer[..].try_into().expect("eight bytes"));
+                buffer.check().map(|()| found)
+            });
+            assert_eq!(found, model[page], "the device, page {page}");
+            once_unlocked(|| {
+                let mut buffer = self.memory.buffer(8)?;
+                buffer.copy_from_slice(&value.to_ne_bytes());
+                buffer.store(0..8, offset)
+            });
+            model[page] = value;
+            transfers += 2;
+            if transfers % 16 == 0 {
+                sleep(Duration::from_millis(4));
+            }
+        }
+        (model, transfers)
+    }
+
+    /// Resizes, seals, rekeys and locks, and checks the bound by both counts.
+    fn disturb(&self, time: Duration, mut rng: Rng) -> Outcome {
+        let (memory, start, mut outcome) = (self.memory, Instant::now(), Outcome::default());
+        while start.elapsed() < time {
+            // Mostly large, since only a large Clear reads far ahead.
+            let smallest = match rng.u8(..8) {
+                0 => min_clear_pages(WRITERS),
+                _ => LARGEST_CLEAR * 4 / 5,
+            };
+            let clear = rng.usize(smallest..=LARGEST_CLEAR);
+            let key = (rng.u8(..12) == 0).then(|| self.lock());
+            memory.resize(clear).expect("a resize");
+            outcome.resizes += 1;
+            match (key, rng.u8(..24)) {
+                (Some(key), _) => {
+                    memory.unlock(&key).expect("an unlock");
+                    outcome.locks += 1;
+                }
+                (None, 0) => {
+                    memory.rekey().expect("a rekey");
+                    outcome.rekeys += 1;
+                }
+                (None, 1) => memory.seal().expect("a seal"),
+                _ => {}
+            }
+            for _ in 0..3 {
+                sleep(Duration::from_millis(100));
+                let frames = memory.count_frames().expect("the kernel's count");
+                assert!(frames <= clear, "{frames} frames in a Clear of {clear}");
+                let stats = memory.stats();
+                assert!(stats.pages == clear && stats.peak <= clear, "{stats:?}");
+            }
+        }
+        outcome
+    }
+
+    fn lock(&self) -> Vec<u8> {
+        let key = LockKey::generate().expect("a key");
+        let bytes = key.expose().to_vec();
+        self.memory.lock(key, &[]).expect("a lock");
+        bytes
+    }
+
+    /// The words that nobody owns must still be zeros.
+    fn check_every_word(&self, models: &[Vec<u64>]) {
+        for (page, words) in self.words.chunks(WORDS).enumerate() {
+            let mut expected = [0; WORDS];
+            for (user, model) in models.iter().enumerate() {
+                expected[word_of(user, page) % WORDS] = model[page];
+            }
+            let found = words.iter().map(|word| word.load(Relaxed));
+            assert!(found.eq(expected), "page {page}, at the end");
+        }
+    }
+}
+
+fn once_unlocked<T>(access: impl Fn() -> Result<T, AccessError>) -> T {
+    loop {
+        match access() {
+            Err(AccessError::Locked) => sleep(Duration::from_millis(1)),
+            result => return result.expect("a transfer"),
+        }
+    }
+}
