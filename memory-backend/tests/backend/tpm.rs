@@ -86,6 +86,26 @@ fn after_a_reset_of_the_tpm_no_cold_section_opens() {
 }
 
 #[test]
+fn a_tpm_that_cannot_derive_keys_is_refused_at_the_start() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("tpm");
+    let socket = std::os::unix::net::UnixListener::bind(&path).unwrap();
+    std::thread::spawn(move || {
+        let (mut client, mut command) = (socket.accept().unwrap().0, [0; 512]);
+        while client.read(&mut command).unwrap() > 0 {
+            let reply: &[u8] = match command[8..10] {
+                // TPM2_HMAC gets TPM_RC_COMMAND_CODE, and the others a handle.
+                [0x01, 0x55] => &[0x80, 1, 0, 0, 0, 10, 0, 0, 0x01, 0x43],
+                _ => &[0x80, 2, 0, 0, 0, 14, 0, 0, 0, 0, 0x80, 0, 0, 0],
+            };
+            client.write_all(reply).unwrap();
+        }
+    });
+    let message = rooted_in(&path).err().unwrap().to_string();
+    assert!(message.contains("TPM2_HMAC"), "{message}");
+}
+
+#[test]
 fn what_is_not_a_tpm_is_named_and_left_alone() {
     let file = tempfile::NamedTempFile::new().unwrap();
     for (path, problem) in [

@@ -28,8 +28,11 @@ const PASSWORD_SESSION: u32 = 0x4000_0009;
 const ALG_HMAC: u16 = 0x05;
 const ALG_KEYED_HASH: u16 = 0x08;
 const ALG_SHA256: u16 = 0x0B;
-/// fixedTPM, fixedParent, sensitiveDataOrigin, userWithAuth, noDA and sign.
-const ROOT_ATTRIBUTES: u32 = 1 << 1 | 1 << 4 | 1 << 5 | 1 << 6 | 1 << 10 | 1 << 18;
+/// A saved copy of the key, such as `/dev/tpmrm0` keeps in RAM, does not load after a TPM *Restart*.
+/// That is what a cold boot of a sleeping host is, and it keeps the null hierarchy's seed.
+const ST_CLEAR: u32 = 1 << 2;
+/// Besides that: fixedTPM, fixedParent, sensitiveDataOrigin, userWithAuth, noDA and sign.
+const ROOT_ATTRIBUTES: u32 = ST_CLEAR | 1 << 1 | 1 << 4 | 1 << 5 | 1 << 6 | 1 << 10 | 1 << 18;
 const NOT_STARTED: u32 = 0x100;
 const NO_ROOM: u32 = 0x902;
 /// Yielded, testing, and retry.
@@ -52,11 +55,20 @@ pub(super) struct Tpm {
 impl Tpm {
     pub(super) fn create_root(path: &Path, auth: &Key, unique: &Key) -> io::Result<Self> {
         let mut tpm = Self::connect(path)?;
+        tpm.create(ROOT_ATTRIBUTES, auth, unique)?;
+        // Not every chip has this command, and the first seal is too late to learn that.
+        tpm.hmac(auth, &[b"trial"]).map_err(|error| {
+            io::Error::other(format!("TPM2_HMAC, which derives the keys, fails: {error}"))
+        })?;
+        Ok(tpm)
+    }
+
+    fn create(&mut self, attributes: u32, auth: &Key, unique: &Key) -> io::Result<()> {
         #[cfg(feature = "test-hooks")]
-        tpm.masked_unique.extend(crate::hooks::mask(unique));
+        self.masked_unique.extend(crate::hooks::mask(unique));
         let sensitive = Wire::default().sized(auth).sized(&[]);
         let public = (Wire::default().short(ALG_KEYED_HASH).short(ALG_SHA256))
-            .long(ROOT_ATTRIBUTES)
+            .long(attributes)
             .sized(&[])
             .short(ALG_HMAC)
             .short(ALG_SHA256)
@@ -64,9 +76,9 @@ impl Tpm {
         let body = Wire::authorised(NULL_HIERARCHY, &[]).sized(&sensitive.0);
         // No outside information, and no PCRs.
         let body = body.sized(&public.0).sized(&[]).long(0);
-        let reply = tpm.call(SESSIONS, CREATE_PRIMARY, &body)?;
-        tpm.root = Some(u32::from_be_bytes(field(&reply, HEADER)?));
-        Ok(tpm)
+        let reply = self.call(SESSIONS, CREATE_PRIMARY, &body)?;
+        self.root = Some(u32::from_be_bytes(field(&reply, HEADER)?));
+        Ok(())
     }
 
     fn connect(path: &Path) -> io::Result<Self> {
@@ -245,6 +257,51 @@ impl Wire {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// Sends a command of any length, and returns the response code and the rest of the reply.
+    fn send(tpm: &mut Tpm, code: u32, body: &[u8]) -> (u32, Vec<u8>) {
+        let size = u32::try_from(HEADER + body.len()).unwrap();
+        let header = Wire::default().short(NO_SESSIONS).long(size).long(code);
+        tpm.link.write_all(&[&header.0, body].concat()).unwrap();
+        let mut header = [0; HEADER];
+        tpm.link.read_exact(&mut header).unwrap();
+        let [size, status] = [2, 6].map(|at| u32::from_be_bytes(field(&header, at).unwrap()));
+        let mut rest = vec![0; size as usize - HEADER];
+        tpm.link.read_exact(&mut rest).unwrap();
+        (status, rest)
+    }
+
+    /// Saves a root as the kernel does, suspends, cuts the TPM's power, and starts it again.
+    fn saved_root_loads(attributes: u32, startup: u16) -> bool {
+        const SHUTDOWN: u32 = 0x145;
+        const CONTEXT_LOAD: u32 = 0x161;
+        const CONTEXT_SAVE: u32 = 0x162;
+        let simulator = lab::Swtpm::start().unwrap();
+        let mut tpm = Tpm::connect(&simulator.socket()).unwrap();
+        tpm.create(attributes, &[1; 32], &[2; 32]).unwrap();
+        let root = tpm.root.take().unwrap();
+        let (status, saved) = send(&mut tpm, CONTEXT_SAVE, &root.to_be_bytes());
+        assert_eq!(status, 0);
+        assert_eq!(send(&mut tpm, SHUTDOWN, &STATE.to_be_bytes()).0, 0);
+
+        // swtpm's CMD_INIT.
+        let mut control = UnixStream::connect(simulator.control_socket()).unwrap();
+        control.write_all(&[0, 0, 0, 2, 0, 0, 0, 0]).unwrap();
+        control.read_exact(&mut [0; 4]).unwrap();
+        assert_eq!(send(&mut tpm, STARTUP, &startup.to_be_bytes()).0, 0);
+        send(&mut tpm, CONTEXT_LOAD, &saved).0 == 0
+    }
+
+    const CLEAR: u16 = 0;
+    const STATE: u16 = 1;
+
+    #[test]
+    fn the_root_outlives_a_sleep_but_not_a_cold_boot_from_one() {
+        assert!(saved_root_loads(ROOT_ATTRIBUTES, STATE));
+        assert!(!saved_root_loads(ROOT_ATTRIBUTES, CLEAR));
+        let without = ROOT_ATTRIBUTES & !ST_CLEAR;
+        assert!(saved_root_loads(without, CLEAR), "the control");
+    }
 
     #[test]
     fn only_a_loopback_address_is_taken() {
