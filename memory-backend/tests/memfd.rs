@@ -3,6 +3,8 @@
 
 #[path = "backend/fail_closed.rs"]
 mod fail_closed;
+#[path = "backend/hosts.rs"]
+mod hosts;
 #[path = "backend/keys.rs"]
 mod keys;
 #[path = "backend/lock.rs"]

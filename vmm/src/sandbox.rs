@@ -132,9 +132,9 @@ fn filter(role: Role) -> Result<BpfProgram, BackendError> {
         // A device that finds a bad tag wipes Clear itself, and so moves frames.
         Role::Device => (
             &[ANY_THREAD, PAGING, DISK, PASST],
-            &[UFFDIO_MOVE, TUNSETOFFLOAD],
+            &[UFFDIO_MOVE, UFFDIO_WAKE, TUNSETOFFLOAD],
         ),
-        Role::Vsock => (&[ANY_THREAD, PAGING, SOCKETS], &[UFFDIO_MOVE]),
+        Role::Vsock => (&[ANY_THREAD, PAGING, SOCKETS], &[UFFDIO_MOVE, UFFDIO_WAKE]),
         Role::Pager => (
             &[ANY_THREAD, PAGING],
             &[

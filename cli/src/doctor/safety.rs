@@ -33,6 +33,7 @@ pub(super) fn checks() -> Vec<Check> {
         init_on_free,
         compaction,
         cpu_root::check(),
+        numa_balancing(),
         tpm(),
         judge(
             "secret memory",
@@ -59,6 +60,17 @@ pub(super) fn checks() -> Vec<Check> {
             "none: any device that can do DMA can read Clear and the keys",
         ),
     ]
+}
+
+/// The balancer passes over Clear and the keys, but not over the stacks on which the cipher runs.
+fn numa_balancing() -> Check {
+    let is_off = matches!(&*read("/proc/sys/kernel/numa_balancing"), "" | "0");
+    judge(
+        "numa balancing",
+        is_off,
+        "the kernel does not move frames between nodes by itself",
+        "kernel.numa_balancing is on: it may copy the cipher's stack, and Clear too where mbind is denied",
+    )
 }
 
 fn tpm() -> Check {

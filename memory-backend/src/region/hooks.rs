@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+pub use crate::sys::uffd::MISREPORTS;
 use crate::{EncryptedMemory, PAGE_SIZE};
 
 /// The real secrets of a memory. Each is under [`mask`], so that these are no copies of them.

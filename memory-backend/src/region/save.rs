@@ -16,7 +16,7 @@ use crate::crypt::snapshot::{Record, SnapshotError};
 use crate::region::engine::Engine;
 use crate::region::gate::{IfLocked, Mode};
 use crate::sys::scrub::{scrubbed, scrubbed_deeply};
-use crate::{ActionError, Fatal, LockKey, PAGE_SIZE, Secret};
+use crate::{ActionError, Fatal, LockKey, PAGE_SIZE, Secret, sys};
 
 /// A snapshot whose state has been sealed, and whose pages are still to be written.
 ///
@@ -82,7 +82,7 @@ impl<'memory> Saving<'memory> {
     pub fn write_to(mut self, file: &File) -> Result<(), SnapshotError> {
         let layout = self.layout;
         file.set_len(0)?;
-        file.set_len(layout.len())?;
+        sys::file::set_len(file, layout.len())?;
         let mut copied = Copied {
             seals: vec![0; SECTION_PAGES * SEAL_BYTES],
             pages: vec![0; SECTION_PAGES * PAGE_SIZE],

@@ -300,6 +300,7 @@ impl Space {
             mapping.advise(mapping.all(), libc::MADV_DONTDUMP)?;
             // A frame that a child shared could be neither moved nor wiped.
             mapping.advise(mapping.all(), libc::MADV_WIPEONFORK)?;
+            mapping.exempt_from_numa_balancing()?;
             self.frames.lock(&mapping)?;
             self.frames.uffd.register(&mapping)
         };

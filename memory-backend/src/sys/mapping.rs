@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::ptr;
 
-use super::{check, own, scrub};
+use super::{check, file, numa, own, scrub};
 use crate::PAGE_SIZE;
 
 /// Pages from `mmap`, unmapped on drop.
@@ -41,6 +41,22 @@ impl Mapping {
         Self::map(pages, libc::MAP_SHARED, file.as_raw_fd())?.fit_for_plaintext()
     }
 
+    /// The same, as two views of one shared memory that is no file, so that no limit on the size of
+    /// files applies.
+    pub(crate) fn two_views(pages: usize) -> io::Result<[Self; 2]> {
+        let first = Self::shared_anonymous(pages)?;
+        // SAFETY: an old size of zero leaves the first view as it is, and the kernel chooses where
+        // the second goes.
+        let base = unsafe { libc::mremap(first.base.cast(), 0, first.len(), libc::MREMAP_MAYMOVE) };
+        let second = Self::mapped_at(base, pages)?;
+        Ok([first, second.fit_for_plaintext()?])
+    }
+
+    fn shared_anonymous(pages: usize) -> io::Result<Self> {
+        let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        Self::map(pages, flags, -1)?.fit_for_plaintext()
+    }
+
     /// The `pages` of this process's address space, which something else has mapped.
     ///
     /// # Safety
@@ -55,7 +71,7 @@ impl Mapping {
     /// Memory for keys that a child of `fork` shares, so that one wipe serves both.
     pub(crate) fn for_shared_secret(pages: usize) -> io::Result<Self> {
         let mapping = Self::secret(pages).or_else(|_| {
-            let mapping = Self::shared_plaintext(&super::memfd(pages)?, pages)?;
+            let mapping = Self::shared_anonymous(pages)?;
             // As in `for_secret`.
             let _ = mapping.lock();
             io::Result::Ok(mapping)
@@ -85,7 +101,7 @@ impl Mapping {
     pub(crate) fn secret(pages: usize) -> io::Result<Self> {
         // SAFETY: the call takes only flags and returns a new descriptor.
         let file = unsafe { own(libc::syscall(libc::SYS_memfd_secret, libc::O_CLOEXEC)) }?;
-        file.set_len((pages * PAGE_SIZE) as u64)?;
+        file::set_len(&file, (pages * PAGE_SIZE) as u64)?;
         Self::map(pages, libc::MAP_SHARED, file.as_raw_fd())?.keep_to_this_process()
     }
 
@@ -94,6 +110,11 @@ impl Mapping {
         let len = pages * PAGE_SIZE;
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let base = unsafe { libc::mmap(ptr::null_mut(), len, protection, flags, fd, 0) };
+        Self::mapped_at(base, pages)
+    }
+
+    /// Takes what `mmap` or `mremap` has just returned.
+    fn mapped_at(base: *mut libc::c_void, pages: usize) -> io::Result<Self> {
         if base == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());
         }
@@ -104,7 +125,13 @@ impl Mapping {
     fn keep_to_this_process(self) -> io::Result<Self> {
         self.advise(self.all(), libc::MADV_DONTDUMP)?;
         self.advise(self.all(), libc::MADV_DONTFORK)?;
-        Ok(self)
+        self.exempt_from_numa_balancing().map(|()| self)
+    }
+
+    /// Stops the kernel from copying the frames to another node. Where new frames come from stays
+    /// as the operator chose.
+    pub(crate) fn exempt_from_numa_balancing(&self) -> io::Result<()> {
+        numa::give_own_policy(self.base.addr(), self.len())
     }
 
     /// Gives advice about a feature that the kernel may have been built without.
@@ -229,6 +256,14 @@ impl Mapping {
         // The first is unknown before Linux 5.18, where no locked mapping is ever released.
         (self.advise(pages.clone(), libc::MADV_DONTNEED_LOCKED))
             .or_else(|_| self.advise(pages, libc::MADV_DONTNEED))
+    }
+
+    /// Whether `page` has a frame, by the kernel's account.
+    pub(super) fn is_present(&self, page: usize) -> io::Result<bool> {
+        let (mut present, (start, len)) = (0, self.span(page..page + 1));
+        // SAFETY: the page lies in this mapping, and `present` is the byte for it.
+        check(unsafe { libc::mincore(start.cast(), len, &raw mut present) })?;
+        Ok(present & 1 != 0)
     }
 
     /// Calls `visit` for each page that has a frame, by the kernel's account.

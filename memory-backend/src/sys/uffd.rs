@@ -17,6 +17,7 @@ use linux_raw_sys::ioctl::{
     UFFDIO_API, UFFDIO_CONTINUE, UFFDIO_COPY, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WAKE,
     UFFDIO_WRITEPROTECT, UFFDIO_ZEROPAGE,
 };
+use rustix::event::{EventfdFlags, eventfd};
 
 use super::mapping::Mapping;
 use super::{check, own};
@@ -27,6 +28,10 @@ const API_VERSION: u64 = 0xAA;
 const UFFDIO_MOVE: u32 = 0xC028_AA05;
 /// `_IO(0xAA, 0x00)`, on `/dev/userfaultfd`
 const USERFAULTFD_IOC_NEW: libc::Ioctl = 0xAA00;
+
+/// So many more of this process's moves will be misreported, as some kernels do by chance.
+#[cfg(feature = "test-hooks")]
+pub static MISREPORTS: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
 
 /// How frames enter and leave the mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,9 +94,9 @@ impl Uffd {
         }
         Ok(Self {
             file: handshake(needed)?.0,
-            // SAFETY: the call takes only numbers and returns a new descriptor.
-            stop: unsafe { own(libc::eventfd(0, libc::EFD_CLOEXEC)) }
-                .map_err(SetupError::during("create an eventfd"))?,
+            stop: eventfd(0, EventfdFlags::CLOEXEC)
+                .map(File::from)
+                .map_err(|error| SetupError::during("create an eventfd")(error.into()))?,
             paging,
             can_write_protect: has(write_protect),
         })
@@ -185,19 +190,67 @@ impl Uffd {
         (from, pages): (&Mapping, Range<usize>),
         (to, first): (&Mapping, usize),
     ) -> Result<(), Partial> {
-        in_parts(pages.len(), |done| {
-            let source = range(from, pages.start + done..pages.end);
+        let count = pages.len();
+        in_parts(count, |done| {
+            let (source, target) = (pages.start + done..pages.end, first + done..first + count);
             let mut request = uffdio_move {
-                dst: range(to, first + done..first + pages.len()).start,
-                src: source.start,
-                len: source.len,
+                dst: range(to, target.clone()).start,
+                src: range(from, source.clone()).start,
+                len: (source.len() * PAGE_SIZE) as u64,
                 mode: 0,
                 move_: 0,
             };
+            #[cfg(feature = "test-hooks")]
+            self.move_some_unreported(request);
             // SAFETY: the argument's type is the request's, and both ranges are ours.
-            let result = unsafe { self.ioctl(UFFDIO_MOVE, &mut request) };
-            (result, request.move_)
+            match unsafe { self.ioctl(UFFDIO_MOVE, &mut request) } {
+                Err(error) if error.raw_os_error() == Some(libc::EEXIST) => {
+                    match self.recount((from, source), (to, target.start)) {
+                        Ok(0) => (Err(error), 0),
+                        Ok(moved) => (Ok(()), i64::try_from(moved * PAGE_SIZE).unwrap_or(0)),
+                        Err(error) => (Err(error), 0),
+                    }
+                }
+                result => (result, request.move_),
+            }
         })
+    }
+
+    /// Counts the pages that a move has moved without saying so, and wakes whoever waits for them.
+    ///
+    /// When a page's entry changes under a move, Linux tries again. From about 6.18 to 7.2 it takes
+    /// a second try that worked for one that failed, makes a third, and reports that its own page
+    /// is in the way.
+    fn recount(
+        &self,
+        (from, pages): (&Mapping, Range<usize>),
+        (to, first): (&Mapping, usize),
+    ) -> io::Result<usize> {
+        let has_moved = |&(source, target): &(usize, usize)| {
+            let frames = (from.is_present(source), to.is_present(target));
+            matches!(frames, (Ok(false), Ok(true)))
+        };
+        let moved = pages.zip(first..).take_while(has_moved).count();
+        if moved > 0 {
+            // SAFETY: the argument's type is the request's.
+            unsafe { self.ioctl(UFFDIO_WAKE, &mut range(to, first..first + moved)) }?;
+        }
+        Ok(moved)
+    }
+
+    /// Does to the first half of `request` what [`Self::recount`] describes, if a test has asked.
+    #[cfg(feature = "test-hooks")]
+    fn move_some_unreported(&self, mut request: uffdio_move) {
+        use std::sync::atomic::Ordering::Relaxed;
+        const DONT_WAKE: u64 = 1;
+        if MISREPORTS.load(Relaxed) > 0 {
+            request.len = (request.len / 2).next_multiple_of(PAGE_SIZE as u64);
+            request.mode = DONT_WAKE;
+            // SAFETY: the argument's type is the request's, and it is a part of a sound one.
+            if unsafe { self.ioctl(UFFDIO_MOVE, &mut request) }.is_ok() {
+                let _ = MISREPORTS.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+            }
+        }
     }
 
     /// Gives the empty `pages` of `to` new frames, filled from the page `first` of `from` on.

@@ -3,8 +3,10 @@
 
 mod advice;
 mod fail_closed;
+mod hosts;
 mod keys;
 mod lock;
+mod misreported_moves;
 mod model;
 mod paging;
 mod pins;

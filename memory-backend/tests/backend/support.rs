@@ -74,3 +74,14 @@ pub fn eventually(condition: impl Fn() -> bool) {
         std::thread::sleep(Duration::from_millis(1));
     }
 }
+
+/// Whether this is the process of its own that the calling test needs. If not, runs that.
+pub fn is_alone() -> bool {
+    let is_child = std::env::var_os("CHILD").is_some();
+    if !is_child {
+        let output = rerun("alone");
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success(), "{}: {stderr}", output.status);
+    }
+    is_child
+}

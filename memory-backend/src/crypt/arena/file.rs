@@ -10,7 +10,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
-use crate::sys::reserve;
+use crate::sys::file::{check_limit, reserve};
 use crate::{PAGE_SIZE, SetupError};
 
 const HEADER: &[u8] = b"cryptvmm arena: ciphertext whose keys ended with its VM. Safe to delete.\n";
@@ -42,6 +42,7 @@ impl ArenaFile {
     }
 
     fn prepare(&self, len: u64) -> io::Result<()> {
+        check_limit(len)?;
         // Not every file system has modes, and the file holds no secret.
         let _ = self.file.set_permissions(PermissionsExt::from_mode(0o600));
         self.file.set_len(0)?;

@@ -11,9 +11,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::{Mover, SLOTS};
+use crate::sys::file::{memfd, punch_hole};
 use crate::sys::mapping::Mapping;
 use crate::sys::uffd::{Partial, Uffd};
-use crate::sys::{memfd, punch_hole};
 
 const NO_PAGE: usize = usize::MAX;
 
@@ -21,7 +21,8 @@ pub(super) struct Memfd {
     mapping: Mapping,
     /// The pager's. Each frame stays mapped here, which is what locks it against swap.
     view: Mapping,
-    file: File,
+    /// Absent if the limit on the size of files is below the memory's.
+    file: Option<File>,
     /// The page that each slot stands for.
     pages: Box<[AtomicUsize]>,
     /// After the mappings, so that it closes last: without it they would read as zeros.
@@ -30,12 +31,20 @@ pub(super) struct Memfd {
 
 impl Memfd {
     pub(super) fn new(uffd: Arc<Uffd>, pages: usize) -> io::Result<Self> {
-        let file = memfd(pages)?;
-        let mapping = Mapping::shared_plaintext(&file, pages)?;
+        let ([mapping, view], file) = match memfd(pages) {
+            Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
+                (Mapping::two_views(pages)?, None)
+            }
+            file => {
+                let file = file?;
+                let view = || Mapping::shared_plaintext(&file, pages);
+                ([view()?, view()?], Some(file))
+            }
+        };
         uffd.register(&mapping)?;
         Ok(Self {
             mapping,
-            view: Mapping::shared_plaintext(&file, pages)?,
+            view,
             file,
             pages: (0..SLOTS).map(|_| NO_PAGE.into()).collect(),
             uffd,
@@ -48,7 +57,15 @@ impl Memfd {
 
     fn free(&self, pages: Range<usize>) -> io::Result<()> {
         self.view.wipe(pages.clone());
-        punch_hole(&self.file, pages)
+        self.punch(pages)
+    }
+
+    fn punch(&self, pages: Range<usize>) -> io::Result<()> {
+        match &self.file {
+            Some(file) => punch_hole(file, pages),
+            // The pager's view refuses this, being locked.
+            None => self.mapping.advise(pages, libc::MADV_REMOVE),
+        }
     }
 }
 
@@ -133,6 +150,6 @@ impl Mover for Memfd {
     fn sweep(&self) -> io::Result<()> {
         self.mapping.release(self.mapping.all())?;
         (self.view).for_each_present(|page| self.view.wipe(page..page + 1))?;
-        punch_hole(&self.file, self.view.all())
+        self.punch(self.view.all())
     }
 }

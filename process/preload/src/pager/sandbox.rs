@@ -8,7 +8,7 @@ use std::io;
 use std::sync::OnceLock;
 
 use libc::c_long;
-use seccompiler::SeccompCmpArgLen::Dword;
+use seccompiler::SeccompCmpArgLen::{Dword, Qword};
 use seccompiler::SeccompCmpOp::{self, Eq, Le, MaskedEq};
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule,
@@ -26,6 +26,7 @@ const ALLOWED: &[c_long] = &[
     libc::SYS_exit_group,
     libc::SYS_ftruncate,
     libc::SYS_futex,
+    libc::SYS_get_mempolicy,
     libc::SYS_getpid,
     libc::SYS_getrandom,
     libc::SYS_memfd_create,
@@ -95,6 +96,14 @@ fn filter() -> Result<BpfProgram, BackendError> {
     rules.insert(libc::SYS_ioctl, only_if(1, MaskedEq(0xFF00), 0xAA00)?);
     rules.insert(libc::SYS_tgkill, only_if(2, Eq, 0)?);
     rules.insert(libc::SYS_madvise, only_if(2, Le, MADV_HWPOISON - 1)?);
+    // Limits may be read, and not set.
+    let only_reads = SeccompCondition::new(2, Qword, Eq, 0)?;
+    rules.insert(
+        libc::SYS_prlimit64,
+        vec![SeccompRule::new(vec![only_reads])?],
+    );
+    // No moving of frames that other processes share.
+    rules.insert(libc::SYS_mbind, only_if(5, Eq, 0)?);
     let refuse = SeccompAction::Errno(libc::EPERM.cast_unsigned());
     SeccompFilter::new(rules, refuse, SeccompAction::Allow, TargetArch::x86_64)?.try_into()
 }
