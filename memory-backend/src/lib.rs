@@ -34,6 +34,7 @@ mod stats;
 mod sys;
 mod units;
 
+pub use crypt::key::LockKey;
 pub use crypt::protection::{KeyRoot, Protection};
 pub use crypt::snapshot::{Restore, Snapshot, SnapshotError};
 pub use error::{AccessError, ActionError, Fatal, ResizeError, SetupError};
@@ -46,7 +47,6 @@ pub use region::config::Config;
 pub use region::encrypted::EncryptedMemory;
 #[cfg(feature = "test-hooks")]
 pub use region::hooks;
-pub use region::lock::LockKey;
 pub use region::recency::Recency;
 pub use region::save::Saving;
 pub use stats::Stats;

@@ -5,13 +5,12 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use ring::aead::{Aad, LessSafeKey, Nonce, Tag};
-
-use crate::crypt::arena::{Arena, Seal};
-use crate::crypt::keys::{KeyId, Keys};
-use crate::crypt::pages::{Page, State};
-use crate::crypt::snapshot::Heritage;
-use crate::sys::scrub::scrubbed;
+use super::arena::Arena;
+use super::key::ExpandedKey;
+use super::keys::{KeyId, Keys};
+use super::pages::{Page, State};
+use super::snapshot::SnapshotFile;
+use crate::sys::scrub::{Scrubbed, scrubbed};
 use crate::{Fatal, Protection, Restore, SetupError};
 
 /// The sealed part of a memory.
@@ -19,7 +18,7 @@ pub(crate) struct Crypt {
     pub(crate) arena: Arena,
     pub(crate) keys: Keys,
     pub(crate) pages: AtomicUsize,
-    heritage: Option<Heritage>,
+    snapshot: Option<SnapshotFile>,
 }
 
 impl Crypt {
@@ -30,26 +29,28 @@ impl Crypt {
     ) -> Result<Self, SetupError> {
         let arena = Arena::new(pages, protection.arena_file.as_deref())?;
         let keys = Keys::new(pages, protection, restore.is_some())?;
-        let inherit = |restore| scrubbed(|| keys.inherit(restore)).map_err(std::io::Error::other);
+        let inherit =
+            |restore| scrubbed(|stack| keys.inherit(stack, restore)).map_err(std::io::Error::other);
         let inherited = restore.as_ref().map_or(Ok(0), inherit);
         Ok(Self {
             pages: AtomicUsize::new(inherited.map_err(SetupError::during("take in the keys"))?),
             arena,
             keys,
-            heritage: restore.map(|restore| restore.heritage),
+            snapshot: restore.map(|restore| restore.snapshot),
         })
     }
 
     /// The snapshot that has the ciphertext of `page`, if the page is in Crypt and the arena lacks it.
-    pub(crate) fn heritage_of(&self, page: &Page<'_>) -> Option<&Heritage> {
-        (self.heritage.as_ref()).filter(|_| page.state == State::Crypt && !self.arena.has(page))
+    pub(crate) fn snapshot_of(&self, page: &Page<'_>) -> Option<&SnapshotFile> {
+        (self.snapshot.as_ref()).filter(|_| page.state == State::Crypt && !self.arena.has(page))
     }
 
     /// Lends out a cipher, and afterwards scrubs what it left on the stack and in registers.
     pub(crate) fn with_cipher<T>(&self, work: impl FnOnce(&mut Cipher<'_>) -> T) -> T {
-        scrubbed(|| {
+        scrubbed(|stack| {
             work(&mut Cipher {
                 crypt: self,
+                stack,
                 key: None,
             })
         })
@@ -58,7 +59,7 @@ impl Crypt {
     /// Moves `page` to `state`, which is not Crypt.
     pub(crate) fn leave(&self, page: &mut Page<'_>, state: State) {
         if page.state == State::Crypt {
-            self.keys.release(match self.heritage_of(page) {
+            self.keys.release(match self.snapshot_of(page) {
                 Some(_) => self.keys.as_inherited(page.number()),
                 None => page.number(),
             });
@@ -75,19 +76,20 @@ impl Crypt {
 }
 
 /// Keeps the last key expanded, since the pages of a batch mostly share a section.
-pub(crate) struct Cipher<'crypt> {
-    crypt: &'crypt Crypt,
-    key: Option<(KeyId, LessSafeKey)>,
+pub(crate) struct Cipher<'s> {
+    crypt: &'s Crypt,
+    stack: Scrubbed<'s>,
+    key: Option<(KeyId, ExpandedKey<'s>)>,
 }
 
-impl Cipher<'_> {
+impl<'s> Cipher<'s> {
     /// Makes `frame` the contents of the unmapped `page`, and leaves no plaintext in it.
     pub(crate) fn seal(&mut self, page: &mut Page<'_>, frame: &mut [u8]) -> Result<(), Fatal> {
         let crypt = self.crypt;
         if is_zero(frame) {
             return crypt.discard(page);
         }
-        if crypt.heritage_of(page).is_some() {
+        if crypt.snapshot_of(page).is_some() {
             crypt.leave(page, State::Zero);
         }
         if page.state != State::Crypt {
@@ -95,24 +97,17 @@ impl Cipher<'_> {
             crypt.pages.fetch_add(1, Ordering::Relaxed);
             page.state = State::Crypt;
         }
-        let (id, count) = crypt.keys.for_sealing(page.number());
-        let tag = (self.key(id)?)
-            .seal_in_place_separate_tag(nonce(count), aad(page), frame)
-            .map_err(|_| Fatal::Crypto("seal a page"))?;
-        let mut seal = Seal {
-            nonce: count,
-            ..Seal::default()
-        };
-        seal.tag.copy_from_slice(tag.as_ref());
+        let (id, nonce) = crypt.keys.for_sealing(page.number());
+        let seal = self.key(id)?.seal(nonce, &aad(page), frame)?;
         crypt.arena.store(page, frame, &seal)
     }
 
     /// Fills `frame` with the contents of a Crypt page, which stays Crypt.
     pub(crate) fn open(&mut self, page: &Page<'_>, frame: &mut [u8]) -> Result<(), Fatal> {
         let (crypt, number) = (self.crypt, page.number());
-        let (seal, counted_as, damage) = match crypt.heritage_of(page) {
-            Some(heritage) => (
-                heritage.load(number, frame)?,
+        let (seal, counted_as, damage) = match crypt.snapshot_of(page) {
+            Some(snapshot) => (
+                snapshot.load(number, frame)?,
                 crypt.keys.as_inherited(number),
                 Fatal::BadSnapshot(number),
             ),
@@ -122,31 +117,24 @@ impl Cipher<'_> {
                 Fatal::BadTag(number),
             ),
         };
-        let (nonce, tag) = (nonce(seal.nonce), Tag::from(seal.tag));
-        self.key(crypt.keys.for_opening(counted_as, seal.nonce))?
-            .open_in_place_separate_tag(nonce, aad(page), tag, frame, 0..)
-            .map(drop)
-            .map_err(|_| damage)
+        let key = self.key(crypt.keys.for_opening(counted_as, seal.nonce))?;
+        let is_sound = key.open(&seal, &aad(page), frame);
+        is_sound.then_some(()).ok_or(damage)
     }
 
-    fn key(&mut self, id: KeyId) -> Result<&LessSafeKey, Fatal> {
+    fn key(&mut self, id: KeyId) -> Result<&ExpandedKey<'s>, Fatal> {
+        let keys = &self.crypt.keys;
         self.key.take_if(|(cached, _)| *cached != id);
         let (_, key) = match &mut self.key {
-            Some(cached) => cached,
-            none => none.insert((id, self.crypt.keys.expand(id)?)),
+            Some(cached) => keys.check_alive().map(|()| cached)?,
+            none => none.insert((id, keys.get(self.stack, id)?.expand()?)),
         };
         Ok(key)
     }
 }
 
-pub(crate) fn nonce(count: u64) -> Nonce {
-    let mut bytes = [0; 12];
-    bytes[..8].copy_from_slice(&count.to_le_bytes());
-    Nonce::assume_unique_for_key(bytes)
-}
-
-fn aad(page: &Page<'_>) -> Aad<[u8; 8]> {
-    Aad::from((page.number() as u64).to_le_bytes())
+fn aad(page: &Page<'_>) -> [u8; 8] {
+    (page.number() as u64).to_le_bytes()
 }
 
 pub(crate) fn is_zero(frame: &[u8]) -> bool {
@@ -190,13 +178,14 @@ mod tests {
                 assert!(nonces.insert(seal.nonce));
                 stored.extend(seal.tag);
                 let id = crypt.keys.for_opening(page.number(), seal.nonce);
-                let key = crypt.keys.bytes(id).unwrap();
+                let key = crypt.keys.revealed(id).unwrap();
                 let payload = Payload {
                     msg: &stored,
                     aad: &page.number().to_le_bytes(),
                 };
-                let opened = aes_gcm::Aes256Gcm::new(&key.into())
-                    .decrypt(&(*nonce(seal.nonce).as_ref()).into(), payload);
+                let mut nonce = [0; 12];
+                nonce[..8].copy_from_slice(&seal.nonce.to_le_bytes());
+                let opened = aes_gcm::Aes256Gcm::new(&key.into()).decrypt(&nonce.into(), payload);
                 assert!(opened.unwrap() == plaintext);
                 // Keys die and are made again under the cipher's cached one.
                 if rng.bool() {
@@ -222,7 +211,7 @@ mod tests {
             well_below_the_caller(&mut || run(&crypt, &mut table.lock(0), &mut frame));
             let bottom = (top - stack.len()) as u64;
             memory.read_exact_at(&mut stack, bottom).unwrap();
-            let key = crypt.keys.bytes(crypt.keys.for_sealing(0).0).unwrap();
+            let key = crypt.keys.revealed(crypt.keys.for_sealing(0).0).unwrap();
             stack
                 .windows(16)
                 .any(|w| *w == key[..16] || *w == key[16..])
@@ -240,7 +229,8 @@ mod tests {
         }));
         // The control: the same work with no scrub.
         assert!(key_is_left_on_the_stack(|crypt, page, frame| {
-            Cipher { crypt, key: None }.seal(page, frame).unwrap();
+            let (stack, key) = (Scrubbed::falsely(), None);
+            Cipher { crypt, stack, key }.seal(page, frame).unwrap();
         }));
     }
 }

@@ -2,7 +2,10 @@
 
 pub(crate) mod arena;
 pub(crate) mod cipher;
+pub(crate) mod key;
 pub(crate) mod keys;
+pub(crate) mod locked;
+pub(crate) mod nonce;
 pub(crate) mod pages;
 pub(crate) mod protection;
 pub(crate) mod snapshot;

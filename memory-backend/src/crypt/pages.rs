@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::crypt::keys::SECTION_PAGES;
+use crate::units::SECTION_PAGES;
 
 const STATE: u8 = 0b0011;
 const LOCKED: u8 = 0b0100;

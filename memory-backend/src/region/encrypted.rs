@@ -202,7 +202,7 @@ impl EncryptedMemory {
         wrapped_key: &[u8],
         state: &[u8],
     ) -> Result<Saving<'_>, SnapshotError> {
-        Saving::begin(&self.engine, &key, wrapped_key, state)
+        Saving::begin(&self.engine, key, wrapped_key, state)
     }
 
     /// Destroys the keys and Clear. From then on the accessor fails, and a thread that touches the

@@ -8,12 +8,12 @@ use std::sync::mpsc::Sender;
 use parking_lot::Mutex;
 
 use crate::crypt::cipher::Crypt;
+use crate::crypt::locked::Locked;
 use crate::crypt::pages::PageTable;
 use crate::memory::bounce::BounceReserve;
 use crate::policy::Chooser;
 use crate::policy::budget::{BOUNCE_FRAMES, Budget};
 use crate::region::gate::{Gate, IfLocked, Mode};
-use crate::region::lock::Parcels;
 use crate::region::mover;
 use crate::region::pool::Pool;
 use crate::region::recency::Sampler;
@@ -38,7 +38,7 @@ pub(crate) struct Engine {
     pub(crate) threads: usize,
     pub(crate) is_unswappable: bool,
     /// Present while locked. Held by the one lock or unlock in progress.
-    pub(crate) parcels: Mutex<Option<Parcels>>,
+    pub(crate) parcels: Mutex<Option<Locked>>,
     /// Held by the one resize in progress. True once a size has been chosen by request.
     pub(crate) resizing: Mutex<bool>,
     /// Held by the one request for advice in progress.
@@ -59,7 +59,7 @@ impl Engine {
     ) -> Result<Self, SetupError> {
         let pages = page_count(config.size)?;
         let restore = config.restore.take();
-        if let Some(saved) = restore.as_ref().map(|restore| restore.heritage.size())
+        if let Some(saved) = restore.as_ref().map(|restore| restore.snapshot.size())
             && saved != config.size
         {
             return Err(SetupError::SnapshotSize(saved));

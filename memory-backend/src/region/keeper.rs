@@ -3,15 +3,14 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use crate::crypt::keys::SECTION_PAGES;
 use crate::crypt::pages::{Page, State};
 use crate::memory::bounce::Loan;
 use crate::policy::IDLE_SWEEPS;
 use crate::region::engine::Engine;
 use crate::region::gate::IfLocked;
 use crate::region::trace::Trace;
-use crate::sys::scrub::scrubbed;
 use crate::units::MAX_RUN;
+use crate::units::SECTION_PAGES;
 use crate::{AccessError, Fatal};
 
 /// Background rekeying takes at most one part in this many of the keeper's time.
@@ -87,7 +86,7 @@ impl Engine {
     }
 
     fn adopt_with(&self, section: usize, scratch: &mut [u8]) -> Result<(), AccessError> {
-        let is_inherited = |page: &Page<'_>| self.crypt.heritage_of(page).is_some();
+        let is_inherited = |page: &Page<'_>| self.crypt.snapshot_of(page).is_some();
         self.step(IfLocked::Fail, || {
             self.reseal(section, is_inherited, scratch)
         })
@@ -95,12 +94,12 @@ impl Engine {
 
     fn rekey_section(&self, section: usize, mut scratch: Loan<'_>) -> Result<(), AccessError> {
         let keys = &self.crypt.keys;
-        let had_a_key = if let Some(heir) = keys.heir_of(section) {
-            let had_a_key = keys.inherits_in(heir);
-            self.adopt_with(heir, &mut scratch).map(|()| had_a_key)?
+        let had_a_key = if let Some(own) = keys.inherited_by(section) {
+            let had_a_key = keys.inherits_in(own);
+            self.adopt_with(own, &mut scratch).map(|()| had_a_key)?
         } else {
             let reseal = || self.reseal(section, |page| page.state == State::Crypt, &mut scratch);
-            self.step(IfLocked::Fail, || scrubbed(|| keys.rekey(section, reseal)))?
+            self.step(IfLocked::Fail, || keys.rekey(section, reseal))?
         };
         self.counters.rekeys.fetch_add(had_a_key.into(), Relaxed);
         Ok(())

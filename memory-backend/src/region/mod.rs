@@ -10,7 +10,7 @@ mod gate;
 #[cfg(feature = "test-hooks")]
 pub mod hooks;
 mod keeper;
-pub(crate) mod lock;
+mod lock;
 pub(crate) mod mover;
 mod pager;
 mod pool;

@@ -1,31 +1,24 @@
 //! Writes a snapshot, a section at a time. No lock or wipe ever waits for its disk.
 
 use std::fs::File;
-use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::SeqCst;
 
-use ring::aead::Aad;
-
-use crate::crypt::arena::SEAL_BYTES;
-use crate::crypt::cipher::nonce;
-use crate::crypt::keys::{self, SECTION_PAGES};
+use super::engine::Engine;
+use super::gate::{IfLocked, Mode};
+use crate::crypt::key::SEAL_BYTES;
 use crate::crypt::pages::State;
-use crate::crypt::snapshot::format::{Layout, PROOF, STATE};
-use crate::crypt::snapshot::{Record, SnapshotError};
-use crate::region::engine::Engine;
-use crate::region::gate::{IfLocked, Mode};
-use crate::sys::scrub::{scrubbed, scrubbed_deeply};
-use crate::{ActionError, Fatal, LockKey, PAGE_SIZE, Secret, sys};
+use crate::crypt::snapshot::Front;
+use crate::sys::scrub::{Scrubbed, scrubbed};
+use crate::units::SECTION_PAGES;
+use crate::{ActionError, LockKey, PAGE_SIZE, Secret, SnapshotError, sys};
 
 /// A snapshot whose state has been sealed, and whose pages are still to be written.
 ///
 /// It holds no secret: its key is with the memory's own, where a lock or a wipe finds it.
 pub struct Saving<'memory> {
     engine: &'memory Engine,
-    layout: Layout,
-    /// The file up to its records.
-    front: Vec<u8>,
+    front: Front,
 }
 
 /// The ciphertext of one section.
@@ -37,40 +30,24 @@ struct Copied {
 impl<'memory> Saving<'memory> {
     pub(crate) fn begin(
         engine: &'memory Engine,
-        key: &LockKey,
+        key: LockKey,
         wrapped_key: &[u8],
         state: &[u8],
     ) -> Result<Self, SnapshotError> {
-        let layout = Layout {
-            pages: engine.pages.len(),
-            wrapped_len: wrapped_key.len(),
-            state_len: state.len(),
-        };
-        if !layout.is_possible() {
-            return Err(io::Error::other("the state or the wrapped key is too long").into());
-        }
-        let (header, mut sealed) = (layout.header(wrapped_key), Secret::new(state.len())?);
+        let front = Front::new(engine.pages.len(), wrapped_key, state.len())?;
+        let mut copy = Secret::new(state.len())?;
         if engine.is_saving.swap(true, SeqCst) {
             return Err(SnapshotError::Busy);
         }
-        let mut saving = Self {
-            engine,
-            layout,
-            front: [&header, wrapped_key].concat(),
-        };
-        let seal = || {
-            let cipher = keys::expand(key.expose())?;
-            sealed.copy_from_slice(state);
-            for (count, bytes) in [(PROOF, &mut [][..]), (STATE, &mut sealed[..])] {
-                let tag =
-                    cipher.seal_in_place_separate_tag(nonce(count), Aad::from(&header), bytes);
-                let tag = tag.map_err(|_| Fatal::Crypto("seal the state"))?;
-                saving.front.extend([&*bytes, tag.as_ref()].concat());
-            }
-            engine.crypt.keys.keep_snapshot_key(key.expose());
-            Ok(())
-        };
-        let sealed = engine.step(IfLocked::Fail, || scrubbed_deeply(seal));
+        let mut saving = Self { engine, front };
+        let sealed = engine.step(IfLocked::Fail, || {
+            Scrubbed::deeply(|stack| {
+                copy.copy_from_slice(state);
+                saving.front.add_state(stack, &key, &mut copy)?;
+                engine.crypt.keys.keep_snapshot_key(stack, key);
+                Ok(())
+            })
+        });
         sealed.map_err(ActionError::from)?;
         Ok(saving)
     }
@@ -80,7 +57,7 @@ impl<'memory> Saving<'memory> {
     /// Whoever uses the memory must stand still until this returns. Clear is then empty. A lock ends
     /// it with an error, and the file is then no snapshot.
     pub fn write_to(mut self, file: &File) -> Result<(), SnapshotError> {
-        let layout = self.layout;
+        let layout = self.front.layout;
         file.set_len(0)?;
         sys::file::set_len(file, layout.len())?;
         let mut copied = Copied {
@@ -88,8 +65,7 @@ impl<'memory> Saving<'memory> {
             pages: vec![0; SECTION_PAGES * PAGE_SIZE],
         };
         for section in 0..layout.sections() {
-            let record = self.copy(section, &mut copied)?;
-            let (first, mut present) = (section * SECTION_PAGES, record.present());
+            let (first, mut present) = (section * SECTION_PAGES, self.copy(section, &mut copied)?);
             if present != 0 {
                 let len = (layout.pages - first).min(SECTION_PAGES) * SEAL_BYTES;
                 file.write_all_at(&copied.seals[..len], layout.seal_at(first))?;
@@ -101,19 +77,19 @@ impl<'memory> Saving<'memory> {
                 file.write_all_at(run, layout.page_at(first + start))?;
                 present &= !(u128::MAX >> (SECTION_PAGES - end));
             }
-            self.front.extend(record.0);
         }
-        Ok(file.write_all_at(&self.front, 0)?)
+        Ok(file.write_all_at(self.front.bytes(), 0)?)
     }
 
-    /// With every other thread kept out, so that no rekey comes between the pages and their key.
-    fn copy(&self, section: usize, copied: &mut Copied) -> Result<Record, ActionError> {
+    /// Copies a section, adds its record, and returns a bit for each page that it has. Every other
+    /// thread is kept out, so that no rekey comes between the pages and their key.
+    fn copy(&mut self, section: usize, copied: &mut Copied) -> Result<u128, ActionError> {
         let (engine, first) = (self.engine, section * SECTION_PAGES);
         let (crypt, numbers) = (&engine.crypt, first..(first + SECTION_PAGES));
         let numbers = numbers.start..numbers.end.min(engine.pages.len());
         // So that one key opens the whole section.
         engine.adopt(section)?;
-        let record = engine.alone(Mode::Open, Mode::Open, || {
+        let present = engine.alone(Mode::Open, Mode::Open, || {
             let is_clear = |&number: &usize| engine.pages.lock(number).state == State::Clear;
             let clear: Vec<_> = numbers.clone().filter(is_clear).collect();
             engine.evict_these(&clear, |unmapped| unmapped.seal(crypt))?;
@@ -131,9 +107,14 @@ impl<'memory> Saving<'memory> {
                     present |= 1 << index;
                 }
             }
-            scrubbed(|| crypt.keys.record(section, present)).map(Some)
+            let record = |stack: Scrubbed<'_>| {
+                crypt
+                    .keys
+                    .record(stack, &mut self.front, (section, present))
+            };
+            Ok(Some(scrubbed(record)?.then_some(present)))
         })?;
-        record.ok_or(ActionError::Locked)
+        present.ok_or(ActionError::Locked)
     }
 }
 

@@ -12,11 +12,9 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 
 use crate::crypt::cipher::{Crypt, is_zero};
-use crate::crypt::keys::SECTION_PAGES;
+use crate::crypt::keys::Keys;
 use crate::crypt::pages::{PageTable, State};
-use crate::sys::mapping::Mapping;
-use crate::sys::scrub::scrubbed;
-use crate::units::MAX_RUN;
+use crate::units::{MAX_RUN, SECTION_PAGES};
 use crate::{Fatal, PAGE_SIZE, Protection, Stats};
 
 /// 128 MiB.
@@ -32,8 +30,6 @@ struct Shard {
     crypt: Crypt,
     pages: PageTable,
     is_inherited: bool,
-    /// Present while a fork is under way.
-    bequest: Option<Mapping>,
 }
 
 pub(super) struct Store {
@@ -154,7 +150,6 @@ impl Store {
             crypt,
             pages: PageTable::new(SHARD as usize, |_| 0),
             is_inherited: false,
-            bequest: None,
         }));
         self.fresh = first + 1..first + SHARD;
         Ok(first)
@@ -175,7 +170,7 @@ impl Store {
             keys.drop_idle(self.protection.drop_keys_after);
             let worn = (0..keys.sections()).filter(|&index| keys.is_worn(index, &self.protection));
             for section in worn.take(allowance) {
-                scrubbed(|| keys.rekey(section, || shard.reseal(section, scratch)))?;
+                keys.rekey(section, || shard.reseal(section, scratch))?;
                 (self.rekeys, allowance) = (self.rekeys + 1, allowance - 1);
             }
             is_busy |= keys.exposure().0 > 0;
@@ -185,26 +180,25 @@ impl Store {
 
     /// Leaves the keys where a child of `fork` will find them.
     pub(super) fn bequeath(&mut self) -> io::Result<()> {
-        for shard in self.shards.iter_mut().flatten() {
-            shard.bequest = Some(shard.crypt.keys.bequeath()?);
-        }
-        Ok(())
+        self.keys_mut().try_for_each(Keys::copy_for_child)
     }
 
-    /// In the parent. A child, if there is one, wipes the bequests.
+    /// In the parent. A child, if there is one, wipes the copies.
     pub(super) fn end_fork(&mut self, has_child: bool) {
-        let bequests = (self.shards.iter_mut().flatten()).filter_map(|shard| shard.bequest.take());
-        for bequest in bequests.filter(|_| !has_child) {
-            bequest.wipe(bequest.all());
-        }
+        self.keys_mut().for_each(|keys| keys.end_fork(has_child));
+    }
+
+    fn keys_mut(&mut self) -> impl Iterator<Item = &mut Keys> {
+        let shards = self.shards.iter_mut().flatten();
+        shards.map(|shard| &mut shard.crypt.keys)
     }
 
     /// In the child.
     pub(super) fn take_over(&mut self) -> io::Result<()> {
+        self.keys_mut().for_each(Keys::forget_parents_mappings);
         (self.free, self.fresh) = (Vec::new(), 0..0);
         for shard in self.shards.iter_mut().flatten() {
-            let bequest = shard.bequest.take().ok_or(io::ErrorKind::NotFound)?;
-            shard.crypt.keys.take_over(&bequest)?;
+            shard.crypt.keys.take_over()?;
             shard.is_inherited = true;
         }
         for place in &mut self.shards {
@@ -255,7 +249,7 @@ mod tests {
 
     fn key_of(store: &Store, slot: Slot) -> [u8; 32] {
         let keys = &store.shard(slot).crypt.keys;
-        keys.bytes(keys.for_opening(within(slot), u64::MAX))
+        keys.revealed(keys.for_opening(within(slot), u64::MAX))
             .unwrap()
     }
 

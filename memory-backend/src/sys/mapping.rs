@@ -41,20 +41,26 @@ impl Mapping {
         Self::map(pages, libc::MAP_SHARED, file.as_raw_fd())?.fit_for_plaintext()
     }
 
-    /// The same, as two views of one shared memory that is no file, so that no limit on the size of
-    /// files applies.
-    pub(crate) fn two_views(pages: usize) -> io::Result<[Self; 2]> {
-        let first = Self::shared_anonymous(pages)?;
-        // SAFETY: an old size of zero leaves the first view as it is, and the kernel chooses where
-        // the second goes.
-        let base = unsafe { libc::mremap(first.base.cast(), 0, first.len(), libc::MREMAP_MAYMOVE) };
-        let second = Self::mapped_at(base, pages)?;
-        Ok([first, second.fit_for_plaintext()?])
-    }
-
-    fn shared_anonymous(pages: usize) -> io::Result<Self> {
+    /// The same, in shared memory that is no file, so that no limit on the size of files applies.
+    pub(crate) fn shared_anonymous(pages: usize) -> io::Result<Self> {
         let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         Self::map(pages, flags, -1)?.fit_for_plaintext()
+    }
+
+    /// The frames of a shared mapping, at another address.
+    pub(crate) fn second_view(&self) -> io::Result<Self> {
+        // SAFETY: an old size of zero leaves this view as it is, and the kernel chooses where the
+        // new one goes.
+        let base = unsafe { libc::mremap(self.base.cast(), 0, self.len(), libc::MREMAP_MAYMOVE) };
+        Self::mapped_at(base, self.pages)?.fit_for_plaintext()
+    }
+
+    /// No pages, at no address.
+    pub(crate) fn empty() -> Self {
+        Self {
+            base: ptr::dangling_mut(),
+            pages: 0,
+        }
     }
 
     /// The `pages` of this process's address space, which something else has mapped.

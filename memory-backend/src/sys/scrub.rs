@@ -3,6 +3,7 @@
 use std::arch::asm;
 use std::arch::x86_64::{__cpuid_count, _mm_clflush, _mm_mfence};
 use std::cell::Cell;
+use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::sync::LazyLock;
 
@@ -12,10 +13,28 @@ const STACK_DEPTH: usize = if cfg!(debug_assertions) { 32 } else { 12 } << 10;
 const DEEP: usize = 128 << 10;
 const CACHE_LINE: usize = 64;
 
+/// Proof that the stack and registers in use will be scrubbed. Every key carries one, and so cannot
+/// leave the closure that was given it, or its thread.
+#[derive(Clone, Copy)]
+pub(crate) struct Scrubbed<'stack>(PhantomData<*const &'stack ()>);
+
+impl Scrubbed<'_> {
+    /// [`scrubbed`], to the depth of [`scrubbed_deeply`].
+    pub(crate) fn deeply<T>(work: impl FnOnce(Scrubbed<'_>) -> T) -> T {
+        scrubbed_deeply(|| work(Scrubbed(PhantomData)))
+    }
+
+    /// For the control of a search for keys.
+    #[cfg(test)]
+    pub(crate) fn falsely() -> Self {
+        Self(PhantomData)
+    }
+}
+
 /// Runs `work` on stack that cannot be swapped, then clears that stack and the vector registers,
 /// also if `work` panics.
-pub(crate) fn scrubbed<T>(work: impl FnOnce() -> T) -> T {
-    scrubbed_to::<STACK_DEPTH, T>(work)
+pub(crate) fn scrubbed<T>(work: impl FnOnce(Scrubbed<'_>) -> T) -> T {
+    scrubbed_to::<STACK_DEPTH, T>(|| work(Scrubbed(PhantomData)))
 }
 
 /// Runs `work`, which handles secrets, on stack that cannot be swapped. Then clears 128 KiB of that

@@ -6,37 +6,11 @@ use std::io;
 use std::ops::Range;
 use std::path::Path;
 
-use crate::crypt::pages::Page;
+use super::key::{SEAL_BYTES, Seal};
+use super::pages::Page;
 use crate::sys::mapping::Mapping;
 use crate::{Fatal, PAGE_SIZE, SetupError};
 use file::ArenaFile;
-
-pub(crate) const SEAL_BYTES: usize = 24;
-
-/// What it takes, besides the key, to open a page.
-#[derive(Default)]
-pub(crate) struct Seal {
-    /// Zero only if the page has no ciphertext.
-    pub(crate) nonce: u64,
-    pub(crate) tag: [u8; 16],
-}
-
-impl Seal {
-    /// Snapshots keep this form.
-    pub(crate) fn to_bytes(&self) -> [u8; SEAL_BYTES] {
-        let mut bytes = [0; SEAL_BYTES];
-        bytes[..8].copy_from_slice(&self.nonce.to_le_bytes());
-        bytes[8..].copy_from_slice(&self.tag);
-        bytes
-    }
-
-    pub(crate) fn from_bytes(bytes: &[u8; SEAL_BYTES]) -> Self {
-        Self {
-            nonce: u64::from_le_bytes(std::array::from_fn(|byte| bytes[byte])),
-            tag: std::array::from_fn(|byte| bytes[8 + byte]),
-        }
-    }
-}
 
 /// Holds nothing secret, so it is never locked and may be swapped.
 pub(crate) struct Arena {

@@ -1,15 +1,15 @@
 //! Tells tests the real secrets, so that they can search a dump for them.
 
+use super::Keys;
 use super::root::{Root, unshield};
-use super::{Key, Keys};
 use crate::hooks::{Secrets, mask};
 use crate::sys::scrub::scrubbed;
 
 impl Keys {
     /// No key turns warm by this.
     pub(crate) fn secrets(&self) -> Secrets {
-        scrubbed(|| {
-            let mut start = Key::default();
+        scrubbed(|stack| {
+            let mut start = [0; 32];
             self.vault.read(0, &mut start);
             let mut secrets = Secrets {
                 root: match &self.root {
@@ -22,12 +22,12 @@ impl Keys {
             for (index, section) in self.sections.iter().enumerate() {
                 let section = section.lock();
                 if section.crypt_pages > 0 {
-                    let key = self.current(index, &section).expect("a key");
-                    if self.heir_of(index).is_none() {
+                    let key = self.current(stack, index, &section).expect("a key");
+                    if self.inherited_by(index).is_none() {
                         self.vault.read(super::salt_at(index), &mut start[..16]);
                         secrets.salts.push(mask(&start[..16]));
                     }
-                    secrets.keys.push(mask(&key));
+                    secrets.keys.push(mask(key.expose()));
                 }
             }
             secrets

@@ -8,7 +8,7 @@
 //! ```
 //!
 //! A cold key is only a random salt; a warm one has been derived from that and the root, and is in
-//! RAM. Everything here that handles a key must run inside [`scrubbed`], for ring wipes nothing.
+//! RAM.
 
 mod fork;
 #[cfg(feature = "test-hooks")]
@@ -21,33 +21,32 @@ mod warm;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
 use parking_lot::Mutex;
-use ring::aead::{AES_256_GCM, LessSafeKey, UnboundKey};
-use ring::rand::{SecureRandom, SystemRandom};
 
-use crate::crypt::snapshot::RECORD_BYTES;
+use super::key::{Key, random};
+use super::nonce::{Nonce, Nonces};
+use super::snapshot::RECORD_BYTES;
 use crate::sys::mapping::Mapping;
-use crate::sys::scrub::scrubbed;
+use crate::sys::scrub::{Scrubbed, scrubbed};
+use crate::units::SECTION_PAGES;
 use crate::{Fatal, PAGE_SIZE, Protection, SetupError};
+use fork::ForkCopy;
 use root::{Root, SECRET_BYTES};
 use warm::Warm;
 
-/// Pages that share a key: 512 KiB.
-pub(crate) const SECTION_PAGES: usize = 128;
-pub(crate) const KEY_BYTES: usize = 32;
 const SALT_BYTES: usize = 16;
-
-pub(crate) type Key = [u8; KEY_BYTES];
 
 pub(crate) struct Keys {
     /// All that a lock must keep: the root's secret, each section's salt, and what snapshots need.
-    pub(crate) vault: Mapping,
+    pub(super) vault: Mapping,
+    /// Present while a `fork` is under way.
+    fork_copy: Option<ForkCopy>,
     root: Root,
     warm: Warm,
     /// The memory's `own` sections and then, after a restore, as many that are inherited.
     sections: Box<[Mutex<Section>]>,
     own: usize,
-    /// One counter for all pages. At a billion pages a second, it lasts five centuries.
-    next_nonce: AtomicU64,
+    /// One counter for all pages.
+    nonces: Nonces,
     /// Milliseconds since the start, as the keeper last set them.
     pub(crate) clock: AtomicU64,
     /// Held by the one rekey in progress, which has the one place for a retiring key.
@@ -91,12 +90,13 @@ impl Keys {
         let no_room = SetupError::during("map the keys");
         let vault = Mapping::for_secret(bytes.div_ceil(PAGE_SIZE)).map_err(&no_room)?;
         Ok(Self {
-            root: scrubbed(|| Root::new(&protection.key_root, &vault))?,
+            root: scrubbed(|stack| Root::new(stack, &protection.key_root, &vault))?,
             vault,
+            fork_copy: None,
             warm: Warm::new(sections, protection.warm_limit()).map_err(&no_room)?,
             sections: (0..sections).map(|_| Mutex::default()).collect(),
             own,
-            next_nonce: AtomicU64::new(1),
+            nonces: Nonces::starting_at(1),
             clock: AtomicU64::new(0),
             rekeying: Mutex::new(()),
             is_destroyed: AtomicBool::new(false),
@@ -135,21 +135,21 @@ impl Keys {
         }
         if section.crypt_pages == 0 {
             self.cool(index, &mut section);
-            match self.heir_of(index) {
-                Some(heir) => self.destroy_inherited(heir),
+            match self.inherited_by(index) {
+                Some(own) => self.destroy_inherited(own),
                 None => self.vault.wipe_bytes(salt_at(index), SALT_BYTES),
             }
         }
     }
 
     /// The key and the new nonce with which to seal a page that is counted in Crypt.
-    pub(crate) fn for_sealing(&self, page: usize) -> (KeyId, u64) {
+    pub(crate) fn for_sealing(&self, page: usize) -> (KeyId, Nonce) {
         let index = page / SECTION_PAGES;
         let mut section = self.sections[index].lock();
         section.seals = section.seals.saturating_add(1);
         // Under the section's lock, so that the nonce tells which side of a rekey the key is on.
-        let nonce = self.next_nonce.fetch_add(1, Relaxed);
-        (self.key_for(index, &mut section, nonce), nonce)
+        let nonce = self.nonces.next();
+        (self.key_for(index, &mut section, nonce.number()), nonce)
     }
 
     /// The key that sealed `page` with `nonce`.
@@ -172,27 +172,27 @@ impl Keys {
     }
 
     /// The key `id`, which a locked page needs. Hold that page's lock throughout.
-    pub(crate) fn expand(&self, id: KeyId) -> Result<LessSafeKey, Fatal> {
-        expand(&self.bytes(id)?)
-    }
-
-    pub(crate) fn bytes(&self, id: KeyId) -> Result<Key, Fatal> {
+    pub(super) fn get<'s>(&self, stack: Scrubbed<'s>, id: KeyId) -> Result<Key<'s>, Fatal> {
         let key = match id {
-            KeyId::Retiring { .. } => self.warm.retiring(),
+            KeyId::Retiring { .. } => self.warm.retiring(stack),
             KeyId::Current {
                 section,
                 generation,
-            } => match self.warm_up(section)? {
+            } => match self.warm_up(stack, section)? {
                 (key, state) if state.generation == generation => key,
                 // A rekey began meanwhile. It cannot end before it has had the caller's page.
-                _ => self.warm.retiring(),
+                _ => self.warm.retiring(stack),
             },
         };
-        // A thread that a wipe gave up waiting for must not seal under a key of zeros.
-        if self.is_destroyed.load(SeqCst) {
-            return Err(Fatal::Crypto("find a key"));
+        self.check_alive().map(|()| key)
+    }
+
+    /// A thread that a wipe gave up waiting for must not go on, perhaps under a key of zeros.
+    pub(super) fn check_alive(&self) -> Result<(), Fatal> {
+        match self.is_destroyed.load(SeqCst) {
+            true => Err(Fatal::Crypto("find a key")),
+            false => Ok(()),
         }
-        Ok(key)
     }
 
     /// Whether the section has a key that is too old or too much used.
@@ -217,9 +217,12 @@ impl Keys {
             return Ok(false);
         }
         let was_warm = section.is_warm;
-        self.warm.set_retiring(&self.current(index, &section)?);
-        section.boundary = self.next_nonce.load(Relaxed);
-        self.replace(index, &mut section)?;
+        scrubbed(|stack| {
+            let old = self.current(stack, index, &section);
+            old.map(|old| self.warm.set_retiring(&old))
+        })?;
+        section.boundary = self.nonces.bound();
+        scrubbed(|_| self.replace(index, &mut section))?;
         drop(section);
 
         reseal()?;
@@ -242,15 +245,20 @@ impl Keys {
     }
 
     /// The section's key, which stays as warm or cold as it is.
-    fn current(&self, index: usize, section: &Section) -> Result<Key, Fatal> {
+    fn current<'s>(
+        &self,
+        stack: Scrubbed<'s>,
+        index: usize,
+        section: &Section,
+    ) -> Result<Key<'s>, Fatal> {
         if section.is_warm {
-            return Ok(self.warm.get(index));
-        } else if let Some(heir) = self.heir_of(index) {
-            return self.inherited(heir);
+            return Ok(self.warm.get(stack, index));
+        } else if let Some(own) = self.inherited_by(index) {
+            return self.inherited(stack, own);
         }
         let mut salt = [0; SALT_BYTES];
         self.vault.read(salt_at(index), &mut salt);
-        self.root.derive(&self.vault, &salt)
+        self.root.derive(stack, &self.vault, &salt)
     }
 
     /// Takes no lock, so that it works after a panic.
@@ -258,6 +266,7 @@ impl Keys {
         self.is_destroyed.store(true, SeqCst);
         self.vault.wipe(self.vault.all());
         self.warm.destroy();
+        self.fork_copy.iter().for_each(ForkCopy::wipe);
     }
 
     /// The last part of a wipe, which may wait for a TPM.
@@ -276,25 +285,18 @@ fn salt_at(section: usize) -> usize {
     snapshot::END + section * SALT_BYTES
 }
 
-pub(crate) fn expand(key: &[u8]) -> Result<LessSafeKey, Fatal> {
-    let key = UnboundKey::new(&AES_256_GCM, key).map_err(|_| Fatal::Crypto("expand a key"))?;
-    Ok(LessSafeKey::new(key))
-}
-
-pub(crate) fn random<const N: usize>() -> Result<[u8; N], Fatal> {
-    let mut bytes = [0; N];
-    SystemRandom::new()
-        .fill(&mut bytes)
-        .map_err(|_| Fatal::Crypto("get random bytes"))?;
-    Ok(bytes)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn key_of(keys: &Keys, page: usize) -> Key {
-        keys.bytes(keys.for_sealing(page).0).unwrap()
+    impl Keys {
+        pub(crate) fn revealed(&self, id: KeyId) -> Result<[u8; 32], Fatal> {
+            scrubbed(|stack| self.get(stack, id).map(|key| *key.expose()))
+        }
+    }
+
+    fn key_of(keys: &Keys, page: usize) -> [u8; 32] {
+        keys.revealed(keys.for_sealing(page).0).unwrap()
     }
 
     #[test]
@@ -303,7 +305,7 @@ mod tests {
         let stored = || {
             let mut salt = [0; SALT_BYTES];
             keys.vault.read(salt_at(0), &mut salt);
-            (salt, keys.warm.get(0))
+            (salt, scrubbed(|stack| *keys.warm.get(stack, 0).expose()))
         };
         assert_eq!(stored(), Default::default());
 
@@ -327,7 +329,8 @@ mod tests {
     fn one_decayed_bit_anywhere_in_the_prekey_gives_another_key() {
         let keys = Keys::new(1, &Protection::default(), false).unwrap();
         keys.retain(0).unwrap();
-        let derive = || keys.current(0, &Section::default()).unwrap();
+        let cold = Section::default();
+        let derive = || scrubbed(|stack| *keys.current(stack, 0, &cold).unwrap().expose());
         let key = derive();
         for offset in (0..16 << 10).step_by(127) {
             let mut byte = [0];
@@ -344,15 +347,15 @@ mod tests {
         let keys = Keys::new(1, &Protection::default(), false).unwrap();
         keys.retain(0).unwrap();
         let (id, nonce) = keys.for_sealing(0);
-        let old = keys.bytes(id).unwrap();
+        let old = keys.revealed(id).unwrap();
         let during = || {
-            assert_eq!(keys.bytes(id)?, old);
-            assert_eq!(keys.bytes(keys.for_opening(0, nonce))?, old);
+            assert_eq!(keys.revealed(id)?, old);
+            assert_eq!(keys.revealed(keys.for_opening(0, nonce.number()))?, old);
             assert_ne!(key_of(&keys, 0), old);
             Ok(())
         };
         assert!(keys.rekey(0, during).unwrap());
-        assert_eq!(keys.warm.retiring(), [0; 32]);
+        scrubbed(|stack| assert_eq!(keys.warm.retiring(stack).expose(), &[0; 32]));
     }
 
     #[test]
@@ -360,6 +363,6 @@ mod tests {
         let keys = Keys::new(1, &Protection::default(), false).unwrap();
         keys.retain(0).unwrap();
         keys.destroy();
-        assert!(keys.bytes(keys.for_sealing(0).0).is_err());
+        assert!(keys.revealed(keys.for_sealing(0).0).is_err());
     }
 }

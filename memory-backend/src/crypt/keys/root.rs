@@ -6,8 +6,9 @@ use ring::digest::{Context, SHA256};
 use ring::hkdf::{HKDF_SHA256, Salt};
 
 use super::tpm::Tpm;
-use super::{Key, random};
+use crate::crypt::key::{Key, random};
 use crate::sys::mapping::Mapping;
+use crate::sys::scrub::Scrubbed;
 use crate::{Fatal, KeyRoot, SetupError};
 
 /// The room, at the start of the vault, for the prekey or the TPM's authorisation secret.
@@ -22,7 +23,11 @@ pub(super) enum Root {
 }
 
 impl Root {
-    pub(super) fn new(place: &KeyRoot, vault: &Mapping) -> Result<Self, SetupError> {
+    pub(super) fn new(
+        stack: Scrubbed<'_>,
+        place: &KeyRoot,
+        vault: &Mapping,
+    ) -> Result<Self, SetupError> {
         let no_root = |fatal| SetupError::during("make the root")(std::io::Error::other(fatal));
         match place {
             KeyRoot::Memory => {
@@ -32,8 +37,9 @@ impl Root {
                 Ok(Self::Shielded)
             }
             KeyRoot::Tpm(path) => {
-                let [auth, unique] = [random().map_err(no_root)?, random().map_err(no_root)?];
-                vault.write(0, &auth);
+                let random = || Key::random(stack).map_err(no_root);
+                let [auth, unique] = [random()?, random()?];
+                vault.write(0, auth.expose());
                 let tpm = Tpm::create_root(path, &auth, &unique);
                 let path = path.clone();
                 let tpm = tpm.map_err(|cause| SetupError::Tpm { path, cause })?;
@@ -42,18 +48,23 @@ impl Root {
         }
     }
 
-    pub(super) fn derive(&self, vault: &Mapping, salt: &[u8]) -> Result<Key, Fatal> {
-        let mut key = Key::default();
+    pub(super) fn derive<'s>(
+        &self,
+        stack: Scrubbed<'s>,
+        vault: &Mapping,
+        salt: &[u8],
+    ) -> Result<Key<'s>, Fatal> {
+        let mut key = Key::zeros(stack);
         match self {
             Self::Shielded => Salt::new(HKDF_SHA256, salt)
                 .extract(unshield(vault).as_ref())
                 .expand(&[LABEL], &AES_256_GCM)
-                .and_then(|output| output.fill(&mut key))
+                .and_then(|output| output.fill(key.expose_mut()))
                 .map_err(|_| Fatal::Crypto("derive a key"))?,
             Self::Tpm(tpm) => {
-                let mut auth = Key::default();
-                vault.read(0, &mut auth);
-                key = (tpm.lock().hmac(&auth, &[LABEL, salt])).map_err(Fatal::Tpm)?;
+                let auth = Key::read(stack, vault, 0);
+                let digest = tpm.lock().hmac(&auth, &[LABEL, salt]);
+                *key.expose_mut() = digest.map_err(Fatal::Tpm)?;
             }
         }
         Ok(key)

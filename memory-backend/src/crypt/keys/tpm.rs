@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use arrayvec::ArrayVec;
 
-use super::Key;
+use crate::crypt::key::{KEY_BYTES, Key};
 
 const NO_SESSIONS: u16 = 0x8001;
 const SESSIONS: u16 = 0x8002;
@@ -53,7 +53,7 @@ pub(super) struct Tpm {
 }
 
 impl Tpm {
-    pub(super) fn create_root(path: &Path, auth: &Key, unique: &Key) -> io::Result<Self> {
+    pub(super) fn create_root(path: &Path, auth: &Key<'_>, unique: &Key<'_>) -> io::Result<Self> {
         let mut tpm = Self::connect(path)?;
         tpm.create(ROOT_ATTRIBUTES, auth, unique)?;
         // Not every chip has this command, and the first seal is too late to learn that.
@@ -63,16 +63,17 @@ impl Tpm {
         Ok(tpm)
     }
 
-    fn create(&mut self, attributes: u32, auth: &Key, unique: &Key) -> io::Result<()> {
+    fn create(&mut self, attributes: u32, auth: &Key<'_>, unique: &Key<'_>) -> io::Result<()> {
         #[cfg(feature = "test-hooks")]
-        self.masked_unique.extend(crate::hooks::mask(unique));
-        let sensitive = Wire::default().sized(auth).sized(&[]);
+        self.masked_unique
+            .extend(crate::hooks::mask(unique.expose()));
+        let sensitive = Wire::default().sized(auth.expose()).sized(&[]);
         let public = (Wire::default().short(ALG_KEYED_HASH).short(ALG_SHA256))
             .long(attributes)
             .sized(&[])
             .short(ALG_HMAC)
             .short(ALG_SHA256)
-            .sized(unique);
+            .sized(unique.expose());
         let body = Wire::authorised(NULL_HIERARCHY, &[]).sized(&sensitive.0);
         // No outside information, and no PCRs.
         let body = body.sized(&public.0).sized(&[]).long(0);
@@ -93,10 +94,10 @@ impl Tpm {
     }
 
     /// HMAC-SHA256 of `parts`, under the root.
-    pub(super) fn hmac(&mut self, auth: &Key, parts: &[&[u8]]) -> io::Result<Key> {
+    pub(super) fn hmac(&mut self, auth: &Key<'_>, parts: &[&[u8]]) -> io::Result<[u8; KEY_BYTES]> {
         let root = self.root.ok_or(io::ErrorKind::NotConnected)?;
         let message = parts.iter().fold(Wire::default(), |all, p| all.bytes(p));
-        let body = Wire::authorised(root, auth).sized(&message.0);
+        let body = Wire::authorised(root, auth.expose()).sized(&message.0);
         let reply = self.call(SESSIONS, HMAC, &body.short(ALG_SHA256))?;
         // After the size of the parameters comes that of the digest.
         if field(&reply, HEADER + 4)? != [0, 32] {
@@ -257,6 +258,7 @@ impl Wire {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sys::scrub::scrubbed;
 
     /// Sends a command of any length, and returns the response code and the rest of the reply.
     fn send(tpm: &mut Tpm, code: u32, body: &[u8]) -> (u32, Vec<u8>) {
@@ -278,7 +280,7 @@ mod tests {
         const CONTEXT_SAVE: u32 = 0x162;
         let simulator = lab::Swtpm::start().unwrap();
         let mut tpm = Tpm::connect(&simulator.socket()).unwrap();
-        tpm.create(attributes, &[1; 32], &[2; 32]).unwrap();
+        scrubbed(|stack| tpm.create(attributes, &Key::zeros(stack), &Key::zeros(stack))).unwrap();
         let root = tpm.root.take().unwrap();
         let (status, saved) = send(&mut tpm, CONTEXT_SAVE, &root.to_be_bytes());
         assert_eq!(status, 0);

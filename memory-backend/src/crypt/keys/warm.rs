@@ -9,8 +9,10 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{KEY_BYTES, Key, Keys, Section};
+use super::{Keys, Section};
+use crate::crypt::key::{KEY_BYTES, Key};
 use crate::sys::mapping::Mapping;
+use crate::sys::scrub::Scrubbed;
 use crate::{Fatal, PAGE_SIZE};
 
 pub(super) struct Warm {
@@ -45,18 +47,16 @@ impl Warm {
         self.table.len() + self.sections * size_of::<usize>()
     }
 
-    pub(super) fn get(&self, place: usize) -> Key {
-        let mut key = Key::default();
-        self.table.read(place * KEY_BYTES, &mut key);
-        key
+    pub(super) fn get<'s>(&self, stack: Scrubbed<'s>, place: usize) -> Key<'s> {
+        Key::read(stack, &self.table, place * KEY_BYTES)
     }
 
-    pub(super) fn retiring(&self) -> Key {
-        self.get(self.sections)
+    pub(super) fn retiring<'s>(&self, stack: Scrubbed<'s>) -> Key<'s> {
+        self.get(stack, self.sections)
     }
 
-    pub(super) fn set_retiring(&self, key: &Key) {
-        self.table.write(self.sections * KEY_BYTES, key);
+    pub(super) fn set_retiring(&self, key: &Key<'_>) {
+        self.table.write(self.sections * KEY_BYTES, key.expose());
     }
 
     pub(super) fn wipe_retiring(&self) {
@@ -82,16 +82,20 @@ impl Keys {
     }
 
     /// Makes a section's key warm, at the cost of another if the bound requires it.
-    pub(super) fn warm_up(&self, index: usize) -> Result<(Key, MutexGuard<'_, Section>), Fatal> {
+    pub(super) fn warm_up<'s>(
+        &self,
+        stack: Scrubbed<'s>,
+        index: usize,
+    ) -> Result<(Key<'s>, MutexGuard<'_, Section>), Fatal> {
         let warm = &self.warm;
         let one_more = |count| (count < warm.limit).then_some(count + 1);
         loop {
             let mut section = self.sections[index].lock();
             if section.is_warm {
-                return Ok((warm.get(index), section));
+                return Ok((warm.get(stack, index), section));
             } else if warm.count.fetch_update(Relaxed, Relaxed, one_more).is_ok() {
-                let key = self.current(index, &section)?;
-                warm.table.write(index * KEY_BYTES, &key);
+                let key = self.current(stack, index, &section)?;
+                warm.table.write(index * KEY_BYTES, key.expose());
                 section.is_warm = true;
                 warm.exposed.fetch_add(section.crypt_pages.into(), Relaxed);
                 if !std::mem::replace(&mut section.is_queued, true) {
@@ -164,6 +168,7 @@ mod tests {
 
     use super::*;
     use crate::Protection;
+    use crate::sys::scrub::scrubbed;
 
     #[test]
     fn the_bound_holds_the_exposure_is_exact_and_a_cold_key_comes_back_the_same() {
@@ -181,7 +186,7 @@ mod tests {
                 0..6 if crypt.insert(page) => keys.retain(page).unwrap(),
                 6..9 if crypt.remove(&page) => keys.release(page),
                 9..18 if crypt.contains(&page) => {
-                    let key = keys.bytes(keys.for_sealing(page).0).unwrap();
+                    let key = keys.revealed(keys.for_sealing(page).0).unwrap();
                     assert_eq!(*known.entry(section).or_insert(key), key);
                 }
                 18 if keys.rekey(section, || Ok(())).unwrap() => drop(known.remove(&section)),
@@ -193,7 +198,9 @@ mod tests {
                 _ => drop(keys.clock.fetch_add(1, Relaxed)),
             }
             known.retain(|section, _| crypt.iter().any(|page| page / 128 == *section));
-            let in_ram = |section: &usize| keys.warm.get(*section) != [0; 32];
+            let in_ram = |section: &usize| {
+                scrubbed(|stack| keys.warm.get(stack, *section).expose() != &[0; 32])
+            };
             let warm = (0..8).filter(in_ram).count();
             let exposed = crypt.iter().filter(|&page| in_ram(&(page / 128))).count();
             assert!(warm <= 3 && keys.exposure() == (warm, exposed));

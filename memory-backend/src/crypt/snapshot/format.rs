@@ -4,41 +4,38 @@
 //! | header | wrapped key | proof | state, tag | records | padding | seals | padding | pages |
 //! ```
 
-use ring::aead::{Aad, LessSafeKey, Tag};
 use ring::digest::{Context, SHA256};
 
 use super::SnapshotError;
-use crate::crypt::arena::SEAL_BYTES;
-use crate::crypt::cipher::nonce;
-use crate::crypt::keys::{KEY_BYTES, Key, SECTION_PAGES};
-use crate::units::page_count;
+use crate::crypt::key::{ExpandedKey, KEY_BYTES, Key, SEAL_BYTES, Seal, TAG_BYTES};
+use crate::crypt::nonce::Nonces;
+use crate::units::{SECTION_PAGES, page_count};
 use crate::{Fatal, PAGE_SIZE};
 
-pub(crate) const VERSION: u32 = 1;
-pub(crate) const MAGIC: &[u8; 16] = b"cryptvmm memory\n";
+pub(super) const VERSION: u32 = 1;
+pub(super) const MAGIC: &[u8; 16] = b"cryptvmm memory\n";
 const FIELD_BYTES: usize = 40;
-pub(crate) const HEADER_BYTES: usize = FIELD_BYTES + 32;
-pub(crate) const TAG_BYTES: usize = 16;
+pub(super) const HEADER_BYTES: usize = FIELD_BYTES + 32;
 pub(crate) const RECORD_BYTES: usize = 64;
 /// For the wrapped key and for the state, so that a damaged length cannot exhaust the host.
 const LONGEST_PART: usize = 64 << 20;
 
 /// The nonces under the snapshot's key. Each section's record has the next.
-pub(crate) const PROOF: u64 = 0;
-pub(crate) const STATE: u64 = 1;
+pub(super) const PROOF: u64 = 0;
+pub(super) const STATE: u64 = 1;
 const FIRST_RECORD: u64 = 2;
 
 /// The sizes from which every offset follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Layout {
     pub(crate) pages: usize,
-    pub(crate) wrapped_len: usize,
-    pub(crate) state_len: usize,
+    pub(super) wrapped_len: usize,
+    pub(super) state_len: usize,
 }
 
 impl Layout {
     /// Reads a header, whose checksum the caller then compares with that of [`Self::header`].
-    pub(crate) fn parse(header: &[u8; HEADER_BYTES]) -> Result<Self, SnapshotError> {
+    pub(super) fn parse(header: &[u8; HEADER_BYTES]) -> Result<Self, SnapshotError> {
         let narrow = |at: usize| u32::from_le_bytes(std::array::from_fn(|byte| header[at + byte]));
         let wide = |at: usize| usize::from_le_bytes(std::array::from_fn(|byte| header[at + byte]));
         if narrow(16) > VERSION {
@@ -52,13 +49,13 @@ impl Layout {
         (layout.is_possible().then_some(layout)).ok_or(SnapshotError::Damaged("header"))
     }
 
-    pub(crate) fn is_possible(&self) -> bool {
+    pub(super) fn is_possible(&self) -> bool {
         page_count(self.pages.saturating_mul(PAGE_SIZE)).is_ok()
             && self.wrapped_len.max(self.state_len) <= LONGEST_PART
     }
 
     /// The header, which is also the associated data of the proof and the state.
-    pub(crate) fn header(&self, wrapped_key: &[u8]) -> Vec<u8> {
+    pub(super) fn header(&self, wrapped_key: &[u8]) -> Vec<u8> {
         let mut header = [
             &MAGIC[..],
             &VERSION.to_le_bytes(),
@@ -78,11 +75,11 @@ impl Layout {
         self.pages.div_ceil(SECTION_PAGES)
     }
 
-    pub(crate) fn proof_at(&self) -> usize {
+    pub(super) fn proof_at(&self) -> usize {
         HEADER_BYTES + self.wrapped_len
     }
 
-    pub(crate) fn record_at(&self, section: usize) -> usize {
+    pub(super) fn record_at(&self, section: usize) -> usize {
         self.proof_at() + self.state_len + 2 * TAG_BYTES + section * RECORD_BYTES
     }
 
@@ -106,30 +103,34 @@ impl Record {
     const KEY_AT: usize = SECTION_PAGES / 8;
     const TAG_AT: usize = Self::KEY_AT + KEY_BYTES;
 
-    /// Bit n of `present` stands for the section's page n. Run it inside `scrubbed`.
-    pub(crate) fn seal(
-        cipher: &LessSafeKey,
+    /// Bit n of `present` stands for the section's page n. Sections must come in rising order.
+    pub(in crate::crypt) fn seal(
+        cipher: &ExpandedKey<'_>,
+        nonces: &Nonces,
         section: usize,
         present: u128,
-        mut key: Key,
+        mut key: Key<'_>,
     ) -> Result<Self, Fatal> {
-        let (present, nonce) = (present.to_le_bytes(), nonce(FIRST_RECORD + section as u64));
-        let tag = (cipher.seal_in_place_separate_tag(nonce, Aad::from(present), &mut key))
-            .map_err(|_| Fatal::Crypto("seal a key"))?;
+        let nonce = nonces.skip_to(FIRST_RECORD + section as u64)?;
+        let present = present.to_le_bytes();
+        let seal = cipher.seal(nonce, &present, key.expose_mut())?;
         let mut bytes = [0; RECORD_BYTES];
         bytes[..Self::KEY_AT].copy_from_slice(&present);
-        bytes[Self::KEY_AT..Self::TAG_AT].copy_from_slice(&key);
-        bytes[Self::TAG_AT..].copy_from_slice(tag.as_ref());
+        bytes[Self::KEY_AT..Self::TAG_AT].copy_from_slice(key.expose());
+        bytes[Self::TAG_AT..].copy_from_slice(&seal.tag);
         Ok(Self(bytes))
     }
 
-    /// The key, unless the record is damaged or another section's. Run it inside `scrubbed`.
-    pub(crate) fn open(&self, cipher: &LessSafeKey, section: usize) -> Option<Key> {
-        let (mut key, tag): (Key, [u8; TAG_BYTES]) = (self.at(Self::KEY_AT), self.at(Self::TAG_AT));
-        let (present, nonce) = (self.present(), nonce(FIRST_RECORD + section as u64));
-        let aad = Aad::from(present.to_le_bytes());
-        let opened = cipher.open_in_place_separate_tag(nonce, aad, Tag::from(tag), &mut key, 0..);
-        opened.is_ok().then_some(key)
+    /// The key, unless the record is damaged or another section's.
+    pub(crate) fn open<'s>(&self, cipher: &ExpandedKey<'s>, section: usize) -> Option<Key<'s>> {
+        let seal = Seal {
+            nonce: FIRST_RECORD + section as u64,
+            tag: self.at(Self::TAG_AT),
+        };
+        let mut key = Key::zeros(cipher.stack);
+        *key.expose_mut() = self.at(Self::KEY_AT);
+        let is_sound = cipher.open(&seal, &self.present().to_le_bytes(), key.expose_mut());
+        is_sound.then_some(key)
     }
 
     pub(crate) fn present(&self) -> u128 {

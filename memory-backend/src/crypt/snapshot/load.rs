@@ -4,34 +4,31 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use ring::aead::{Aad, Tag};
-
-use super::format::{HEADER_BYTES, Layout, MAGIC, PROOF, RECORD_BYTES, STATE, TAG_BYTES};
-use super::{Record, SnapshotError};
-use crate::crypt::arena::{SEAL_BYTES, Seal};
-use crate::crypt::cipher::nonce;
-use crate::crypt::keys::{self, SECTION_PAGES};
-use crate::sys::scrub::scrubbed_deeply;
+use super::SnapshotError;
+use super::format::{HEADER_BYTES, Layout, MAGIC, PROOF, RECORD_BYTES, Record, STATE};
+use crate::crypt::key::{ExpandedKey, SEAL_BYTES, Seal, TAG_BYTES};
+use crate::sys::scrub::Scrubbed;
+use crate::units::SECTION_PAGES;
 use crate::{Fatal, PAGE_SIZE, Secret};
 
 /// A snapshot's file, of the right length and with a sound header.
 #[derive(Debug)]
 pub struct Snapshot {
-    heritage: Heritage,
+    snapshot: SnapshotFile,
     wrapped_key: Vec<u8>,
 }
 
 /// What [`Config::restore`](crate::Config::restore) takes. It holds the snapshot's key until the
 /// memory is made.
 pub struct Restore {
-    pub(crate) heritage: Heritage,
-    pub(crate) key: Secret,
+    pub(crate) snapshot: SnapshotFile,
+    pub(in crate::crypt) key: Secret,
     pub(crate) records: Vec<Record>,
 }
 
 /// The pages that a restored memory has not yet sealed itself.
 #[derive(Debug)]
-pub(crate) struct Heritage {
+pub(crate) struct SnapshotFile {
     file: File,
     layout: Layout,
 }
@@ -59,14 +56,14 @@ impl Snapshot {
         }
         reaches(layout.len())?;
         Ok(Self {
-            heritage: Heritage { file, layout },
+            snapshot: SnapshotFile { file, layout },
             wrapped_key,
         })
     }
 
     /// The size of the memory, in bytes.
     pub fn size(&self) -> usize {
-        self.heritage.size()
+        self.snapshot.size()
     }
 
     /// The snapshot's key, as whoever saved it had wrapped it.
@@ -76,7 +73,7 @@ impl Snapshot {
 
     /// Checks all but the pages, given the bytes of the key. Also returns the saved state.
     pub fn unseal(self, key: &[u8]) -> Result<(Restore, Secret), SnapshotError> {
-        let Heritage { file, layout } = &self.heritage;
+        let SnapshotFile { file, layout } = &self.snapshot;
         let mut sealed = vec![0; layout.record_at(layout.sections()) - layout.proof_at()];
         file.read_exact_at(&mut sealed, layout.proof_at() as u64)?;
         let (proof, rest) = sealed.split_at(TAG_BYTES);
@@ -87,13 +84,12 @@ impl Snapshot {
 
         let (mut state, mut kept) = (Secret::new(layout.state_len)?, Secret::new(key.len())?);
         let header = layout.header(&self.wrapped_key);
-        scrubbed_deeply(|| {
+        Scrubbed::deeply(|stack| {
             kept.copy_from_slice(key);
-            let cipher = keys::expand(key).map_err(|_| SnapshotError::WrongKey)?;
-            let opens = |count, tag: &[u8], bytes: &mut [u8]| {
-                let (nonce, aad) = (nonce(count), Aad::from(&header));
-                let open = |tag| cipher.open_in_place_separate_tag(nonce, aad, tag, bytes, 0..);
-                Tag::try_from(tag).and_then(open).is_ok()
+            let cipher = ExpandedKey::new(stack, key).map_err(|_| SnapshotError::WrongKey)?;
+            let opens = |nonce, tag: &[u8], bytes: &mut [u8]| {
+                let seal = tag.try_into().map(|tag| Seal { nonce, tag });
+                seal.is_ok_and(|seal| cipher.open(&seal, &header, bytes))
             };
             state.copy_from_slice(ciphertext);
             match (opens(PROOF, proof, &mut []), opens(STATE, tag, &mut state)) {
@@ -110,7 +106,7 @@ impl Snapshot {
                 .ok_or(SnapshotError::Damaged("table of keys"))
         })?;
         let restore = Restore {
-            heritage: self.heritage,
+            snapshot: self.snapshot,
             key: kept,
             records,
         };
@@ -118,7 +114,7 @@ impl Snapshot {
     }
 }
 
-impl Heritage {
+impl SnapshotFile {
     pub(crate) fn size(&self) -> usize {
         self.layout.pages * PAGE_SIZE
     }

@@ -5,13 +5,15 @@
 //! use. Inherited keys only open, and the new memory seals under a new root, so clones of one
 //! snapshot never share a key to seal with. `docs/snapshot-format.md` has the layout.
 
-pub(crate) mod format;
+mod format;
+mod front;
 mod load;
 
 use std::io;
 
 pub(crate) use format::{RECORD_BYTES, Record};
-pub(crate) use load::Heritage;
+pub(crate) use front::Front;
+pub(crate) use load::SnapshotFile;
 pub use load::{Restore, Snapshot};
 
 use crate::ActionError;

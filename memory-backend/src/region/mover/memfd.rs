@@ -31,16 +31,15 @@ pub(super) struct Memfd {
 
 impl Memfd {
     pub(super) fn new(uffd: Arc<Uffd>, pages: usize) -> io::Result<Self> {
-        let ([mapping, view], file) = match memfd(pages) {
-            Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
-                (Mapping::two_views(pages)?, None)
-            }
-            file => {
-                let file = file?;
-                let view = || Mapping::shared_plaintext(&file, pages);
-                ([view()?, view()?], Some(file))
-            }
+        let file = match memfd(pages) {
+            Err(error) if error.kind() == io::ErrorKind::FileTooLarge => None,
+            file => Some(file?),
         };
+        let mapping = match &file {
+            Some(file) => Mapping::shared_plaintext(file, pages)?,
+            None => Mapping::shared_anonymous(pages)?,
+        };
+        let view = mapping.second_view()?;
         uffd.register(&mapping)?;
         Ok(Self {
             mapping,

@@ -1,0 +1,166 @@
+//! What a locked memory keeps besides Crypt: Clear, the vault and the caller's own state, sealed on
+//! the heap under the key of the lock.
+//!
+//! Clear does not go to the arena. So a lock needs neither the TPM nor the arena's disk, and after
+//! it the working set is back at once.
+
+use super::cipher::is_zero;
+use super::key::{ExpandedKey, LockKey, Seal};
+use super::keys::Keys;
+use super::nonce::Nonces;
+use crate::sys::scrub::Scrubbed;
+use crate::{Fatal, PAGE_SIZE};
+
+/// What a part holds. It is the part's associated data.
+#[derive(Clone, Copy)]
+enum Label {
+    /// Nothing: it tells a wrong key from damage.
+    Proof,
+    Clear(usize),
+    Vault(usize),
+    /// From this offset in the caller's state.
+    State(usize),
+}
+
+impl Label {
+    fn aad(self) -> [u8; 8] {
+        let (kind, number) = match self {
+            Self::Proof => (0, 0),
+            Self::Clear(page) => (1, page),
+            Self::Vault(page) => (2, page),
+            Self::State(offset) => (3, offset),
+        };
+        (number << 2 | kind).to_le_bytes()
+    }
+}
+
+/// Up to a page of ciphertext.
+pub(crate) struct Part {
+    label: Label,
+    ciphertext: Box<[u8]>,
+    seal: Seal,
+}
+
+impl Part {
+    /// Fills the start of `into`.
+    pub(crate) fn open(&self, key: &ExpandedKey<'_>, into: &mut [u8]) -> Result<(), Fatal> {
+        let into = &mut into[..self.ciphertext.len()];
+        into.copy_from_slice(&self.ciphertext);
+        let is_sound = key.open(&self.seal, &self.label.aad(), into);
+        is_sound.then_some(()).ok_or(Fatal::BadParcel)
+    }
+}
+
+/// So that the key of a lock opens nothing once that lock has ended, by an unlock or a wipe.
+impl Drop for Part {
+    fn drop(&mut self) {
+        self.ciphertext.fill(0);
+        std::hint::black_box(&self.ciphertext);
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Locked {
+    /// The proof comes first.
+    parts: Vec<Part>,
+    pub(crate) state_len: usize,
+}
+
+impl Locked {
+    /// The key of the lock, if `bytes` are that.
+    pub(crate) fn key<'s>(&self, stack: Scrubbed<'s>, bytes: &[u8]) -> Option<ExpandedKey<'s>> {
+        let key = ExpandedKey::new(stack, bytes).ok()?;
+        self.parts.first()?.open(&key, &mut []).ok()?;
+        Some(key)
+    }
+
+    /// Puts the vault back, with every key cold, and fills `state`.
+    pub(crate) fn open_keys_and_state(
+        &self,
+        key: &ExpandedKey<'_>,
+        keys: &Keys,
+        state: &mut [u8],
+    ) -> Result<(), Fatal> {
+        keys.mark_all_cold();
+        let mut scratch = [0; PAGE_SIZE];
+        for part in &self.parts {
+            match part.label {
+                Label::Proof | Label::Clear(_) => {}
+                Label::State(offset) => part.open(key, &mut state[offset..])?,
+                Label::Vault(page) => {
+                    part.open(key, &mut scratch)?;
+                    keys.vault.write(page * PAGE_SIZE, &scratch);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The pages that were in Clear, by their numbers, with the last to be sealed first.
+    pub(crate) fn pages(&self) -> impl Iterator<Item = (usize, &Part)> {
+        self.parts.iter().rev().filter_map(|part| match part.label {
+            Label::Clear(number) => Some((number, part)),
+            _ => None,
+        })
+    }
+}
+
+/// A lock in the making.
+pub(crate) struct Locking<'s> {
+    key: ExpandedKey<'s>,
+    nonces: Nonces,
+    locked: Locked,
+}
+
+impl<'s> Locking<'s> {
+    /// It uses the key up, so that no second counter ever runs under it.
+    pub(crate) fn new(stack: Scrubbed<'s>, key: LockKey) -> Result<Self, Fatal> {
+        let mut locking = Self {
+            key: ExpandedKey::new(stack, key.expose())?,
+            nonces: Nonces::starting_at(0),
+            locked: Locked::default(),
+        };
+        locking.seal(Label::Proof, &mut []).map(|()| locking)
+    }
+
+    /// Leaves ciphertext in `frame`.
+    pub(crate) fn seal_page(&mut self, number: usize, frame: &mut [u8]) -> Result<(), Fatal> {
+        self.seal(Label::Clear(number), frame)
+    }
+
+    /// Seals the vault and the caller's `state`, and destroys every key in `keys`.
+    pub(crate) fn seal_keys_and_state(&mut self, keys: &Keys, state: &[u8]) -> Result<(), Fatal> {
+        keys.drop_all();
+        keys.forget_snapshot_key();
+        let mut scratch = [0; PAGE_SIZE];
+        for page in keys.vault.all() {
+            keys.vault.read(page * PAGE_SIZE, &mut scratch);
+            if !is_zero(&scratch) {
+                self.seal(Label::Vault(page), &mut scratch)?;
+                keys.vault.wipe(page..page + 1);
+            }
+        }
+        self.locked.state_len = state.len();
+        for (offset, chunk) in (0..).step_by(PAGE_SIZE).zip(state.chunks(PAGE_SIZE)) {
+            scratch[..chunk.len()].copy_from_slice(chunk);
+            self.seal(Label::State(offset), &mut scratch[..chunk.len()])?;
+        }
+        Ok(())
+    }
+
+    /// The key is for undoing a lock that could not be completed.
+    pub(crate) fn finish(self) -> (Locked, ExpandedKey<'s>) {
+        (self.locked, self.key)
+    }
+
+    fn seal(&mut self, label: Label, bytes: &mut [u8]) -> Result<(), Fatal> {
+        let seal = self.key.seal(self.nonces.next(), &label.aad(), bytes)?;
+        let ciphertext = (&*bytes).into();
+        self.locked.parts.push(Part {
+            label,
+            ciphertext,
+            seal,
+        });
+        Ok(())
+    }
+}
