@@ -470,7 +470,7 @@ components:
         warm_keys: {$ref: "#/components/schemas/Count"}
         exposed: {$ref: "#/components/schemas/Count"}
         rekeys: {$ref: "#/components/schemas/Count"}
-        key_root: {type: string, enum: [memory, tpm]}
+        key_root: {type: string, enum: [memory, tpm, cpu]}
         can_lock: {type: boolean}
         locked: {type: boolean}
     ClearUpdate:

@@ -57,6 +57,18 @@ pub enum KeyRoot {
     Memory,
     /// In a TPM.
     Tpm,
+    /// In the CPUs' debug registers.
+    Cpu,
+}
+
+impl From<&memory_backend::KeyRoot> for KeyRoot {
+    fn from(root: &memory_backend::KeyRoot) -> Self {
+        match root {
+            memory_backend::KeyRoot::Tpm(_) => Self::Tpm,
+            memory_backend::KeyRoot::Cpu => Self::Cpu,
+            _ => Self::Memory,
+        }
+    }
 }
 
 impl ClearStatus {
@@ -64,10 +76,7 @@ impl ClearStatus {
         // First, so that the counters of a locked machine are from after the lock.
         let locked = machine.wrapped_key().is_some();
         Self {
-            key_root: match memory.protection().key_root {
-                memory_backend::KeyRoot::Tpm(_) => KeyRoot::Tpm,
-                _ => KeyRoot::Memory,
-            },
+            key_root: KeyRoot::from(&memory.protection().key_root),
             can_lock: machine.can_lock(),
             locked,
             ..Self::counting(memory.stats())

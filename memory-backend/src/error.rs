@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use thiserror::Error;
 
+use crate::sys::key_device::KEY_DEVICE;
+
 /// Why a memory could not be made.
 #[derive(Debug, Error)]
 #[non_exhaustive]
@@ -32,6 +34,11 @@ pub enum SetupError {
         /// What went wrong.
         cause: io::Error,
     },
+    /// The kernel module of the CPU root is not loaded, or its device cannot be used.
+    #[error(
+        "cannot keep the root in the CPU: {KEY_DEVICE}: {0}. `cryptvmm doctor` shows how to set it up."
+    )]
+    CpuRoot(io::Error),
     /// The arena's file cannot be made.
     #[error("arena file {}: {cause}", path.display())]
     ArenaFile {
@@ -172,6 +179,12 @@ pub enum Fatal {
     /// A cold key cannot be derived.
     #[error("the TPM no longer gives keys, perhaps because it was reset: {0}")]
     Tpm(io::Error),
+    /// The same with the root in the CPU.
+    #[error(
+        "the CPU root no longer gives keys, perhaps because another hypervisor's guest \
+         overwrote every CPU's debug registers: {0}"
+    )]
+    CpuRoot(io::Error),
     /// The disk under the arena is full or broken.
     #[error("the arena file's disk failed: {0}")]
     ArenaFile(io::Error),

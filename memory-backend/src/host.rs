@@ -3,6 +3,8 @@
 use crate::crypt::keys::vault_pages;
 use crate::policy::budget::BOUNCE_FRAMES;
 use crate::region::mover::SLOTS;
+use crate::sys::key_device::KeyDevice;
+pub use crate::sys::key_device::{KEY_DEVICE, KEY_DEVICE_IOCTL, use_key_device};
 use crate::sys::mapping::Mapping;
 use crate::sys::uffd::Uffd;
 use crate::units::MAX_RUN;
@@ -15,6 +17,11 @@ pub(crate) const LOCKED_STACK_BYTES: usize = 2 << 20;
 /// Checks that this process may use userfaultfd, and returns the best way of paging that it has.
 pub fn check_userfaultfd() -> Result<Paging, SetupError> {
     Uffd::open(None).map(|uffd| uffd.paging)
+}
+
+/// Checks that this process can keep a root in the CPU's registers.
+pub fn check_cpu_root() -> Result<(), SetupError> {
+    KeyDevice::open().map(drop).map_err(SetupError::CpuRoot)
 }
 
 /// Whether the host has swap. If so, an encrypted memory must be able to lock its frames.

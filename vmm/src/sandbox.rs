@@ -68,6 +68,10 @@ const SOCKETS: &[c_long] = &[
 
 const KVM_RUN: u64 = 0xAE80;
 const KVM_GET_DIRTY_LOG: u64 = 0x4010_AE42;
+const KVM_SET_GUEST_DEBUG: u64 = 0x4048_AE9B;
+const KVM_GET_DEBUGREGS: u64 = 0x8080_AEA1;
+const KVM_SET_DEBUGREGS: u64 = 0x4080_AEA2;
+const DERIVE_KEY: u64 = memory_backend::host::KEY_DEVICE_IOCTL as u64;
 const TUNSETOFFLOAD: u64 = 0x4004_54D0;
 const UFFDIO_WAKE: u64 = 0x8010_AA02;
 const UFFDIO_COPY: u64 = 0xC028_AA03;
@@ -128,13 +132,24 @@ fn deny_everything() -> io::Result<bool> {
 
 fn filter(role: Role) -> Result<BpfProgram, BackendError> {
     let (calls, requests): (&[&[c_long]], &[u64]) = match role {
-        Role::Vcpu => (&[ANY_THREAD], &[KVM_RUN]),
+        Role::Vcpu => (
+            &[ANY_THREAD],
+            &[
+                KVM_RUN,
+                KVM_GET_DEBUGREGS,
+                KVM_SET_DEBUGREGS,
+                KVM_SET_GUEST_DEBUG,
+            ],
+        ),
         // A device that finds a bad tag wipes Clear itself, and so moves frames.
         Role::Device => (
             &[ANY_THREAD, PAGING, DISK, PASST],
-            &[UFFDIO_MOVE, UFFDIO_WAKE, TUNSETOFFLOAD],
+            &[UFFDIO_MOVE, UFFDIO_WAKE, DERIVE_KEY, TUNSETOFFLOAD],
         ),
-        Role::Vsock => (&[ANY_THREAD, PAGING, SOCKETS], &[UFFDIO_MOVE, UFFDIO_WAKE]),
+        Role::Vsock => (
+            &[ANY_THREAD, PAGING, SOCKETS],
+            &[UFFDIO_MOVE, UFFDIO_WAKE, DERIVE_KEY],
+        ),
         Role::Pager => (
             &[ANY_THREAD, PAGING],
             &[
@@ -144,6 +159,7 @@ fn filter(role: Role) -> Result<BpfProgram, BackendError> {
                 UFFDIO_WAKE,
                 UFFDIO_WRITEPROTECT,
                 KVM_GET_DIRTY_LOG,
+                DERIVE_KEY,
             ],
         ),
     };

@@ -116,6 +116,7 @@ fn in_the_lab(args: &Args, clear_pages: usize) -> Result<Report> {
         args.linux.into(),
         settings.clear.key_root == Some(KeyRoot::Tpm),
     );
+    lab.key_module = settings.clear.key_root == Some(KeyRoot::Cpu);
     let largest_clear = clear_pages.saturating_mul(experiment::GROWTH * PAGE_SIZE);
     let needed = LAB_OVERHEAD + settings.size.memory + largest_clear.min(settings.size.memory);
     lab.memory_mib = (needed >> 20) as u64;
@@ -183,6 +184,8 @@ fn for_the_lab(settings: &Settings) -> Result<Settings> {
     let mut ours = settings.clone();
     ours.clear.arena_file = ours.clear.arena_file.map(|_| ARENA.into());
     (ours.clear.tpm, ours.clear.lock_to) = (None, None);
+    // The root that `run` would choose on this host.
+    ours.clear.key_root.get_or_insert_default();
     ours.clear.lock_unless_pinged = None;
     Ok(ours)
 }

@@ -15,11 +15,9 @@ pub fn table(status: &ClearStatus) -> String {
         format!("{name:<10} {word:>9}{:15}{meaning}", "")
     };
     let root = match status.key_root {
-        KeyRoot::Tpm => ("tpm", "a cold boot gives up only Clear and what is exposed"),
-        _ => (
-            "memory",
-            "unless locked, a flawless image gives up every key",
-        ),
+        KeyRoot::Cpu => ("cpu", "in the debug registers, and in no image of RAM"),
+        KeyRoot::Tpm => ("tpm", "in a TPM, until the host is reset"),
+        _ => ("memory", "in RAM, shielded against slight decay"),
     };
     let lock = match (status.locked, status.can_lock) {
         (true, _) => ("locked", "`cryptvmm ctl unlock` resumes the VM"),
@@ -56,6 +54,24 @@ pub fn table(status: &ClearStatus) -> String {
         count("rekeys", status.rekeys, "section keys replaced"),
         word("key root", root),
         word("lock", lock),
+        format!("\nAn image of RAM would now give {}.", in_an_image(status)),
     ]
     .join("\n")
+}
+
+fn in_an_image(status: &ClearStatus) -> String {
+    let within_reach = format!(
+        "{} pages of plaintext, {} under warm keys and 128 for each key in use",
+        status.resident, status.exposed
+    );
+    match status.key_root {
+        _ if status.locked => "no page and no key".into(),
+        KeyRoot::Cpu => within_reach,
+        KeyRoot::Tpm => {
+            format!(
+                "{within_reach}.\nWith access to the TPM before a reset, it would give everything"
+            )
+        }
+        _ => "everything, if it is flawless, since it holds the root".into(),
+    }
 }

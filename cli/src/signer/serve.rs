@@ -39,9 +39,9 @@ pub struct Args {
     /// An age recipient (age1…) who can unlock the signer; repeat for more
     #[arg(long, value_name = "RECIPIENT", requires = "api_sock")]
     lock_to: Vec<String>,
-    /// Where the root of the keys that seal the private keys is kept
-    #[arg(long, value_enum, default_value = "memory")]
-    key_root: KeyRoot,
+    /// Where the root of the keys that seal the private keys is kept [default: cpu if the key module can be used, else memory]
+    #[arg(long, value_enum)]
+    key_root: Option<KeyRoot>,
     /// The TPM 2.0: a device, or a simulator's Unix socket or loopback ADDRESS:PORT [default: /dev/tpmrm0]
     #[arg(long, value_name = "PATH")]
     tpm: Option<PathBuf>,
@@ -52,7 +52,10 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let mut protection = Protection::default();
-    protection.key_root = args.key_root.with_tpm(args.tpm.clone())?;
+    protection.key_root = args
+        .key_root
+        .unwrap_or_default()
+        .with_tpm(args.tpm.clone())?;
     protection.drop_keys_after = args.drop_keys_after.unwrap_or(protection.drop_keys_after);
     let recipients = (!args.lock_to.is_empty()).then(|| Recipients::parse(&args.lock_to));
     let recipients =

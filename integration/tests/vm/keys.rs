@@ -113,7 +113,7 @@ impl Running {
 #[derive(Debug, Default, PartialEq)]
 struct Found {
     root: usize,
-    /// The start of the prekey, or the TPM's authorisation secret.
+    /// The start of the prekey, or the secret for the TPM or the CPU.
     root_secret: usize,
     salts: usize,
     keys: usize,
@@ -124,9 +124,12 @@ struct Found {
 }
 
 /// Searches each image of the calling test, and checks those that every VM has.
-fn images(tpm: bool) -> BTreeMap<String, Found> {
+fn images(equip: impl FnOnce(&mut lab::Lab)) -> BTreeMap<String, Found> {
     let (mut images, mut keys) = (BTreeMap::new(), 0);
-    let configure = |lab: &mut lab::Lab| (lab.tpm, lab.memory_mib) = (tpm, 256);
+    let configure = |lab: &mut lab::Lab| {
+        lab.memory_mib = 256;
+        equip(lab);
+    };
     observe_in_lab(configure, |label, ram, folder| {
         let secrets = std::fs::read(folder.join("secrets")).unwrap();
         let secrets: Secrets = serde_json::from_slice(&secrets).unwrap();
@@ -221,7 +224,7 @@ fn with_the_root_in_memory_no_key_is_left_when_idle_locked_or_wiped() {
         vm.lock_and_unlock();
         return vm.finish();
     }
-    let idle = &images(false)["idle"];
+    let idle = &images(|_| {})["idle"];
     assert_eq!(
         (idle.root, idle.keys, idle.round_keys, idle.by_aeskeyfind),
         (0, 0, 0, 0)
@@ -244,7 +247,26 @@ fn with_a_tpm_a_running_vm_has_no_root_and_only_its_warm_keys() {
         vm.lock_and_unlock();
         return vm.finish();
     }
-    let running = &images(true)["running"];
+    let running = &images(|lab| lab.tpm = true)["running"];
     assert_eq!((running.root, running.keys), (0, WARM));
     assert!(running.round_keys == 0 && running.by_aeskeyfind == 0 && running.registers == 1);
+}
+
+#[test]
+#[ignore = "slow"]
+fn with_the_root_in_the_cpu_a_vm_has_no_key_just_after_it_has_used_them_all() {
+    if role().is_some() {
+        let mut vm = Running::new(|p| (p.key_root, p.drop_keys_after) = (KeyRoot::Cpu, LONG));
+        vm.learn();
+        vm.use_every_key();
+        lab::request_image("running").unwrap();
+        vm.lock_and_unlock();
+        return vm.finish();
+    }
+    let running = &images(|lab| lab.key_module = true)["running"];
+    assert_eq!(
+        (running.keys, running.round_keys, running.by_aeskeyfind),
+        (0, 0, 0)
+    );
+    assert!(running.root_secret == 1 && running.salts >= 14);
 }

@@ -39,20 +39,20 @@ pub fn decrypted(path: &str) -> (Vec<u8>, EncryptedMemory) {
     (state.to_vec(), EncryptedMemory::new(config).unwrap())
 }
 
-fn loader(arguments: &[&str]) -> Guest {
+pub fn loader(arguments: &[&str]) -> Guest {
     let mut launch = Guest::firecracker(arguments);
     launch.command.env("CRYPTVMM_IDENTITY", "identity");
     launch.start().serving()
 }
 
 /// Checks the pages and the register. The guest prints `!` for each that is wrong.
-fn assert_intact(vm: &mut Guest) {
+pub fn assert_intact(vm: &mut Guest) {
     vm.send("cy");
     assert_eq!(vm.console.until("y"), "c");
 }
 
 /// A guest with data in its pages and a register.
-fn filled(arguments: &[&str]) -> Guest {
+pub fn filled(arguments: &[&str]) -> Guest {
     let lock_to = format!("--lock-to={}", make_identity());
     let mut vm = Guest::tiny(&[&[&*lock_to, "--memory=25M"], arguments].concat()).start();
     "wx".chars().for_each(|command| vm.order(command));

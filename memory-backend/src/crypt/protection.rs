@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::Paging;
+use crate::sys::key_device::KeyDevice;
 
 /// With a TPM, this many keys expose at most 32 MiB.
 const WARM_KEYS_WITH_A_TPM: usize = 64;
@@ -16,7 +17,7 @@ pub struct Protection {
     /// Where the root is.
     pub key_root: KeyRoot,
     /// The most section keys in RAM. By default there is no bound with the root in memory, and one
-    /// of 64 with a TPM.
+    /// of 64 with a TPM. With the root in the CPU none is kept: each is derived for one use.
     pub warm_keys: Option<NonZero<usize>>,
     /// A key unused for this long is dropped, and derived again when it is needed.
     pub drop_keys_after: Duration,
@@ -34,8 +35,15 @@ pub struct Protection {
 
 impl Default for Protection {
     fn default() -> Self {
+        Self::with_root(KeyRoot::default())
+    }
+}
+
+impl Protection {
+    /// The defaults for `key_root`. Unlike [`Self::default`], it does not look for a device.
+    pub fn with_root(key_root: KeyRoot) -> Self {
         Self {
-            key_root: KeyRoot::Memory,
+            key_root,
             warm_keys: None,
             drop_keys_after: Duration::from_secs(5),
             rekey_after: Duration::from_secs(3600),
@@ -45,14 +53,13 @@ impl Default for Protection {
             paging: None,
         }
     }
-}
 
-impl Protection {
     pub(crate) fn warm_limit(&self) -> usize {
         match (self.warm_keys, &self.key_root) {
             (Some(limit), _) => limit.get(),
             (None, KeyRoot::Memory) => usize::MAX,
             (None, KeyRoot::Tpm(_)) => WARM_KEYS_WITH_A_TPM,
+            (None, KeyRoot::Cpu) => 0,
         }
     }
 }
@@ -66,4 +73,15 @@ pub enum KeyRoot {
     /// In the null hierarchy of the TPM 2.0 at this path: a device, or a simulator's Unix socket
     /// or loopback `ADDRESS:PORT`.
     Tpm(PathBuf),
+    /// In the CPUs' debug registers, where the kernel module `cryptvmm_key` keeps it. A caller that
+    /// cannot open that module's device hands it over with
+    /// [`use_key_device`](crate::host::use_key_device).
+    Cpu,
+}
+
+/// The CPU if this process can use the module's device now, and otherwise memory.
+impl Default for KeyRoot {
+    fn default() -> Self {
+        KeyDevice::open().map_or(Self::Memory, |_| Self::Cpu)
+    }
 }

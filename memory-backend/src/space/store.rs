@@ -57,7 +57,7 @@ impl Store {
             shards: Vec::with_capacity(SHARDS),
             free: Vec::new(),
             fresh: 0..0,
-            protection: Protection::default(),
+            protection: Protection::with_root(crate::KeyRoot::Memory),
             rekeys: 0,
         }
     }

@@ -2,6 +2,7 @@
 
 pub(crate) mod clock;
 mod cpuid;
+mod debug;
 mod persist;
 mod running;
 mod snapshot;
@@ -41,10 +42,14 @@ impl Vcpu {
     ) -> Result<Vec<(Self, VcpuFd)>, Error> {
         let count = u8::try_from(config.cpus).expect("the configuration was validated");
         let template = cpuid::template(kvm).during("read KVM's CPU features")?;
+        let spare_debug_registers = debug::host_has_a_master(&config.protection.key_root);
         let create = |index: u8| {
             let (fd, second) = create_vcpu(vm, index)?;
             fd.set_cpuid2(&cpuid::for_vcpu(&template, index, count, config.smt))?;
             registers::set_msrs(&fd)?;
+            if spare_debug_registers {
+                debug::keep_off_the_hosts_registers(&fd)?;
+            }
             if let (0, Some(entry)) = (index, entry) {
                 registers::set_entry(&fd, entry)?;
             }
@@ -68,7 +73,13 @@ impl Vcpu {
             if state.is_stopped.load(SeqCst) {
                 return Ok(None);
             }
-            let exit = self.fd.run();
+            let exit = match self.fd.run() {
+                // Before a pause can take the vCPU's state, which must include the exception.
+                Ok(VcpuExit::Debug(causes)) => {
+                    debug::give_back(&self.fd, causes.dr6).map(|()| VcpuExit::Intr)
+                }
+                other => other,
+            };
             let is_io = exit
                 .as_ref()
                 .is_ok_and(|exit| !matches!(exit, VcpuExit::Intr));

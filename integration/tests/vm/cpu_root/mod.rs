@@ -2,6 +2,7 @@
 
 mod module;
 mod outside;
+mod vm;
 
 use std::fs::File;
 

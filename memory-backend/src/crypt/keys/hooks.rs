@@ -15,6 +15,8 @@ impl Keys {
                 root: match &self.root {
                     Root::Shielded => mask(unshield(&self.vault).as_ref()),
                     Root::Tpm(tpm) => tpm.lock().masked_unique.clone(),
+                    // Nothing here can know the master, so the secret stands in for it.
+                    Root::Cpu(_) => mask(&start),
                 },
                 root_secret: mask(&start),
                 ..Secrets::default()

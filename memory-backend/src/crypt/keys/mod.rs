@@ -8,7 +8,7 @@
 //! ```
 //!
 //! A cold key is only a random salt; a warm one has been derived from that and the root, and is in
-//! RAM.
+//! RAM. With a bound of no warm keys, a key is only ever on the stack of a thread that is using it.
 
 mod fork;
 #[cfg(feature = "test-hooks")]

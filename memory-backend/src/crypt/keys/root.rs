@@ -5,13 +5,16 @@ use ring::aead::AES_256_GCM;
 use ring::digest::{Context, SHA256};
 use ring::hkdf::{HKDF_SHA256, Salt};
 
+use super::SALT_BYTES;
 use super::tpm::Tpm;
 use crate::crypt::key::{Key, random};
+use crate::sys::key_device::KeyDevice;
 use crate::sys::mapping::Mapping;
 use crate::sys::scrub::Scrubbed;
 use crate::{Fatal, KeyRoot, SetupError};
 
-/// The room, at the start of the vault, for the prekey or the TPM's authorisation secret.
+/// The room, at the start of the vault, for the prekey, or for the secret that the TPM or the CPU
+/// wants to see.
 pub(super) const SECRET_BYTES: usize = 16 << 10;
 const CHUNK: usize = 512;
 const LABEL: &[u8] = b"cryptvmm section key";
@@ -20,6 +23,9 @@ pub(super) enum Root {
     /// The root is the hash of the prekey, and exists only while a key is being derived.
     Shielded,
     Tpm(Mutex<Tpm>),
+    /// The master is shared by the whole host. The secret makes the keys this memory's own, and
+    /// lets a lock or a wipe put them out of reach.
+    Cpu(KeyDevice),
 }
 
 impl Root {
@@ -45,6 +51,11 @@ impl Root {
                 let tpm = tpm.map_err(|cause| SetupError::Tpm { path, cause })?;
                 Ok(Self::Tpm(Mutex::new(tpm)))
             }
+            KeyRoot::Cpu => {
+                let device = KeyDevice::open().map_err(SetupError::CpuRoot)?;
+                vault.write(0, Key::random(stack).map_err(no_root)?.expose());
+                Ok(Self::Cpu(device))
+            }
         }
     }
 
@@ -52,7 +63,7 @@ impl Root {
         &self,
         stack: Scrubbed<'s>,
         vault: &Mapping,
-        salt: &[u8],
+        salt: &[u8; SALT_BYTES],
     ) -> Result<Key<'s>, Fatal> {
         let mut key = Key::zeros(stack);
         match self {
@@ -65,6 +76,10 @@ impl Root {
                 let auth = Key::read(stack, vault, 0);
                 let digest = tpm.lock().hmac(&auth, &[LABEL, salt]);
                 *key.expose_mut() = digest.map_err(Fatal::Tpm)?;
+            }
+            Self::Cpu(device) => {
+                let derived = device.derive(Key::read(stack, vault, 0).expose(), salt);
+                *key.expose_mut() = derived.map_err(Fatal::CpuRoot)?;
             }
         }
         Ok(key)

@@ -81,7 +81,8 @@ impl Keys {
         (warm.count.load(Relaxed), warm.exposed.load(Relaxed))
     }
 
-    /// Makes a section's key warm, at the cost of another if the bound requires it.
+    /// Makes a section's key warm, at the cost of another if the bound requires it. With a
+    /// bound of none it stays cold.
     pub(super) fn warm_up<'s>(
         &self,
         stack: Scrubbed<'s>,
@@ -91,8 +92,8 @@ impl Keys {
         let one_more = |count| (count < warm.limit).then_some(count + 1);
         loop {
             let mut section = self.sections[index].lock();
-            if section.is_warm {
-                return Ok((warm.get(stack, index), section));
+            if section.is_warm || warm.limit == 0 {
+                return Ok((self.current(stack, index, &section)?, section));
             } else if warm.count.fetch_update(Relaxed, Relaxed, one_more).is_ok() {
                 let key = self.current(stack, index, &section)?;
                 warm.table.write(index * KEY_BYTES, key.expose());
@@ -172,11 +173,12 @@ mod tests {
 
     #[test]
     fn the_bound_holds_the_exposure_is_exact_and_a_cold_key_comes_back_the_same() {
-        let protection = Protection {
-            warm_keys: 3.try_into().ok(),
-            ..Protection::default()
-        };
-        let keys = Keys::new(8 * 128, &protection, false).unwrap();
+        [0, 3].into_iter().for_each(follow_a_model);
+    }
+
+    fn follow_a_model(limit: usize) {
+        let mut keys = Keys::new(8 * 128, &Protection::default(), false).unwrap();
+        keys.warm.limit = limit;
         let mut rng = fastrand::Rng::with_seed(21);
         let (mut crypt, mut known) = (BTreeSet::new(), BTreeMap::new());
         for _ in 0..10_000 {
@@ -203,7 +205,7 @@ mod tests {
             };
             let warm = (0..8).filter(in_ram).count();
             let exposed = crypt.iter().filter(|&page| in_ram(&(page / 128))).count();
-            assert!(warm <= 3 && keys.exposure() == (warm, exposed));
+            assert!(warm <= limit && keys.exposure() == (warm, exposed));
         }
     }
 }

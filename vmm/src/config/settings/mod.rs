@@ -82,13 +82,13 @@ pub struct MemorySettings {
     #[arg(long, value_enum)]
     pub paging: Option<Paging>,
 
-    /// Where the root of all keys is kept [default: memory]
+    /// Where the root of all keys is kept [default: cpu if the key module can be used, else memory]
     #[arg(long, value_enum, help_heading = "Keys")]
     pub key_root: Option<KeyRoot>,
     /// The TPM 2.0: a device, or a simulator's Unix socket or loopback ADDRESS:PORT [default: /dev/tpmrm0]
     #[arg(long, value_name = "PATH", help_heading = "Keys")]
     pub tpm: Option<PathBuf>,
-    /// The most section keys in RAM; each opens 512 KiB [default: 64 with a TPM, else no bound]
+    /// The most section keys in RAM; each opens 512 KiB [default: only those in use with the CPU root, 64 with a TPM, else no bound]
     #[arg(long, value_name = "N", help_heading = "Keys")]
     pub warm_keys: Option<NonZero<usize>>,
     /// Drop a key from RAM when it goes unused for this long [default: 5s]

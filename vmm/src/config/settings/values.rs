@@ -51,14 +51,25 @@ pub enum Switch {
 }
 
 /// Where the root of all keys is kept.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 #[non_exhaustive]
 pub enum KeyRoot {
     /// Shielded in RAM, so that slight decay destroys it
-    #[default]
     Memory,
     /// In a TPM, so that a cold boot destroys it
     Tpm,
+    /// In the CPU's debug registers, so that no image of RAM has it. It needs the key module
+    Cpu,
+}
+
+/// As that of [`memory_backend::KeyRoot`].
+impl Default for KeyRoot {
+    fn default() -> Self {
+        match memory_backend::KeyRoot::default() {
+            memory_backend::KeyRoot::Cpu => Self::Cpu,
+            _ => Self::Memory,
+        }
+    }
 }
 
 impl KeyRoot {
@@ -68,6 +79,7 @@ impl KeyRoot {
             (Self::Tpm, path) => Ok(memory_backend::KeyRoot::Tpm(path.unwrap_or(TPM.into()))),
             (_, Some(_)) => Err(SettingError::Needs("--tpm", "--key-root tpm")),
             (Self::Memory, None) => Ok(memory_backend::KeyRoot::Memory),
+            (Self::Cpu, None) => Ok(memory_backend::KeyRoot::Cpu),
         }
     }
 }

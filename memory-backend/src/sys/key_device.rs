@@ -1,0 +1,82 @@
+//! The device of the kernel module that keeps a master in the CPUs' debug registers.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
+use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::check;
+
+/// The device of the CPU root.
+pub const KEY_DEVICE: &str = "/dev/cryptvmm-key";
+/// The one `ioctl` that is made on [`KEY_DEVICE`], which a sandbox must allow.
+pub const KEY_DEVICE_IOCTL: u32 = 0xC050_C701;
+
+const NONE: i32 = -1;
+static HANDED_IN: AtomicI32 = AtomicI32::new(NONE);
+static OPENED: Mutex<Weak<File>> = Mutex::new(Weak::new());
+
+/// Makes every CPU root of this process use `device`, an open [`KEY_DEVICE`], and never open it.
+///
+/// Without this, the thread that makes a memory opens the device, and the memory's threads must
+/// share that thread's descriptors. With it, the CPU root needs no path and no privilege, and no
+/// system call but `ioctl` with [`KEY_DEVICE_IOCTL`]:
+///
+/// 1. Open the device for reading, before any `chroot`, sandbox or change of user.
+/// 2. Call this before the first memory or space is made. Only the descriptor's number is kept, so
+///    it must be valid in the table of every thread that then makes, seals or opens anything.
+/// 3. After a `fork`, if the child's pager has the device under another number, call this again
+///    before that pager starts. Inherited roots then use the new descriptor. Keys depend on the
+///    user who opened it, so pass on a copy (`SCM_RIGHTS`, `pidfd_getfd`), or have the same user
+///    open another. With another user's, inherited pages fail authentication.
+///
+/// It takes no lock and makes no system call: neither `device` nor an earlier one is ever closed.
+pub fn use_key_device(device: OwnedFd) {
+    HANDED_IN.store(device.into_raw_fd(), SeqCst);
+}
+
+/// `struct cryptvmm_key_request`
+#[repr(C)]
+#[derive(Default)]
+struct Request {
+    secret: [u8; 32],
+    salt: [u8; 16],
+    key: [u8; 32],
+}
+
+/// A share in the process's one descriptor, which is closed with the last.
+pub(crate) struct KeyDevice(Option<Arc<File>>);
+
+impl KeyDevice {
+    /// A device that has just answered.
+    pub(crate) fn open() -> io::Result<Self> {
+        let tried = |device: Self| device.derive(&[0; 32], &[0; 16]).map(|_| device);
+        if HANDED_IN.load(SeqCst) != NONE {
+            return tried(Self(None));
+        }
+        let mut opened = OPENED.lock();
+        // One whose master is lost stays so, but a new one gets a new master.
+        if let Some(Ok(device)) = opened.upgrade().map(|file| tried(Self(Some(file)))) {
+            return Ok(device);
+        }
+        let file = Arc::new(File::open(KEY_DEVICE)?);
+        *opened = Arc::downgrade(&file);
+        tried(Self(Some(file)))
+    }
+
+    /// It leaves the secret and the key on the stack.
+    pub(crate) fn derive(&self, secret: &[u8; 32], salt: &[u8; 16]) -> io::Result<[u8; 32]> {
+        let fd = match (HANDED_IN.load(SeqCst), &self.0) {
+            (NONE, Some(file)) => file.as_raw_fd(),
+            (handed_in, _) => handed_in,
+        };
+        let mut request = Request::default();
+        (request.secret, request.salt) = (*secret, *salt);
+        // SAFETY: the call reads and writes only the request, which has the module's layout.
+        check(unsafe { libc::ioctl(fd, KEY_DEVICE_IOCTL.into(), &raw mut request) })?;
+        Ok(request.key)
+    }
+}
