@@ -194,6 +194,12 @@ pub enum Fatal {
     /// No frame can be freed for a fault.
     #[error("all of Clear is pinned for I/O, so no page can come in: use a larger Clear")]
     Pinned,
+    /// A program's arena cannot grow.
+    #[error("no room for more ciphertext: {0}. Raise the limit on address space, data or mappings")]
+    Arena(SetupError),
+    /// Two threads of a program raced.
+    #[error("a thread read {0:#x} while another moved a mapping there, and may have seen zeros")]
+    Race(usize),
     /// Keys or frames that were needed along the way could not be made.
     #[error(transparent)]
     Setup(#[from] SetupError),

@@ -2,13 +2,14 @@
 //!
 //! The pager must answer no fault between [`Space::prepare_fork`] and the fork itself, and the
 //! child must touch no paged memory before its own pager has called [`Space::take_over`].
+#![forbid(unsafe_code)]
 
 use std::io;
 use std::mem::{forget, replace};
 
 use super::Space;
-use super::frames::Frames;
-use super::store::Slot;
+use super::frames::{Frames, Pulled};
+use super::store::{Slot, shard_of};
 use super::table::Entry;
 use crate::{Fatal, SetupError, Stats};
 
@@ -16,11 +17,15 @@ impl Space {
     /// Seals everything. The inner error means that there must be no fork; call
     /// [`Self::end_fork`] all the same.
     pub fn prepare_fork(&mut self) -> Result<io::Result<()>, Fatal> {
-        self.seal()?;
-        for page in self.still_in_clear() {
+        let stuck = self.seal_unless_kept(self.pages.clear())?;
+        if stuck.iter().any(|(_, why)| *why != Pulled::Pinned) {
+            let cause = "some pages cannot be sealed, for a raw mseal or a lack of mappings";
+            return Ok(Err(io::Error::other(cause)));
+        }
+        for page in self.pages.clear() {
             if self.has_frame(page) {
                 let slot = self.seal_a_copy(page)?;
-                self.table.set(
+                self.pages.table.set(
                     page,
                     Entry {
                         slot,
@@ -29,15 +34,35 @@ impl Space {
                 );
             }
         }
-        Ok(self.store.bequeath())
+        self.merge_shards()?;
+        Ok(self.store.copy_keys_for_child())
+    }
+
+    fn merge_shards(&mut self) -> Result<(), Fatal> {
+        let shards = self.store.worth_merging();
+        if shards.is_empty() {
+            return Ok(());
+        }
+        for (page, entry) in self.pages.table.in_use(0..usize::MAX) {
+            let Some(old) = entry.slot.filter(|&slot| shards.contains(&shard_of(slot))) else {
+                continue;
+            };
+            let slot = self.frames.with_scratch(|scratch| {
+                self.store.open(&[Some(old)], scratch)?;
+                self.store.seal(scratch).map(|slots| slots[0])
+            })?;
+            self.pages.table.set(page, Entry { slot, ..entry });
+            self.store.free(old);
+        }
+        Ok(())
     }
 
     /// In the parent.
     pub fn end_fork(&mut self, has_child: bool) {
         self.store.end_fork(has_child);
-        for page in self.still_in_clear() {
-            let copy = self.table.get(page).slot;
-            self.table.set(page, Entry::CLEAR);
+        for page in self.pages.clear() {
+            let copy = self.pages.table.get(page).slot;
+            self.pages.table.set(page, Entry::CLEAR);
             copy.into_iter().for_each(|slot| self.store.free(slot));
         }
     }
@@ -47,50 +72,51 @@ impl Space {
         self.store
             .take_over()
             .map_err(SetupError::during("inherit the keys"))?;
+        let frames = self.headroom.lend(|| Frames::new(self.program));
+        // With no frames the child ends, and has no wiper yet.
+        let frames = frames.inspect_err(|_| self.store.destroy_keys())?;
         // The parent's descriptors and frames are not here to be closed.
-        forget(replace(&mut self.frames, Frames::new(self.program)?));
+        forget(replace(&mut self.frames, frames));
         self.stats = Stats::default();
-        for page in self.still_in_clear() {
-            let index = self.index(page);
-            self.policy.lists.remove(index);
-            self.table
-                .set(page, Entry::sealed(self.table.get(page).slot));
+        self.set_aside.clear();
+        for page in self.pages.clear() {
+            self.pages.set_sealed(page, self.pages.table.get(page).slot);
         }
+        self.page_inherited().inspect_err(|_| self.wipe())
+    }
+
+    fn page_inherited(&mut self) -> Result<(), Fatal> {
         let failed = Fatal::during("page the child's memory");
-        self.frames.uffd.register(&self.bell).map_err(&failed)?;
-        for (pages, traits) in self.regions.clone() {
-            let mapping = self.program.at(pages.clone());
-            let is_gone = || {
-                mapping
-                    .advise(mapping.all(), libc::MADV_WIPEONFORK)
-                    .is_err()
-            };
-            // Another thread may have been unloading a plugin.
-            if traits.dont_fork || (traits.is_plugin && is_gone()) {
+        self.frames
+            .uffd
+            .register(&self.request_page)
+            .map_err(&failed)?;
+        for (pages, traits) in Vec::from_iter(self.regions.parts(&(0..usize::MAX))) {
+            if traits.dont_fork {
                 self.forget(pages)?;
                 continue;
             } else if traits.wipe_on_fork {
-                self.erase(pages)?;
+                self.erase(pages.clone())?;
             }
-            self.frames.lock(&mapping).map_err(&failed)?;
-            self.frames.uffd.register(&mapping).map_err(&failed)?;
+            // Another thread may have been unloading a plugin, and the program may have unmapped a
+            // range by a system call of its own.
+            if traits.is_plugin || self.watch(&pages).is_err() {
+                self.forget_vanished(&pages)?;
+                let mut left = self.regions.parts(&pages);
+                left.try_for_each(|(part, _)| self.watch(&part))
+                    .map_err(&failed)?;
+            }
         }
-        self.kept.retain(|(_, thread)| thread.is_none());
-        (self.kept.clone().into_iter())
-            .try_for_each(|(page, _)| self.bring_in(page..page + 1, true))
-    }
-
-    fn still_in_clear(&self) -> Vec<usize> {
-        let indices = self.policy.lists.pages().into_iter();
-        indices.map(|index| self.table.page(index)).collect()
+        self.kept.forget_threads();
+        self.bring_back_kept()
     }
 
     /// Seals what a readable `page` holds, and leaves the page as it is.
     pub(super) fn seal_a_copy(&mut self, page: usize) -> Result<Option<Slot>, Fatal> {
-        let (mapping, store) = (self.program.at(page..page + 1), &mut self.store);
+        let mapping = self.program.at(page..page + 1);
         self.frames.with_scratch(|scratch| {
             mapping.read(0, scratch);
-            Ok(store.seal(scratch)?[0])
+            Ok(self.store.seal(scratch)?[0])
         })
     }
 }

@@ -1,25 +1,31 @@
 //! The frames of a space, and their way into and out of the program's mappings.
 //!
-//! Free frames lie at the bottom of a row of slots, as on a stack. `UFFDIO_MOVE` takes only pages
-//! that can be read and written and not executed. Any other enters as a copy, and leaves through
-//! `mremap`. The kernel says which is which, so `mprotect` need not be watched.
-#![allow(unsafe_code)]
+//! Free frames lie at the start of one mapping, as on a stack. Only an [`Incoming`] or an
+//! [`Outgoing`] lends their bytes, and each wipes what it still has when it is dropped.
+//!
+//! `UFFDIO_MOVE` takes only pages that can be read and written and not executed. Any other enters
+//! as a copy, and leaves through `mremap`. The kernel says which is which, so `mprotect` need not
+//! be watched.
+#![forbid(unsafe_code)]
 
 use std::io;
 use std::ops::Range;
 use std::time::Duration;
 
-use libc::{EBUSY, EEXIST, EFAULT, EINVAL, ENOENT};
+use libc::{EBUSY, EEXIST, EFAULT, EINVAL, ENOENT, ENOMEM, EPERM};
 
-use crate::sys::foreign::Program;
+use super::headroom::Headroom;
+use crate::sys::foreign::{Private, Program, pages_of};
 use crate::sys::mapping::Mapping;
 use crate::sys::uffd::Uffd;
 use crate::sys::wait_until;
 use crate::units::MAX_RUN;
-use crate::{Fatal, PAGE_SIZE, Paging, SetupError, host};
+use crate::{Fatal, Paging, SetupError, host};
 
 /// The most frames that lie free.
-pub(super) const MAX_FREE: usize = 3 * MAX_RUN;
+const MAX_FREE: usize = 3 * MAX_RUN;
+/// The top of the stack, which never has a frame.
+const EMPTY: usize = MAX_FREE + MAX_RUN;
 /// How long a pin may last before it counts as one for good.
 pub(super) const PINNED_FOR_GOOD: Duration = Duration::from_secs(5);
 
@@ -29,29 +35,33 @@ pub(super) enum Pulled {
     Taken,
     /// The program has dropped or replaced it by a system call of its own.
     Absent,
+    /// For I/O. The page is writable.
     Pinned,
+    /// With this error: the program has used `mseal` by a system call of its own, or has no
+    /// mappings left.
+    Refused(i32),
 }
 
 pub(super) struct Frames {
     program: Program,
-    slots: Mapping,
+    stack: Private,
     /// Never written: the source of new frames' contents.
     zeros: Mapping,
-    /// Where `mremap` puts a frame on its way to a slot.
-    porch: Mapping,
+    /// Where `mremap` puts a frame on its way to the stack.
+    transit: Mapping,
     /// One frame for the pager's own use, from Clear's reserve.
-    pub(super) scratch: Mapping,
-    /// The slots below this have wiped frames.
-    pub(super) free: usize,
-    /// The next so many have frames that were pulled.
-    pulled: usize,
-    pub(super) needs_flush: bool,
-    pub(super) is_unswappable: bool,
+    scratch: Private,
+    /// The pages of the stack below this have wiped frames.
+    free: usize,
+    needs_flush: bool,
+    is_unswappable: bool,
     pub(super) uffd: Uffd,
 }
 
-fn is(error: &io::Error, codes: &[i32]) -> bool {
-    (error.raw_os_error()).is_some_and(|code| codes.contains(&code))
+pub(super) fn is(error: &io::Error, codes: &[i32]) -> bool {
+    error
+        .raw_os_error()
+        .is_some_and(|code| codes.contains(&code))
 }
 
 impl Frames {
@@ -64,92 +74,196 @@ impl Frames {
         let map = || {
             let frames = Self {
                 program,
-                slots: Mapping::for_plaintext(MAX_FREE + MAX_RUN)?,
+                stack: Private::for_plaintext(EMPTY + 1)?,
                 zeros: Mapping::anonymous(MAX_RUN)?,
-                porch: Mapping::for_plaintext(1)?,
-                scratch: Mapping::for_plaintext(1)?,
+                transit: Mapping::for_plaintext(1)?,
+                scratch: Private::for_plaintext(1)?,
                 free: 0,
-                pulled: 0,
                 needs_flush: false,
                 is_unswappable,
                 uffd,
             };
-            frames.lock(&frames.slots)?;
+            // A child of `fork` makes its own.
+            frames
+                .zeros
+                .advise(frames.zeros.all(), libc::MADV_DONTFORK)?;
+            frames.lock(&frames.stack)?;
             frames.lock(&frames.scratch)?;
-            frames.uffd.register(&frames.slots).map(|()| frames)
+            frames.uffd.register(&frames.stack).map(|()| frames)
         };
         map().map_err(SetupError::during("map the frames"))
     }
 
+    pub(super) fn free(&self) -> usize {
+        self.free
+    }
+
+    pub(super) fn needs_flush(&self) -> bool {
+        self.needs_flush
+    }
+
     /// Frames move only between mappings that are both locked or both not.
     pub(super) fn lock(&self, mapping: &Mapping) -> io::Result<()> {
-        if self.is_unswappable {
-            mapping.lock()
-        } else {
-            mapping.unlock()
+        match self.is_unswappable {
+            true => mapping.lock(),
+            false => mapping.unlock(),
         }
     }
 
     /// Lends the scratch frame, and wipes it afterwards.
     pub(super) fn with_scratch<T>(&mut self, work: impl FnOnce(&mut [u8]) -> T) -> T {
-        // SAFETY: `self` is borrowed mutably, and nothing else reaches the mapping.
-        let result = work(unsafe { self.scratch.borrow(0..1) });
+        let result = work(self.scratch.bytes(0..1));
         self.scratch.wipe(0..1);
         result
     }
 
-    /// Makes sure that `count` frames are free, and lends their zeros to be filled for
-    /// [`Self::push`].
-    pub(super) fn top(&mut self, count: usize) -> Result<&mut [u8], Fatal> {
-        if self.free < count {
-            (self.uffd)
-                .copy((&self.zeros, 0), (&self.slots, self.free..count))
-                .map_err(Fatal::during("get frames from the kernel"))?;
-            self.free = count;
-        }
-        // SAFETY: `self` is borrowed mutably, and these slots have frames that are mapped nowhere else.
-        Ok(unsafe { self.slots.borrow(self.free - count..self.free) })
+    /// Whether the program may read and write `page`. The kernel checks that before it finds that
+    /// there is nothing to move.
+    pub(super) fn is_writable(&self, page: usize) -> bool {
+        let target = self.program.at(page..page + 1);
+        let result = self
+            .uffd
+            .move_frames((&self.stack, EMPTY..EMPTY + 1), (&target, 0));
+        !result.is_err_and(|partial| is(&partial.error, &[EINVAL]))
     }
 
-    /// Maps the top frames at `pages`, and wakes whoever waits for them. Returns how many went in:
-    /// it stops where the mapping ends, and at a page that needs a copy and is not `worth` one.
-    pub(super) fn push(
-        &mut self,
-        pages: Range<usize>,
+    /// `count` frames of zeros, up to a batch.
+    pub(super) fn incoming(&mut self, count: usize) -> Result<Incoming<'_>, Fatal> {
+        if self.free < count {
+            let copied = self
+                .uffd
+                .copy((&self.zeros, 0), (&self.stack, self.free..count));
+            copied.map_err(Fatal::during("get frames from the kernel"))?;
+            self.free = count;
+        }
+        self.free -= count;
+        let held = self.free..self.free + count;
+        Ok(Incoming { frames: self, held })
+    }
+
+    /// Room for up to a batch of the program's frames.
+    pub(super) fn outgoing<'a>(&'a mut self, headroom: &'a Headroom) -> Outgoing<'a> {
+        Outgoing {
+            frames: self,
+            headroom,
+            count: 0,
+        }
+    }
+
+    /// Keeps no more than `keep` free.
+    pub(super) fn trim(&mut self, keep: usize) {
+        let excess = keep.min(self.free)..self.free;
+        if !excess.is_empty() {
+            self.free = excess.start;
+            self.stack.flush(excess.clone());
+            // If this fails, so does the next use of the stack.
+            let _ = self.stack.release(excess);
+        }
+    }
+
+    /// Writes the wipes of the free frames to DRAM.
+    pub(super) fn flush(&mut self) {
+        if std::mem::take(&mut self.needs_flush) {
+            self.stack.flush(0..self.free);
+        }
+    }
+
+    fn destroy(&self, held: Range<usize>) {
+        if !held.is_empty() {
+            self.stack.wipe(held.clone());
+            // As in `trim`.
+            let _ = self.stack.release(held);
+        }
+    }
+
+    /// Wipes and frees every frame outside the program's mappings, whatever the counts say.
+    pub(super) fn sweep(&mut self) -> io::Result<()> {
+        self.free = 0;
+        self.program.make_writable(&pages_of(&self.transit))?;
+        for mapping in [&self.stack, &self.transit, &self.scratch] {
+            mapping.for_each_present(|page| mapping.wipe(page..page + 1))?;
+            mapping.release(mapping.all())?;
+        }
+        Ok(())
+    }
+}
+
+/// Frames on their way into the program.
+pub(super) struct Incoming<'frames> {
+    frames: &'frames mut Frames,
+    /// Where those that are left lie on the stack.
+    held: Range<usize>,
+}
+
+impl Incoming<'_> {
+    pub(super) fn bytes(&mut self) -> &mut [u8] {
+        self.frames.stack.bytes(self.held.clone())
+    }
+
+    /// Maps them from the page `first` on, and wakes whoever waits for them. Returns how many went
+    /// in: it stops where the mapping ends, and at a page that needs a copy and is not `worth` one.
+    pub(super) fn map(
+        mut self,
+        first: usize,
         worth: impl Fn(usize) -> bool,
     ) -> Result<usize, Fatal> {
         const NOT_THERE: &[i32] = &[EINVAL, ENOENT, EEXIST, EFAULT];
-        let (target, count) = (self.program.at(pages.clone()), pages.len());
-        self.free -= count;
-        let (mut done, mut step) = (0, count);
-        let result = loop {
-            if done == count {
-                return Ok(done);
-            }
-            let slot = self.free + done;
-            let run = slot..slot + step.min(count - done);
-            match (self.uffd).move_frames((&self.slots, run.clone()), (&target, done)) {
-                Ok(()) => done += run.len(),
-                Err(partial) if step > 1 => (done, step) = (done + partial.moved, 1),
-                Err(partial) if is(&partial.error, &[EINVAL]) && worth(done) => {
-                    let copied = (self.uffd).copy((&self.slots, slot), (&target, done..done + 1));
-                    match copied.and_then(|()| self.destroy(run)) {
-                        Ok(()) => done += 1,
-                        Err(error) => break error,
-                    }
+        let Frames {
+            program,
+            stack,
+            uffd,
+            ..
+        } = &*self.frames;
+        let (count, mut step) = (self.held.len(), self.held.len());
+        let target = program.at(first..first + count);
+        while !self.held.is_empty() {
+            let done = count - self.held.len();
+            let run = self.held.start..self.held.end.min(self.held.start + step);
+            let result = match uffd.move_frames((stack, run.clone()), (&target, done)) {
+                Ok(()) => Ok(run.len()),
+                Err(partial) if step > 1 => {
+                    step = 1;
+                    Ok(partial.moved)
                 }
-                Err(partial) => break partial.error,
+                Err(partial) if is(&partial.error, &[EINVAL]) && worth(done) => {
+                    let copied = uffd.copy((stack, run.start), (&target, done..done + 1));
+                    copied.map(|()| self.frames.destroy(run)).map(|()| 1)
+                }
+                Err(partial) => Err(partial.error),
+            };
+            match result {
+                Ok(moved) => self.held.start += moved,
+                Err(error) if is(&error, NOT_THERE) => return Ok(done),
+                Err(error) => return Err(Fatal::during("map a page")(error)),
             }
-        };
-        let failed = Fatal::during("map a page");
-        (self.destroy(self.free + done..self.free + count)).map_err(&failed)?;
-        is(&result, NOT_THERE)
-            .then_some(done)
-            .ok_or_else(|| failed(result))
+        }
+        Ok(count)
+    }
+}
+
+impl Drop for Incoming<'_> {
+    fn drop(&mut self) {
+        self.frames.destroy(self.held.clone());
+    }
+}
+
+/// Frames that the program can no longer reach. Only these are sealed, so no write races the cipher.
+pub(super) struct Outgoing<'frames> {
+    frames: &'frames mut Frames,
+    headroom: &'frames Headroom,
+    /// They lie just above the free ones.
+    count: usize,
+}
+
+impl Outgoing<'_> {
+    /// In the order in which they were taken.
+    pub(super) fn bytes(&mut self) -> &mut [u8] {
+        let first = self.frames.free;
+        self.frames.stack.bytes(first..first + self.count)
     }
 
     /// Takes the frames of `pages` from the program, each in one step, and tells `report` how each
-    /// page fared. No more than [`MAX_RUN`] may be pulled before [`Self::recycle`].
+    /// page fared.
     pub(super) fn pull(
         &mut self,
         pages: Range<usize>,
@@ -158,25 +272,22 @@ impl Frames {
         let failed = Fatal::during("unmap a page");
         let (mut page, mut step) = (pages.start, pages.len());
         while page < pages.end {
-            let run = page..pages.end.min(page + step);
-            let result = self.move_in(&self.program.at(run.clone()));
-            let moved = result
-                .as_ref()
-                .map_or_else(|(moved, _)| *moved, |()| run.len());
-            (page..page + moved).for_each(|page| report(page, Pulled::Taken));
-            page += moved;
+            let before = self.count;
+            let result = self.move_in(page..pages.end.min(page + step));
+            for _ in before..self.count {
+                report(page, Pulled::Taken);
+                page += 1;
+            }
             let outcome = match result {
                 Ok(()) => continue,
-                Err((_, error)) if is(&error, &[EBUSY]) => Pulled::Pinned,
+                Err(error) if is(&error, &[EBUSY]) => Pulled::Pinned,
                 Err(_) if step > 1 => {
                     step = 1;
                     continue;
                 }
-                Err((_, error)) if is(&error, &[ENOENT, EFAULT]) => Pulled::Absent,
-                Err((_, error)) if is(&error, &[EINVAL]) => {
-                    self.pull_protected(page).map_err(&failed)?
-                }
-                Err((_, error)) => return Err(failed(error)),
+                Err(error) if is(&error, &[ENOENT, EFAULT]) => Pulled::Absent,
+                Err(error) if is(&error, &[EINVAL]) => self.pull_protected(page)?,
+                Err(error) => return Err(failed(error)),
             };
             report(page, outcome);
             page += 1;
@@ -184,84 +295,80 @@ impl Frames {
         Ok(())
     }
 
-    fn move_in(&mut self, source: &Mapping) -> Result<(), (usize, io::Error)> {
-        let place = (&self.slots, self.free + self.pulled);
-        let result = self.uffd.move_frames((source, source.all()), place);
-        self.pulled += result
+    fn move_in(&mut self, pages: Range<usize>) -> io::Result<()> {
+        let Frames {
+            program,
+            stack,
+            free,
+            uffd,
+            ..
+        } = &*self.frames;
+        let source = program.at(pages);
+        let result = uffd.move_frames((&source, source.all()), (stack, free + self.count));
+        self.count += result
             .as_ref()
-            .map_or_else(|p| p.moved, |()| source.all().len());
-        result.map_err(|partial| (partial.moved, partial.error))
+            .map_or_else(|partial| partial.moved, |()| source.all().len());
+        result.map_err(|partial| partial.error)
     }
 
-    fn pull_protected(&mut self, page: usize) -> io::Result<Pulled> {
-        let source = self.program.at(page..page + 1);
+    fn pull_protected(&mut self, page: usize) -> Result<Pulled, Fatal> {
+        let (frames, source) = (&*self.frames, page..page + 1);
+        let (program, transit) = (frames.program, pages_of(&frames.transit));
         // Only private, anonymous memory takes this advice.
-        if source.advise(0..1, libc::MADV_WIPEONFORK).is_err() {
-            return Ok(Pulled::Absent);
+        match program.advise(&source, libc::MADV_WIPEONFORK) {
+            Ok(()) => {}
+            Err(error) if is(&error, &[EPERM]) => return Ok(Pulled::Refused(EPERM)),
+            Err(_) => return Ok(Pulled::Absent),
         }
         // `mremap` unlocks the whole of the mapping that it takes from, so split this page off.
-        source.advise(0..1, libc::MADV_RANDOM)?;
-        self.program.detach(page, &self.porch)?;
-        // The program's `mlockall` may also be why the page could not move.
-        for mapping in [&source, &self.porch, &self.slots] {
-            self.lock(mapping)?;
+        let detached = self.headroom.lend(|| {
+            program.advise(&source, libc::MADV_SEQUENTIAL)?;
+            let detached = program.detach(&source, transit.start);
+            let locked = frames.lock(&program.at(source.clone()));
+            let joined = program.advise(&source, libc::MADV_NORMAL);
+            detached.map(|()| locked.and(joined))
+        });
+        let failed = Fatal::during("unmap a page");
+        match detached {
+            Ok(restored) => restored.map_err(&failed)?,
+            Err(error) if is(&error, &[EPERM]) => return Ok(Pulled::Refused(EPERM)),
+            Err(_) => return Ok(Pulled::Refused(ENOMEM)),
         }
-        source.advise(0..1, libc::MADV_NORMAL)?;
+        program.make_writable(&transit).map_err(&failed)?;
+        // It is the pager's again. The program's `mlockall` may also be why the page could not move.
+        program
+            .advise(&transit, libc::MADV_RANDOM)
+            .map_err(&failed)?;
+        program
+            .advise(&transit, libc::MADV_DONTFORK)
+            .map_err(&failed)?;
+        frames
+            .lock(&frames.transit)
+            .and(frames.lock(&frames.stack))
+            .map_err(&failed)?;
 
-        let porch = self.porch.as_ptr().addr() / PAGE_SIZE;
         let mut result = Ok(());
         // The page is gone from its mapping already, so a pin has to be waited out.
         wait_until(PINNED_FOR_GOOD, || {
-            result = (self.move_in(&self.program.at(porch..porch + 1))).map_err(|(_, error)| error);
+            result = self.move_in(transit.clone());
             !result.as_ref().is_err_and(|error| is(error, &[EBUSY]))
         });
         match result {
+            Ok(()) => Ok(Pulled::Taken),
             Err(error) if is(&error, &[ENOENT]) => Ok(Pulled::Absent),
-            result => result.map(|()| Pulled::Taken),
+            Err(error) => Err(Fatal::during("seal a pinned page that is not writable")(
+                error,
+            )),
         }
     }
+}
 
-    /// The frames that were pulled, in order.
-    pub(super) fn pulled(&mut self) -> &mut [u8] {
-        // SAFETY: `self` is borrowed mutably, and these slots have frames that are mapped nowhere else.
-        unsafe { self.slots.borrow(self.free..self.free + self.pulled) }
-    }
-
-    /// Wipes the frames that were pulled, and keeps no more than `keep` free.
-    pub(super) fn recycle(&mut self, keep: usize) -> Result<(), Fatal> {
-        self.slots.zero(self.free..self.free + self.pulled);
-        self.needs_flush |= self.pulled > 0;
-        self.free += std::mem::take(&mut self.pulled);
-        let excess = keep.min(MAX_FREE).min(self.free)..self.free;
-        if !excess.is_empty() {
-            self.free = excess.start;
-            self.slots.flush(excess.clone());
-            (self.slots.release(excess))
-                .map_err(Fatal::during("give frames back to the kernel"))?;
-        }
-        Ok(())
-    }
-
-    /// Writes the wipes of the free frames to DRAM.
-    pub(super) fn flush(&mut self) {
-        if std::mem::take(&mut self.needs_flush) {
-            self.slots.flush(0..self.free);
-        }
-    }
-
-    fn destroy(&self, slots: Range<usize>) -> io::Result<()> {
-        self.slots.wipe(slots.clone());
-        self.slots.release(slots)
-    }
-
-    /// Wipes and frees every frame outside the program's mappings, whatever the counts say.
-    pub(super) fn sweep(&mut self) -> io::Result<()> {
-        (self.free, self.pulled) = (0, 0);
-        self.program.make_writable(&self.porch)?;
-        for mapping in [&self.slots, &self.porch, &self.scratch] {
-            mapping.for_each_present(|page| mapping.wipe(page..page + 1))?;
-            mapping.release(mapping.all())?;
-        }
-        Ok(())
+impl Drop for Outgoing<'_> {
+    fn drop(&mut self) {
+        let frames = &mut *self.frames;
+        frames.stack.zero(frames.free..frames.free + self.count);
+        frames.needs_flush |= self.count > 0;
+        frames.free += self.count;
+        frames.trim(MAX_FREE);
     }
 }

@@ -2,74 +2,91 @@
 //!
 //! One thread, the pager, owns the [`Space`]. It must never touch memory that it pages. No other
 //! thread holds a lock that the pager needs, since any of them can fault at any instruction. They
-//! ask for what they want by touching the [bell](Space::bell), which is a fault like any other.
+//! ask for what they want by touching the [request page](Space::request_page), which is a fault
+//! like any other.
+//!
+//! | Part | Knows |
+//! |---|---|
+//! | `regions` | Which addresses are paged, and what the program has said of them |
+//! | `pages`, `table` | Where each page is, and which should leave Clear next |
+//! | `frames` | The free frames, and their way into and out of the program's mappings |
+//! | `store` | Crypt and the keys |
+//!
+//! `paging` serves a fault and an eviction with these, and `calls` serves the program's system calls.
 
+mod actions;
 mod calls;
 mod fork;
 mod frames;
+mod headroom;
+mod kept;
+mod pages;
 mod paging;
+mod regions;
 mod store;
 mod table;
 
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use rangemap::RangeMap;
-
-use crate::policy::Chooser;
+use crate::policy::IDLE_SWEEPS;
 use crate::policy::budget::Budget;
-use crate::sys::foreign::Program;
+use crate::sys::foreign::{Program, wait_for};
 use crate::sys::mapping::Mapping;
-use crate::sys::uffd::Woken;
-use crate::{Fatal, PAGE_SIZE, Policy, SetupError, Stats};
+use crate::{Fatal, KeyRoot, PAGE_SIZE, Protection, SetupError, Stats};
 pub use calls::{Answer, Source};
 use frames::Frames;
+use headroom::Headroom;
+use kept::Kept;
+use pages::Pages;
+use regions::Regions;
 use store::Store;
-use table::{CHUNK, Table};
+
+/// The advice with which a pager marks its own mappings, so that the kernel's accounts tell them
+/// from the program's.
+pub const OWN_MARKS: [i32; 2] = [libc::MADV_RANDOM, libc::MADV_DONTDUMP];
 
 /// How long a wiped frame may wait for reuse before the wipe is flushed to DRAM.
 const IDLE: Duration = Duration::from_millis(10);
-/// How often keys are looked at while any is warm, and while none is.
-const TICKS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(60)];
+/// The least and the most time between two looks at the keys.
+const TICKS: [Duration; 2] = [Duration::from_millis(5), Duration::from_secs(1)];
 /// Faults wait for these.
 const REKEYS_PER_TICK: usize = 16;
 
 /// The encrypted part of this process's address space.
 pub struct Space {
     program: Program,
-    /// The pages that are paged, numbered from address zero.
-    regions: RangeMap<usize, Traits>,
-    table: Table,
-    policy: Chooser,
-    /// The indices that `policy` has room for.
-    capacity: usize,
+    regions: Regions,
+    pages: Pages,
+    frames: Frames,
     store: Store,
-    /// Pages that must stay in Clear: for as long as a thread lives, or for ever.
-    kept: Vec<(usize, Option<usize>)>,
+    kept: Kept,
+    /// Pinned pages that the program has given up. Each is wiped once its pin has gone.
+    set_aside: Vec<usize>,
+    headroom: Headroom,
+    request_page: Mapping,
     stats: Stats,
-    bell: Mapping,
     born: Instant,
     last_tick: Instant,
-    /// Keys may be warm or worn.
-    is_busy: bool,
-    frames: Frames,
+    last_sweep: Instant,
 }
 
-/// What the program has said of a range.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct Traits {
-    wipe_on_fork: bool,
-    dont_fork: bool,
-    grows_down: bool,
-    /// The loader may unmap it without warning.
-    is_plugin: bool,
+/// What [`Space::serve_until`] leaves to its caller.
+#[non_exhaustive]
+pub enum Wake {
+    /// A thread has touched the request page, and waits for [`Space::answer_request`].
+    Request,
+    /// The other descriptor is readable.
+    Readable,
+    /// Up to a second has passed.
+    Tick,
 }
 
 /// What [`Space::serve`] leaves to its caller.
 pub enum Event {
-    /// A thread has touched the bell, and waits for [`Space::answer_bell`].
+    /// As [`Wake::Request`].
     Bell,
-    /// The other descriptor is readable.
+    /// As [`Wake::Readable`].
     Readable,
 }
 
@@ -82,98 +99,139 @@ impl Space {
     #[allow(unsafe_code)]
     pub unsafe fn new(clear_pages: usize) -> Result<Self, SetupError> {
         // SAFETY: the caller vouches for every use.
-        let program = unsafe { Program::new() };
-        let (budget, capacity) = (Budget::for_a_process(clear_pages)?, 16 * CHUNK);
-        let frames = Frames::new(program)?;
-        let bell =
-            Mapping::anonymous(1).and_then(|bell| frames.uffd.register(&bell).map(|()| bell));
+        Self::of(unsafe { Program::new() }, clear_pages)
+    }
+
+    fn of(program: Program, clear_pages: usize) -> Result<Self, SetupError> {
+        let budget = Budget::for_a_process(clear_pages)?;
+        let (frames, failed) = (
+            Frames::new(program)?,
+            SetupError::during("map the pager's pages"),
+        );
+        let request_page = Mapping::anonymous(1).map_err(&failed)?;
+        frames.uffd.register(&request_page).map_err(&failed)?;
+        let now = Instant::now();
         Ok(Self {
             program,
-            regions: RangeMap::new(),
-            table: Table::default(),
-            policy: Chooser::new(Policy::Adaptive, capacity, budget),
-            capacity,
-            store: Store::new(),
-            kept: Vec::new(),
-            stats: Stats::default(),
-            bell: bell.map_err(SetupError::during("map the bell"))?,
-            born: Instant::now(),
-            last_tick: Instant::now(),
-            is_busy: true,
+            regions: Regions::default(),
+            pages: Pages::new(budget),
             frames,
+            store: Store::new(Protection::with_root(KeyRoot::Memory)),
+            kept: Kept::default(),
+            set_aside: Vec::new(),
+            headroom: Headroom::new(program).map_err(failed)?,
+            request_page,
+            stats: Stats::default(),
+            born: now,
+            last_tick: now,
+            last_sweep: now,
         })
     }
 
-    /// The address of a page. To ring, drop it with `MADV_DONTNEED_LOCKED` and then read it.
-    pub fn bell(&self) -> usize {
-        self.bell.as_ptr().expose_provenance()
+    /// The address of a page. To be heard, drop it with `MADV_DONTNEED_LOCKED` and then read it.
+    pub fn request_page(&self) -> usize {
+        self.request_page.as_ptr().expose_provenance()
     }
 
-    /// Lets the thread that rang go on.
-    pub fn answer_bell(&self) -> Result<(), Fatal> {
-        let uffd = &self.frames.uffd;
-        (uffd
-            .map_zeros(&self.bell)
-            .or_else(|_| uffd.wake(&self.bell, 0)))
-        .map_err(Fatal::during("answer a request"))
+    /// Lets the thread that touched the request page go on.
+    pub fn answer_request(&self) -> Result<(), Fatal> {
+        let (uffd, page) = (&self.frames.uffd, &self.request_page);
+        let answered = uffd.map_zeros(page).or_else(|_| uffd.wake(page, 0));
+        answered.map_err(Fatal::during("answer a request"))
     }
 
-    /// Answers faults and looks after the keys, until the bell rings or `other` is readable.
-    pub fn serve(&mut self, other: Option<BorrowedFd<'_>>) -> Result<Event, Fatal> {
+    /// Answers faults and looks after the keys, until there is something for the caller to do.
+    pub fn serve_until(&mut self, other: Option<BorrowedFd<'_>>) -> Result<Wake, Fatal> {
+        let (failed, tick) = (Fatal::during("read the next fault"), self.tick());
         loop {
-            let tick = TICKS[usize::from(!self.is_busy)];
-            let timeout = if self.frames.needs_flush { IDLE } else { tick };
-            let woken = self.frames.uffd.wait(other, Some(timeout));
-            let now = Instant::now();
-            if now - self.last_tick >= TICKS[0] {
-                self.last_tick = now;
-                let (store, age) = (&mut self.store, now - self.born);
-                self.is_busy = (self.frames)
-                    .with_scratch(|scratch| store.keep_house(age, REKEYS_PER_TICK, scratch))?;
-            }
-            match woken.map_err(Fatal::during("read the next fault"))? {
-                Woken::Timeout => self.frames.flush(),
-                Woken::Other => {
-                    self.is_busy = true;
-                    return Ok(Event::Readable);
+            let Some(left) = tick.checked_sub(self.last_tick.elapsed()) else {
+                return self.keep_house().map(|()| Wake::Tick);
+            };
+            let timeout = if self.frames.needs_flush() {
+                IDLE.min(left)
+            } else {
+                left
+            };
+            let files = [Some(self.frames.uffd.faults()), other];
+            let address = match wait_for(files, timeout).map_err(&failed)? {
+                [_, true] => return Ok(Wake::Readable),
+                [true, _] => self.frames.uffd.read_fault().map_err(&failed)?,
+                _ => {
+                    self.frames.flush();
+                    None
                 }
-                Woken::Fault(address) => {
-                    self.is_busy = true;
-                    if self.bell.page_at(address).is_some() {
-                        return Ok(Event::Bell);
-                    }
-                    self.fault(address / PAGE_SIZE)?;
-                    self.stats.fault_nanoseconds +=
-                        now.elapsed().as_nanos().try_into().unwrap_or(0);
-                    self.top_up()?;
+            };
+            if let Some(address) = address {
+                if self.request_page.page_at(address).is_some() {
+                    return Ok(Wake::Request);
                 }
+                let start = Instant::now();
+                self.fault(address / PAGE_SIZE)?;
+                self.stats.fault_nanoseconds += start.elapsed().as_nanos().try_into().unwrap_or(0);
+                self.top_up()?;
             }
         }
     }
 
+    fn sweep_period(&self) -> Duration {
+        let idle = self.store.protection.seal_idle_after;
+        idle.map_or(Duration::MAX, |idle| idle / IDLE_SWEEPS.into())
+    }
+
+    fn tick(&self) -> Duration {
+        let protection = &self.store.protection;
+        let for_keys = protection.drop_keys_after.min(protection.rekey_after) / 4;
+        for_keys.min(self.sweep_period()).clamp(TICKS[0], TICKS[1])
+    }
+
+    /// The work that time brings.
+    fn keep_house(&mut self) -> Result<(), Fatal> {
+        self.last_tick = Instant::now();
+        self.wipe_unpinned()?;
+        self.release_kept();
+        if self.last_sweep.elapsed() >= self.sweep_period() {
+            self.last_sweep = self.last_tick;
+            let idle = self.pages.idle();
+            self.seal_unless_kept(idle)?;
+        }
+        let (store, age) = (&mut self.store, self.born.elapsed());
+        self.frames
+            .with_scratch(|scratch| store.keep_house(age, REKEYS_PER_TICK, scratch))?;
+        Ok(())
+    }
+
     /// Reads the counters.
     pub fn stats(&self) -> Stats {
-        let resident = self.policy.lists.len();
+        let resident = self.pages.resident();
         let mut stats = Stats {
-            pages: self.policy.lists.budget.pages,
+            pages: self.pages.budget().pages,
             resident,
-            frames: resident + self.frames.free,
-            metadata_bytes: self.policy.metadata_bytes() + self.table.indices() * size_of::<u32>(),
+            frames: resident + self.frames.free(),
+            metadata_bytes: self.pages.metadata_bytes(),
             ..self.stats
         };
         self.store.count_into(&mut stats);
         stats
     }
 
-    /// The policy's name for `page`.
-    fn index(&mut self, page: usize) -> usize {
-        let index = self.table.index(page);
-        if index >= self.capacity {
-            self.capacity = 2 * self.table.indices();
-            let clear = self.policy.lists.pages();
-            self.policy = Chooser::new(Policy::Adaptive, self.capacity, self.policy.lists.budget);
-            (clear.into_iter()).for_each(|index| self.policy.lists.prefetched(index));
+    /// Another name for [`Self::request_page`].
+    pub fn bell(&self) -> usize {
+        self.request_page()
+    }
+
+    /// Another name for [`Self::answer_request`].
+    pub fn answer_bell(&self) -> Result<(), Fatal> {
+        self.answer_request()
+    }
+
+    /// [`Self::serve_until`], without the ticks.
+    pub fn serve(&mut self, other: Option<BorrowedFd<'_>>) -> Result<Event, Fatal> {
+        loop {
+            match self.serve_until(other)? {
+                Wake::Request => return Ok(Event::Bell),
+                Wake::Readable => return Ok(Event::Readable),
+                Wake::Tick => {}
+            }
         }
-        index
     }
 }

@@ -1,8 +1,9 @@
 //! The Crypt of a space. As in swap, a page takes any free *slot* when it is sealed, so ciphertext
 //! stays where it is when a mapping moves.
 //!
-//! Slots come in shards, each with its own arena and root. A child of `fork` puts no page into
+//! Slots come in shards, each with its own arena and keys. A child of `fork` puts no page into
 //! the shards that it inherits, so it never meets a nonce of its parent's.
+#![forbid(unsafe_code)]
 
 use std::io;
 use std::ops::Range;
@@ -15,12 +16,16 @@ use crate::crypt::cipher::{Crypt, is_zero};
 use crate::crypt::keys::Keys;
 use crate::crypt::pages::{PageTable, State};
 use crate::units::{MAX_RUN, SECTION_PAGES};
-use crate::{Fatal, PAGE_SIZE, Protection, Stats};
+use crate::{Fatal, PAGE_SIZE, Protection, SetupError, Stats};
 
-/// 128 MiB.
+/// The slots of the first shard: 16 MiB. Each further one doubles the store.
+const FIRST_SHARD: usize = 1 << 12;
+/// The slots of the largest: 128 MiB.
 const SHARD: Slot = 1 << 15;
 /// 1 TiB.
 const SHARDS: usize = 1 << 13;
+/// With more inherited shards than this, small ones are merged before a `fork`.
+const FEW_SHARDS: usize = 4;
 
 pub(super) type Slot = u32;
 /// The slot of each frame of a batch. A zero page has none.
@@ -37,13 +42,13 @@ pub(super) struct Store {
     shards: Vec<Option<Box<Shard>>>,
     /// The latest is used first, while it is in the cache.
     free: Vec<Slot>,
-    /// The slots of the newest shard that have never been used.
-    fresh: Range<Slot>,
-    protection: Protection,
+    /// The slots that have never been used. The last are used first.
+    fresh: Vec<Range<Slot>>,
+    pub(super) protection: Protection,
     rekeys: u64,
 }
 
-fn shard_of(slot: Slot) -> usize {
+pub(super) fn shard_of(slot: Slot) -> usize {
     (slot / SHARD) as usize
 }
 
@@ -52,12 +57,12 @@ fn within(slot: Slot) -> usize {
 }
 
 impl Store {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(protection: Protection) -> Self {
         Self {
             shards: Vec::with_capacity(SHARDS),
             free: Vec::new(),
-            fresh: 0..0,
-            protection: Protection::with_root(crate::KeyRoot::Memory),
+            fresh: Vec::new(),
+            protection,
             rekeys: 0,
         }
     }
@@ -130,29 +135,97 @@ impl Store {
     }
 
     fn allot(&mut self) -> Result<Slot, Fatal> {
-        if let Some(slot) = self.free.pop().or_else(|| self.fresh.next()) {
-            return Ok(slot);
+        self.make_room(1).map_err(Fatal::Arena)?;
+        let slot = self.free.pop().or_else(|| self.fresh.last_mut()?.next());
+        self.fresh.pop_if(|slots| slots.start == slots.end);
+        Ok(slot.expect("there is room"))
+    }
+
+    /// Sees to it that `count` more pages can be sealed, up to a batch.
+    pub(super) fn make_room(&mut self, count: usize) -> Result<(), SetupError> {
+        let fresh = self.fresh.iter().rev().take(2).map(Range::len);
+        match self.free.len() + fresh.sum::<usize>() < count {
+            true => self.grow(SECTION_PAGES),
+            false => Ok(()),
         }
-        let place = (self.shards.iter().position(Option::is_none)).unwrap_or(self.shards.len());
-        let no_room = Fatal::during("grow the arena");
-        let first = (Slot::try_from(place).ok().filter(|_| place < SHARDS))
-            .ok_or_else(|| no_room(io::ErrorKind::OutOfMemory.into()))?
+    }
+
+    /// Maps the arena for `pages` in all. It takes no memory until it is used.
+    pub(super) fn reserve(&mut self, pages: usize) -> Result<(), SetupError> {
+        loop {
+            match pages.saturating_sub(self.all().map(|shard| shard.pages.len()).sum()) {
+                0 => return Ok(()),
+                lacking => {
+                    self.grow(lacking.next_multiple_of(SECTION_PAGES).min(SHARD as usize))?
+                }
+            }
+        }
+    }
+
+    /// Adds a shard, which has only the `least` slots if the program's limits allow no more.
+    fn grow(&mut self, least: usize) -> Result<(), SetupError> {
+        let place = self
+            .shards
+            .iter()
+            .position(Option::is_none)
+            .unwrap_or(self.shards.len());
+        let no_room = SetupError::during("map the arena");
+        let full = || no_room(io::ErrorKind::OutOfMemory.into());
+        let first = Slot::try_from(place)
+            .ok()
+            .filter(|_| place < SHARDS)
+            .ok_or_else(full)?
             * SHARD;
-        let crypt = Crypt::new(SHARD as usize, &self.protection, None)?;
+        let own = self.all().filter(|shard| !shard.is_inherited);
+        let own: usize = own.map(|shard| shard.pages.len()).sum();
+        let mut size = own.clamp(FIRST_SHARD, SHARD as usize).max(least);
+        let crypt = loop {
+            match Crypt::new(size, &self.protection, None) {
+                Err(_) if size > least => {
+                    size = (size / 2).next_multiple_of(SECTION_PAGES).max(least)
+                }
+                result => break result?,
+            }
+        };
+        let end = first + Slot::try_from(size).map_err(|_| full())?;
         crypt.arena.pass_to_children().map_err(no_room)?;
         if let Some(other) = self.all().next() {
-            (crypt.keys.clock).store(other.crypt.keys.clock.load(Relaxed), Relaxed);
+            crypt
+                .keys
+                .clock
+                .store(other.crypt.keys.clock.load(Relaxed), Relaxed);
         }
         if place == self.shards.len() {
             self.shards.push(None);
         }
         self.shards[place] = Some(Box::new(Shard {
             crypt,
-            pages: PageTable::new(SHARD as usize, |_| 0),
+            pages: PageTable::new(size, |_| 0),
             is_inherited: false,
         }));
-        self.fresh = first + 1..first + SHARD;
-        Ok(first)
+        self.fresh.insert(0, first..end);
+        Ok(())
+    }
+
+    /// The inherited shards that are small enough to be worth emptying. Each generation of `fork`
+    /// adds one, and must copy the keys of all. As they double in size, a page moves only a few times.
+    pub(super) fn worth_merging(&self) -> Vec<usize> {
+        let (mut inherited, mut merged) = (Vec::new(), SECTION_PAGES);
+        for (place, shard) in self.shards.iter().enumerate() {
+            if let Some(shard) = shard.as_ref().filter(|shard| shard.is_inherited) {
+                inherited.push((shard.crypt.pages.load(Relaxed), place));
+            }
+        }
+        if inherited.len() <= FEW_SHARDS {
+            return Vec::new();
+        }
+        inherited.sort_unstable();
+        let small = inherited.into_iter().take_while(|&(pages, _)| {
+            let is_small = pages <= 2 * merged && pages < FIRST_SHARD;
+            merged += pages;
+            is_small
+        });
+        small.map(|(_, place)| place).collect()
     }
 
     /// Drops idle keys, and replaces up to `allowance` worn ones. Returns whether any is left warm
@@ -178,8 +251,19 @@ impl Store {
         Ok(is_busy || allowance == 0)
     }
 
+    /// Gives every section a new key.
+    pub(super) fn rekey(&mut self, scratch: &mut [u8]) -> Result<(), Fatal> {
+        for shard in self.shards.iter().flatten() {
+            let keys = &shard.crypt.keys;
+            for section in 0..keys.sections() {
+                self.rekeys += u64::from(keys.rekey(section, || shard.reseal(section, scratch))?);
+            }
+        }
+        Ok(())
+    }
+
     /// Leaves the keys where a child of `fork` will find them.
-    pub(super) fn bequeath(&mut self) -> io::Result<()> {
+    pub(super) fn copy_keys_for_child(&mut self) -> io::Result<()> {
         self.keys_mut().try_for_each(Keys::copy_for_child)
     }
 
@@ -196,7 +280,7 @@ impl Store {
     /// In the child.
     pub(super) fn take_over(&mut self) -> io::Result<()> {
         self.keys_mut().for_each(Keys::forget_parents_mappings);
-        (self.free, self.fresh) = (Vec::new(), 0..0);
+        (self.free, self.fresh) = (Vec::new(), Vec::new());
         for shard in self.shards.iter_mut().flatten() {
             shard.crypt.keys.take_over()?;
             shard.is_inherited = true;
@@ -265,8 +349,8 @@ mod tests {
     }
 
     #[test]
-    fn an_heir_opens_its_parents_pages_and_seals_under_a_root_of_its_own() {
-        let mut store = Store::new();
+    fn a_child_opens_its_parents_pages_and_seals_under_a_root_of_its_own() {
+        let mut store = Store::new(Protection::default());
         let (kept, freed) = (sealed(&mut store, 1), sealed(&mut store, 2));
         let parents = key_of(&store, kept);
         // The control: the parent itself goes on with that key.
@@ -274,7 +358,7 @@ mod tests {
         let again = sealed(&mut store, 3);
         assert_eq!(key_of(&store, again), parents);
 
-        store.bequeath().unwrap();
+        store.copy_keys_for_child().unwrap();
         store.take_over().unwrap();
         store.free(again);
         let own = sealed(&mut store, 4);
@@ -291,7 +375,7 @@ mod tests {
 
     #[test]
     fn time_drops_idle_keys_and_replaces_old_ones() {
-        let mut store = Store::new();
+        let mut store = Store::new(Protection::default());
         let slot = sealed(&mut store, 7);
         let first = key_of(&store, slot);
         let after = |store: &mut Store, seconds| {

@@ -5,7 +5,6 @@ use std::io::{self, Read, Write};
 use std::mem::offset_of;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::time::Duration;
 
 use linux_raw_sys::general::{
     UFFD_FEATURE_MINOR_SHMEM, UFFD_FEATURE_MISSING_SHMEM, UFFD_FEATURE_MOVE,
@@ -51,15 +50,6 @@ pub(crate) struct Uffd {
     stop: File,
     pub(crate) paging: Paging,
     can_write_protect: bool,
-}
-
-/// What ended a wait.
-pub(crate) enum Woken {
-    /// A fault at this address.
-    Fault(usize),
-    /// The other descriptor is readable.
-    Other,
-    Timeout,
 }
 
 /// A move that ended early.
@@ -139,43 +129,41 @@ impl Uffd {
 
     /// Waits for a fault and returns its address, or `None` after [`Self::stop`].
     pub(crate) fn next_fault(&self) -> io::Result<Option<usize>> {
-        Ok(match self.wait(Some(self.stop.as_fd()), None)? {
-            Woken::Fault(address) => Some(address),
-            Woken::Other | Woken::Timeout => None,
-        })
-    }
-
-    /// Waits for a fault, for `other` or for the `timeout`.
-    pub(crate) fn wait(
-        &self,
-        other: Option<BorrowedFd<'_>>,
-        timeout: Option<Duration>,
-    ) -> io::Result<Woken> {
-        const ADDRESS: usize = offset_of!(uffd_msg, arg.pagefault.address);
-        let timeout = timeout.map_or(-1, |time| time.as_millis().try_into().unwrap_or(i32::MAX));
         loop {
-            let mut waits = [Some(self.file.as_fd()), other].map(|file| libc::pollfd {
-                fd: file.map_or(-1, |file| file.as_raw_fd()),
+            let mut waits = [&self.file, &self.stop].map(|file| libc::pollfd {
+                fd: file.as_raw_fd(),
                 events: libc::POLLIN,
                 revents: 0,
             });
-            let mut message = [0; size_of::<uffd_msg>()];
             // SAFETY: `waits` has the two entries that the call is told of.
-            let result = check(unsafe { libc::poll(waits.as_mut_ptr(), 2, timeout) });
-            if waits[1].revents != 0 {
-                return Ok(Woken::Other);
-            } else if matches!(result, Ok(0)) {
-                return Ok(Woken::Timeout);
+            match check(unsafe { libc::poll(waits.as_mut_ptr(), 2, -1) }) {
+                Err(error) if !is_transient(&error) => return Err(error),
+                _ if waits[1].revents != 0 => return Ok(None),
+                _ => {}
             }
-            match result.and_then(|_| (&self.file).read(&mut message)) {
-                // No other event was asked for, so every message is a fault.
-                Ok(_) => {
-                    let address = std::array::from_fn(|byte| message[ADDRESS + byte]);
-                    return Ok(Woken::Fault(usize::from_ne_bytes(address)));
-                }
-                Err(error) if is_transient(&error) => {}
-                Err(error) => return Err(error),
+            if let Some(address) = self.read_fault()? {
+                return Ok(Some(address));
             }
+        }
+    }
+
+    /// Readable while a fault has not been read.
+    pub(crate) fn faults(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    /// The address of a fault, if one is waiting.
+    pub(crate) fn read_fault(&self) -> io::Result<Option<usize>> {
+        const ADDRESS: usize = offset_of!(uffd_msg, arg.pagefault.address);
+        let mut message = [0; size_of::<uffd_msg>()];
+        match (&self.file).read(&mut message) {
+            // No other event was asked for, so every message is a fault.
+            Ok(_) => {
+                let address = std::array::from_fn(|byte| message[ADDRESS + byte]);
+                Ok(Some(usize::from_ne_bytes(address)))
+            }
+            Err(error) if is_transient(&error) => Ok(None),
+            Err(error) => Err(error),
         }
     }
 

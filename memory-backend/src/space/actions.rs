@@ -1,0 +1,96 @@
+//! What an operator can do to a space.
+#![forbid(unsafe_code)]
+
+use std::io;
+
+use super::Space;
+use super::frames::Pulled;
+use super::pages::Batch;
+use crate::policy::budget::Budget;
+use crate::units::MAX_RUN;
+use crate::{Fatal, PAGE_SIZE, ResizeError};
+
+impl Space {
+    /// Empties Clear, but for the pages that are pinned or must be kept.
+    pub fn seal(&mut self) -> Result<(), Fatal> {
+        self.seal_all().map(drop)
+    }
+
+    /// The same. Returns false if pages that need not be kept are left.
+    pub fn seal_all(&mut self) -> Result<bool, Fatal> {
+        self.wipe_unpinned()?;
+        let stuck = self.seal_unless_kept(self.pages.clear())?;
+        self.frames.flush();
+        Ok(stuck.is_empty())
+    }
+
+    /// Returns once the new bound holds. [`Stats::peak`](crate::Stats::peak) then starts again.
+    pub fn resize(&mut self, pages: usize) -> Result<Result<(), ResizeError>, Fatal> {
+        let before = self.pages.budget();
+        let wanted = match Budget::for_a_process(pages) {
+            Ok(budget) => budget,
+            Err(error) => return Ok(Err(error)),
+        };
+        self.pages.set_budget(wanted);
+        if !self.shrink_to_budget()? {
+            self.pages.set_budget(before);
+            return Ok(Err(ResizeError::Pinned));
+        }
+        self.stats.peak = self.pages.resident();
+        Ok(Ok(()))
+    }
+
+    /// Returns false if too many pages cannot leave.
+    pub(super) fn shrink_to_budget(&mut self) -> Result<bool, Fatal> {
+        let most = self.pages.budget().frames;
+        while self.pages.resident() > most && self.evict(MAX_RUN)? > 0 {}
+        if self.pages.resident() > most {
+            self.seal()?;
+        }
+        self.frames.trim(self.pages.room());
+        Ok(self.pages.resident() <= most)
+    }
+
+    /// Gives every section of Crypt a new key.
+    pub fn rekey(&mut self) -> Result<(), Fatal> {
+        self.frames
+            .with_scratch(|scratch| self.store.rekey(scratch))
+    }
+
+    /// How many pages of a range, paged or not, are in RAM.
+    pub fn count_present(&self, address: usize, len: usize) -> io::Result<usize> {
+        let (first, mut count) = (address / PAGE_SIZE, 0);
+        let mapping = self.program.at(first..first + len / PAGE_SIZE);
+        mapping.for_each_present(|_| count += 1).map(|()| count)
+    }
+
+    /// Destroys the keys and Clear. Whoever touches a page afterwards waits for ever.
+    ///
+    /// It also works for another task of this address space, once the pager has been killed at
+    /// any instruction: it takes no lock, allocates nothing and trusts no count.
+    pub fn wipe(&mut self) {
+        // Whatever fails, the rest must still be tried, and there is nobody left to tell.
+        let _ = self.frames.sweep();
+        let mut exposed = self.pages.table.exposed().peekable();
+        while let Some(first) = exposed.next() {
+            let (mut run, mut pinned) = (first..first + 1, Batch::new());
+            while run.len() < MAX_RUN && exposed.next_if_eq(&run.end).is_some() {
+                run.end += 1;
+            }
+            let _ = self
+                .frames
+                .outgoing(&self.headroom)
+                .pull(run, |page, outcome| {
+                    pinned.extend((outcome == Pulled::Pinned).then_some(page));
+                });
+            self.frames.trim(0);
+            for page in pinned {
+                let mapping = self.program.at(page..page + 1);
+                mapping.wipe(0..1);
+                let _ = mapping.release(0..1);
+            }
+        }
+        let _ = self.frames.sweep();
+        self.store.destroy_keys();
+    }
+}
