@@ -9,10 +9,10 @@ use serde::de::DeserializeOwned;
 
 use crate::advice::Watch;
 use crate::types::{Action, ActionType, Fault, Lock, Resize};
-use crate::{Advice, ClearStatus};
+use crate::{Advice, ClearStatus, Report};
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(30);
-const MAX_REPLY: u64 = 1 << 20;
+const MAX_REPLY: u64 = 64 << 20;
 
 /// Why a request failed.
 #[derive(Debug, thiserror::Error)]
@@ -48,6 +48,11 @@ impl Client {
 
     /// Reads the counters.
     pub fn status(&self) -> Result<ClearStatus, ClientError> {
+        json(&self.request("GET /clear", "", Some(STATUS_TIMEOUT))?)
+    }
+
+    /// The same, with the processes of a program.
+    pub fn report(&self) -> Result<Report, ClientError> {
         json(&self.request("GET /clear", "", Some(STATUS_TIMEOUT))?)
     }
 
@@ -107,7 +112,18 @@ impl Client {
 
     /// Sends any request, and returns the body of a reply that is a success.
     pub fn call(&self, method: &str, path: &str, body: &str) -> Result<String, ClientError> {
-        let reply = self.request(&format!("{method} {path}"), body, None)?;
+        self.call_within(method, path, body, None)
+    }
+
+    /// The same, giving up on a server that is silent for `patience`.
+    pub fn call_within(
+        &self,
+        method: &str,
+        path: &str,
+        body: &str,
+        patience: Option<Duration>,
+    ) -> Result<String, ClientError> {
+        let reply = self.request(&format!("{method} {path}"), body, patience)?;
         String::from_utf8(reply).map_err(|_| ClientError::BadReply)
     }
 

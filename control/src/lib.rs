@@ -3,7 +3,7 @@
 //!
 //! | Request | Reply |
 //! |---|---|
-//! | `GET /clear` | 200 and a [`ClearStatus`] |
+//! | `GET /clear` | 200 and a [`Report`] |
 //! | `PATCH /clear` with `{"pages": n}` | 204, once the new bound holds |
 //! | `PUT /clear/actions` with `{"action_type": …}` | 204, once it is done |
 //! | `PUT /clear/advice` with `{"milliseconds": n}` | 200 and an [`Advice`], after that long |
@@ -14,6 +14,7 @@
 mod advice;
 mod client;
 mod machine;
+mod program;
 mod routes;
 mod server;
 mod socket;
@@ -23,6 +24,7 @@ mod wrap;
 pub use advice::{Advice, Forecast};
 pub use client::{Client, ClientError};
 pub use machine::{Clear, Machine, Reply, Routes, Target};
+pub use program::{ProcessStatus, ProgramStatus, Report};
 pub use server::Server;
 pub use socket::{Socket, SocketError};
 #[cfg(feature = "fuzzing")]

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use memory_backend::{EncryptedMemory, Stats};
 
+use crate::ProgramStatus;
+
 const MAX_BODY: usize = 16 << 10;
 
 /// The user of a memory, which must stand still while that is locked. Errors are for people.
@@ -31,6 +33,11 @@ pub trait Machine: Send + Sync {
 pub trait Clear: Send + Sync {
     /// Reads the counters.
     fn stats(&self) -> Result<Stats, String>;
+
+    /// The same, with what else is known of the processes.
+    fn report(&self) -> Result<(Stats, Option<ProgramStatus>), String> {
+        self.stats().map(|stats| (stats, None))
+    }
 
     /// Returns once the new bound holds.
     fn resize(&self, pages: usize) -> Result<(), String>;

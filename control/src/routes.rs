@@ -15,7 +15,7 @@ use memory_backend::EncryptedMemory;
 use crate::advice::Watch;
 use crate::machine::{Here, Place};
 use crate::types::{Action, ActionType, Fault, Lock, Resize, parse};
-use crate::{Advice, ClearStatus, Reply, Routes, Target};
+use crate::{Advice, ClearStatus, Reply, Report, Routes, Target};
 
 type Shared = Arc<dyn Routes>;
 
@@ -73,14 +73,16 @@ pub(crate) fn router(routes: Shared) -> Router {
         .with_state(routes)
 }
 
-async fn status(target: Target) -> Result<Json<ClearStatus>, Fault> {
-    Ok(Json(match target.0 {
-        Place::Here(here) => ClearStatus::of(here.memory()?, &*here.machine),
+async fn status(target: Target) -> Result<Json<Report>, Fault> {
+    let (clear, program) = match target.0 {
+        Place::Here(here) => (ClearStatus::of(here.memory()?, &*here.machine), None),
         Place::Elsewhere(clear) => {
-            let stats = tokio::task::spawn_blocking(move || clear.stats()).await;
-            ClearStatus::counting(stats.map_err(fault)?.map_err(fault)?)
+            let report = tokio::task::spawn_blocking(move || clear.report()).await;
+            let (stats, program) = report.map_err(fault)?.map_err(fault)?;
+            (ClearStatus::counting(stats), program)
         }
-    }))
+    };
+    Ok(Json(Report { clear, program }))
 }
 
 async fn lock(target: Target) -> Result<Json<Lock>, Fault> {

@@ -1,5 +1,6 @@
 //! `cryptvmm ctl`
 
+mod processes;
 mod shutdown;
 mod table;
 mod top;
@@ -10,7 +11,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use control::Client;
+use control::{Client, Report};
 
 use crate::Usage;
 use crate::messages::print;
@@ -62,13 +63,26 @@ enum Action {
     Wipe,
 }
 
+fn describe(report: &Report) -> String {
+    let counters = table(&report.clear);
+    match &report.program {
+        Some(program) => [
+            processes::totals(program),
+            counters,
+            processes::list(program),
+        ]
+        .join("\n"),
+        None => counters,
+    }
+}
+
 pub fn run(args: &Args) -> Result<ExitCode> {
     let missing = || Usage("ctl needs --api-sock PATH, as given to `cryptvmm run`".into());
     let socket = args.api_sock.as_ref().ok_or_else(missing)?;
     let client = Client::new(socket);
     match &args.action {
-        Action::Status { json: true } => print(serde_json::to_string(&client.status()?)?)?,
-        Action::Status { json: false } => print(table(&client.status()?))?,
+        Action::Status { json: true } => print(serde_json::to_string(&client.report()?)?)?,
+        Action::Status { json: false } => print(describe(&client.report()?))?,
         Action::Resize { pages } => client.resize(*pages)?,
         Action::Top { lines } => top::run(&client, *lines)?,
         Action::Seal => client.seal()?,

@@ -3,12 +3,15 @@
 use control::{ClearStatus, KeyRoot};
 use memory_backend::PAGE_SIZE;
 
+/// A row with a number of pages.
+pub fn size(name: &str, pages: usize, meaning: &str) -> String {
+    let mib = pages as f64 * PAGE_SIZE as f64 / f64::from(1 << 20);
+    let width = 20 - name.len().max(10) - 1;
+    format!("{name:<10} {pages:>width$}  {mib:>7.1} MiB  {meaning}")
+}
+
 /// The counters, for people.
 pub fn table(status: &ClearStatus) -> String {
-    let size = |name: &str, pages: usize, meaning: &str| {
-        let mib = pages as f64 * PAGE_SIZE as f64 / f64::from(1 << 20);
-        format!("{name:<10} {pages:>9}  {mib:>7.1} MiB  {meaning}")
-    };
     let count =
         |name: &str, count: u64, meaning: &str| format!("{name:<10} {count:>9}{:15}{meaning}", "");
     let word = |name: &str, (word, meaning): (&str, &str)| {

@@ -1,5 +1,6 @@
 //! `cryptvmm exec`: becomes a program, with the library that encrypts its memory preloaded.
 
+mod inherited;
 mod preload;
 mod qemu;
 mod server;
@@ -11,12 +12,13 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
+use exec_server::Application;
 use memory_backend::{Paging, ResizeError, SetupError, host, min_clear_pages};
 use nix::fcntl::AT_FDCWD;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use nix::unistd::{AccessFlags, access};
-use process::launch;
+use process::launch::{self, Settings};
 
 use crate::Usage;
 pub use server::{Args as ServerArgs, run as serve};
@@ -29,6 +31,9 @@ pub struct Args {
     /// Serve /clear on this Unix socket, for `cryptvmm ctl`
     #[arg(long, value_name = "PATH")]
     api_sock: Option<PathBuf>,
+    /// Run a program, or a child of it, that cannot be protected. `ctl status` counts it
+    #[arg(long)]
+    allow_unprotected: bool,
     /// A dynamically linked program, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -42,29 +47,55 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         tracing::error!("{shown}: there is no such program");
         return Ok(ExitCode::from(127));
     };
-    launch::check(AT_FDCWD, &CString::new(program.as_os_str().as_bytes())?)
-        .map_err(|refusal| anyhow!("will not run {shown} unprotected: {refusal}"))?;
     check_host()?;
+    let with_library = match verdict(&program, arguments)? {
+        Ok(()) => true,
+        Err(refusal) if args.allow_unprotected => {
+            tracing::warn!("{shown} runs unprotected: {refusal}");
+            refusal.can_keep_the_library()
+        }
+        Err(refusal) => {
+            bail!("will not run {shown} unprotected: {refusal}. --allow-unprotected runs it")
+        }
+    };
     for warning in qemu::warnings(&program, arguments) {
         tracing::warn!("{warning}");
     }
 
-    let mut preloads = var_os("LD_PRELOAD").unwrap_or_default();
-    preloads.push(if preloads.is_empty() { "" } else { ":" });
-    preloads.push(preload::library()?);
     let mut command = Command::new(&program);
-    command
-        .arg0(name)
-        .args(arguments)
-        .env("LD_PRELOAD", preloads);
+    command.arg0(name).args(arguments);
+    if with_library {
+        let mut preloads = var_os("LD_PRELOAD").unwrap_or_default();
+        preloads.push(if preloads.is_empty() { "" } else { ":" });
+        preloads.push(preload::library()?);
+        command.env("LD_PRELOAD", preloads);
+    }
+    let mut settings = Settings::default();
+    settings.allow_unprotected = args.allow_unprotected;
+    inherited::note_stderr(&mut settings);
     command
         .env(launch::PAGES, args.clear_pages.to_string())
+        .env(launch::SETTINGS, settings.to_text())
         .env_remove(launch::LINK);
     if let Some(socket) = &args.api_sock {
-        command.env(launch::LINK, server::start(socket, args.clear_pages)?);
+        let admission = server::find_or_start(socket, &Application::new(args.clear_pages))?;
+        command.env(launch::LINK, admission.accept()?);
     }
+    inherited::widen_limits();
     tracing::error!("cannot run {shown}: {}", command.exec());
     Ok(ExitCode::from(126))
+}
+
+fn verdict(program: &Path, arguments: &[OsString]) -> Result<Result<(), launch::Refusal>> {
+    let c_string = |text: &OsStr| CString::new(text.as_bytes());
+    let arguments = arguments.iter().map(|argument| c_string(argument));
+    let arguments = arguments.collect::<Result<Vec<_>, _>>()?;
+    let mut arguments = arguments.iter().map(CString::as_c_str);
+    Ok(launch::check_command(
+        AT_FDCWD,
+        &c_string(program.as_ref())?,
+        &mut arguments,
+    ))
 }
 
 fn check_size(pages: usize) -> Result<(), ResizeError> {

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::geteuid;
+use process::launch::LIBRARY_PREFIX;
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libcryptvmm_preload.so"));
 
@@ -67,7 +68,7 @@ fn put_in(folder: &Path) -> Result<PathBuf> {
 
     let mut hasher = DefaultHasher::new();
     hasher.write(LIBRARY);
-    let path = folder.join(format!("preload-{:016x}.so", hasher.finish()));
+    let path = folder.join(format!("{LIBRARY_PREFIX}{:016x}.so", hasher.finish()));
     if !fs::read(&path).is_ok_and(|contents| contents == LIBRARY) {
         crate::library::replace(&path, LIBRARY)?;
     }

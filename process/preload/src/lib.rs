@@ -2,7 +2,7 @@
 //!
 //! ```text
 //!   the program's namespace                        a namespace of its own
-//!   program -> libc -> hooks ---- mailbox, bell ---> pager thread -> a second libc
+//!   program -> libc -> hooks ------- mailbox ------> pager thread -> a second libc
 //!                                                       '- wiper process
 //! ```
 //!
@@ -11,10 +11,13 @@
 //! of its own, so that it never touches memory that it pages.
 #![allow(unsafe_code)]
 
+mod allocator;
 mod hooks;
 mod mailbox;
+mod message;
 mod objects;
 mod pager;
+mod patch;
 mod start;
 mod sys;
 

@@ -94,6 +94,11 @@ impl Libc {
             .ok_or("the program does not use glibc".into())
     }
 
+    /// The one that `object` uses, in whichever namespace. Its own symbols come first.
+    pub fn of(object: &LinkMap) -> Self {
+        Self(object.handle())
+    }
+
     /// Its own definition, or the loader's, whatever else has the same name.
     pub fn symbol(self, name: &CStr) -> Result<*mut c_void, String> {
         // SAFETY: the handle and the name are valid.

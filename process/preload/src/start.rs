@@ -1,18 +1,21 @@
 //! Starts the pager, redirects libc, and hands over the memory that the program has so far.
 
+use std::env::var_os;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
+use std::ptr::with_exposed_provenance;
 
 use memory_backend::space::Source;
-use process::launch;
+use process::launch::{self, LinkAddress, Settings};
 
-use crate::hooks::{self, Hooks, exec::Settings};
+use crate::hooks::{self, Hooks, environment::Ours};
 use crate::mailbox::{Mailbox, Request};
 use crate::objects::{Libc, LinkMap, object_at};
-use crate::pager::{self, Start};
-use crate::sys::{self, PAGE_SIZE};
+use crate::pager::{self, Layout, Start};
+use crate::patch::Patch;
+use crate::sys::{self, PAGE_SIZE, word};
 
 pub type Constructor = unsafe extern "C" fn(c_int, *const *const c_char, *mut *mut c_char);
 
@@ -43,31 +46,39 @@ pub unsafe extern "C" fn start(
     if let Ok(pages) = std::env::var(launch::PAGES)
         && let Err(cause) = take_over(library, &pages, first_argument)
     {
-        sys::complain(2, format_args!("{cause}"));
-        sys::exit(1);
+        pager::report::die(cause);
     }
 }
 
 fn take_over(library: &LinkMap, pages: &str, first_argument: usize) -> Result<(), String> {
     // The wiper of the program that this process ran before, if there was one.
     // SAFETY: no status is asked for.
-    unsafe { libc::waitpid(-1, std::ptr::null_mut(), libc::__WCLONE) };
+    unsafe { sys::call(libc::SYS_wait4, [usize::MAX, 0, word(libc::__WCLONE)]) };
     let clear_pages = (pages.parse()).map_err(|_| format!("{} is not a number", launch::PAGES))?;
     let libc = Libc::find()?;
+    let start = Start {
+        layout: Layout::of(libc)?,
+        clear_pages,
+        settings: var_os(launch::SETTINGS)
+            .and_then(|text| Settings::from_text(&text))
+            .unwrap_or_default(),
+        link: var_os(launch::LINK).and_then(|text| LinkAddress::from_text(&text)),
+    };
+    let (start_pager, mut own_code) = load_again(library)?;
+    let loader = object_at(libc.symbol(c"_dl_get_tls_static_info")?);
+    let mut spared = [own_code.clone(), Vec::from_iter(loader.map(LinkMap::span))].concat();
+    spared.sort_by_key(|range| range.start);
+    own_code.push(library.span());
     // SAFETY: the loader keeps the name for good.
-    let settings = Settings::new(unsafe { CStr::from_ptr(library.name) }, pages);
-    let hooks = Hooks::find(libc, settings)?;
-    let (start_pager, spared) = load_again(library, libc)?;
-    let start = Start::new(libc, clear_pages)?;
+    let ours = Ours::new(unsafe { CStr::from_ptr(library.name) });
+    let hooks = Hooks::find(libc, ours, start.settings.clone(), own_code)?;
 
     // From here on nothing may be allocated or freed, or the list would be out of date.
     let mut maps = Vec::with_capacity(1 << 20);
     (File::open("/proc/self/maps").and_then(|mut file| file.read_to_end(&mut maps)))
         .map_err(|error| format!("cannot read /proc/self/maps: {error}"))?;
-    let link = hooks.settings.connect();
     // SAFETY: this is the second copy's `pager::start`, and it is called once.
-    let mailbox = unsafe { &*start_pager(&start, link) };
-    hooks::close(link);
+    let mailbox = unsafe { &*start_pager(&start) };
     hooks.install(mailbox)?;
     for line in maps.split(|&byte| byte == b'\n') {
         let Some((range, source)) = writable(line) else {
@@ -83,9 +94,9 @@ fn take_over(library: &LinkMap, pages: &str, first_argument: usize) -> Result<()
     Ok(())
 }
 
-/// Loads this library into a new namespace. Returns its `pager::start`, and the ranges of all that
-/// the pager may use, in rising order.
-fn load_again(library: &LinkMap, libc: Libc) -> Result<(pager::Entry, Vec<Range<usize>>), String> {
+/// Loads this library into a new namespace. Returns its `pager::start`, and the ranges of that
+/// namespace's objects.
+fn load_again(library: &LinkMap) -> Result<(pager::Entry, Vec<Range<usize>>), String> {
     // SAFETY: the name is valid, and the copy's constructor does nothing.
     let handle = unsafe { libc::dlmopen(libc::LM_ID_NEWLM, library.name, libc::RTLD_NOW) };
     // SAFETY: a handle is a link map.
@@ -99,14 +110,25 @@ fn load_again(library: &LinkMap, libc: Libc) -> Result<(pager::Entry, Vec<Range<
     };
     // SAFETY: the loader's list is whole, and there is no other thread to change it.
     let objects = std::iter::successors(Some(copy), |object| unsafe { object.next.as_ref() });
-    let loader = object_at(libc.symbol(c"_dl_get_tls_static_info")?);
-    let mut spared: Vec<_> = objects.chain(loader).map(LinkMap::span).collect();
-    spared.sort_by_key(|range| range.start);
-    let entry = (pager::start as *const c_void).expose_provenance() - library.base + copy.base;
+    // The loader is in every namespace, and is the program's too.
+    let is_a_copy = |object: &&LinkMap| {
+        object_at(with_exposed_provenance(object.base)).is_some_and(|o| !o.is_in_first_namespace())
+    };
+    let spans: Vec<_> = objects.filter(is_a_copy).map(LinkMap::span).collect();
+    spans.iter().cloned().for_each(sys::mark_as_ours);
+    let mmap = Libc::of(copy).symbol(c"mmap")?;
+    let in_the_copy =
+        |function: *const c_void| function.expose_provenance() - library.base + copy.base;
+    let hook = with_exposed_provenance(in_the_copy(pager::zone::map as _));
+    let patch = Patch::of_function(mmap, hook, c"mmap")?;
+    // SAFETY: no thread runs in that namespace yet, and the hook has the function's type.
+    unsafe { patch.apply() }
+        .map_err(|error| format!("cannot redirect libc's functions: {error}"))?;
+    let entry = in_the_copy(pager::start as _);
     // SAFETY: the copy has the same function at the same offset.
     Ok((
         unsafe { std::mem::transmute::<usize, pager::Entry>(entry) },
-        spared,
+        spans,
     ))
 }
 

@@ -2,7 +2,8 @@
 
 use std::arch::asm;
 use std::ffi::{c_int, c_long};
-use std::fmt::{self, Write};
+use std::ops::Range;
+use std::ptr::with_exposed_provenance;
 use std::sync::atomic::AtomicU32;
 
 pub use memory_backend::PAGE_SIZE;
@@ -27,6 +28,51 @@ pub unsafe fn call<const N: usize>(number: c_long, arguments: [usize; N]) -> isi
         );
     }
     result
+}
+
+std::arch::global_asm!(
+    ".pushsection .text.cryptvmm_pass, \"ax\", @progbits",
+    ".globl cryptvmm_pass, cryptvmm_passed",
+    ".hidden cryptvmm_pass, cryptvmm_passed",
+    "cryptvmm_pass:",
+    ".cfi_startproc",
+    "mov rax, rdi",
+    "mov r11, rsi",
+    "mov rdi, [r11]",
+    "mov rsi, [r11 + 8]",
+    "mov rdx, [r11 + 16]",
+    "mov r10, [r11 + 24]",
+    "mov r8, [r11 + 32]",
+    "mov r9, [r11 + 40]",
+    "syscall",
+    "cryptvmm_passed:",
+    "ret",
+    ".cfi_endproc",
+    ".popsection",
+);
+
+unsafe extern "C" {
+    fn cryptvmm_pass(number: c_long, arguments: &[usize; 6]) -> isize;
+    fn cryptvmm_passed();
+}
+
+/// Makes a call of the program's, and not of ours. Its seccomp filter tells them by [`pass_site`].
+///
+/// # Safety
+/// The call's own conditions hold.
+pub unsafe fn pass(number: c_long, arguments: [usize; 6]) -> isize {
+    // SAFETY: the caller vouches for the call.
+    unsafe { cryptvmm_pass(number, &arguments) }
+}
+
+/// The instruction pointer that the kernel sees for [`pass`].
+pub fn pass_site() -> usize {
+    (cryptvmm_passed as *const ()).addr()
+}
+
+/// An error, as a call's result.
+pub const fn failure(code: c_int) -> isize {
+    -(code as isize)
 }
 
 /// A number, as a call's argument.
@@ -118,21 +164,32 @@ pub fn exit(status: c_int) -> ! {
     }
 }
 
-/// Writes an error as one line, with no allocation.
-pub fn complain(descriptor: usize, message: fmt::Arguments<'_>) {
-    struct Line([u8; 512], usize);
-    impl Write for Line {
-        fn write_str(&mut self, text: &str) -> fmt::Result {
-            let len = text.len().min(self.0.len() - 1 - self.1);
-            self.0[self.1..][..len].copy_from_slice(&text.as_bytes()[..len]);
-            self.1 += len;
-            Ok(())
-        }
+/// Whether the page of `address` can be read, which the kernel says without a crash.
+pub fn is_readable(address: usize) -> bool {
+    // The kernel reads the new mask before it finds that there is no such operation.
+    let page = address - address % PAGE_SIZE;
+    // SAFETY: the call fails either way.
+    let result = unsafe { call(libc::SYS_rt_sigprocmask, [usize::MAX, page, 0, 8]) };
+    page != 0 && result != failure(libc::EFAULT)
+}
+
+/// What the program has at `address`, if the kernel could read it.
+///
+/// # Safety
+/// Any bytes are a valid `T`, which is no larger than a page.
+pub unsafe fn read<T>(address: usize) -> Option<T> {
+    let last = address.checked_add(size_of::<T>() - 1)?;
+    // SAFETY: both ends can be read.
+    (is_readable(address) && is_readable(last))
+        .then(|| unsafe { with_exposed_provenance::<T>(address).read_unaligned() })
+}
+
+/// Tells the server that a mapping is the pager's, and holds nothing of the program's.
+pub fn mark_as_ours(pages: Range<usize>) {
+    for advice in memory_backend::space::OWN_MARKS {
+        // SAFETY: this advice changes no contents.
+        unsafe { call(libc::SYS_madvise, [pages.start, pages.len(), word(advice)]) };
     }
-    let mut line = Line([b'\n'; 512], 0);
-    let _ = write!(line, "cryptvmm exec: error: {message}");
-    // SAFETY: the buffer has that many bytes.
-    unsafe { call(libc::SYS_write, [descriptor, address(&line.0), line.1 + 1]) };
 }
 
 /// Calls `function` on the stack that ends at `top`.

@@ -1,7 +1,7 @@
 //! The messages between a pager and the server behind `--api-sock`, on a `SOCK_SEQPACKET` socket.
 //!
-//! The pager first sends one byte, by which the server learns its process. Then it answers each
-//! [`Request`] with a [`Reply`].
+//! The pager first sends its password, by which the server also learns its process.
+//! Then it answers each [`Request`] with a [`Reply`].
 
 use memory_backend::{ResizeError, Stats};
 
@@ -38,7 +38,7 @@ pub struct Reply {
     pub result: Result<Stats, ResizeError>,
 }
 
-fn encode(words: &[u64]) -> [u8; BYTES] {
+pub(super) fn encode(words: &[u64]) -> [u8; BYTES] {
     std::array::from_fn(|at| {
         words
             .get(at / 8)
@@ -46,11 +46,11 @@ fn encode(words: &[u64]) -> [u8; BYTES] {
     })
 }
 
-fn decode(bytes: &[u8; BYTES]) -> [u64; WORDS] {
+pub(super) fn decode(bytes: &[u8; BYTES]) -> [u64; WORDS] {
     std::array::from_fn(|word| u64::from_ne_bytes(std::array::from_fn(|at| bytes[8 * word + at])))
 }
 
-fn size(word: u64) -> usize {
+pub(super) fn size(word: u64) -> usize {
     word.try_into().unwrap_or(usize::MAX)
 }
 

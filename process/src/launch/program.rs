@@ -13,6 +13,7 @@ use rustix::process::{getegid, geteuid, getgid, getuid};
 const MAX_SCRIPTS: usize = 5;
 /// As much of a `#!` line as the kernel reads.
 const HEAD: usize = 256;
+const LOADER: &CStr = c"/lib64/ld-linux-x86-64.so.2";
 const PT_INTERP: u32 = 3;
 const EM_X86_64: u16 = 62;
 
@@ -37,18 +38,86 @@ pub enum Refusal {
     /// It cannot be examined.
     #[error("it cannot be read, so there is no telling how it is linked")]
     Unreadable,
+    /// Its heap would not be paged.
+    #[error("it is a Go program without cgo, which maps its heap by system calls of its own")]
+    PureGo,
+    /// Its children would not be checked.
+    #[error("it is a Go program that starts other programs by system calls of its own")]
+    GoStartsPrograms,
+    /// It would take sealed pages for zeros.
+    #[error(
+        "it is a Go program, which frees pages unseen unless they are locked (ulimit -l unlimited)"
+    )]
+    GoWithoutLocking,
+}
+
+impl Refusal {
+    /// Whether the library does no harm if the program runs all the same. It may then protect a
+    /// part of the program, or its children.
+    pub fn can_keep_the_library(self) -> bool {
+        match self {
+            Self::Static | Self::Privileged | Self::MixedIds | Self::PureGo => true,
+            Self::GoStartsPrograms => super::go::can_lock(),
+            Self::Foreign | Self::Unreadable | Self::GoWithoutLocking => false,
+        }
+    }
 }
 
 /// Checks the program at `path`, or the interpreter if that is a script. An empty path means
 /// `folder` itself. What the kernel will refuse anyway passes, so that the error is the usual one.
 pub fn check(folder: BorrowedFd<'_>, path: &CStr) -> Result<(), Refusal> {
+    check_command(folder, path, &mut std::iter::empty())
+}
+
+/// The same, given the `arguments` after the program's name. They matter if it is the loader, which
+/// runs the program that they name.
+pub fn check_command(
+    folder: BorrowedFd<'_>,
+    path: &CStr,
+    arguments: &mut dyn Iterator<Item = &CStr>,
+) -> Result<(), Refusal> {
     if getuid() != geteuid() || getgid() != getegid() {
         return Err(Refusal::MixedIds);
     }
-    if path.is_empty() {
-        return examine(folder, MAX_SCRIPTS);
+    let opened;
+    let file = if path.is_empty() {
+        folder
+    } else {
+        let Some(file) = open(folder, path)? else {
+            return Ok(());
+        };
+        opened = file;
+        opened.as_fd()
+    };
+    match examine(file, MAX_SCRIPTS) {
+        Err(Refusal::Static) if is_the_loader(file) => check_loaded(arguments),
+        verdict => verdict,
     }
-    open(folder, path)?.map_or(Ok(()), |file| examine(file.as_fd(), MAX_SCRIPTS))
+}
+
+fn is_the_loader(file: BorrowedFd<'_>) -> bool {
+    let id = |stat: fs::Stat| (stat.st_dev, stat.st_ino);
+    fs::fstat(file).is_ok_and(|stat| fs::stat(LOADER).map(id) == Ok(id(stat)))
+}
+
+/// Checks what the loader would run, given these arguments. It needs no right to execute it.
+fn check_loaded(arguments: &mut dyn Iterator<Item = &CStr>) -> Result<(), Refusal> {
+    while let Some(argument) = arguments.next() {
+        match argument.to_bytes() {
+            b"--inhibit-cache" => {}
+            [b'-', b'-', b'l', b'i', b's', b't', ..] | b"--verify" | b"--help" | b"--version" => {
+                break;
+            }
+            // Every other option takes a value.
+            [b'-', b'-', ..] => drop(arguments.next()),
+            _ => {
+                let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
+                let program = fs::open(argument, flags, Mode::empty());
+                return program.map_or(Ok(()), |program| examine(program.as_fd(), 0));
+            }
+        }
+    }
+    Ok(())
 }
 
 fn open(folder: BorrowedFd<'_>, path: &CStr) -> Result<Option<OwnedFd>, Refusal> {
@@ -99,13 +168,16 @@ fn examine(file: BorrowedFd<'_>, scripts: usize) -> Result<(), Refusal> {
             pread(file, &mut loader, offset).map_err(|_| Refusal::Foreign)?;
             let loader = CStr::from_bytes_until_nul(&loader).unwrap_or_default();
             let is_glibc = loader.to_bytes().ends_with(b"ld-linux-x86-64.so.2");
-            return is_glibc.then_some(()).ok_or(Refusal::Foreign);
+            return match is_glibc {
+                true => super::go::check(file, &head),
+                false => Err(Refusal::Foreign),
+            };
         }
     }
     Err(Refusal::Static)
 }
 
-fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
+pub(super) fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
     std::array::from_fn(|byte| bytes[at + byte])
 }
 

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::{close, context, threads};
+use super::{context, threads};
 use crate::mailbox::Request;
 use crate::sys::{self, address, as_libc};
 
@@ -27,8 +27,6 @@ pub unsafe extern "C" fn fork() -> isize {
     };
 
     let turn = mailbox.turn();
-    let link = context.settings.connect();
-    mailbox.link.store(link, SeqCst);
     // The kernel writes to this area of its own accord, and there will be no pager to wait for.
     let sequences = context
         .internals
@@ -42,7 +40,6 @@ pub unsafe extern "C" fn fork() -> isize {
     // SAFETY: the stack is for whoever has the turn.
     let result = unsafe { sys::on_stack(mailbox.fork_stack, mailbox.fork) };
     sequences.map(|area| set_sequences(area, 0));
-    close(link);
     if result == 0 {
         // SAFETY: this is what libc and the kernel do between them: the thread learns its new id,
         // and holds no robust mutex. That list's head, and the link before it, point to the head.
@@ -64,7 +61,7 @@ pub unsafe extern "C" fn fork() -> isize {
     as_libc(result)
 }
 
-/// `_exit`. The wipe is over, and the wiper gone, when the parent learns of the end.
+/// `_exit`.
 pub extern "C" fn exit(status: c_int) -> ! {
     let mailbox = context().mailbox;
     if mailbox.owner.load(SeqCst) == sys::process_id() {

@@ -3,8 +3,8 @@
 //! The loader maps them by system calls of its own, but calls an empty function before and after,
 //! for debuggers to stop at. That becomes the hook.
 
+use std::collections::BTreeSet;
 use std::ffi::{c_int, c_void};
-use std::ops::Range;
 use std::ptr::with_exposed_provenance;
 use std::sync::Mutex;
 
@@ -12,9 +12,9 @@ use libc::{PF_W, PF_X, PT_GNU_RELRO, PT_LOAD, dl_phdr_info};
 use memory_backend::space::Source;
 
 use super::context;
-use super::patch::{BYTES, Patch};
 use crate::mailbox::Request;
 use crate::objects::size;
+use crate::patch::{BYTES, Patch};
 use crate::sys::PAGE_SIZE;
 
 const CONSISTENT: c_int = 0;
@@ -29,11 +29,36 @@ struct Debug {
     state: c_int,
 }
 
-/// A range, and whether it is a mapping of the file.
-type Part = (Range<usize>, bool);
+/// Addresses that stay writable.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Part {
+    start: usize,
+    len: usize,
+    is_file: bool,
+}
 
-/// The parts of all objects, as last seen. The loader's own lock is held around the hook.
-static KNOWN: Mutex<Vec<Part>> = Mutex::new(Vec::new());
+struct Known {
+    parts: BTreeSet<Part>,
+    /// The loader lists new objects after these.
+    objects: usize,
+    /// Some of them are being unloaded.
+    is_stale: bool,
+}
+
+/// The objects as last seen. The loader's own lock is held around the hook.
+static KNOWN: Mutex<Known> = Mutex::new(Known {
+    parts: BTreeSet::new(),
+    objects: 0,
+    is_stale: false,
+});
+
+/// What a walk of the loader's list has found.
+#[derive(Default)]
+struct Walk {
+    skipped: usize,
+    objects: usize,
+    parts: BTreeSet<Part>,
+}
 
 pub fn patch(debug: usize) -> Result<Patch, String> {
     const END_BRANCH: [u8; 4] = [0xF3, 0x0F, 0x1E, 0xFA];
@@ -46,7 +71,8 @@ pub fn patch(debug: usize) -> Result<Patch, String> {
         let function = (*with_exposed_provenance::<Debug>(debug)).breakpoint;
         (function, function.cast::<[u8; BYTES]>().read())
     };
-    *KNOWN.lock().map_err(|error| error.to_string())? = parts();
+    let (mut known, walk) = (KNOWN.lock().map_err(|error| error.to_string())?, walk(0));
+    (known.parts, known.objects) = (walk.parts, walk.objects);
     match code.strip_prefix(&END_BRANCH).unwrap_or(&code) {
         [0xC3, rest @ ..] if rest.iter().all(|byte| PADDING.contains(byte)) => Ok(Patch {
             function,
@@ -67,37 +93,39 @@ extern "C" fn changed() {
         return;
     };
     if state == DELETING {
+        known.is_stale = true;
         context.mailbox.ask(Request::BeforeUnloading);
     } else if state == CONSISTENT {
-        let now = parts();
-        for (gone, _) in known.iter().filter(|part| !now.contains(part)) {
-            context
-                .mailbox
-                .ask(Request::Unloaded(gone.start, gone.len()));
+        let is_stale = std::mem::take(&mut known.is_stale);
+        let now = walk(if is_stale { 0 } else { known.objects });
+        known.objects = now.objects;
+        if is_stale {
+            for gone in known.parts.difference(&now.parts) {
+                context.mailbox.ask(Request::Unloaded(gone.start, gone.len));
+            }
+            known.parts.retain(|part| now.parts.contains(part));
         }
-        for (new, is_file) in now.iter().filter(|part| !known.contains(part)) {
-            let source = Source::Plugin { is_file: *is_file };
-            context
-                .mailbox
-                .ask(Request::Adopt(new.start, new.len(), source));
+        for new in now.parts.into_iter().filter(|new| known.parts.insert(*new)) {
+            let is_file = new.is_file;
+            let request = Request::Adopt(new.start, new.len, Source::Plugin { is_file });
+            context.mailbox.ask(request);
         }
-        *known = now;
     }
 }
 
-/// The pages that stay writable in each object of the program's namespace.
-fn parts() -> Vec<Part> {
-    unsafe extern "C" fn visit(object: *mut dl_phdr_info, _: usize, parts: *mut c_void) -> c_int {
-        // SAFETY: the loader describes an object, and passes on our vector.
-        let (base, headers, parts) = unsafe {
+/// Counts the objects of the program's namespace, and finds the parts of all but the first few.
+fn walk(skipped: usize) -> Walk {
+    unsafe extern "C" fn visit(object: *mut dl_phdr_info, _: usize, walk: *mut c_void) -> c_int {
+        // SAFETY: the loader describes an object, and passes on our pointer.
+        let (base, headers, walk) = unsafe {
             let object = &*object;
             let headers = std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into());
-            (
-                size(object.dlpi_addr),
-                headers,
-                &mut *parts.cast::<Vec<Part>>(),
-            )
+            (size(object.dlpi_addr), headers, &mut *walk.cast::<Walk>())
         };
+        walk.objects += 1;
+        if walk.objects <= walk.skipped {
+            return 0;
+        }
         let down = |offset| (base + size(offset)) / PAGE_SIZE * PAGE_SIZE;
         let up = |offset| (base + size(offset)).next_multiple_of(PAGE_SIZE);
         let fixed = headers.iter().find(|header| header.p_type == PT_GNU_RELRO);
@@ -113,16 +141,22 @@ fn parts() -> Vec<Part> {
                 .unwrap_or(fixed.end);
             let [file_end, end] =
                 [header.p_filesz, header.p_memsz].map(|len| up(header.p_vaddr + len).max(start));
-            parts.extend(
-                [(start..file_end, true), (file_end..end, false)]
-                    .into_iter()
-                    .filter(|(range, _)| !range.is_empty()),
-            );
+            for (start, end, is_file) in [(start, file_end, true), (file_end, end, false)] {
+                let len = end.saturating_sub(start);
+                walk.parts.extend((len > 0).then_some(Part {
+                    start,
+                    len,
+                    is_file,
+                }));
+            }
         }
         0
     }
-    let mut parts = Vec::new();
-    // SAFETY: `visit` takes this vector.
-    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut parts).cast()) };
-    parts
+    let mut walk = Walk {
+        skipped,
+        ..Walk::default()
+    };
+    // SAFETY: `visit` takes this type.
+    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut walk).cast()) };
+    walk
 }

@@ -2,15 +2,24 @@
 //! waits for, and it does not wait for a pager. So that page is kept in Clear for the last moments.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::ptr::{NonNull, without_provenance};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use super::context;
+use super::{complain, context, environment, fork};
 use crate::mailbox::Request;
 use crate::sys::{self, address, word};
 
 /// `pthread_exit` unwinds through it. One for `thrd_create` returns its `int` in the same register.
 type Routine = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
+
+/// How often libc runs a destructor whose key is set again (`PTHREAD_DESTRUCTOR_ITERATIONS`).
+const ROUNDS: usize = 4;
+/// How many milliseconds, at least, a thread waits while no other ends.
+const PATIENCE: usize = 30_000;
+
+const THRD_NOMEM: c_int = 3;
 
 static NEXT: OnceLock<[usize; 2]> = OnceLock::new();
 static KEY: OnceLock<libc::pthread_key_t> = OnceLock::new();
@@ -35,9 +44,13 @@ pub fn prepare() -> Result<(), String> {
 }
 
 pub fn watch_this_thread() {
+    call_again_in(1);
+}
+
+fn call_again_in(round: usize) {
     if let Some(&key) = KEY.get() {
         // SAFETY: the key is valid. Any value but null has its destructor run.
-        unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) };
+        unsafe { libc::pthread_setspecific(key, without_provenance(round)) };
     }
 }
 
@@ -54,33 +67,69 @@ pub fn id_word() -> usize {
     id_word
 }
 
-unsafe extern "C" fn at_the_end(_: *mut c_void) {
-    while context()
-        .mailbox
-        .ask(Request::Keep(id_word(), Some(sys::thread_id())))
-        != Some(0)
-    {
-        std::thread::sleep(Duration::from_millis(1));
+/// Only so many pages can be kept, and the program's own destructors may wait for other threads.
+/// So a thread waits for room only in the last round, when those are over.
+unsafe extern "C" fn at_the_end(round: *mut c_void) {
+    environment::release();
+    let early = Request::KeepEarly(id_word(), sys::thread_id());
+    if round.addr() >= ROUNDS {
+        keep_the_id_word();
+    } else if context().mailbox.ask(early) != Some(0) {
+        call_again_in(round.addr() + 1);
     }
 }
 
+fn keep_the_id_word() {
+    static KEPT: AtomicUsize = AtomicUsize::new(0);
+    let request = Request::Keep(id_word(), Some(sys::thread_id()));
+    let (mut others, mut waits) = (KEPT.load(SeqCst), 0);
+    while context().mailbox.ask(request) != Some(0) {
+        let before = std::mem::replace(&mut others, KEPT.load(SeqCst));
+        waits = if others == before { waits + 1 } else { 0 };
+        if waits == PATIENCE {
+            complain("too many threads wait in their last destructors: use a larger Clear");
+            fork::exit(1);
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    KEPT.fetch_add(1, SeqCst);
+}
+
+/// Before the system call that ends only the calling thread.
+pub fn before_raw_exit(status: c_int) {
+    if context().is_single_threaded() {
+        fork::exit(status);
+    }
+    keep_the_id_word();
+}
+
 unsafe extern "C-unwind" fn begin(start: *mut c_void) -> *mut c_void {
-    // SAFETY: `wrapped` made the box. It is gone before the routine can unwind.
-    let (routine, argument) = *unsafe { Box::from_raw(start.cast::<(Routine, *mut c_void)>()) };
+    // SAFETY: `wrapped` made the block. It is gone before the routine can unwind.
+    let (routine, argument) = unsafe {
+        let parts = start.cast::<(Routine, *mut c_void)>().read();
+        libc::free(start);
+        parts
+    };
     watch_this_thread();
     // SAFETY: the program vouches for these.
     unsafe { routine(argument) }
 }
 
-/// Calls `create` with the argument for [`begin`].
-fn wrapped(start: (Routine, *mut c_void), create: impl FnOnce(*mut c_void) -> c_int) -> c_int {
-    let start = Box::into_raw(Box::new(start));
-    let result = create(start.cast());
-    if result != 0 {
-        // SAFETY: there is no thread to free it.
-        drop(unsafe { Box::from_raw(start) });
+/// Calls `create` with the argument for [`begin`], unless there is no memory for that.
+fn wrapped(
+    parts: (Routine, *mut c_void),
+    create: impl FnOnce(*mut c_void) -> c_int,
+) -> Option<c_int> {
+    // SAFETY: the block has room, and is freed here only if there is no thread to free it.
+    unsafe {
+        let start = NonNull::new(libc::malloc(size_of_val(&parts)))?;
+        start.cast().write(parts);
+        let result = create(start.as_ptr());
+        if result != 0 {
+            libc::free(start.as_ptr());
+        }
+        Some(result)
     }
-    result
 }
 
 #[unsafe(no_mangle)]
@@ -95,6 +144,7 @@ unsafe extern "C" fn pthread_create(
         // SAFETY: that is its type, and the program vouches for the rest.
         unsafe { std::mem::transmute::<usize, Create>(next()[0])(thread, attributes, begin, start) }
     })
+    .unwrap_or(libc::EAGAIN)
 }
 
 #[unsafe(no_mangle)]
@@ -104,4 +154,5 @@ unsafe extern "C" fn thrd_create(thread: usize, routine: Routine, argument: *mut
         // SAFETY: that is its type, and the program vouches for the rest.
         unsafe { std::mem::transmute::<usize, Create>(next()[1])(thread, begin, start) }
     })
+    .unwrap_or(THRD_NOMEM)
 }

@@ -3,51 +3,53 @@
 //! libc does not know of this thread. `pthread_create` would touch the program's heap, and in a
 //! new child it would wait for locks that `fork` holds.
 
+mod last_thread;
+mod link;
+pub mod report;
 mod requests;
-mod sandbox;
+pub mod sandbox;
 mod thread;
 mod wiper;
+pub mod zone;
 
+use std::convert::Infallible;
 use std::ffi::{c_int, c_void};
-use std::fmt::Display;
-use std::fs::File;
-use std::io::{Read, Write};
-use std::os::fd::{AsFd, FromRawFd};
+use std::os::fd::AsFd;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicIsize, AtomicPtr, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::SeqCst};
 
 use memory_backend::Fatal;
-use memory_backend::space::{Event, Space};
-use process::launch::link;
+use memory_backend::space::{Space, Wake};
+use process::launch::{LinkAddress, Settings};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::mailbox::{FORKED, FORKING, Mailbox, NOT_FORKED, Request};
-use crate::objects::Libc;
 use crate::sys::{self, word};
-use thread::{Layout, Place};
+use last_thread::Watch;
+use link::Link;
+use report::die;
+pub use thread::Layout;
+use thread::Place;
+
+/// More descriptors than a pager has.
+const DESCRIPTORS: u64 = 32;
 
 /// What the first copy tells the second.
+#[derive(Clone)]
 pub struct Start {
-    layout: Layout,
-    clear_pages: usize,
+    pub layout: Layout,
+    pub clear_pages: usize,
+    pub settings: Settings,
+    pub link: Option<LinkAddress>,
 }
 
-impl Start {
-    pub fn new(libc: Libc, clear_pages: usize) -> Result<Self, String> {
-        let layout = Layout::of(libc)?;
-        Ok(Self {
-            layout,
-            clear_pages,
-        })
-    }
-}
-
-pub type Entry = unsafe extern "C" fn(&Start, c_int) -> *const Mailbox;
+pub type Entry = unsafe extern "C" fn(&Start) -> *const Mailbox;
 
 struct Shared {
     mailbox: Mailbox,
     place: Place,
-    clear_pages: usize,
+    start: Start,
 }
 
 static SHARED: OnceLock<Shared> = OnceLock::new();
@@ -55,43 +57,49 @@ static SHARED: OnceLock<Shared> = OnceLock::new();
 static SPACE: AtomicPtr<Space> = AtomicPtr::new(null_mut());
 /// Becomes 1 once a new pager serves.
 static IS_READY: AtomicU32 = AtomicU32::new(0);
-/// A pidfd of this process. The pager keeps none of the program's descriptors open, so it borrows
-/// stderr through this when it has last words.
-static PROCESS: AtomicIsize = AtomicIsize::new(-1);
 
 fn shared() -> &'static Shared {
     SHARED.get().expect("it is set at the start")
 }
 
-/// Starts the pager, which takes a copy of the descriptor `link`.
+/// Starts the pager.
 ///
 /// # Safety
 /// Call it once, in the second copy, from the process's only thread.
-pub unsafe extern "C" fn start(start: &Start, link: c_int) -> *const Mailbox {
+pub unsafe extern "C" fn start(start: &Start) -> *const Mailbox {
     // SAFETY: the layout is this process's.
     let place = unsafe { Place::new(start.layout) };
     let place = place.unwrap_or_else(|error| die(format_args!("cannot map the pager: {error}")));
     let shared = SHARED.get_or_init(|| Shared {
         mailbox: Mailbox::new(fork, place.fork_stack()),
         place,
-        clear_pages: start.clear_pages,
+        // Into this namespace's heap.
+        start: start.clone(),
     });
     let _turn = shared.mailbox.turn();
-    shared.mailbox.link.store(link, SeqCst);
     spawn();
     &shared.mailbox
 }
 
-/// Runs on the program's thread, with signals blocked, and touches no paged memory.
+/// Runs on the program's only thread, with signals blocked, and touches no paged memory.
 fn spawn() {
     IS_READY.store(0, SeqCst);
-    PROCESS.store(-1, SeqCst);
+    report::reset();
+    let limit = getrlimit(Resource::Nofile);
+    let is_tight = limit.current.is_some_and(|soft| soft < DESCRIPTORS);
+    if is_tight {
+        let current = limit.maximum;
+        let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit });
+    }
     // SAFETY: there is no pager in this process yet.
     if !unsafe { shared().place.spawn(main) } {
-        die("cannot start the pager's thread: there may be too many processes");
+        die("cannot start the pager's thread: RLIMIT_NPROC or a seccomp filter may forbid it");
     }
     while IS_READY.load(SeqCst) == 0 {
         sys::wait(&IS_READY, 0);
+    }
+    if is_tight {
+        let _ = setrlimit(Resource::Nofile, limit);
     }
 }
 
@@ -101,7 +109,7 @@ extern "C" fn fork() -> isize {
     let mailbox = &shared().mailbox;
     mailbox.fork_outcome.store(FORKING, SeqCst);
     // SAFETY: the caller has a turn.
-    let refusal = unsafe { mailbox.ring(Request::Fork) };
+    let refusal = unsafe { mailbox.send(Request::Fork) };
     if let Some(refusal @ ..0) = refusal {
         return refusal;
     }
@@ -116,88 +124,82 @@ extern "C" fn fork() -> isize {
     result
 }
 
-/// Ends the process. The wiper does the rest.
-fn die(cause: impl Display) -> ! {
-    let stderr = match PROCESS.load(SeqCst) {
-        ..0 => 2,
-        // SAFETY: the call takes only numbers.
-        process => unsafe { sys::call(libc::SYS_pidfd_getfd, [process.cast_unsigned(), 2]) },
-    };
-    sys::complain(stderr.cast_unsigned(), format_args!("{cause}"));
-    sys::exit(1)
-}
-
 extern "C" fn main(_: *mut c_void) -> c_int {
     // Unwinding would read the loader's tables, which are paged.
     std::panic::set_hook(Box::new(|_| die(Fatal::Panic)));
-    let Err(fatal) = set_up().and_then(serve);
+    let Err(fatal) = set_up().and_then(|(link, watch)| serve(link, &watch));
     die(fatal)
 }
 
-fn set_up() -> Result<Option<File>, Fatal> {
+/// The thread has its own table of descriptors, so the program cannot close the userfaultfd.
+fn set_up() -> Result<(Option<Link>, Watch), Fatal> {
     let Shared {
         mailbox,
         place,
-        clear_pages,
+        start,
     } = shared();
-    let link = keep_only(mailbox.link.load(SeqCst));
-    // SAFETY: the call takes only numbers.
-    PROCESS.store(
-        unsafe { sys::call(libc::SYS_pidfd_open, [sys::process_id()]) },
-        SeqCst,
-    );
+    report::close_inherited();
     place.settle_in();
     // SAFETY: the hooks pass on only what the program asks for, and `start` spares this namespace.
     // In a child, the thread that had the space is gone.
     let space = unsafe {
         match SPACE.load(SeqCst).as_mut() {
-            Some(inherited) => inherited.take_over()?,
-            None => SPACE.store(Box::into_raw(Box::new(Space::new(*clear_pages)?)), SeqCst),
+            Some(inherited) => inherited.take_over().inspect_err(explain_for_a_child)?,
+            None => {
+                let space = Box::new(Space::new(start.clear_pages)?);
+                SPACE.store(Box::into_raw(space), SeqCst);
+            }
         }
         &*SPACE.load(SeqCst)
     };
-    mailbox.bell.store(space.bell(), SeqCst);
+    mailbox.request_page.store(space.request_page(), SeqCst);
     mailbox.owner.store(sys::process_id(), SeqCst);
+    let (link, watch) = (start.link.as_ref().and_then(Link::connect), Watch::new());
+    report::open(&start.settings);
+
     let failed = |action| move |cause| Fatal::System { action, cause };
-    sandbox::prepare().map_err(failed("make its sandbox"))?;
-    wiper::start(place).map_err(failed("start the wiper"))?;
+    let is_confined = sandbox::prepare().map_err(failed("make its sandbox"))?;
+    let wipers_vanish = wiper::start(place).map_err(failed("start the wiper"))?;
     sandbox::enter().map_err(failed("enter its sandbox"))?;
-    let link = link.filter(|mut link| link.write_all(&[0]).is_ok());
+    mailbox.is_confined.store(is_confined, SeqCst);
+    mailbox.wipers_vanish.store(wipers_vanish, SeqCst);
     IS_READY.store(1, SeqCst);
     sys::wake(&IS_READY);
-    Ok(link)
+    Ok((link, watch))
 }
 
-/// The thread has its own table of descriptors, so the program cannot close the userfaultfd.
-fn keep_only(link: c_int) -> Option<File> {
-    // SAFETY: nothing in this namespace owns any of them, in this table.
-    unsafe {
-        let link = (link >= 0 && libc::dup2(link, 0) == 0).then(|| File::from_raw_fd(0));
-        sys::call(
-            libc::SYS_close_range,
-            [link.is_some().into(), u32::MAX as usize],
-        );
-        link
+/// The parent had what the child lacks, so the program has given it up.
+fn explain_for_a_child(fatal: &Fatal) {
+    let limit = getrlimit(Resource::Nofile).current;
+    if let Some(limit @ ..DESCRIPTORS) = limit {
+        die(format_args!(
+            "cannot protect a child of fork, with RLIMIT_NOFILE at {limit}: {fatal}"
+        ));
+    } else if let Fatal::Setup(memory_backend::SetupError::Userfaultfd(_)) = fatal {
+        die(format_args!(
+            "cannot protect a child of fork: {fatal}. The program has changed its user, its root or \
+             its seccomp filter: leave it access to userfaultfd"
+        ));
     }
 }
 
-fn serve(mut link: Option<File>) -> Result<std::convert::Infallible, Fatal> {
+fn serve(mut link: Option<Link>, watch: &Watch) -> Result<Infallible, Fatal> {
     let mailbox = &shared().mailbox;
     // Borrowed anew for each step, so that all of it is in memory when another thread forks.
     // SAFETY: only this thread uses the space while it lives, and no borrow outlives a statement.
     let space = || unsafe { &mut *SPACE.load(SeqCst) };
     loop {
-        match space().serve(link.as_ref().map(File::as_fd))? {
-            Event::Bell => {
+        match space().serve_until(link.as_ref().map(Link::as_fd))? {
+            Wake::Request => {
                 let mut is_forking = false;
                 let answer = |request| {
                     let answer = requests::carry_out(space(), request).unwrap_or_else(|f| die(f));
                     is_forking = matches!((request, answer), (Request::Fork, Some(0)));
                     answer
                 };
-                // SAFETY: the bell has rung.
+                // SAFETY: a thread waits at the request page.
                 unsafe { mailbox.answer(answer) };
-                space().answer_bell()?;
+                space().answer_request()?;
                 if is_forking {
                     while mailbox.fork_outcome.load(SeqCst) == FORKING {
                         sys::wait(&mailbox.fork_outcome, FORKING);
@@ -205,13 +207,14 @@ fn serve(mut link: Option<File>) -> Result<std::convert::Infallible, Fatal> {
                     space().end_fork(mailbox.fork_outcome.load(SeqCst) == FORKED);
                 }
             }
-            Event::Readable => {
-                let (mut bytes, mut socket) = ([0; link::BYTES], link.take());
-                if let Some(mut socket) = socket.take_if(|s| s.read_exact(&mut bytes).is_ok()) {
-                    let reply = requests::obey(space(), link::Request::from_bytes(&bytes))?;
-                    // The socket never blocks. A reply that is lost is missed by the server.
-                    let _ = socket.write(&reply.to_bytes());
-                    link = Some(socket);
+            Wake::Readable => match link.as_ref().and_then(|link| Some((link, link.receive()?))) {
+                Some((link, (serial, task))) => link.send(&requests::obey(space(), serial, task)?),
+                None => link = None,
+            },
+            _ => {
+                report::pass_on();
+                if let Some(status) = watch.outcome() {
+                    requests::exit(space(), status);
                 }
             }
         }

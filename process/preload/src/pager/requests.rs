@@ -1,24 +1,23 @@
 //! Does what the program's threads and the API's server ask.
 
-use memory_backend::Fatal;
 use memory_backend::space::{Answer, Space};
-use process::launch::link::{self, Order};
+use memory_backend::{Fatal, ResizeError};
+use process::launch::link::{Order, Reply};
+use process::launch::tasks::{News, Task};
 
-use super::wiper;
+use super::{report, shared, wiper};
 use crate::mailbox::Request;
-use crate::sys;
-
-const fn refusal(code: i32) -> Option<isize> {
-    Some(-(code as isize))
-}
+use crate::message::Line;
+use crate::sys::{self, failure};
 
 pub fn carry_out(space: &mut Space, request: Request) -> Result<Option<isize>, Fatal> {
     let as_result = |answer| match answer {
         Answer::Done(Ok(value)) => Some(usize::cast_signed(value)),
-        Answer::Done(Err(error)) => refusal(error.raw_os_error().unwrap_or(libc::ENOMEM)),
+        Answer::Done(Err(error)) => Some(failure(error.raw_os_error().unwrap_or(libc::ENOMEM))),
         Answer::NotPaged => None,
     };
     let done = |()| Some(0);
+    let kept = |is_kept| Some(if is_kept { 0 } else { failure(libc::EAGAIN) });
     match request {
         Request::Mmap(arguments) => space.mmap(arguments).map(as_result),
         Request::Munmap(address, len) => space.munmap(address, len).map(as_result),
@@ -27,37 +26,56 @@ pub fn carry_out(space: &mut Space, request: Request) -> Result<Option<isize>, F
             space.madvise(address, len, advice).map(as_result)
         }
         Request::Brk(wanted) => space.brk(wanted).map(|now| Some(now.cast_signed())),
+        Request::Mseal(address, len) => Ok(as_result(space.mseal(address, len))),
+        Request::FirstImmutable(address, len) => {
+            Ok(space.first_immutable(address, len).map(usize::cast_signed))
+        }
         Request::Overlaps(address, len) => Ok(space.overlaps(address, len).then_some(0)),
         Request::Adopt(address, len, source) => space.adopt(address, len, source).map(done),
         Request::BeforeUnloading => space.before_unloading().map(done),
         Request::Unloaded(address, len) => space.unloaded(address, len).map(done),
-        Request::Keep(address, thread) => Ok(match space.keep(address, thread)? {
-            true => Some(0),
-            false => refusal(libc::EAGAIN),
-        }),
+        Request::Keep(address, thread) => space.keep(address, thread).map(kept),
+        Request::KeepEarly(address, thread) => space.keep_early(address, thread).map(kept),
+        Request::Report(user_has_seen_it) => {
+            // SAFETY: the thread that wrote it waits for the answer.
+            report::tell(unsafe { &*shared().mailbox.line.get() }, user_has_seen_it);
+            Ok(Some(0))
+        }
         Request::Fork => Ok(space.prepare_fork()?.map_or_else(
-            |_| {
+            |cause| {
                 space.end_fork(false);
-                refusal(libc::ENOMEM)
+                report::tell(&Line::error(format_args!("cannot fork: {cause}")), false);
+                Some(failure(libc::ENOMEM))
             },
             done,
         )),
-        Request::Exit(status) => {
-            space.wipe();
-            wiper::dismiss();
-            sys::exit(status)
-        }
+        Request::Exit(status) => exit(space, status),
     }
 }
 
-pub fn obey(space: &mut Space, request: link::Request) -> Result<link::Reply, Fatal> {
-    let result = match request.order {
-        Order::Status => Ok(()),
-        Order::Resize(pages) => space.resize(pages)?,
-        Order::Seal => space.seal().map(Ok)?,
+/// The wipe is over, and the wiper gone, when the parent learns of the end.
+pub fn exit(space: &mut Space, status: i32) -> ! {
+    space.wipe();
+    wiper::dismiss();
+    report::pass_on();
+    sys::exit(status)
+}
+
+pub fn obey(space: &mut Space, serial: u64, task: Task) -> Result<News, Fatal> {
+    let result = match task {
+        Task::Order(order) => {
+            let result = match order {
+                Order::Status => Ok(()),
+                Order::Resize(pages) => space.resize(pages)?,
+                Order::Seal => space.seal_all()?.then_some(()).ok_or(ResizeError::Pinned),
+            };
+            let result = result.map(|()| space.stats());
+            return Ok(News::Reply(Reply { serial, result }));
+        }
+        Task::CountPresent { address, len } => {
+            (space.count_present(address, len)).map_err(|error| error.to_string())
+        }
+        _ => Err("its pager does not know how".into()),
     };
-    Ok(link::Reply {
-        serial: request.serial,
-        result: result.map(|()| space.stats()),
-    })
+    Ok(News::Outcome { serial, result })
 }

@@ -24,12 +24,14 @@ const ALLOWED: &[c_long] = &[
     libc::SYS_close,
     libc::SYS_exit,
     libc::SYS_exit_group,
+    libc::SYS_fstat,
     libc::SYS_ftruncate,
     libc::SYS_futex,
-    libc::SYS_get_mempolicy,
     libc::SYS_getpid,
     libc::SYS_getrandom,
-    libc::SYS_memfd_create,
+    libc::SYS_get_mempolicy,
+    libc::SYS_gettid,
+    libc::SYS_mbind,
     libc::SYS_memfd_secret,
     libc::SYS_mincore,
     libc::SYS_mlock,
@@ -37,13 +39,17 @@ const ALLOWED: &[c_long] = &[
     libc::SYS_mmap,
     libc::SYS_mprotect,
     libc::SYS_mremap,
+    libc::SYS_mseal,
+    libc::SYS_msync,
     libc::SYS_munlock,
     libc::SYS_munmap,
     libc::SYS_pidfd_getfd,
     libc::SYS_pkey_mprotect,
-    libc::SYS_poll,
+    libc::SYS_pread64,
+    libc::SYS_pselect6,
     libc::SYS_read,
     libc::SYS_restart_syscall,
+    libc::SYS_rt_sigprocmask,
     libc::SYS_sysinfo,
     libc::SYS_wait4,
     libc::SYS_write,
@@ -51,13 +57,13 @@ const ALLOWED: &[c_long] = &[
 
 static FILTER: OnceLock<BpfProgram> = OnceLock::new();
 
-/// Makes the filter, if this thread needs it.
-pub fn prepare() -> io::Result<()> {
+/// Makes the filter, and returns true, if this thread needs it.
+pub fn prepare() -> io::Result<bool> {
     if FILTER.get().is_none() && is_privileged() {
         let filter = filter().map_err(io::Error::other)?;
         FILTER.get_or_init(|| filter);
     }
-    Ok(())
+    Ok(FILTER.get().is_some())
 }
 
 /// Confines the calling task, if there is a filter.
@@ -83,7 +89,8 @@ fn is_privileged() -> bool {
     permitted != 0 || users.contains(&0)
 }
 
-fn filter() -> Result<BpfProgram, BackendError> {
+/// Allows the calls for paging, and fails the others with `EPERM`.
+pub fn filter() -> Result<BpfProgram, BackendError> {
     const MADV_HWPOISON: u64 = 100;
     let only_if = |argument, comparison: SeccompCmpOp, value| {
         SeccompRule::new(vec![SeccompCondition::new(
@@ -96,14 +103,13 @@ fn filter() -> Result<BpfProgram, BackendError> {
     rules.insert(libc::SYS_ioctl, only_if(1, MaskedEq(0xFF00), 0xAA00)?);
     rules.insert(libc::SYS_tgkill, only_if(2, Eq, 0)?);
     rules.insert(libc::SYS_madvise, only_if(2, Le, MADV_HWPOISON - 1)?);
-    // Limits may be read, and not set.
-    let only_reads = SeccompCondition::new(2, Qword, Eq, 0)?;
+    rules.insert(libc::SYS_fcntl, only_if(1, Eq, libc::F_GETFL as u64)?);
+    // Only to read this process's limits.
+    let is_zero = |argument| SeccompCondition::new(argument, Qword, Eq, 0);
     rules.insert(
         libc::SYS_prlimit64,
-        vec![SeccompRule::new(vec![only_reads])?],
+        vec![SeccompRule::new(vec![is_zero(0)?, is_zero(2)?])?],
     );
-    // No moving of frames that other processes share.
-    rules.insert(libc::SYS_mbind, only_if(5, Eq, 0)?);
     let refuse = SeccompAction::Errno(libc::EPERM.cast_unsigned());
     SeccompFilter::new(rules, refuse, SeccompAction::Allow, TargetArch::x86_64)?.try_into()
 }

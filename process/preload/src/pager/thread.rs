@@ -2,8 +2,11 @@
 
 use std::ffi::{c_int, c_void};
 use std::io;
+use std::ops::Range;
 use std::ptr::{null_mut, with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::atomic::AtomicU32;
+
+use process::launch::PAGER_NAME;
 
 use crate::objects::Libc;
 use crate::sys::{self, PAGE_SIZE, word};
@@ -93,18 +96,18 @@ impl Place {
             for stack in 0..STACKS {
                 sys::call(libc::SYS_mprotect, [start + stack * STACK, PAGE_SIZE, 0]);
             }
-            for advice in [libc::MADV_WIPEONFORK, libc::MADV_DONTDUMP] {
-                sys::call(libc::SYS_madvise, [start, 2 * STACK, word(advice)]);
-            }
+            let wipe = [start, 2 * STACK, word(libc::MADV_WIPEONFORK)];
+            sys::call(libc::SYS_madvise, wipe);
         }
+        sys::mark_as_ours(start..thread_pointer + above);
         Ok(Self {
             start,
             thread_pointer,
         })
     }
 
-    pub fn wiper_stack(&self) -> *mut c_void {
-        with_exposed_provenance_mut(self.start + 2 * STACK)
+    pub fn wiper_stack(&self) -> Range<usize> {
+        self.start + STACK..self.start + 2 * STACK
     }
 
     pub fn fork_stack(&self) -> usize {
@@ -134,7 +137,7 @@ impl Place {
         // with by the space.
         unsafe {
             sys::call(libc::SYS_mlock2, [stack, STACK - PAGE_SIZE, on_fault]);
-            libc::prctl(libc::PR_SET_NAME, c"cryptvmm-pager".as_ptr());
+            libc::prctl(libc::PR_SET_NAME, PAGER_NAME.as_ptr());
             libc::chdir(c"/".as_ptr());
         }
     }

@@ -1,0 +1,55 @@
+//! What `cryptvmm ctl status` adds for a program.
+
+use control::{ProcessStatus, ProgramStatus};
+
+use super::table::size;
+
+/// The lines above the counters: all the plaintext that there is.
+pub fn totals(program: &ProgramStatus) -> String {
+    let in_clear = match program.processes.len() {
+        1 => "in the Clear of its process".into(),
+        count => format!("in the Clears of its {count} processes"),
+    };
+    let all = program.resident_total + program.unprotected;
+    [
+        size("plaintext", all, "the program's total: the next two lines"),
+        size("in Clear", program.resident_total, &in_clear),
+        size(
+            "unprotected",
+            program.unprotected,
+            "never sealed, for the reasons below",
+        ),
+        "\nThe next three lines are of the highest process.".into(),
+    ]
+    .join("\n")
+}
+
+/// The lines below them.
+pub fn list(program: &ProgramStatus) -> String {
+    let row = |process: &ProcessStatus| {
+        let ProcessStatus {
+            pid,
+            resident,
+            unprotected,
+            why,
+            ..
+        } = process;
+        let command = process.command.escape_debug().to_string();
+        let trouble = process
+            .trouble
+            .as_ref()
+            .map(|trouble| format!(" ({trouble})"));
+        let trouble = trouble.unwrap_or_default();
+        format!("{pid:>8}  {command:<15} {resident:>9} {unprotected:>12}  {why}{trouble}")
+    };
+    let heading = "\n     pid  command          in Clear  unprotected  why".to_owned();
+    let errors = program
+        .errors
+        .iter()
+        .map(|error| error.replace(char::is_control, " "));
+    let lines = [heading]
+        .into_iter()
+        .chain(program.processes.iter().map(row))
+        .chain(errors);
+    Vec::from_iter(lines).join("\n")
+}

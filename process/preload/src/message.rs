@@ -1,0 +1,95 @@
+//! Short texts that need no heap, for they are also made after `vfork` and when memory has run out.
+
+use std::ffi::{CStr, c_int};
+use std::fmt::{self, Display, Write};
+use std::os::fd::BorrowedFd;
+
+use process::launch::{FileId, tasks::COMPLAINT};
+use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
+
+use crate::sys;
+
+const BYTES: usize = 512;
+
+/// One line. What does not fit is cut off, and control characters are escaped.
+#[derive(Clone, Copy)]
+pub struct Line {
+    bytes: [u8; BYTES],
+    len: usize,
+}
+
+impl Default for Line {
+    fn default() -> Self {
+        let bytes = [0; BYTES];
+        Self { bytes, len: 0 }
+    }
+}
+
+impl Write for Line {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        for letter in text.chars() {
+            match letter.is_control() {
+                true => letter.escape_default().for_each(|part| self.push(part)),
+                false => self.push(letter),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Line {
+    pub fn of(text: impl Display) -> Self {
+        let mut line = Self::default();
+        let _ = write!(line, "{text}");
+        line
+    }
+
+    /// An error of this process, with its newline.
+    pub fn error(cause: impl Display) -> Self {
+        let id = sys::process_id();
+        let mut line = Self::of(format_args!("{COMPLAINT}error: process {id}: {cause}"));
+        line.bytes[line.len] = b'\n';
+        line.len += 1;
+        line
+    }
+
+    /// Leaves room for a newline and a NUL.
+    fn push(&mut self, letter: char) {
+        if let Some(room) = self.bytes[..BYTES - 2].get_mut(self.len..self.len + letter.len_utf8())
+        {
+            self.len += letter.encode_utf8(room).len();
+        }
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..self.len.min(BYTES)]
+    }
+
+    pub fn as_c_str(&self) -> &CStr {
+        CStr::from_bytes_until_nul(&self.bytes).unwrap_or_default()
+    }
+
+    /// Returns whether it got there.
+    pub fn write_to(&self, descriptor: c_int) -> bool {
+        let bytes = self.as_bytes();
+        let arguments = [sys::word(descriptor), sys::address(bytes), bytes.len()];
+        // SAFETY: the buffer has that many bytes.
+        unsafe { sys::call(libc::SYS_write, arguments) > 0 }
+    }
+
+    /// Writes it to what the program has as its `stderr`. Returns whether that is where the user
+    /// looks, the file `theirs`.
+    pub fn show(&self, stderr: c_int, theirs: FileId) -> bool {
+        if stderr < 0 {
+            return false;
+        }
+        // SAFETY: the descriptor is only looked at, and the calls fail if it is not open.
+        let file = unsafe { BorrowedFd::borrow_raw(stderr) };
+        let is_theirs = FileId::of(file) == Some(theirs);
+        // A program that has closed its stderr may have a database under that number.
+        let holds_data = fstat(file).is_ok_and(|s| FileType::from_raw_mode(s.st_mode).is_file())
+            && fcntl_getfl(file).is_ok_and(|flags| flags.contains(OFlags::RDWR));
+        let is_written = (is_theirs || !holds_data) && self.write_to(stderr);
+        is_written && is_theirs
+    }
+}

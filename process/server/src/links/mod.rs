@@ -1,0 +1,289 @@
+//! The connections to the pagers.
+
+mod asking;
+
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+
+use memory_backend::Stats;
+use parking_lot::{Condvar, Mutex};
+use process::launch::LinkAddress;
+use process::launch::link::{Order, Reply};
+use process::launch::tasks::{MAX_NEWS, News, Task};
+use rustix::buffer::spare_capacity;
+use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
+use rustix::io::Errno;
+use rustix::net::sockopt::socket_peercred;
+use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
+use tempfile::TempDir;
+
+use asking::GLANCE;
+pub(crate) use asking::{Miss, Outcome, PATIENCE};
+
+/// Descriptors that are left for the API and for `/proc`.
+const SPARE_DESCRIPTORS: u64 = 32;
+const MAX_COMPLAINTS: usize = 16;
+/// The key of both listeners. Those of links start after it.
+const LISTENER: u64 = 0;
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+pub(crate) struct Links {
+    pub(crate) address: LinkAddress,
+    folder: TempDir,
+    listeners: [OwnedFd; 2],
+    epoll: OwnedFd,
+    most: usize,
+    state: Mutex<State>,
+    has_news: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    links: HashMap<u64, Link>,
+    /// The links that have not said the password yet.
+    strangers: BTreeSet<u64>,
+    /// Each process's latest link. An `exec` brings a new one.
+    latest: HashMap<u32, u64>,
+    last_key: u64,
+    last_serial: u64,
+    /// For each task that is awaited, the answers that have not been taken.
+    answers: HashMap<u64, Vec<(u32, Outcome)>>,
+    complaints: VecDeque<String>,
+    clear_pages: usize,
+}
+
+struct Link {
+    socket: OwnedFd,
+    process: u32,
+    stats: Stats,
+}
+
+impl Link {
+    /// A task that does not fit is not answered, and so missed.
+    fn send(&self, serial: u64, task: Task) {
+        let _ = net::send(&self.socket, &task.to_bytes(serial), SendFlags::NOSIGNAL);
+    }
+}
+
+fn listen(name: &SocketAddrUnix, epoll: &OwnedFd) -> io::Result<OwnedFd> {
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
+    net::bind(&socket, name)?;
+    net::listen(&socket, i32::MAX)?;
+    epoll::add(
+        epoll,
+        &socket,
+        epoll::EventData::new_u64(LISTENER),
+        epoll::EventFlags::IN,
+    )?;
+    Ok(socket)
+}
+
+impl Links {
+    /// Listens, on a thread of its own. Each new pager is resized to `clear_pages`.
+    pub(crate) fn start(clear_pages: usize) -> io::Result<Arc<Self>> {
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: maximum,
+                maximum,
+            },
+        )?;
+        let most = maximum
+            .unwrap_or(u64::MAX)
+            .saturating_sub(SPARE_DESCRIPTORS);
+        let folder = tempfile::Builder::new().prefix("cryptvmm-exec").tempdir()?;
+        let path = std::path::absolute(folder.path().join("pagers"))?;
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let listeners = [
+            listen(&SocketAddrUnix::new(&path)?, &epoll)?,
+            listen(
+                &SocketAddrUnix::new_abstract_name(path.as_os_str().as_bytes())?,
+                &epoll,
+            )?,
+        ];
+        let links = Arc::new(Self {
+            address: LinkAddress {
+                path,
+                user: geteuid().as_raw(),
+                password: getrandom::u64()?,
+            },
+            folder,
+            listeners,
+            epoll,
+            most: most.try_into().unwrap_or(usize::MAX),
+            state: Mutex::new(State {
+                clear_pages,
+                ..State::default()
+            }),
+            has_news: Condvar::new(),
+        });
+        let theirs = links.clone();
+        std::thread::Builder::new()
+            .name("links".into())
+            .spawn(move || {
+                loop {
+                    let _ = poll(&mut [PollFd::new(&theirs.epoll, PollFlags::IN)], None);
+                    if theirs.take_in(&mut theirs.state.lock()).is_err() {
+                        // The API's clients have the last descriptors.
+                        std::thread::sleep(GLANCE);
+                    }
+                }
+            })?;
+        Ok(links)
+    }
+
+    pub(crate) fn remove_socket(&self) {
+        let _ = std::fs::remove_dir_all(self.folder.path());
+    }
+
+    /// Handles all that has arrived.
+    fn take_in(&self, state: &mut State) -> Result<(), Errno> {
+        let mut events = Vec::with_capacity(state.links.len() + self.listeners.len());
+        epoll::wait(
+            &self.epoll,
+            spare_capacity(&mut events),
+            Some(&Timespec::default()),
+        )?;
+        events
+            .iter()
+            .for_each(|event| self.read(state, event.data.u64()));
+        self.has_news.notify_all();
+        for listener in &self.listeners {
+            // Bounded, since strangers may keep coming.
+            for _ in 0..self.most.max(1) {
+                match net::accept_with(listener, FLAGS) {
+                    Ok(socket) => self.admit(state, socket)?,
+                    Err(Errno::AGAIN) => break,
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn admit(&self, state: &mut State, socket: OwnedFd) -> Result<(), Errno> {
+        if state.links.len() >= self.most {
+            let Some(oldest) = state.strangers.pop_first() else {
+                return Ok(());
+            };
+            state.links.remove(&oldest);
+        }
+        state.last_key += 1;
+        let (key, stats) = (state.last_key, Stats::default());
+        let process = socket_peercred(&socket)?
+            .pid
+            .as_raw_nonzero()
+            .get()
+            .cast_unsigned();
+        epoll::add(
+            &self.epoll,
+            &socket,
+            epoll::EventData::new_u64(key),
+            epoll::EventFlags::IN,
+        )?;
+        state.links.insert(
+            key,
+            Link {
+                socket,
+                process,
+                stats,
+            },
+        );
+        state.strangers.insert(key);
+        self.read(state, key);
+        Ok(())
+    }
+
+    fn read(&self, state: &mut State, key: u64) {
+        let mut bytes = [0; MAX_NEWS];
+        while let Some(link) = state.links.get(&key) {
+            let process = link.process;
+            match rustix::io::read(&link.socket, &mut bytes) {
+                Err(Errno::AGAIN) => return,
+                // It has ended with a task unread, and its last words are still to come.
+                Err(Errno::CONNRESET) => {}
+                Ok(len @ 1..) if !state.strangers.contains(&key) => state.note(key, &bytes[..len]),
+                Ok(len) if bytes[..len] == self.address.password.to_ne_bytes() => {
+                    link.send(0, Task::Order(Order::Resize(state.clear_pages)));
+                    state.strangers.remove(&key);
+                    state.latest.insert(process, key);
+                }
+                _ => {
+                    state.links.remove(&key);
+                    state.strangers.remove(&key);
+                    if state.latest.get(&process) == Some(&key) {
+                        state.latest.remove(&process);
+                    }
+                }
+            }
+        }
+    }
+
+    /// The processes that have a link.
+    pub(crate) fn processes(&self) -> HashSet<u32> {
+        let mut state = self.state.lock();
+        let _ = self.take_in(&mut state);
+        state.latest.keys().copied().collect()
+    }
+
+    /// The counters in the last reply of a process's pager.
+    pub(crate) fn stats_of(&self, process: u32) -> Option<Stats> {
+        self.state.lock().link_of(process).map(|link| link.stats)
+    }
+
+    pub(crate) fn complaints(&self) -> Vec<String> {
+        self.state.lock().complaints.clone().into()
+    }
+
+    pub(crate) fn clear_pages(&self) -> usize {
+        self.state.lock().clear_pages
+    }
+
+    /// Sets the size for new pagers, and returns the old one.
+    pub(crate) fn set_clear_pages(&self, pages: usize) -> usize {
+        std::mem::replace(&mut self.state.lock().clear_pages, pages)
+    }
+
+    /// Gives every pager a task, which one that is stopped finds later.
+    pub(crate) fn tell_all(&self, task: Task) {
+        let state = self.state.lock();
+        state
+            .latest
+            .values()
+            .for_each(|key| state.links[key].send(0, task));
+    }
+}
+
+impl State {
+    fn link_of(&self, process: u32) -> Option<&Link> {
+        self.links.get(self.latest.get(&process)?)
+    }
+
+    fn note(&mut self, key: u64, bytes: &[u8]) {
+        let Some(link) = self.links.get_mut(&key) else {
+            return;
+        };
+        let (serial, outcome) = match News::from_bytes(bytes) {
+            Some(News::Reply(Reply { serial, result })) => {
+                let stats = result.inspect(|stats| link.stats = *stats);
+                (serial, stats.map(|_| 0).map_err(|_| Miss::Pinned))
+            }
+            Some(News::Outcome { serial, result }) => (serial, result.map_err(Miss::Failed)),
+            Some(News::Complaint(line)) => {
+                self.complaints.push_back(line.trim_end().into());
+                self.complaints
+                    .drain(..self.complaints.len().saturating_sub(MAX_COMPLAINTS));
+                return;
+            }
+            _ => return,
+        };
+        if let Some(answers) = self.answers.get_mut(&serial) {
+            answers.push((link.process, outcome));
+        }
+    }
+}

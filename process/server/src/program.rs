@@ -1,0 +1,156 @@
+//! The processes of one program, from its first command to the end of the last.
+
+use std::ffi::OsString;
+use std::io;
+use std::sync::Arc;
+
+use control::{Reply, Routes, Target};
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, getrlimit, pidfd_open, setrlimit};
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::census::{self, Process};
+use crate::links::Links;
+
+/// The route by which a later `cryptvmm exec` joins.
+pub(crate) const JOIN: &str = "/clear/commands";
+
+/// What a process that is about to become a program tells the server.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Application {
+    /// Its id.
+    pub process: u32,
+    /// The size of Clear for every process.
+    pub clear_pages: usize,
+}
+
+impl Application {
+    /// That of the calling process.
+    pub fn new(clear_pages: usize) -> Self {
+        let process = std::process::id();
+        Self {
+            process,
+            clear_pages,
+        }
+    }
+}
+
+/// What it is told.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Admission {
+    link: OsString,
+    tag: u64,
+}
+
+impl Admission {
+    /// Tags the calling process, and returns its value for [`process::launch::LINK`].
+    pub fn accept(self) -> io::Result<OsString> {
+        let maximum = getrlimit(Resource::Locks).maximum;
+        let current = Some(self.tag);
+        setrlimit(Resource::Locks, Rlimit { current, maximum })?;
+        Ok(self.link)
+    }
+}
+
+pub(crate) struct Program {
+    pub(crate) links: Arc<Links>,
+    tag: u64,
+    /// The latest `cryptvmm exec`, unless the server is ending.
+    command: Mutex<Option<Process>>,
+    /// Held by a resize, so that two do not undo each other.
+    pub(crate) resizing: Mutex<()>,
+}
+
+impl Program {
+    pub(crate) fn new(application: &Application) -> Result<Self, Error> {
+        let links = Links::start(application.clear_pages);
+        let highest = getrlimit(Resource::Locks).maximum.unwrap_or(1 << 62);
+        let random = getrandom::u64().map_err(io::Error::from)?;
+        Ok(Self {
+            links: links.map_err(|cause| Error::Listen { cause })?,
+            tag: highest / 2 + random % (highest / 2).max(1),
+            command: Mutex::new(Process::with_id(application.process)),
+            resizing: Mutex::new(()),
+        })
+    }
+
+    pub(crate) fn admission(&self) -> Admission {
+        let link = self.links.address.to_text();
+        Admission {
+            link,
+            tag: self.tag,
+        }
+    }
+
+    pub(crate) fn processes(&self) -> io::Result<Vec<Process>> {
+        let command = self.command.lock().clone();
+        self.processes_with(command.as_ref())
+    }
+
+    fn processes_with(&self, command: Option<&Process>) -> io::Result<Vec<Process>> {
+        let mut known = self.links.processes();
+        known.extend(
+            command
+                .filter(|command| command.is_still_there())
+                .map(|command| command.id),
+        );
+        census::take(self.tag, &known)
+    }
+
+    pub(crate) fn wait_for_the_end(&self) -> io::Result<()> {
+        loop {
+            let mut command = self.command.lock();
+            let mut processes = self.processes_with(command.as_ref())?;
+            if processes.is_empty() {
+                // The census is not taken in one instant, and a parent may have ended during it.
+                processes = self.processes_with(None)?;
+            }
+            if processes.is_empty() {
+                *command = None;
+                return Ok(());
+            }
+            drop(command);
+            processes.iter().try_for_each(wait_for)?;
+        }
+    }
+
+    fn join(&self, application: &Application) -> Result<Admission, String> {
+        let mut command = self.command.lock();
+        if command.as_ref().is_none_or(Process::is_still_there) {
+            return Err("the command that has this socket is still running".into());
+        }
+        *command = Some(Process::with_id(application.process).ok_or("there is no such process")?);
+        self.set_size(application.clear_pages);
+        Ok(self.admission())
+    }
+}
+
+fn wait_for(process: &Process) -> io::Result<()> {
+    let id = Pid::from_raw(process.id.cast_signed()).ok_or(io::ErrorKind::InvalidData)?;
+    let handle = pidfd_open(id, PidfdFlags::empty());
+    if process.is_still_there() {
+        let handle = handle?;
+        retry_on_intr(|| poll(&mut [PollFd::new(&handle, PollFlags::IN)], None))?;
+    }
+    Ok(())
+}
+
+pub(crate) struct Api(pub(crate) Arc<Program>);
+
+impl Routes for Api {
+    fn target(&self) -> Result<Target, String> {
+        Ok(Target::elsewhere(self.0.clone()))
+    }
+
+    fn answer(&self, method: &str, path: &str, body: &[u8]) -> Result<Reply, String> {
+        if (method, path) != ("PUT", JOIN) {
+            return self.target()?.answer(method, path, body);
+        }
+        let admission = self.0.join(&control::parse_body(body)?)?;
+        Ok(Reply::Json(serde_json::json!(admission)))
+    }
+}

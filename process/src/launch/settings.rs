@@ -1,0 +1,137 @@
+//! What every process of a program inherits through its environment.
+
+use std::ffi::{OsStr, OsString};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+use std::str::FromStr;
+
+/// Tells one file from another, pipes and terminals too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FileId {
+    device: u64,
+    inode: u64,
+}
+
+impl FileId {
+    /// That of an open file. It allocates nothing.
+    pub fn of(file: impl AsFd) -> Option<Self> {
+        let stat = rustix::fs::fstat(file).ok()?;
+        Some(Self {
+            device: stat.st_dev,
+            inode: stat.st_ino,
+        })
+    }
+}
+
+/// The value of [`SETTINGS`](super::SETTINGS).
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Whether a program that cannot be protected may run.
+    pub allow_unprotected: bool,
+    /// The stderr of `cryptvmm exec`, where the user looks for errors. By default it is no file.
+    pub stderr: FileId,
+    /// Its path, if it can be opened again, and otherwise empty.
+    pub stderr_path: PathBuf,
+    /// The one process that may hold it open although it is a pipe or a socket, or else 0.
+    pub stderr_holder: u32,
+}
+
+/// Numbers, each followed by a comma, and then a path.
+fn join(numbers: &[u64], path: &OsStr) -> OsString {
+    let mut text = OsString::from(String::from_iter(numbers.iter().map(|n| format!("{n},"))));
+    text.push(path);
+    text
+}
+
+fn split<const N: usize>(text: &OsStr) -> Option<([u64; N], PathBuf)> {
+    let mut parts = text.as_bytes().splitn(N + 1, |&byte| byte == b',');
+    let mut numbers = [0; N];
+    for number in &mut numbers {
+        *number = u64::from_str(str::from_utf8(parts.next()?).ok()?).ok()?;
+    }
+    Some((numbers, OsString::from_vec(parts.next()?.into()).into()))
+}
+
+impl Settings {
+    /// As the variable holds them.
+    pub fn to_text(&self) -> OsString {
+        let numbers = [
+            self.allow_unprotected.into(),
+            self.stderr.device,
+            self.stderr.inode,
+            self.stderr_holder.into(),
+        ];
+        join(&numbers, self.stderr_path.as_os_str())
+    }
+
+    /// The reverse of [`Self::to_text`].
+    pub fn from_text(text: &OsStr) -> Option<Self> {
+        let ([allow_unprotected, device, inode, holder], stderr_path) = split(text)?;
+        Some(Self {
+            allow_unprotected: allow_unprotected == 1,
+            stderr: FileId { device, inode },
+            stderr_path,
+            stderr_holder: holder.try_into().ok()?,
+        })
+    }
+}
+
+/// The value of [`LINK`](super::LINK): where pagers find the server behind `--api-sock`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LinkAddress {
+    /// The socket. The same name is also an abstract one, for other users and for chroots.
+    pub path: PathBuf,
+    /// The server's user. Anybody could take an abstract name once the server has gone.
+    pub user: u32,
+    /// What a pager says first. Anybody can connect to an abstract name.
+    pub password: u64,
+}
+
+impl LinkAddress {
+    /// As the variable holds it.
+    pub fn to_text(&self) -> OsString {
+        join(&[self.user.into(), self.password], self.path.as_os_str())
+    }
+
+    /// The reverse of [`Self::to_text`].
+    pub fn from_text(text: &OsStr) -> Option<Self> {
+        let ([user, password], path) = split(text)?;
+        let user = user.try_into().ok()?;
+        Some(Self {
+            path,
+            user,
+            password,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_path_survives_the_trip_and_damaged_text_is_refused() {
+        let path = PathBuf::from(OsStr::from_bytes(b"/a, b/1,2,\xff\n"));
+        let settings = Settings {
+            allow_unprotected: true,
+            stderr: FileId::of(std::fs::File::open("/").unwrap()).unwrap(),
+            stderr_path: path.clone(),
+            stderr_holder: 7,
+            ..Settings::default()
+        };
+        for settings in [settings, Settings::default()] {
+            assert_eq!(Settings::from_text(&settings.to_text()), Some(settings));
+        }
+        let link = LinkAddress {
+            path,
+            user: 1000,
+            password: u64::MAX,
+        };
+        assert_eq!(LinkAddress::from_text(&link.to_text()), Some(link));
+        for damaged in ["", "/a", "1,/a", "1,x,/a", "4294967296,1,/a"] {
+            assert_eq!(LinkAddress::from_text(damaged.as_ref()), None, "{damaged}");
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! All that passes over a [`link`](super::link): its orders, and what is not about Clear's size.
+
+use super::link::{self, BYTES, Order, Reply, Request, decode, encode, size};
+
+/// The most bytes that a pager sends at once.
+pub const MAX_NEWS: usize = 1024;
+/// How a [`News::Complaint`] starts. No serial number gets so high.
+pub const COMPLAINT: &str = "cryptvmm exec: ";
+
+/// What the server wants of a pager.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Task {
+    /// It is answered with [`News::Reply`].
+    Order(Order),
+    /// Count the pages of a shared mapping that are in RAM, whoever has touched them.
+    CountPresent {
+        /// Its start.
+        address: usize,
+        /// Its bytes.
+        len: usize,
+    },
+}
+
+impl Task {
+    /// As it is sent.
+    pub fn to_bytes(self, serial: u64) -> [u8; BYTES] {
+        match self {
+            Self::Order(order) => Request { serial, order }.to_bytes(),
+            Self::CountPresent { address, len } => encode(&[serial, 3, address as u64, len as u64]),
+        }
+    }
+
+    /// As it was sent, with its serial number.
+    pub fn from_bytes(bytes: &[u8; BYTES]) -> (u64, Self) {
+        let [serial, kind, first, second, ..] = decode(bytes);
+        let task = match kind {
+            3 => Self::CountPresent {
+                address: size(first),
+                len: size(second),
+            },
+            _ => Self::Order(Request::from_bytes(bytes).order),
+        };
+        (serial, task)
+    }
+}
+
+/// From a pager.
+#[derive(Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum News {
+    /// The answer to an order.
+    Reply(Reply),
+    /// The answer to any other task.
+    Outcome {
+        /// The task's.
+        serial: u64,
+        /// A count, or why the task was not done.
+        result: Result<usize, String>,
+    },
+    /// An error that the user should see. It is sent as it is, unasked.
+    Complaint(String),
+}
+
+impl News {
+    /// As it is sent.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        match self {
+            Self::Reply(reply) => reply.to_bytes().into(),
+            Self::Outcome { serial, result } => match result {
+                Ok(count) => encode(&[*serial, 2, *count as u64]).into(),
+                Err(cause) => [&encode(&[*serial, 3]), cause.as_bytes()].concat(),
+            },
+            Self::Complaint(line) => line.as_bytes().into(),
+        }
+    }
+
+    /// As it was sent.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        if bytes.starts_with(COMPLAINT.as_bytes()) {
+            return Some(Self::Complaint(text(bytes)));
+        }
+        let (words, rest) = bytes.split_first_chunk()?;
+        let [serial, kind, count, ..] = decode(words);
+        let result = match kind {
+            2 => Ok(size(count)),
+            3 => Err(text(rest)),
+            _ => return Some(Self::Reply(link::Reply::from_bytes(words))),
+        };
+        Some(Self::Outcome { serial, result })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tasks_and_news_survive_the_trip() {
+        let (address, len, serial) = (1 << 46, 4096, 9);
+        for task in [
+            Task::Order(Order::Resize(200)),
+            Task::CountPresent { address, len },
+        ] {
+            assert_eq!(Task::from_bytes(&task.to_bytes(serial)), (serial, task));
+        }
+        let outcome = |result| News::Outcome { serial, result };
+        let result = Ok(Default::default());
+        for news in [
+            News::Reply(Reply { serial, result }),
+            outcome(Ok(5)),
+            outcome(Err("it is not mapped".into())),
+            News::Complaint(format!("{COMPLAINT}error")),
+        ] {
+            assert_eq!(News::from_bytes(&news.to_bytes()), Some(news));
+        }
+        assert_eq!(News::from_bytes(b"short"), None);
+    }
+}
