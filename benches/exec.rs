@@ -1,6 +1,6 @@
 //! What `cryptvmm exec` costs ordinary programs, natively.
 //!
-//! Arguments choose the parts: `nginx` and `programs`.
+//! Arguments choose the parts: `nginx`, `programs` and `growth`.
 
 use std::path::Path;
 use std::process::Command;
@@ -21,12 +21,68 @@ const INSERT: &str = "create table t(id integer primary key, text);
 
 fn main() {
     let folder = tempfile::tempdir().expect("a temporary folder");
-    let is_chosen = |part: &str| std::env::args().any(|word| word == part);
-    if !is_chosen("programs") {
-        nginx(folder.path());
+    let parts: [(_, fn(&Path)); 3] = [("nginx", nginx), ("programs", programs), ("growth", growth)];
+    let is_named = |part: &str| std::env::args().any(|word| word == part);
+    for (name, part) in parts {
+        if is_named(name) || !parts.iter().any(|(other, _)| is_named(other)) {
+            part(folder.path());
+        }
     }
-    if !is_chosen("nginx") {
-        programs(folder.path());
+}
+
+/// What ten times the job costs, with `cryptvmm exec` and without.
+fn growth(folder: &Path) {
+    const JOBS: [(&str, usize); 6] = [
+        ("threads", 100),
+        ("libraries", 100),
+        ("children", 30),
+        ("generations", 20),
+        ("mappings", 1000),
+        ("places", 500),
+    ];
+    let program = compile(folder, "growth", &[]);
+    let source = folder.join("library.c");
+    std::fs::write(&source, "int data = 1;").expect("a source");
+    for nth in 0..1000 {
+        let library = folder.join(format!("{nth}.so"));
+        match nth {
+            0 => drop(stdout_of(
+                Command::new("cc")
+                    .args(["-shared", "-o"])
+                    .args([&library, &source]),
+            )),
+            _ => drop(std::fs::copy(folder.join("0.so"), library).expect("a copy")),
+        }
+    }
+    let method = "native, a Clear of 1024 pages, 5 rounds; ten times N against N";
+    let columns = [
+        "Job",
+        "N",
+        "Time, plain",
+        "Time, encrypted",
+        "Memory, encrypted",
+    ];
+    let mut table = Table::new("exec-growth", method, &columns);
+    for (job, small) in JOBS {
+        let run = |flags: &[&str], count: usize| {
+            let (mut command, start) = (under(flags, &program), Instant::now());
+            let said = stdout_of(command.args([job, &count.to_string()]).current_dir(folder));
+            let kib = said.split(' ').next().and_then(|kib| kib.parse().ok());
+            [start.elapsed().as_secs_f64(), kib.expect("a size")]
+        };
+        let ratio = |flags: &[&str], nth: usize| {
+            let [_, _, ratio] =
+                Samples::paired(5, || (run(flags, small)[nth], run(flags, 10 * small)[nth]));
+            Cell::from(ratio)
+        };
+        let ours = &["--clear-pages=1024"];
+        table.row([
+            job.into(),
+            small.into(),
+            ratio(&[], 0),
+            ratio(ours, 0),
+            ratio(ours, 1),
+        ]);
     }
 }
 

@@ -48,3 +48,24 @@ static inline void churn(void) {
     }
     CHECK(munmap((char *)other, 512 * PAGE) == 0);
 }
+
+/* A system call that libc never sees. Returns the result, or the negated error. */
+static inline long raw_call(long number, long a, long b, long c, long d, long e, long f) {
+    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
+    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9) : "rcx", "r11", "memory");
+    return number;
+}
+
+#define MSEAL 462
+
+/* A value of /proc/self/status, in KiB. */
+static inline long own_status(const char *key) {
+    char line[256];
+    long value = -1;
+    FILE *status = fopen("/proc/self/status", "r");
+    while (fgets(line, sizeof line, status)) {
+        value = strncmp(line, key, strlen(key)) ? value : atol(line + strlen(key));
+    }
+    CHECK(fclose(status) == 0 && value >= 0);
+    return value;
+}

@@ -3,10 +3,12 @@
 use std::path::Path;
 
 use aho_corasick::AhoCorasick;
+use integration::exec::compile;
 use integration::{eventually, observe_in_lab, role, sh};
 use lab::request_image;
 use nix::sys::signal::Signal;
 
+use super::hoard::Hoard;
 use super::pattern::Pattern;
 
 const CLEAR: usize = 256;
@@ -29,6 +31,7 @@ fn a_dump_has_no_more_than_clear_and_nothing_once_the_program_is_gone() {
         let mut found = Vec::new();
         let prepare = |lab: &mut lab::Lab| {
             Pattern::compile(&lab.folder);
+            compile(&lab.folder, "hoard", &[]);
             lab.memory_mib = 512;
         };
         observe_in_lab(prepare, |label, ram, _| {
@@ -42,6 +45,8 @@ fn a_dump_has_no_more_than_clear_and_nothing_once_the_program_is_gone() {
             ("b terminated", 0..=0),
             ("c killed", 0..=0),
             ("d replaced", 0..=0),
+            ("p pinned and unmapped", 50..=50),
+            ("p unpinned", 0..=0),
             ("e running plain", FILLED..=2 * FILLED),
             ("e killed plain", FILLED / 2..=2 * FILLED),
         ] {
@@ -77,6 +82,27 @@ fn a_dump_has_no_more_than_clear_and_nothing_once_the_program_is_gone() {
     replaced.order("e");
     request_image("d replaced").unwrap();
     drop(replaced);
+
+    let mut pinned = Hoard::start(
+        Path::new("/run"),
+        &[],
+        &format!("exec {}/hoard pinned", sh("pwd").trim()),
+    );
+    assert!(
+        pinned
+            .api
+            .seal()
+            .unwrap_err()
+            .to_string()
+            .contains("pinned")
+    );
+    assert!(pinned.status().resident_total >= 50);
+    request_image("p pinned and unmapped").unwrap();
+    pinned.tell("u");
+    pinned.said.until("ready\n");
+    eventually("the end of the pin", || pinned.api.seal().ok());
+    request_image("p unpinned").unwrap();
+    pinned.end();
 
     let mut control = start(&[], "e");
     request_image("e running plain").unwrap();

@@ -1,11 +1,15 @@
 //! `cryptvmm exec` and the C library. They need no KVM, so they run natively where they can.
 
 mod behaviour;
+mod differential;
 mod dumps;
+mod figures;
+mod hoard;
 mod library;
 mod pattern;
 mod programs;
 mod qemu;
+mod servers;
 
 use std::path::Path;
 
