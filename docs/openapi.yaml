@@ -473,6 +473,21 @@ components:
         key_root: {type: string, enum: [memory, tpm, cpu]}
         can_lock: {type: boolean}
         locked: {type: boolean}
+        # Only under cryptvmm exec.
+        resident_total: {$ref: "#/components/schemas/Count"}
+        unprotected: {$ref: "#/components/schemas/Count"}
+        processes: {type: array, items: {$ref: "#/components/schemas/ProcessStatus"}}
+        errors: {type: array, items: {type: string}}
+    ProcessStatus:
+      type: object
+      required: [pid, command, resident, unprotected, why]
+      properties:
+        pid: {$ref: "#/components/schemas/Count"}
+        command: {type: string}
+        resident: {$ref: "#/components/schemas/Count"}
+        unprotected: {$ref: "#/components/schemas/Count"}
+        why: {type: string}
+        trouble: {type: string}
     ClearUpdate:
       type: object
       required: [pages]
