@@ -23,7 +23,7 @@ mod wrap;
 
 pub use advice::{Advice, Forecast};
 pub use client::{Client, ClientError};
-pub use machine::{Clear, Machine, Reply, Routes, Target};
+pub use machine::{Clear, KeyAction, Machine, Reply, Routes, Target};
 pub use program::{ProcessStatus, ProgramStatus, Report};
 pub use server::Server;
 pub use socket::{Socket, SocketError};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use memory_backend::{EncryptedMemory, Stats};
 
-use crate::ProgramStatus;
+use crate::Report;
 
 const MAX_BODY: usize = 16 << 10;
 
@@ -34,9 +34,9 @@ pub trait Clear: Send + Sync {
     /// Reads the counters.
     fn stats(&self) -> Result<Stats, String>;
 
-    /// The same, with what else is known of the processes.
-    fn report(&self) -> Result<(Stats, Option<ProgramStatus>), String> {
-        self.stats().map(|stats| (stats, None))
+    /// The same, with all else that is known.
+    fn report(&self) -> Result<Report, String> {
+        self.stats().map(|stats| Report::new(stats, None))
     }
 
     /// Returns once the new bound holds.
@@ -44,6 +44,34 @@ pub trait Clear: Send + Sync {
 
     /// Empties it.
     fn seal(&self) -> Result<(), String>;
+
+    /// Does any other action. By default all are refused.
+    fn act(&self, _action: KeyAction<'_>) -> Result<(), String> {
+        Err(ONLY_A_CLEAR.into())
+    }
+
+    /// The key of the lock as an armoured age file, while any process may be locked.
+    fn wrapped_key(&self) -> Option<String> {
+        None
+    }
+}
+
+const ONLY_A_CLEAR: &str = "this memory has only a status, a resize and a seal";
+
+/// An action on the keys of a [`Clear`].
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub enum KeyAction<'key> {
+    /// Replace every section key.
+    Rekey,
+    /// Lock.
+    Lock,
+    /// Unlock, with the key of the lock.
+    Unlock(&'key [u8]),
+    /// Put off the automatic lock.
+    Ping,
+    /// Destroy the keys and Clear, and end.
+    Wipe,
 }
 
 /// All that a server answers for. Errors are for people, and become a 400.
@@ -94,7 +122,7 @@ impl Target {
         Self(Place::Here(Here { memory, machine }))
     }
 
-    /// One that has only a status, a resize and a seal.
+    /// One whose memory is in other processes.
     pub fn elsewhere(clear: Arc<dyn Clear>) -> Self {
         Self(Place::Elsewhere(clear))
     }

@@ -16,6 +16,14 @@ pub struct Report {
     pub program: Option<ProgramStatus>,
 }
 
+impl Report {
+    /// For a memory that has its root in RAM, and no lock.
+    pub fn new(stats: memory_backend::Stats, program: Option<ProgramStatus>) -> Self {
+        let clear = ClearStatus::counting(stats);
+        Self { clear, program }
+    }
+}
+
 /// The plaintext of all of a program's processes, in pages.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]

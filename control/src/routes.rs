@@ -15,7 +15,7 @@ use memory_backend::EncryptedMemory;
 use crate::advice::Watch;
 use crate::machine::{Here, Place};
 use crate::types::{Action, ActionType, Fault, Lock, Resize, parse};
-use crate::{Advice, ClearStatus, Reply, Report, Routes, Target};
+use crate::{Advice, ClearStatus, KeyAction, Reply, Report, Routes, Target};
 
 type Shared = Arc<dyn Routes>;
 
@@ -47,10 +47,7 @@ impl Target {
     fn here(self) -> Result<Here, Fault> {
         match self.0 {
             Place::Here(here) => Ok(here),
-            Place::Elsewhere(_) => Err(fault(
-                "a program under `cryptvmm exec` has only a status, a resize and a seal. \
-                 Its memory is wiped when it ends.",
-            )),
+            Place::Elsewhere(_) => Err(fault("a program under `cryptvmm exec` gets no advice")),
         }
     }
 }
@@ -74,22 +71,30 @@ pub(crate) fn router(routes: Shared) -> Router {
 }
 
 async fn status(target: Target) -> Result<Json<Report>, Fault> {
-    let (clear, program) = match target.0 {
-        Place::Here(here) => (ClearStatus::of(here.memory()?, &*here.machine), None),
+    match target.0 {
+        Place::Here(here) => {
+            let clear = ClearStatus::of(here.memory()?, &*here.machine);
+            Ok(Json(Report {
+                clear,
+                program: None,
+            }))
+        }
         Place::Elsewhere(clear) => {
             let report = tokio::task::spawn_blocking(move || clear.report()).await;
-            let (stats, program) = report.map_err(fault)?.map_err(fault)?;
-            (ClearStatus::counting(stats), program)
+            report.map_err(fault)?.map_err(fault).map(Json)
         }
-    };
-    Ok(Json(Report { clear, program }))
+    }
 }
 
 async fn lock(target: Target) -> Result<Json<Lock>, Fault> {
-    let target = target.here()?;
-    target.memory()?;
-    let wrapped_key = target.machine.wrapped_key();
-    let wrapped_key = wrapped_key.ok_or_else(|| fault("the VM is not locked"))?;
+    let wrapped_key = match target.0 {
+        Place::Here(here) => {
+            here.memory()?;
+            here.machine.wrapped_key().ok_or("the VM is not locked")
+        }
+        Place::Elsewhere(clear) => clear.wrapped_key().ok_or("the program is not locked"),
+    };
+    let wrapped_key = wrapped_key.map_err(fault)?;
     Ok(Json(Lock { wrapped_key }))
 }
 
@@ -108,8 +113,16 @@ async fn resize(target: Target, Bounded(body): Bounded) -> Result<StatusCode, Fa
 async fn act(target: Target, Bounded(body): Bounded) -> Result<StatusCode, Fault> {
     let action = Action::parse(&body).map_err(fault)?;
     on_a_thread(move || {
-        if let (Place::Elsewhere(clear), ActionType::Seal) = (&target.0, action.action_type) {
-            return clear.seal().map_err(fault);
+        if let Place::Elsewhere(clear) = &target.0 {
+            let result = match action.action_type {
+                ActionType::Seal => clear.seal(),
+                ActionType::Rekey => clear.act(KeyAction::Rekey),
+                ActionType::Lock => clear.act(KeyAction::Lock),
+                ActionType::Unlock => clear.act(KeyAction::Unlock(&action.key().map_err(fault)?)),
+                ActionType::Ping => clear.act(KeyAction::Ping),
+                ActionType::Wipe => clear.act(KeyAction::Wipe),
+            };
+            return result.map_err(fault);
         }
         let target = target.here()?;
         let (memory, machine) = (target.memory()?, &target.machine);

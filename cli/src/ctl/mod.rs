@@ -19,7 +19,7 @@ pub use table::table;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The VM's API socket (required)
+    /// The API socket of a VM or a program (required)
     // Under the id of Firecracker's flag, it would take that flag's default.
     #[arg(id = "vm_sock", long = "api-sock", value_name = "PATH", global = true)]
     api_sock: Option<PathBuf>,
@@ -64,15 +64,9 @@ enum Action {
 }
 
 fn describe(report: &Report) -> String {
-    let counters = table(&report.clear);
     match &report.program {
-        Some(program) => [
-            processes::totals(program),
-            counters,
-            processes::list(program),
-        ]
-        .join("\n"),
-        None => counters,
+        Some(program) => processes::describe(report.clear, program),
+        None => table(&report.clear),
     }
 }
 

@@ -1,11 +1,22 @@
 //! What `cryptvmm ctl status` adds for a program.
 
-use control::{ProcessStatus, ProgramStatus};
+use control::{ClearStatus, ProcessStatus, ProgramStatus};
 
-use super::table::size;
+use super::table::{counters, in_an_image, size};
+
+pub fn describe(mut clear: ClearStatus, program: &ProgramStatus) -> String {
+    let parts = [totals(program), counters(&clear), list(program)].join("\n");
+    clear.resident = program.resident_total;
+    format!(
+        "{parts}\n\nAn image of RAM would now give the {} unprotected pages and the registers.\n\
+         Of the rest, it would give {}.",
+        program.unprotected,
+        in_an_image(&clear)
+    )
+}
 
 /// The lines above the counters: all the plaintext that there is.
-pub fn totals(program: &ProgramStatus) -> String {
+fn totals(program: &ProgramStatus) -> String {
     let in_clear = match program.processes.len() {
         1 => "in the Clear of its process".into(),
         count => format!("in the Clears of its {count} processes"),
@@ -25,7 +36,7 @@ pub fn totals(program: &ProgramStatus) -> String {
 }
 
 /// The lines below them.
-pub fn list(program: &ProgramStatus) -> String {
+fn list(program: &ProgramStatus) -> String {
     let row = |process: &ProcessStatus| {
         let ProcessStatus {
             pid,

@@ -12,6 +12,14 @@ pub fn size(name: &str, pages: usize, meaning: &str) -> String {
 
 /// The counters, for people.
 pub fn table(status: &ClearStatus) -> String {
+    format!(
+        "{}\n\nAn image of RAM would now give {}.",
+        counters(status),
+        in_an_image(status)
+    )
+}
+
+pub fn counters(status: &ClearStatus) -> String {
     let count =
         |name: &str, count: u64, meaning: &str| format!("{name:<10} {count:>9}{:15}{meaning}", "");
     let word = |name: &str, (word, meaning): (&str, &str)| {
@@ -23,7 +31,7 @@ pub fn table(status: &ClearStatus) -> String {
         _ => ("memory", "in RAM, shielded against slight decay"),
     };
     let lock = match (status.locked, status.can_lock) {
-        (true, _) => ("locked", "`cryptvmm ctl unlock` resumes the VM"),
+        (true, _) => ("locked", "`cryptvmm ctl unlock` resumes it"),
         (false, true) => ("ready", "`cryptvmm ctl lock` leaves no page and no key"),
         (false, false) => ("none", "a lock would be refused: there is no --lock-to"),
     };
@@ -57,12 +65,11 @@ pub fn table(status: &ClearStatus) -> String {
         count("rekeys", status.rekeys, "section keys replaced"),
         word("key root", root),
         word("lock", lock),
-        format!("\nAn image of RAM would now give {}.", in_an_image(status)),
     ]
     .join("\n")
 }
 
-fn in_an_image(status: &ClearStatus) -> String {
+pub fn in_an_image(status: &ClearStatus) -> String {
     let within_reach = format!(
         "{} pages of plaintext, {} under warm keys and 128 for each key in use",
         status.resident, status.exposed

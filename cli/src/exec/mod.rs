@@ -1,6 +1,7 @@
 //! `cryptvmm exec`: becomes a program, with the library that encrypts its memory preloaded.
 
 mod inherited;
+mod keys;
 mod preload;
 mod qemu;
 mod server;
@@ -13,22 +14,19 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, anyhow, bail};
-use exec_server::Application;
 use memory_backend::{Paging, ResizeError, SetupError, host, min_clear_pages};
 use nix::fcntl::AT_FDCWD;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use nix::unistd::{AccessFlags, access};
-use process::launch::{self, Settings};
+use process::launch;
 
 use crate::Usage;
 pub use server::{Args as ServerArgs, run as serve};
 
 #[derive(clap::Args)]
+#[command(mut_args = keys::reword)]
 pub struct Args {
-    /// The most plaintext in each process: pages of 4 KiB, or a size such as 4MiB
-    #[arg(long, value_name = "N", default_value = "1024", value_parser = vmm::parse_pages)]
-    clear_pages: usize,
-    /// Serve /clear on this Unix socket, for `cryptvmm ctl`
+    /// Serve /clear and /metrics on this Unix socket, for `cryptvmm ctl`
     #[arg(long, value_name = "PATH")]
     api_sock: Option<PathBuf>,
     /// Run a program, or a child of it, that cannot be protected. `ctl status` counts it
@@ -37,10 +35,14 @@ pub struct Args {
     /// A dynamically linked program, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+    #[command(flatten)]
+    memory: vmm::settings::MemorySettings,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    check_size(args.clear_pages).map_err(|error| Usage(format!("--clear-pages: {error}")))?;
+    let (mut settings, application) = keys::read(&args.memory, args.api_sock.is_some())?;
+    check_size(application.clear_pages)
+        .map_err(|error| Usage(format!("--clear-pages: {error}")))?;
     let (name, arguments) = args.command.split_first().context("there is no program")?;
     let shown = name.display();
     let Some(program) = find(name) else {
@@ -70,15 +72,14 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         preloads.push(preload::library()?);
         command.env("LD_PRELOAD", preloads);
     }
-    let mut settings = Settings::default();
     settings.allow_unprotected = args.allow_unprotected;
     inherited::note_stderr(&mut settings);
     command
-        .env(launch::PAGES, args.clear_pages.to_string())
+        .env(launch::PAGES, application.clear_pages.to_string())
         .env(launch::SETTINGS, settings.to_text())
         .env_remove(launch::LINK);
     if let Some(socket) = &args.api_sock {
-        let admission = server::find_or_start(socket, &Application::new(args.clear_pages))?;
+        let admission = server::find_or_start(socket, &application)?;
         command.env(launch::LINK, admission.accept()?);
     }
     inherited::widen_limits();

@@ -21,7 +21,7 @@ type Answer = Result<Admission, String>;
 
 pub fn find_or_start(api_sock: &Path, application: &Application) -> Result<Admission> {
     if let Some(admission) = exec_server::join(api_sock, application) {
-        return Ok(admission);
+        return Ok(admission?);
     }
     let mut child = Command::new(std::env::current_exe()?)
         .args(["exec-server", "--"])

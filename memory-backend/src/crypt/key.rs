@@ -31,6 +31,17 @@ impl LockKey {
         Ok(Self(key))
     }
 
+    /// One of many keys under `master`, by HKDF-SHA256. Each needs its own random `salt`.
+    pub(crate) fn derived(_: Scrubbed<'_>, master: &[u8], salt: &[u8]) -> io::Result<Self> {
+        let mut key = Secret::new(KEY_BYTES)?;
+        let extracted = ring::hkdf::Salt::new(ring::hkdf::HKDF_SHA256, salt).extract(master);
+        let expanded = extracted.expand(&[b"cryptvmm lock key"], &AES_256_GCM);
+        let filled = expanded.and_then(|output| output.fill(&mut key));
+        filled
+            .map(|()| Self(key))
+            .map_err(|_| io::ErrorKind::InvalidInput.into())
+    }
+
     /// Its 32 bytes.
     pub fn expose(&self) -> &[u8] {
         &self.0
@@ -139,7 +150,7 @@ fn widen(number: u64) -> ring::aead::Nonce {
     ring::aead::Nonce::assume_unique_for_key(bytes)
 }
 
-pub(super) fn random<const N: usize>() -> Result<[u8; N], Fatal> {
+pub(crate) fn random<const N: usize>() -> Result<[u8; N], Fatal> {
     let mut bytes = [0; N];
     SystemRandom::new()
         .fill(&mut bytes)

@@ -96,6 +96,14 @@ impl Locked {
         Ok(())
     }
 
+    /// As a drop does, but it frees nothing.
+    pub(crate) fn wipe(&mut self) {
+        self.parts
+            .iter_mut()
+            .for_each(|part| part.ciphertext.fill(0));
+        std::hint::black_box(&self.parts);
+    }
+
     /// The pages that were in Clear, by their numbers, with the last to be sealed first.
     pub(crate) fn pages(&self) -> impl Iterator<Item = (usize, &Part)> {
         self.parts.iter().rev().filter_map(|part| match part.label {

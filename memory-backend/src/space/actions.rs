@@ -8,7 +8,7 @@ use super::frames::Pulled;
 use super::pages::Batch;
 use crate::policy::budget::Budget;
 use crate::units::MAX_RUN;
-use crate::{Fatal, PAGE_SIZE, ResizeError};
+use crate::{ActionError, Fatal, PAGE_SIZE, ResizeError};
 
 impl Space {
     /// Empties Clear, but for the pages that are pinned or must be kept.
@@ -18,6 +18,9 @@ impl Space {
 
     /// The same. Returns false if pages that need not be kept are left.
     pub fn seal_all(&mut self) -> Result<bool, Fatal> {
+        if self.is_locked() {
+            return Ok(self.pages.resident() == 0);
+        }
         self.wipe_unpinned()?;
         let stuck = self.seal_unless_kept(self.pages.clear())?;
         self.frames.flush();
@@ -28,6 +31,7 @@ impl Space {
     pub fn resize(&mut self, pages: usize) -> Result<Result<(), ResizeError>, Fatal> {
         let before = self.pages.budget();
         let wanted = match Budget::for_a_process(pages) {
+            Ok(_) if self.is_locked() => return Ok(Err(ResizeError::Locked)),
             Ok(budget) => budget,
             Err(error) => return Ok(Err(error)),
         };
@@ -52,9 +56,13 @@ impl Space {
     }
 
     /// Gives every section of Crypt a new key.
-    pub fn rekey(&mut self) -> Result<(), Fatal> {
+    pub fn rekey(&mut self) -> Result<Result<(), ActionError>, Fatal> {
+        if self.is_locked() {
+            return Ok(Err(ActionError::Locked));
+        }
         self.frames
             .with_scratch(|scratch| self.store.rekey(scratch))
+            .map(Ok)
     }
 
     /// How many pages of a range, paged or not, are in RAM.
@@ -92,5 +100,13 @@ impl Space {
         }
         let _ = self.frames.sweep();
         self.store.destroy_keys();
+        self.locked
+            .iter_mut()
+            .for_each(|locked| locked.sealed.wipe());
+    }
+
+    /// After a wipe, frees the root's place in a TPM. It may wait for that.
+    pub fn unload_root(&self) {
+        self.store.keys().for_each(|keys| keys.unload_root());
     }
 }

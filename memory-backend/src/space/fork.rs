@@ -11,7 +11,7 @@ use super::Space;
 use super::frames::{Frames, Pulled};
 use super::store::{Slot, shard_of};
 use super::table::Entry;
-use crate::{Fatal, SetupError, Stats};
+use crate::{Fatal, Stats};
 
 impl Space {
     /// Seals everything. The inner error means that there must be no fork; call
@@ -69,11 +69,9 @@ impl Space {
 
     /// In the child, on its new pager.
     pub fn take_over(&mut self) -> Result<(), Fatal> {
-        self.store
-            .take_over()
-            .map_err(SetupError::during("inherit the keys"))?;
-        let frames = self.headroom.lend(|| Frames::new(self.program));
-        // With no frames the child ends, and has no wiper yet.
+        let frames = self.store.take_over();
+        let frames = frames.and_then(|()| self.headroom.lend(|| Frames::new(self.program)));
+        // On a failure the child ends, and it has no wiper yet.
         let frames = frames.inspect_err(|_| self.store.destroy_keys())?;
         // The parent's descriptors and frames are not here to be closed.
         forget(replace(&mut self.frames, frames));
@@ -83,6 +81,12 @@ impl Space {
             self.pages.set_sealed(page, self.pages.table.get(page).slot);
         }
         self.page_inherited().inspect_err(|_| self.wipe())
+    }
+
+    /// In a child that cannot take over: wipes the copy of the keys that the parent has left.
+    pub fn abandon(&mut self) {
+        self.store.forget_parents_mappings();
+        self.store.destroy_keys();
     }
 
     fn page_inherited(&mut self) -> Result<(), Fatal> {

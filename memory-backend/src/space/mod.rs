@@ -20,6 +20,7 @@ mod fork;
 mod frames;
 mod headroom;
 mod kept;
+mod lock;
 mod pages;
 mod paging;
 mod regions;
@@ -38,6 +39,7 @@ pub use calls::{Answer, Source};
 use frames::Frames;
 use headroom::Headroom;
 use kept::Kept;
+use lock::LockedKeys;
 use pages::Pages;
 use regions::Regions;
 use store::Store;
@@ -63,6 +65,8 @@ pub struct Space {
     kept: Kept,
     /// Pinned pages that the program has given up. Each is wiped once its pin has gone.
     set_aside: Vec<usize>,
+    /// Empty unless it is locked.
+    locked: Vec<LockedKeys>,
     headroom: Headroom,
     request_page: Mapping,
     stats: Stats,
@@ -119,6 +123,7 @@ impl Space {
             store: Store::new(Protection::with_root(KeyRoot::Memory)),
             kept: Kept::default(),
             set_aside: Vec::new(),
+            locked: Vec::new(),
             headroom: Headroom::new(program).map_err(failed)?,
             request_page,
             stats: Stats::default(),
@@ -126,6 +131,12 @@ impl Space {
             last_tick: now,
             last_sweep: now,
         })
+    }
+
+    /// Chooses how keys are kept, and when idle pages are sealed. Call it before any page is adopted.
+    /// Without it, the root is in memory. A space has no arena file, and one way of paging.
+    pub fn protect(&mut self, protection: Protection) -> Result<(), SetupError> {
+        self.store.protect(protection)
     }
 
     /// The address of a page. To be heard, drop it with `MADV_DONTNEED_LOCKED` and then read it.
@@ -152,7 +163,8 @@ impl Space {
             } else {
                 left
             };
-            let files = [Some(self.frames.uffd.faults()), other];
+            let faults = (!self.is_locked()).then(|| self.frames.uffd.faults());
+            let files = [faults, other];
             let address = match wait_for(files, timeout).map_err(&failed)? {
                 [_, true] => return Ok(Wake::Readable),
                 [true, _] => self.frames.uffd.read_fault().map_err(&failed)?,
@@ -187,6 +199,9 @@ impl Space {
     /// The work that time brings.
     fn keep_house(&mut self) -> Result<(), Fatal> {
         self.last_tick = Instant::now();
+        if self.is_locked() {
+            return Ok(());
+        }
         self.wipe_unpinned()?;
         self.release_kept();
         if self.last_sweep.elapsed() >= self.sweep_period() {

@@ -13,10 +13,10 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 
 use crate::crypt::cipher::{Crypt, is_zero};
-use crate::crypt::keys::Keys;
+use crate::crypt::keys::{Keys, SharedRoot};
 use crate::crypt::pages::{PageTable, State};
 use crate::units::{MAX_RUN, SECTION_PAGES};
-use crate::{Fatal, PAGE_SIZE, Protection, SetupError, Stats};
+use crate::{Fatal, KeyRoot, PAGE_SIZE, Protection, SetupError, Stats};
 
 /// The slots of the first shard: 16 MiB. Each further one doubles the store.
 const FIRST_SHARD: usize = 1 << 12;
@@ -45,6 +45,8 @@ pub(super) struct Store {
     /// The slots that have never been used. The last are used first.
     fresh: Vec<Range<Slot>>,
     pub(super) protection: Protection,
+    /// With the root in a TPM. Otherwise each shard has its own.
+    root: Option<SharedRoot>,
     rekeys: u64,
 }
 
@@ -63,7 +65,34 @@ impl Store {
             free: Vec::new(),
             fresh: Vec::new(),
             protection,
+            root: None,
             rekeys: 0,
+        }
+    }
+
+    /// For the shards that are made from now on.
+    pub(super) fn protect(&mut self, mut protection: Protection) -> Result<(), SetupError> {
+        if let KeyRoot::Tpm(path) = &protection.key_root {
+            self.root = Some(SharedRoot::new(path)?);
+            protection.warm_keys = protection.warm_limit().try_into().ok();
+            protection.key_root = KeyRoot::Memory;
+        }
+        self.protection = protection;
+        Ok(())
+    }
+
+    /// Each shard keeps to the bound on warm keys. This makes them keep to it together, when `next`
+    /// is about to use a key.
+    fn make_room_for_a_key(&self, next: &Shard) {
+        let Some(limit) = self.protection.warm_keys else {
+            return;
+        };
+        let mut warm: usize = self.all().map(|shard| shard.crypt.keys.exposure().0).sum();
+        for other in self.all().filter(|&other| !std::ptr::eq(other, next)) {
+            if warm >= limit.get() {
+                warm -= other.crypt.keys.exposure().0;
+                other.crypt.keys.drop_idle(Duration::ZERO);
+            }
         }
     }
 
@@ -89,6 +118,7 @@ impl Store {
             let shard = self.shard(group[0].0);
             shard.crypt.with_cipher(|cipher| {
                 group.iter_mut().try_for_each(|(slot, frame)| {
+                    self.make_room_for_a_key(shard);
                     let mut page = shard.pages.lock(within(*slot));
                     if seal {
                         cipher.seal(&mut page, frame)
@@ -179,7 +209,7 @@ impl Store {
         let own = self.all().filter(|shard| !shard.is_inherited);
         let own: usize = own.map(|shard| shard.pages.len()).sum();
         let mut size = own.clamp(FIRST_SHARD, SHARD as usize).max(least);
-        let crypt = loop {
+        let mut crypt = loop {
             match Crypt::new(size, &self.protection, None) {
                 Err(_) if size > least => {
                     size = (size / 2).next_multiple_of(SECTION_PAGES).max(least)
@@ -187,6 +217,9 @@ impl Store {
                 result => break result?,
             }
         };
+        self.root
+            .iter()
+            .for_each(|root| root.lend_to(&mut crypt.keys));
         let end = first + Slot::try_from(size).map_err(|_| full())?;
         crypt.arena.pass_to_children().map_err(no_room)?;
         if let Some(other) = self.all().next() {
@@ -243,6 +276,7 @@ impl Store {
             keys.drop_idle(self.protection.drop_keys_after);
             let worn = (0..keys.sections()).filter(|&index| keys.is_worn(index, &self.protection));
             for section in worn.take(allowance) {
+                self.make_room_for_a_key(shard);
                 keys.rekey(section, || shard.reseal(section, scratch))?;
                 (self.rekeys, allowance) = (self.rekeys + 1, allowance - 1);
             }
@@ -256,6 +290,7 @@ impl Store {
         for shard in self.shards.iter().flatten() {
             let keys = &shard.crypt.keys;
             for section in 0..keys.sections() {
+                self.make_room_for_a_key(shard);
                 self.rekeys += u64::from(keys.rekey(section, || shard.reseal(section, scratch))?);
             }
         }
@@ -274,17 +309,32 @@ impl Store {
 
     fn keys_mut(&mut self) -> impl Iterator<Item = &mut Keys> {
         let shards = self.shards.iter_mut().flatten();
-        shards.map(|shard| &mut shard.crypt.keys)
+        let root = self.root.iter_mut().map(|root| &mut root.keys);
+        shards.map(|shard| &mut shard.crypt.keys).chain(root)
+    }
+
+    /// It allocates nothing.
+    pub(super) fn keys(&self) -> impl Iterator<Item = &Keys> {
+        let root = self.root.iter().map(|root| &root.keys);
+        self.all().map(|shard| &shard.crypt.keys).chain(root)
+    }
+
+    /// In the child, first of all.
+    pub(super) fn forget_parents_mappings(&mut self) {
+        self.keys_mut().for_each(Keys::forget_parents_mappings);
     }
 
     /// In the child.
-    pub(super) fn take_over(&mut self) -> io::Result<()> {
-        self.keys_mut().for_each(Keys::forget_parents_mappings);
+    pub(super) fn take_over(&mut self) -> Result<(), SetupError> {
+        self.forget_parents_mappings();
         (self.free, self.fresh) = (Vec::new(), Vec::new());
-        for shard in self.shards.iter_mut().flatten() {
-            shard.crypt.keys.take_over()?;
-            shard.is_inherited = true;
-        }
+        let taken = self.keys_mut().try_for_each(Keys::take_over);
+        taken.map_err(SetupError::during("inherit the keys"))?;
+        self.root.iter().try_for_each(SharedRoot::reconnect)?;
+        self.shards
+            .iter_mut()
+            .flatten()
+            .for_each(|shard| shard.is_inherited = true);
         for place in &mut self.shards {
             if let Some(empty) = place.take_if(|shard| shard.crypt.pages.load(Relaxed) == 0) {
                 empty.crypt.keys.destroy();
@@ -295,7 +345,7 @@ impl Store {
 
     /// Takes no lock and allocates nothing.
     pub(super) fn destroy_keys(&self) {
-        self.all().for_each(|shard| shard.crypt.keys.destroy());
+        self.keys().for_each(Keys::destroy);
     }
 
     pub(super) fn count_into(&self, stats: &mut Stats) {

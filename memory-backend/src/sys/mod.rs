@@ -4,6 +4,7 @@
 pub(crate) mod file;
 pub(crate) mod foreign;
 pub(crate) mod key_device;
+pub(crate) mod key_page;
 pub(crate) mod mapping;
 mod numa;
 pub(crate) mod scrub;

@@ -1,8 +1,9 @@
 //! Acts on every process of the program. An action that misses one fails, and names it.
 
+use std::collections::HashSet;
 use std::io;
 
-use control::{Clear, ProgramStatus};
+use control::{Clear, KeyAction, Report};
 use memory_backend::{ResizeError, Stats, min_clear_pages};
 use process::launch::link::Order;
 use process::launch::tasks::Task;
@@ -13,6 +14,8 @@ use crate::program::Program;
 
 /// The most processes that an error names.
 const NAMED: usize = 20;
+/// How often a lock looks for new processes. Only one that it has missed can keep starting them.
+const ROUNDS: usize = 20;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ActionError {
@@ -20,11 +23,43 @@ pub(crate) enum ActionError {
     Census(#[from] io::Error),
     #[error(transparent)]
     Size(#[from] ResizeError),
+    #[error(transparent)]
+    Memory(#[from] memory_backend::ActionError),
+    #[error("the program was started without --lock-to, so nobody could unlock it")]
+    NoRecipient,
+    #[error("the program was started without --lock-unless-pinged")]
+    NoDeadline,
+    #[error("the program is not locked")]
+    NotLocked,
+    #[error("cannot make the key of the lock: {0}")]
+    Key(io::Error),
+    #[error(transparent)]
+    Wrap(#[from] control::WrapError),
     #[error("{result}, for {}", list(missed))]
     Missed {
         result: &'static str,
         missed: Vec<(Process, Miss)>,
     },
+}
+
+impl ActionError {
+    /// `result` says what has come of an action that has `missed` some.
+    pub(crate) fn unless_none(
+        result: &'static str,
+        missed: Vec<(Process, Miss)>,
+    ) -> Result<(), Self> {
+        match missed.is_empty() {
+            true => Ok(()),
+            false => Err(Self::Missed { result, missed }),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Reached {
+    /// The links of the pagers that have done their task.
+    pub(crate) links: HashSet<u64>,
+    pub(crate) missed: Vec<(Process, Miss)>,
 }
 
 fn list(missed: &[(Process, Miss)]) -> String {
@@ -41,16 +76,60 @@ fn list(missed: &[(Process, Miss)]) -> String {
 }
 
 impl Program {
+    /// Returns those that did not do the task.
+    pub(crate) fn ask(&self, processes: Vec<Process>, task: Task) -> Vec<(Process, Miss)> {
+        let mut outcomes = self.links.ask(&processes, task);
+        let miss_of = |process: Process| {
+            outcomes
+                .remove(&process.id)?
+                .err()
+                .map(|miss| (process, miss))
+        };
+        processes.into_iter().filter_map(miss_of).collect()
+    }
+
+    /// Gives all a task that stops them, and then those that they had just started.
+    pub(crate) fn reach_all(&self, task: Task) -> io::Result<Reached> {
+        let mut reached = Reached::default();
+        for round in 1.. {
+            let mut new = self.processes()?;
+            new.retain(|process| {
+                let has_done_it = self
+                    .links
+                    .key_of(process.id)
+                    .is_some_and(|key| reached.links.contains(&key));
+                !has_done_it
+                    && reached
+                        .missed
+                        .iter()
+                        .all(|(other, _)| other.id != process.id)
+            });
+            if new.is_empty() || round > ROUNDS {
+                reached
+                    .missed
+                    .extend(new.into_iter().map(|process| (process, Miss::Silent)));
+                break;
+            }
+            // From before the task, so that a link that an `exec` brings is asked in the next round.
+            let keys = Vec::from_iter(new.iter().map(|process| self.links.key_of(process.id)));
+            let mut outcomes = self.links.ask(&new, task);
+            for (process, key) in new.into_iter().zip(keys) {
+                match outcomes.remove(&process.id) {
+                    Some(Ok(_)) => reached.links.extend(key),
+                    Some(Err(miss)) => reached.missed.push((process, miss)),
+                    None => {}
+                }
+            }
+        }
+        Ok(reached)
+    }
+
     /// `result` says what has come of it if a process is missed.
     fn on_all(&self, task: Task, result: &'static str) -> Result<(), ActionError> {
-        let processes = self.processes()?;
-        let mut outcomes = self.links.ask(&processes, task);
-        let miss_of = |process: Process| outcomes.remove(&process.id)?.err().map(|m| (process, m));
-        let missed: Vec<_> = processes.into_iter().filter_map(miss_of).collect();
-        match missed.is_empty() {
-            true => Ok(()),
-            false => Err(ActionError::Missed { result, missed }),
+        if self.wrapped().is_some() {
+            return Err(memory_backend::ActionError::Locked.into());
         }
+        ActionError::unless_none(result, self.ask(self.processes()?, task))
     }
 
     /// For every pager, without waiting for any.
@@ -76,14 +155,43 @@ impl Program {
 
 impl Clear for Program {
     fn stats(&self) -> Result<Stats, String> {
-        self.report().map(|(stats, _)| stats)
+        let status = self
+            .status()
+            .map_err(|error| ActionError::from(error).to_string());
+        status.map(|(stats, _)| stats)
     }
 
-    fn report(&self) -> Result<(Stats, Option<ProgramStatus>), String> {
+    fn report(&self) -> Result<Report, String> {
         let (stats, program) = self
             .status()
             .map_err(|error| ActionError::from(error).to_string())?;
-        Ok((stats, Some(program)))
+        let are_locked = program
+            .processes
+            .iter()
+            .all(|process| self.is_locked(process.pid));
+        let locked = are_locked && program.resident_total == 0 && self.wrapped().is_some();
+        let mut report = Report::new(stats, Some(program));
+        (report.clear.can_lock, report.clear.locked) = (self.locking.is_some(), locked);
+        if !self.links.any_has_root_in_memory() {
+            report.clear.key_root = self.first.key_root;
+        }
+        Ok(report)
+    }
+
+    fn act(&self, action: KeyAction<'_>) -> Result<(), String> {
+        let result = match action {
+            KeyAction::Rekey => self.on_all(Task::Rekey, "not every key is new"),
+            KeyAction::Lock => self.lock(),
+            KeyAction::Unlock(key) => self.unlock(key),
+            KeyAction::Ping => self.ping(),
+            KeyAction::Wipe => self.wipe(),
+            _ => return Err("a program does not have this action".into()),
+        };
+        result.map_err(|error| error.to_string())
+    }
+
+    fn wrapped_key(&self) -> Option<String> {
+        self.wrapped()
     }
 
     fn resize(&self, pages: usize) -> Result<(), String> {

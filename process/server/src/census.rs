@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use process::launch::{PAGER_NAME, WIPER_NAME};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 /// A process, or one of its threads.
 #[derive(Clone, Debug)]
@@ -83,6 +84,18 @@ impl Process {
         Self::with_id(self.id).is_some_and(|now| now.started == self.started)
     }
 
+    /// Returns whether it was there to be killed.
+    pub(crate) fn kill(&self) -> bool {
+        let handle =
+            Pid::from_raw(self.id.cast_signed()).map(|id| pidfd_open(id, PidfdFlags::empty()));
+        let handle = handle
+            .and_then(Result::ok)
+            .filter(|_| self.is_still_there());
+        handle
+            .map(|handle| pidfd_send_signal(handle, Signal::KILL))
+            .is_some()
+    }
+
     /// By a signal or by a debugger.
     pub(crate) fn is_stopped(&self) -> bool {
         matches!(self.state, 'T' | 't')
@@ -131,6 +144,12 @@ impl Process {
             .find_map(|line| line.strip_prefix("Max file locks"));
         soft.and_then(|rest| rest.split_whitespace().next()?.parse().ok()) == Some(tag)
     }
+}
+
+/// Whether any wiper with the `tag` has not finished.
+pub(crate) fn has_wipers(tag: u64) -> io::Result<bool> {
+    let mut all = numbered("/proc")?.filter_map(|folder| Process::at(&folder));
+    Ok(all.any(|process| process.lives() && process.is_ours() && process.has_tag(tag)))
 }
 
 /// The processes that have the `tag` or are `known`, and their descendants, by rising id.

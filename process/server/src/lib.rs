@@ -10,9 +10,12 @@ mod accounts;
 mod actions;
 mod census;
 mod links;
+mod locking;
+mod metrics;
 mod program;
 mod smaps;
 mod status;
+mod wipe;
 
 use std::io;
 use std::path::Path;
@@ -35,6 +38,12 @@ pub enum Error {
         /// The kernel's answer.
         cause: io::Error,
     },
+    /// A lock would have nobody to wrap its key to.
+    #[error("--lock-to: {0}")]
+    Recipients(#[from] control::WrapError),
+    /// The server that has the socket would not do as this command asks.
+    #[error("the server on this socket has other settings for the root or the lock")]
+    OtherSettings,
     /// Some other system call failed.
     #[error("cannot serve the API: {0}")]
     System(#[from] io::Error),
@@ -51,7 +60,12 @@ pub fn serve(
     let program = Arc::new(Program::new(application)?);
     let _server = Server::serve(&socket, Arc::new(program::Api(program.clone())))?;
     admit(&program.admission())?;
+    let watched = program.clone();
+    std::thread::Builder::new()
+        .name("pings".into())
+        .spawn(move || watched.watch_for_pings())?;
     let result = program.wait_for_the_end();
+    drop(program.wiping.lock());
     socket.unlink();
     program.links.remove_socket();
     Ok(result?)
@@ -59,8 +73,9 @@ pub fn serve(
 
 /// Asks the server at `api_sock` to take one more command, such as one that restarts its daemon. A
 /// server agrees only if the commands that it had have ended.
-pub fn join(api_sock: &Path, application: &Application) -> Option<Admission> {
+pub fn join(api_sock: &Path, application: &Application) -> Option<Result<Admission, Error>> {
     let body = serde_json::to_string(application).ok()?;
     let reply = Client::new(api_sock).call_within("PUT", JOIN, &body, Some(links::PATIENCE));
-    serde_json::from_str(&reply.ok()?).ok()
+    let admission: Option<_> = serde_json::from_str(&reply.ok()?).ok()?;
+    Some(admission.ok_or(Error::OtherSettings))
 }

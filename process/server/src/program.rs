@@ -3,8 +3,10 @@
 use std::ffi::OsString;
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
-use control::{Reply, Routes, Target};
+use control::{Clear, KeyRoot, Recipients, Reply, Routes, Target};
+use memory_backend::KeyPage;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
@@ -14,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::census::{self, Process};
 use crate::links::Links;
+use crate::locking::Locking;
 
 /// The route by which a later `cryptvmm exec` joins.
 pub(crate) const JOIN: &str = "/clear/commands";
@@ -26,6 +29,12 @@ pub struct Application {
     pub process: u32,
     /// The size of Clear for every process.
     pub clear_pages: usize,
+    /// Where its processes are to keep their roots.
+    pub key_root: KeyRoot,
+    /// The age recipients who can undo a lock.
+    pub lock_to: Vec<String>,
+    /// It is locked when this long passes with no ping.
+    pub lock_unless_pinged: Option<Duration>,
 }
 
 impl Application {
@@ -35,7 +44,14 @@ impl Application {
         Self {
             process,
             clear_pages,
+            key_root: KeyRoot::Memory,
+            lock_to: Vec::new(),
+            lock_unless_pinged: None,
         }
+    }
+
+    fn keys(&self) -> impl PartialEq {
+        (self.key_root, &self.lock_to, self.lock_unless_pinged)
     }
 }
 
@@ -63,11 +79,26 @@ pub(crate) struct Program {
     command: Mutex<Option<Process>>,
     /// Held by a resize, so that two do not undo each other.
     pub(crate) resizing: Mutex<()>,
+    /// Held by a wipe, so that the server does not end before it has answered.
+    pub(crate) wiping: Mutex<()>,
+    pub(crate) locking: Option<Locking>,
+    pub(crate) first: Application,
 }
 
 impl Program {
     pub(crate) fn new(application: &Application) -> Result<Self, Error> {
-        let links = Links::start(application.clear_pages);
+        let (mut locking, mut key_page) = (None, None);
+        if !application.lock_to.is_empty() {
+            let (recipients, (page, file)) =
+                (Recipients::parse(&application.lock_to)?, KeyPage::new()?);
+            locking = Some(Locking::new(
+                recipients,
+                application.lock_unless_pinged,
+                page,
+            ));
+            key_page = Some(file);
+        }
+        let links = Links::start(application.clear_pages, key_page);
         let highest = getrlimit(Resource::Locks).maximum.unwrap_or(1 << 62);
         let random = getrandom::u64().map_err(io::Error::from)?;
         Ok(Self {
@@ -75,6 +106,9 @@ impl Program {
             tag: highest / 2 + random % (highest / 2).max(1),
             command: Mutex::new(Process::with_id(application.process)),
             resizing: Mutex::new(()),
+            wiping: Mutex::new(()),
+            locking,
+            first: application.clone(),
         })
     }
 
@@ -101,6 +135,10 @@ impl Program {
         census::take(self.tag, &known)
     }
 
+    pub(crate) fn has_wipers(&self) -> io::Result<bool> {
+        census::has_wipers(self.tag)
+    }
+
     pub(crate) fn wait_for_the_end(&self) -> io::Result<()> {
         loop {
             let mut command = self.command.lock();
@@ -118,14 +156,19 @@ impl Program {
         }
     }
 
-    fn join(&self, application: &Application) -> Result<Admission, String> {
+    /// `None` if its settings are not this server's.
+    fn join(&self, application: &Application) -> Result<Option<Admission>, String> {
         let mut command = self.command.lock();
         if command.as_ref().is_none_or(Process::is_still_there) {
             return Err("the command that has this socket is still running".into());
+        } else if self.wrapped().is_some() {
+            return Err("the program is locked".into());
+        } else if application.keys() != self.first.keys() {
+            return Ok(None);
         }
         *command = Some(Process::with_id(application.process).ok_or("there is no such process")?);
         self.set_size(application.clear_pages);
-        Ok(self.admission())
+        Ok(Some(self.admission()))
     }
 }
 
@@ -147,7 +190,13 @@ impl Routes for Api {
     }
 
     fn answer(&self, method: &str, path: &str, body: &[u8]) -> Result<Reply, String> {
-        if (method, path) != ("PUT", JOIN) {
+        if (method, path) == ("GET", "/metrics") {
+            return self
+                .0
+                .report()
+                .map(crate::metrics::text)
+                .map(Reply::Prometheus);
+        } else if (method, path) != ("PUT", JOIN) {
             return self.target()?.answer(method, path, body);
         }
         let admission = self.0.join(&control::parse_body(body)?)?;

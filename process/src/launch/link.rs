@@ -1,6 +1,6 @@
 //! The messages between a pager and the server behind `--api-sock`, on a `SOCK_SEQPACKET` socket.
 //!
-//! The pager first sends its password, by which the server also learns its process.
+//! The pager first sends a [`Greeting`](super::tasks::Greeting), by which the server also learns its process.
 //! Then it answers each [`Request`] with a [`Reply`].
 
 use memory_backend::{ResizeError, Stats};

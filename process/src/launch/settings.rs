@@ -5,6 +5,9 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::time::Duration;
+
+use memory_backend::{KeyRoot, Protection};
 
 /// Tells one file from another, pipes and terminals too.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,7 +28,7 @@ impl FileId {
 }
 
 /// The value of [`SETTINGS`](super::SETTINGS).
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Settings {
     /// Whether a program that cannot be protected may run.
@@ -36,6 +39,26 @@ pub struct Settings {
     pub stderr_path: PathBuf,
     /// The one process that may hold it open although it is a pipe or a socket, or else 0.
     pub stderr_holder: u32,
+    /// How keys are kept.
+    pub protection: Protection,
+    /// Nobody asked for the root, so a process that cannot have it may keep its own in memory.
+    pub root_is_a_default: bool,
+    /// Whether the server has a key page for each pager.
+    pub can_lock: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            allow_unprotected: false,
+            stderr: FileId::default(),
+            stderr_path: PathBuf::new(),
+            stderr_holder: 0,
+            protection: Protection::with_root(KeyRoot::Memory),
+            root_is_a_default: true,
+            can_lock: false,
+        }
+    }
 }
 
 /// Numbers, each followed by a comma, and then a path.
@@ -57,23 +80,76 @@ fn split<const N: usize>(text: &OsStr) -> Option<([u64; N], PathBuf)> {
 impl Settings {
     /// As the variable holds them.
     pub fn to_text(&self) -> OsString {
+        let protection = &self.protection;
+        let (root, mut paths) = match &protection.key_root {
+            KeyRoot::Tpm(path) => (2, path.clone().into_os_string()),
+            root => (u64::from(*root == KeyRoot::Cpu), OsString::new()),
+        };
+        let nanoseconds = |time: Duration| time.as_nanos().try_into().unwrap_or(u64::MAX);
         let numbers = [
             self.allow_unprotected.into(),
             self.stderr.device,
             self.stderr.inode,
             self.stderr_holder.into(),
+            root,
+            self.root_is_a_default.into(),
+            self.can_lock.into(),
+            protection.warm_keys.map_or(0, |limit| limit.get() as u64),
+            nanoseconds(protection.drop_keys_after),
+            nanoseconds(protection.rekey_after),
+            protection.rekey_after_seals.get().into(),
+            protection
+                .seal_idle_after
+                .map_or(0, |idle| nanoseconds(idle).max(1)),
+            paths.len() as u64,
         ];
-        join(&numbers, self.stderr_path.as_os_str())
+        paths.push(&self.stderr_path);
+        join(&numbers, &paths)
     }
 
     /// The reverse of [`Self::to_text`].
     pub fn from_text(text: &OsStr) -> Option<Self> {
-        let ([allow_unprotected, device, inode, holder], stderr_path) = split(text)?;
+        let (
+            [
+                allow_unprotected,
+                device,
+                inode,
+                holder,
+                root,
+                is_a_default,
+                can_lock,
+                rest @ ..,
+            ],
+            paths,
+        ) = split::<13>(text)?;
+        let [
+            warm_keys,
+            drop_keys_after,
+            rekey_after,
+            seals,
+            idle,
+            tpm_len,
+        ] = rest;
+        let paths = paths
+            .as_os_str()
+            .as_bytes()
+            .split_at_checked(tpm_len.try_into().ok()?)?;
+        let [tpm, stderr_path] = [paths.0, paths.1].map(|path| OsStr::from_bytes(path).into());
+        let roots = [KeyRoot::Memory, KeyRoot::Cpu, KeyRoot::Tpm(tpm)];
+        let mut protection = Protection::with_root(roots.into_iter().nth(root.try_into().ok()?)?);
+        protection.warm_keys = usize::try_from(warm_keys).ok()?.try_into().ok();
+        protection.drop_keys_after = Duration::from_nanos(drop_keys_after);
+        protection.rekey_after = Duration::from_nanos(rekey_after);
+        protection.rekey_after_seals = u32::try_from(seals).ok()?.try_into().ok()?;
+        protection.seal_idle_after = (idle > 0).then(|| Duration::from_nanos(idle));
         Some(Self {
             allow_unprotected: allow_unprotected == 1,
             stderr: FileId { device, inode },
             stderr_path,
             stderr_holder: holder.try_into().ok()?,
+            protection,
+            root_is_a_default: is_a_default == 1,
+            can_lock: can_lock == 1,
         })
     }
 }
@@ -114,7 +190,12 @@ mod tests {
     #[test]
     fn any_path_survives_the_trip_and_damaged_text_is_refused() {
         let path = PathBuf::from(OsStr::from_bytes(b"/a, b/1,2,\xff\n"));
+        let mut protection = Protection::with_root(KeyRoot::Tpm(path.clone()));
+        protection.warm_keys = 3.try_into().ok();
+        protection.seal_idle_after = Some(Duration::from_millis(1500));
         let settings = Settings {
+            protection,
+            can_lock: true,
             allow_unprotected: true,
             stderr: FileId::of(std::fs::File::open("/").unwrap()).unwrap(),
             stderr_path: path.clone(),

@@ -20,6 +20,46 @@ pub enum Task {
         /// Its bytes.
         len: usize,
     },
+    /// Replace every section key.
+    Rekey,
+    /// Lock, with the key that is offered in the key page under this number.
+    Lock(u64),
+    /// Unlock in the same way. It is done if there is no lock.
+    Unlock(u64),
+    /// Wipe, and end the process.
+    Wipe,
+}
+
+/// What a pager says first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Greeting {
+    /// The [`LinkAddress`](super::LinkAddress)'s.
+    pub password: u64,
+    /// Whether its root is in memory, whatever the others' is.
+    pub has_root_in_memory: bool,
+    /// Whether it waits for the key page. That comes first, as a descriptor.
+    pub wants_key_page: bool,
+}
+
+impl Greeting {
+    /// As it is sent.
+    pub fn to_bytes(self) -> [u8; BYTES] {
+        encode(&[
+            self.password,
+            self.has_root_in_memory.into(),
+            self.wants_key_page.into(),
+        ])
+    }
+
+    /// As it was sent.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let [password, in_memory, wants_key_page, ..] = decode(bytes.try_into().ok()?);
+        Some(Self {
+            password,
+            has_root_in_memory: in_memory == 1,
+            wants_key_page: wants_key_page == 1,
+        })
+    }
 }
 
 impl Task {
@@ -28,6 +68,10 @@ impl Task {
         match self {
             Self::Order(order) => Request { serial, order }.to_bytes(),
             Self::CountPresent { address, len } => encode(&[serial, 3, address as u64, len as u64]),
+            Self::Rekey => encode(&[serial, 4]),
+            Self::Lock(offer) => encode(&[serial, 5, offer]),
+            Self::Unlock(offer) => encode(&[serial, 6, offer]),
+            Self::Wipe => encode(&[serial, 7]),
         }
     }
 
@@ -39,6 +83,10 @@ impl Task {
                 address: size(first),
                 len: size(second),
             },
+            4 => Self::Rekey,
+            5 => Self::Lock(first),
+            6 => Self::Unlock(first),
+            7 => Self::Wipe,
             _ => Self::Order(Request::from_bytes(bytes).order),
         };
         (serial, task)
@@ -102,6 +150,10 @@ mod tests {
         for task in [
             Task::Order(Order::Resize(200)),
             Task::CountPresent { address, len },
+            Task::Rekey,
+            Task::Lock(3),
+            Task::Unlock(4),
+            Task::Wipe,
         ] {
             assert_eq!(Task::from_bytes(&task.to_bytes(serial)), (serial, task));
         }

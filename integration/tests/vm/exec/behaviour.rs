@@ -220,7 +220,7 @@ fn the_api_counts_resizes_and_seals_every_process_and_ends_with_the_last() {
             command.arg(&socket);
             command
         };
-        assert_refused(&mut ctl("wipe"), 1, &["only a status"]);
+        assert_refused(&mut ctl("lock"), 1, &["--lock-to"]);
 
         pattern.order("f");
         let children = fs::read_to_string(format!("/proc/{first}/task/{first}/children"));

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use aho_corasick::AhoCorasick;
+use control::{Client, Identity};
 use integration::exec::compile;
 use integration::{eventually, observe_in_lab, role, sh};
 use lab::request_image;
@@ -45,6 +46,8 @@ fn a_dump_has_no_more_than_clear_and_nothing_once_the_program_is_gone() {
             ("b terminated", 0..=0),
             ("c killed", 0..=0),
             ("d replaced", 0..=0),
+            ("f locked", 0..=0),
+            ("f wiped", 0..=0),
             ("p pinned and unmapped", 50..=50),
             ("p unpinned", 0..=0),
             ("e running plain", FILLED..=2 * FILLED),
@@ -82,6 +85,18 @@ fn a_dump_has_no_more_than_clear_and_nothing_once_the_program_is_gone() {
     replaced.order("e");
     request_image("d replaced").unwrap();
     drop(replaced);
+
+    let lock_to = format!("--lock-to={}", Identity::generate().1);
+    let mut locked = start(&[&clear, "--api-sock=/run/locked", &lock_to], "f");
+    locked.order("f");
+    let api = Client::new("/run/locked");
+    api.lock().unwrap();
+    request_image("f locked").unwrap();
+    api.wipe().unwrap();
+    let mut wiped = start(&[&clear, "--api-sock=/run/wiped"], "f");
+    wiped.order("f");
+    Client::new("/run/wiped").wipe().unwrap();
+    request_image("f wiped").unwrap();
 
     let mut pinned = Hoard::start(
         Path::new("/run"),

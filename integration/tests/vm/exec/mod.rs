@@ -5,6 +5,7 @@ mod differential;
 mod dumps;
 mod figures;
 mod hoard;
+mod keys;
 mod library;
 mod pattern;
 mod programs;

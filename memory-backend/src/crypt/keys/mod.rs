@@ -14,6 +14,7 @@ mod fork;
 #[cfg(feature = "test-hooks")]
 mod hooks;
 mod root;
+mod shared_root;
 mod snapshot;
 mod tpm;
 mod warm;
@@ -31,6 +32,7 @@ use crate::units::SECTION_PAGES;
 use crate::{Fatal, PAGE_SIZE, Protection, SetupError};
 use fork::ForkCopy;
 use root::{Root, SECRET_BYTES};
+pub(crate) use shared_root::SharedRoot;
 use warm::Warm;
 
 const SALT_BYTES: usize = 16;

@@ -1,5 +1,7 @@
 //! Derives a section's key from the root and the section's salt.
 
+use std::sync::Arc;
+
 use parking_lot::Mutex;
 use ring::aead::AES_256_GCM;
 use ring::digest::{Context, SHA256};
@@ -22,7 +24,7 @@ const LABEL: &[u8] = b"cryptvmm section key";
 pub(super) enum Root {
     /// The root is the hash of the prekey, and exists only while a key is being derived.
     Shielded,
-    Tpm(Mutex<Tpm>),
+    Tpm(Arc<Mutex<Tpm>>),
     /// The master is shared by the whole host. The secret makes the keys this memory's own, and
     /// lets a lock or a wipe put them out of reach.
     Cpu(KeyDevice),
@@ -49,7 +51,7 @@ impl Root {
                 let tpm = Tpm::create_root(path, &auth, &unique);
                 let path = path.clone();
                 let tpm = tpm.map_err(|cause| SetupError::Tpm { path, cause })?;
-                Ok(Self::Tpm(Mutex::new(tpm)))
+                Ok(Self::Tpm(Arc::new(Mutex::new(tpm))))
             }
             KeyRoot::Cpu => {
                 let device = KeyDevice::open().map_err(SetupError::CpuRoot)?;

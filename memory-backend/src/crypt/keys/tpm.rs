@@ -1,4 +1,4 @@
-//! The four TPM 2.0 commands that a root needs (TPM 2.0 Library, part 3), with no TPM library.
+//! The few TPM 2.0 commands that a root needs (TPM 2.0 Library, part 3), with no TPM library.
 //!
 //! The root is a primary HMAC key in the null hierarchy. The TPM derives it from that hierarchy's
 //! seed, which a reset replaces, and from a random `unique` value that is not kept. Commands and
@@ -22,6 +22,8 @@ const SESSIONS: u16 = 0x8002;
 const CREATE_PRIMARY: u32 = 0x131;
 const STARTUP: u32 = 0x144;
 const HMAC: u32 = 0x155;
+const CONTEXT_LOAD: u32 = 0x161;
+const CONTEXT_SAVE: u32 = 0x162;
 const FLUSH_CONTEXT: u32 = 0x165;
 const NULL_HIERARCHY: u32 = 0x4000_0007;
 const PASSWORD_SESSION: u32 = 0x4000_0009;
@@ -42,6 +44,8 @@ const BUSY: [u32; 3] = [0x908, 0x90A, 0x922];
 const HEADER: usize = 10;
 const MAX_COMMAND: usize = 160;
 const MAX_REPLY: usize = 512;
+/// The size of the driver's buffer.
+const MAX_SAVED: usize = 4096;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) struct Tpm {
@@ -104,6 +108,35 @@ impl Tpm {
             return Err(garbled());
         }
         field(&reply, HEADER + 6)
+    }
+
+    /// The root, encrypted by the TPM for itself. It is of no use after a reset, or without the
+    /// authorisation secret.
+    pub(super) fn save(&mut self) -> io::Result<Vec<u8>> {
+        let root = self.root.ok_or(io::ErrorKind::NotConnected)?;
+        self.call_at_length(CONTEXT_SAVE, &root.to_be_bytes())
+    }
+
+    /// A new connection, with the root that [`Self::save`] gave.
+    pub(super) fn load(path: &Path, saved: &[u8]) -> io::Result<Self> {
+        let mut tpm = Self::connect(path)?;
+        let handle = tpm.call_at_length(CONTEXT_LOAD, saved)?;
+        tpm.root = Some(u32::from_be_bytes(field(&handle, 0)?));
+        Ok(tpm)
+    }
+
+    /// For long messages that hold no secret. Returns the reply's body.
+    fn call_at_length(&mut self, code: u32, body: &[u8]) -> io::Result<Vec<u8>> {
+        let size = u32::try_from(HEADER + body.len()).map_err(io::Error::other)?;
+        let header = Wire::default().short(NO_SESSIONS).long(size).long(code);
+        self.link.write_all(&[&header.0, body].concat())?;
+        let reply = read_up_to::<MAX_SAVED>(&mut self.link)?;
+        match u32::from_be_bytes(field(&reply, 6)?) {
+            0 => Ok(reply[HEADER..].into()),
+            status => Err(io::Error::other(format!(
+                "it refused command {code:#x} with code {status:#x}"
+            ))),
+        }
     }
 
     pub(super) fn unload(&mut self) {
@@ -188,9 +221,13 @@ fn loopback_address(path: &Path) -> io::Result<Option<SocketAddr>> {
     }
 }
 
-/// A device gives the whole reply to one read, and a socket may give it in parts.
 fn read_reply(link: &mut impl Read) -> io::Result<ArrayVec<u8, MAX_REPLY>> {
-    let (mut reply, mut len) = (ArrayVec::from([0; MAX_REPLY]), 0);
+    read_up_to(link)
+}
+
+/// A device gives the whole reply to one read, and a socket may give it in parts.
+fn read_up_to<const MOST: usize>(link: &mut impl Read) -> io::Result<ArrayVec<u8, MOST>> {
+    let (mut reply, mut len) = (ArrayVec::from([0; MOST]), 0);
     loop {
         match link.read(&mut reply[len..]) {
             Ok(0) => return Err(garbled()),
@@ -204,7 +241,7 @@ fn read_reply(link: &mut impl Read) -> io::Result<ArrayVec<u8, MAX_REPLY>> {
         if len >= HEADER {
             let size = u32::from_be_bytes(field(&reply, 2)?) as usize;
             let tag = u16::from_be_bytes(field(&reply, 0)?);
-            if ![NO_SESSIONS, SESSIONS].contains(&tag) || !(len..=MAX_REPLY).contains(&size) {
+            if ![NO_SESSIONS, SESSIONS].contains(&tag) || !(len..=MOST).contains(&size) {
                 return Err(garbled());
             } else if len == size {
                 reply.truncate(len);
@@ -276,8 +313,6 @@ mod tests {
     /// Saves a root as the kernel does, suspends, cuts the TPM's power, and starts it again.
     fn saved_root_loads(attributes: u32, startup: u16) -> bool {
         const SHUTDOWN: u32 = 0x145;
-        const CONTEXT_LOAD: u32 = 0x161;
-        const CONTEXT_SAVE: u32 = 0x162;
         let simulator = lab::Swtpm::start().unwrap();
         let mut tpm = Tpm::connect(&simulator.socket()).unwrap();
         scrubbed(|stack| tpm.create(attributes, &Key::zeros(stack), &Key::zeros(stack))).unwrap();

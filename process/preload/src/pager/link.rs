@@ -1,24 +1,35 @@
 //! The pager's connection to the server behind `--api-sock`.
 
+use std::io::IoSliceMut;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
 
+use memory_backend::KeyPage;
 use process::launch::LinkAddress;
 use process::launch::link::BYTES;
-use process::launch::tasks::{News, Task};
+use process::launch::tasks::{Greeting, News, Task};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{self, Errno};
 use rustix::net::sockopt::socket_peercred;
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SocketAddrUnix,
+    SocketFlags, SocketType,
+};
 
-use super::report;
+use super::{report, root};
 
-/// It never blocks. A message that is lost is missed by the server, which says so.
+/// Where the server offers the key of a lock.
+pub static KEY_PAGE: OnceLock<KeyPage> = OnceLock::new();
+
+/// Once it is made, it never blocks. A message that is lost is missed by the server, which says so.
 pub struct Link(OwnedFd);
 
 impl Link {
     /// A process that cannot connect is found by the server all the same, and named.
-    pub fn connect(address: &LinkAddress) -> Option<Self> {
+    pub fn connect(address: &LinkAddress, can_lock: bool) -> Option<Self> {
         let connect = |name: Result<SocketAddrUnix, Errno>| {
             let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
             let socket = net::socket_with(family, kind, SocketFlags::NONBLOCK, None).ok()?;
@@ -30,9 +41,43 @@ impl Link {
         let name = address.path.as_os_str().as_bytes();
         let socket = connect(SocketAddrUnix::new(&address.path))
             .or_else(|| connect(SocketAddrUnix::new_abstract_name(name)).filter(is_the_server))?;
-        io::write(&socket, &address.password.to_ne_bytes()).ok()?;
+        let greeting = Greeting {
+            password: address.password,
+            has_root_in_memory: root::is_in_memory(),
+            wants_key_page: can_lock && KEY_PAGE.get().is_none(),
+        };
+        io::write(&socket, &greeting.to_bytes()).ok()?;
         report::LINK.store(socket.as_raw_fd(), SeqCst);
-        Some(Self(socket))
+        let link = Self(socket);
+        if greeting.wants_key_page
+            && let Some(page) = link.receive_key_page()
+        {
+            KEY_PAGE.get_or_init(|| page);
+        }
+        Some(link)
+    }
+
+    /// Now, for the program may soon allow no more descriptors.
+    fn receive_key_page(&self) -> Option<KeyPage> {
+        const PATIENCE: Timespec = Timespec {
+            tv_sec: 10,
+            tv_nsec: 0,
+        };
+        poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&PATIENCE)).ok()?;
+        let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut extras = RecvAncillaryBuffer::new(&mut room);
+        let mut bytes = [0; BYTES];
+        net::recvmsg(
+            &self.0,
+            &mut [IoSliceMut::new(&mut bytes)],
+            &mut extras,
+            RecvFlags::empty(),
+        )
+        .ok()?;
+        match extras.drain().next()? {
+            RecvAncillaryMessage::ScmRights(mut files) => KeyPage::map(files.next()?).ok(),
+            _ => None,
+        }
     }
 
     /// The next task and its serial number, or `None` if the server has gone.

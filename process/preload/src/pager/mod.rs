@@ -7,6 +7,7 @@ mod last_thread;
 mod link;
 pub mod report;
 mod requests;
+mod root;
 pub mod sandbox;
 mod thread;
 mod wiper;
@@ -21,10 +22,12 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::SeqCst};
 
 use memory_backend::Fatal;
 use memory_backend::space::{Space, Wake};
+use process::launch::tasks::{News, Task};
 use process::launch::{LinkAddress, Settings};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::mailbox::{FORKED, FORKING, Mailbox, NOT_FORKED, Request};
+use crate::message::Line;
 use crate::sys::{self, word};
 use last_thread::Watch;
 use link::Link;
@@ -113,6 +116,7 @@ extern "C" fn fork() -> isize {
     if let Some(refusal @ ..0) = refusal {
         return refusal;
     }
+    root::borrow();
     // SAFETY: this is `fork`.
     let result = unsafe { sys::call(libc::SYS_clone, [word(libc::SIGCHLD)]) };
     if result == 0 {
@@ -121,6 +125,7 @@ extern "C" fn fork() -> isize {
         (mailbox.fork_outcome).store(if result > 0 { FORKED } else { NOT_FORKED }, SeqCst);
         sys::wake(&mailbox.fork_outcome);
     }
+    root::give_back();
     result
 }
 
@@ -138,15 +143,22 @@ fn set_up() -> Result<(Option<Link>, Watch), Fatal> {
         place,
         start,
     } = shared();
-    report::close_inherited();
+    report::close_inherited(root::borrowed());
     place.settle_in();
     // SAFETY: the hooks pass on only what the program asks for, and `start` spares this namespace.
     // In a child, the thread that had the space is gone.
     let space = unsafe {
         match SPACE.load(SeqCst).as_mut() {
-            Some(inherited) => inherited.take_over().inspect_err(explain_for_a_child)?,
+            Some(inherited) => {
+                root::inherit().unwrap_or_else(|cause| {
+                    inherited.abandon();
+                    die(format_args!("cannot protect a child of fork: {cause}"))
+                });
+                inherited.take_over().inspect_err(explain_for_a_child)?;
+            }
             None => {
-                let space = Box::new(Space::new(start.clear_pages)?);
+                let mut space = Box::new(Space::new(start.clear_pages)?);
+                space.protect(root::choose(&start.settings)?)?;
                 SPACE.store(Box::into_raw(space), SeqCst);
             }
         }
@@ -154,7 +166,8 @@ fn set_up() -> Result<(Option<Link>, Watch), Fatal> {
     };
     mailbox.request_page.store(space.request_page(), SeqCst);
     mailbox.owner.store(sys::process_id(), SeqCst);
-    let (link, watch) = (start.link.as_ref().and_then(Link::connect), Watch::new());
+    let connect = |address| Link::connect(address, start.settings.can_lock);
+    let (link, watch) = (start.link.as_ref().and_then(connect), Watch::new());
     report::open(&start.settings);
 
     let failed = |action| move |cause| Fatal::System { action, cause };
@@ -208,8 +221,27 @@ fn serve(mut link: Option<Link>, watch: &Watch) -> Result<Infallible, Fatal> {
                 }
             }
             Wake::Readable => match link.as_ref().and_then(|link| Some((link, link.receive()?))) {
+                Some((link, (serial, Task::Wipe))) => {
+                    space().wipe();
+                    link.send(&News::Outcome {
+                        serial,
+                        result: Ok(0),
+                    });
+                    requests::end(space(), 1);
+                }
                 Some((link, (serial, task))) => link.send(&requests::obey(space(), serial, task)?),
-                None => link = None,
+                None if space().is_locked() => {
+                    die("the API's server has ended, so nothing can unlock it")
+                }
+                None => {
+                    if shared().start.settings.can_lock {
+                        report::tell(
+                            &Line::error("the API's server has ended, so it cannot be locked"),
+                            false,
+                        );
+                    }
+                    link = None;
+                }
             },
             _ => {
                 report::pass_on();

@@ -53,15 +53,18 @@ pub fn reset() {
 }
 
 /// On the pager's thread, before it opens anything: closes its copies of the program's descriptors,
-/// but for stderr.
-pub fn close_inherited() {
+/// but for stderr and one that is `spared`.
+pub fn close_inherited(spared: Option<c_int>) {
     // SAFETY: nothing in this namespace owns any of them, in this table.
     unsafe {
         if sys::call(libc::SYS_fcntl, [2, word(libc::F_GETFD)]) < 0 {
             STDERR.store(NONE, SeqCst);
         }
         sys::call(libc::SYS_close_range, [0, 1]);
-        if sys::call(libc::SYS_close_range, [3, u32::MAX as usize]) != 0 {
+        let spared = spared.map_or(2, word);
+        // It fails if there is none in between.
+        sys::call(libc::SYS_close_range, [3, spared - 1]);
+        if sys::call(libc::SYS_close_range, [spared + 1, u32::MAX as usize]) != 0 {
             die("a seccomp filter forbids close_range, which a new pager needs");
         }
     }

@@ -1,10 +1,11 @@
 //! Does what the program's threads and the API's server ask.
 
 use memory_backend::space::{Answer, Space};
-use memory_backend::{Fatal, ResizeError};
+use memory_backend::{ActionError, Fatal, ResizeError};
 use process::launch::link::{Order, Reply};
 use process::launch::tasks::{News, Task};
 
+use super::link::KEY_PAGE;
 use super::{report, shared, wiper};
 use crate::mailbox::Request;
 use crate::message::Line;
@@ -56,13 +57,20 @@ pub fn carry_out(space: &mut Space, request: Request) -> Result<Option<isize>, F
 /// The wipe is over, and the wiper gone, when the parent learns of the end.
 pub fn exit(space: &mut Space, status: i32) -> ! {
     space.wipe();
+    end(space, status)
+}
+
+/// After the wipe.
+pub fn end(space: &Space, status: i32) -> ! {
     wiper::dismiss();
+    space.unload_root();
     report::pass_on();
     sys::exit(status)
 }
 
 pub fn obey(space: &mut Space, serial: u64, task: Task) -> Result<News, Fatal> {
     let result = match task {
+        Task::Order(Order::Resize(_)) if space.is_locked() => Err(ActionError::Locked.to_string()),
         Task::Order(order) => {
             let result = match order {
                 Order::Status => Ok(()),
@@ -75,7 +83,32 @@ pub fn obey(space: &mut Space, serial: u64, task: Task) -> Result<News, Fatal> {
         Task::CountPresent { address, len } => {
             (space.count_present(address, len)).map_err(|error| error.to_string())
         }
+        Task::Rekey => space
+            .rekey()?
+            .map(|()| 0)
+            .map_err(|error| error.to_string()),
+        // The server asks again if it is not sure which pager of a process has answered.
+        Task::Lock(_) if space.is_locked() => match space.seal_all()? {
+            true => Ok(0),
+            false => Err(ActionError::Pinned.to_string()),
+        },
+        Task::Lock(offer) => with_key(offer, |key| space.lock(key))?,
+        Task::Unlock(_) if !space.is_locked() => Ok(0),
+        Task::Unlock(offer) => with_key(offer, |key| space.unlock(key))?,
         _ => Err("its pager does not know how".into()),
     };
     Ok(News::Outcome { serial, result })
+}
+
+fn with_key(
+    offer: u64,
+    work: impl FnOnce(&[u8]) -> Result<Result<(), ActionError>, Fatal>,
+) -> Result<Result<usize, String>, Fatal> {
+    let Some(page) = KEY_PAGE.get() else {
+        return Ok(Err("it got no page for the key when it started".into()));
+    };
+    Ok(match page.with_key(offer, work).transpose()? {
+        Some(result) => result.map(|()| 1).map_err(|error| error.to_string()),
+        None => Err("it came too late for the key".into()),
+    })
 }

@@ -99,8 +99,12 @@ pub fn filter() -> Result<BpfProgram, BackendError> {
         .map(|rule| vec![rule])
     };
     let mut rules: BTreeMap<_, _> = ALLOWED.iter().map(|&call| (call, Vec::new())).collect();
-    // Only userfaultfd's requests, only the test for a thread, and no advice that needs privilege.
-    rules.insert(libc::SYS_ioctl, only_if(1, MaskedEq(0xFF00), 0xAA00)?);
+    // Only the requests of userfaultfd and the CPU root, only the test for a thread, and no advice that needs privilege.
+    let derive = only_if(1, Eq, memory_backend::host::KEY_DEVICE_IOCTL.into())?;
+    rules.insert(
+        libc::SYS_ioctl,
+        [only_if(1, MaskedEq(0xFF00), 0xAA00)?, derive].concat(),
+    );
     rules.insert(libc::SYS_tgkill, only_if(2, Eq, 0)?);
     rules.insert(libc::SYS_madvise, only_if(2, Le, MADV_HWPOISON - 1)?);
     rules.insert(libc::SYS_fcntl, only_if(1, Eq, libc::F_GETFL as u64)?);

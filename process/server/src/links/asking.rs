@@ -13,7 +13,7 @@ use crate::census::{self, Process};
 /// How long a pager may take.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
 /// How often a process that has not answered is looked at.
-pub(super) const GLANCE: Duration = Duration::from_millis(20);
+pub(crate) const GLANCE: Duration = Duration::from_millis(20);
 
 /// Why a process did not do its task.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -28,6 +28,8 @@ pub(crate) enum Miss {
     NoLink,
     #[error("has pages that the kernel has pinned")]
     Pinned,
+    #[error("is not locked")]
+    NotLocked,
     #[error("failed: {0}")]
     Failed(String),
 }

@@ -3,8 +3,9 @@
 mod asking;
 
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
-use std::io;
-use std::os::fd::OwnedFd;
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
@@ -12,17 +13,19 @@ use memory_backend::Stats;
 use parking_lot::{Condvar, Mutex};
 use process::launch::LinkAddress;
 use process::launch::link::{Order, Reply};
-use process::launch::tasks::{MAX_NEWS, News, Task};
+use process::launch::tasks::{Greeting, MAX_NEWS, News, Task};
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use rustix::io::Errno;
 use rustix::net::sockopt::socket_peercred;
-use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{
+    self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix,
+    SocketFlags, SocketType,
+};
 use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 use tempfile::TempDir;
 
-use asking::GLANCE;
-pub(crate) use asking::{Miss, Outcome, PATIENCE};
+pub(crate) use asking::{GLANCE, Miss, Outcome, PATIENCE};
 
 /// Descriptors that are left for the API and for `/proc`.
 const SPARE_DESCRIPTORS: u64 = 32;
@@ -37,6 +40,7 @@ pub(crate) struct Links {
     listeners: [OwnedFd; 2],
     epoll: OwnedFd,
     most: usize,
+    key_page: Option<OwnedFd>,
     state: Mutex<State>,
     has_news: Condvar,
 }
@@ -60,12 +64,28 @@ struct Link {
     socket: OwnedFd,
     process: u32,
     stats: Stats,
+    has_root_in_memory: bool,
 }
 
 impl Link {
     /// A task that does not fit is not answered, and so missed.
     fn send(&self, serial: u64, task: Task) {
         let _ = net::send(&self.socket, &task.to_bytes(serial), SendFlags::NOSIGNAL);
+    }
+
+    fn send_key_page(&self, page: Option<&OwnedFd>) {
+        let files = Vec::from_iter(page.map(OwnedFd::as_fd));
+        let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut extras = SendAncillaryBuffer::new(&mut room);
+        extras.push(SendAncillaryMessage::ScmRights(&files));
+        // It comes with a task that does nothing, in case the pager has stopped waiting.
+        let bytes = Task::Order(Order::Status).to_bytes(0);
+        let _ = net::sendmsg(
+            &self.socket,
+            &[IoSlice::new(&bytes)],
+            &mut extras,
+            SendFlags::NOSIGNAL,
+        );
     }
 }
 
@@ -84,7 +104,7 @@ fn listen(name: &SocketAddrUnix, epoll: &OwnedFd) -> io::Result<OwnedFd> {
 
 impl Links {
     /// Listens, on a thread of its own. Each new pager is resized to `clear_pages`.
-    pub(crate) fn start(clear_pages: usize) -> io::Result<Arc<Self>> {
+    pub(crate) fn start(clear_pages: usize, key_page: Option<OwnedFd>) -> io::Result<Arc<Self>> {
         let maximum = getrlimit(Resource::Nofile).maximum;
         setrlimit(
             Resource::Nofile,
@@ -114,6 +134,7 @@ impl Links {
             },
             folder,
             listeners,
+            key_page,
             epoll,
             most: most.try_into().unwrap_or(usize::MAX),
             state: Mutex::new(State {
@@ -192,6 +213,7 @@ impl Links {
                 socket,
                 process,
                 stats,
+                has_root_in_memory: true,
             },
         );
         state.strangers.insert(key);
@@ -201,14 +223,21 @@ impl Links {
 
     fn read(&self, state: &mut State, key: u64) {
         let mut bytes = [0; MAX_NEWS];
-        while let Some(link) = state.links.get(&key) {
-            let process = link.process;
-            match rustix::io::read(&link.socket, &mut bytes) {
-                Err(Errno::AGAIN) => return,
+        while let Some(link) = state.links.get_mut(&key) {
+            let (process, len) = (link.process, rustix::io::read(&link.socket, &mut bytes));
+            let greeting = len.ok().and_then(|len| Greeting::from_bytes(&bytes[..len]));
+            match (len, greeting) {
+                (Err(Errno::AGAIN), _) => return,
                 // It has ended with a task unread, and its last words are still to come.
-                Err(Errno::CONNRESET) => {}
-                Ok(len @ 1..) if !state.strangers.contains(&key) => state.note(key, &bytes[..len]),
-                Ok(len) if bytes[..len] == self.address.password.to_ne_bytes() => {
+                (Err(Errno::CONNRESET), _) => {}
+                (Ok(len @ 1..), _) if !state.strangers.contains(&key) => {
+                    state.note(key, &bytes[..len])
+                }
+                (_, Some(greeting)) if greeting.password == self.address.password => {
+                    link.has_root_in_memory = greeting.has_root_in_memory;
+                    if greeting.wants_key_page {
+                        link.send_key_page(self.key_page.as_ref());
+                    }
                     link.send(0, Task::Order(Order::Resize(state.clear_pages)));
                     state.strangers.remove(&key);
                     state.latest.insert(process, key);
@@ -234,6 +263,23 @@ impl Links {
     /// The counters in the last reply of a process's pager.
     pub(crate) fn stats_of(&self, process: u32) -> Option<Stats> {
         self.state.lock().link_of(process).map(|link| link.stats)
+    }
+
+    /// It tells a process's pager from the one that it had before an `exec`.
+    pub(crate) fn key_of(&self, process: u32) -> Option<u64> {
+        self.state.lock().latest.get(&process).copied()
+    }
+
+    pub(crate) fn any_has_root_in_memory(&self) -> bool {
+        let state = self.state.lock();
+        state
+            .latest
+            .values()
+            .any(|key| state.links[key].has_root_in_memory)
+    }
+
+    pub(crate) fn complain(&self, line: String) {
+        self.state.lock().complain(line);
     }
 
     pub(crate) fn complaints(&self) -> Vec<String> {
@@ -264,6 +310,12 @@ impl State {
         self.links.get(self.latest.get(&process)?)
     }
 
+    fn complain(&mut self, line: String) {
+        self.complaints.push_back(line);
+        self.complaints
+            .drain(..self.complaints.len().saturating_sub(MAX_COMPLAINTS));
+    }
+
     fn note(&mut self, key: u64, bytes: &[u8]) {
         let Some(link) = self.links.get_mut(&key) else {
             return;
@@ -274,12 +326,7 @@ impl State {
                 (serial, stats.map(|_| 0).map_err(|_| Miss::Pinned))
             }
             Some(News::Outcome { serial, result }) => (serial, result.map_err(Miss::Failed)),
-            Some(News::Complaint(line)) => {
-                self.complaints.push_back(line.trim_end().into());
-                self.complaints
-                    .drain(..self.complaints.len().saturating_sub(MAX_COMPLAINTS));
-                return;
-            }
+            Some(News::Complaint(line)) => return self.complain(line.trim_end().into()),
             _ => return,
         };
         if let Some(answers) = self.answers.get_mut(&serial) {

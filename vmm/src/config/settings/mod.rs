@@ -193,7 +193,8 @@ impl MemorySettings {
         Ok(())
     }
 
-    fn protect(&self, to: &mut Protection) -> Result<(), SettingError> {
+    /// The same, for those that are about keys and sealed pages.
+    pub fn protect(&self, to: &mut Protection) -> Result<(), SettingError> {
         if self.key_root.is_some() || self.tpm.is_some() {
             let root = self.key_root.unwrap_or_default();
             to.key_root = root.with_tpm(self.tpm.clone())?;

@@ -1,0 +1,65 @@
+//! The flags for keys and locking that a program shares with a VM.
+
+use control::Recipients;
+use exec_server::Application;
+use memory_backend::{KeyRoot, host};
+use process::launch::Settings;
+use vmm::ClearSize;
+use vmm::settings::MemorySettings;
+
+use crate::Usage;
+
+const DEFAULT_PAGES: usize = 1024;
+
+/// Takes what is for VMs alone out of the help.
+pub fn reword(arg: clap::Arg) -> clap::Arg {
+    match arg.get_id().as_str() {
+        "policy" | "arena_file" | "paging" => arg.hide(true),
+        "clear_pages" => arg.help("The most plaintext in each process: pages of 4 KiB, or a size such as 4MiB [default: 1024]"),
+        "seal_idle_after" => arg.help("Seal pages that came into Clear this long ago, even when it has room"),
+        "lock_to" => arg.help("An age recipient (age1…) who can unlock the program; repeat for more"),
+        "lock_unless_pinged" => arg.help("Lock the program when this long passes with no `cryptvmm ctl ping`"),
+        _ => arg,
+    }
+}
+
+/// What the pagers and the server are to be told.
+pub fn read(flags: &MemorySettings, has_api: bool) -> anyhow::Result<(Settings, Application)> {
+    let refuse = |problem: &str| Err(Usage(problem.into()).into());
+    let pages = match flags.clear_pages {
+        None => DEFAULT_PAGES,
+        Some(ClearSize::Pages(pages)) => pages,
+        Some(_) => {
+            return refuse("--clear-pages: only a VM can have a share. Give pages or a size");
+        }
+    };
+    let (mut settings, mut application) = (Settings::default(), Application::new(pages));
+    application.lock_to = flags.lock_to.clone().unwrap_or_default();
+    application.lock_unless_pinged = flags.lock_unless_pinged;
+    settings.can_lock = !application.lock_to.is_empty();
+    if flags.policy.is_some() || flags.arena_file.is_some() || flags.paging.is_some() {
+        return refuse("--policy, --arena-file and --paging are only for VMs");
+    } else if flags.lock_unless_pinged.is_some() && !settings.can_lock {
+        return refuse("--lock-unless-pinged needs --lock-to");
+    } else if settings.can_lock && !has_api {
+        return refuse("--lock-to needs --api-sock");
+    } else if settings.can_lock
+        && let Err(error) = Recipients::parse(&application.lock_to)
+    {
+        return refuse(&format!("--lock-to: {error}"));
+    }
+
+    settings.root_is_a_default = flags.key_root.is_none();
+    settings.protection.key_root = KeyRoot::default();
+    flags
+        .protect(&mut settings.protection)
+        .map_err(|error| Usage(error.to_string()))?;
+    match &mut settings.protection.key_root {
+        KeyRoot::Cpu => host::check_cpu_root()?,
+        // Pagers work in the root folder.
+        KeyRoot::Tpm(path) if path.exists() => *path = std::path::absolute(&path)?,
+        _ => {}
+    }
+    application.key_root = control::KeyRoot::from(&settings.protection.key_root);
+    Ok((settings, application))
+}
