@@ -127,7 +127,8 @@ pub enum AccessError {
     Wiped,
 }
 
-/// Why a seal, rekey, lock or unlock did not happen. Nothing is lost.
+/// Why a seal, rekey, lock or unlock did not happen, in which case nothing is lost; or why a wipe
+/// was not whole.
 #[derive(Debug, Error, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ActionError {
@@ -146,6 +147,11 @@ pub enum ActionError {
     /// The kernel refused a small mapping.
     #[error("the host is out of memory")]
     NoMemory,
+    /// A wipe has destroyed all that it could reach.
+    #[error(
+        "the wipe missed a thread that is stuck on a disk or a TPM, and may have a key on its stack"
+    )]
+    Stuck,
     /// The memory has been wiped.
     #[error("the memory has been wiped")]
     Wiped,

@@ -23,15 +23,23 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+#[forbid(unsafe_code)]
 mod crypt;
+#[forbid(unsafe_code)]
 mod error;
+#[forbid(unsafe_code)]
 pub mod host;
+#[forbid(unsafe_code)]
 mod memory;
+#[forbid(unsafe_code)]
 mod policy;
+#[forbid(unsafe_code)]
 mod region;
 pub mod space;
+#[forbid(unsafe_code)]
 mod stats;
 mod sys;
+#[forbid(unsafe_code)]
 mod units;
 
 pub use crypt::key::LockKey;
@@ -40,15 +48,16 @@ pub use crypt::snapshot::{Restore, Snapshot, SnapshotError};
 pub use error::{AccessError, ActionError, Fatal, ResizeError, SetupError};
 pub use memory::plain::PlainMemory;
 pub use memory::{Buffer, MAX_BUFFER, Memory};
+pub use policy::advice::{Advice, Forecast};
 pub use policy::budget::{default_clear_pages, min_clear_pages};
 pub use policy::{Policy, Replay, replay};
-pub use region::advice::{Advice, AdviceError, Forecast};
 pub use region::config::Config;
 pub use region::encrypted::EncryptedMemory;
 #[cfg(feature = "test-hooks")]
 pub use region::hooks;
 pub use region::recency::Recency;
 pub use region::save::Saving;
+pub use region::watch::AdviceError;
 pub use stats::Stats;
 pub use sys::key_page::KeyPage;
 pub use sys::scrub::{scrubbed_deeply, scrubbed_to};

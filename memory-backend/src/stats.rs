@@ -1,7 +1,5 @@
 //! The counters of an encrypted memory.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize};
-
 /// A reading of the counters. The first four are taken at one instant.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -38,21 +36,7 @@ pub struct Stats {
     pub rekeys: u64,
     /// The size of all tables, keys, nonces and tags when every page is in use.
     pub metadata_bytes: usize,
-}
-
-#[derive(Default)]
-pub(crate) struct Counters {
-    pub(crate) faults: AtomicU64,
-    pub(crate) prefetched: AtomicU64,
-    pub(crate) prefetch_hits: AtomicU64,
-    pub(crate) fault_nanoseconds: AtomicU64,
-    /// The pages and the time of those faults that needed the cipher.
-    pub(crate) opened: AtomicU64,
-    pub(crate) opening_nanoseconds: AtomicU64,
-    pub(crate) evictions: AtomicU64,
-    pub(crate) bounced: AtomicU64,
-    pub(crate) hits_seen: AtomicU64,
-    pub(crate) rekeys: AtomicU64,
-    /// Pages of Clear that a lock has sealed.
-    pub(crate) parked: AtomicUsize,
+    /// The memory was locked throughout this reading. Then `resident` counts only the buffers that
+    /// stuck I/O has yet to return.
+    pub is_locked: bool,
 }

@@ -19,6 +19,8 @@ mod residue;
 mod snapshot;
 #[path = "backend/spill.rs"]
 mod spill;
+#[path = "backend/stuck.rs"]
+mod stuck;
 #[path = "backend/support.rs"]
 mod support;
 

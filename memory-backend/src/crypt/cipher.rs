@@ -8,10 +8,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::arena::Arena;
 use super::key::ExpandedKey;
 use super::keys::{KeyId, Keys};
-use super::pages::{Page, State};
+use super::pages::{Mapped, Unmapped};
 use super::snapshot::SnapshotFile;
 use crate::sys::scrub::{Scrubbed, scrubbed};
-use crate::{Fatal, Protection, Restore, SetupError};
+use crate::{Fatal, Protection, Restore, SetupError, Stats};
 
 /// The sealed part of a memory.
 pub(crate) struct Crypt {
@@ -41,8 +41,9 @@ impl Crypt {
     }
 
     /// The snapshot that has the ciphertext of `page`, if the page is in Crypt and the arena lacks it.
-    pub(crate) fn snapshot_of(&self, page: &Page<'_>) -> Option<&SnapshotFile> {
-        (self.snapshot.as_ref()).filter(|_| page.state == State::Crypt && !self.arena.has(page))
+    pub(crate) fn snapshot_of(&self, page: &Unmapped<'_>) -> Option<&SnapshotFile> {
+        let is_inherited = |_: &_| page.is_sealed() && !self.arena.has(page);
+        self.snapshot.as_ref().filter(is_inherited)
     }
 
     /// Lends out a cipher, and afterwards scrubs what it left on the stack and in registers.
@@ -56,46 +57,60 @@ impl Crypt {
         })
     }
 
-    /// Moves `page` to `state`, which is not Crypt.
-    pub(crate) fn leave(&self, page: &mut Page<'_>, state: State) {
-        if page.state == State::Crypt {
+    /// For a page that is about to be mapped.
+    pub(crate) fn enter_clear<'table>(&self, mut page: Unmapped<'table>) -> Mapped<'table> {
+        self.forget(&mut page);
+        page.into_mapped()
+    }
+
+    /// Makes `page` a zero page, and leaves its ciphertext for the next seal to overwrite.
+    pub(crate) fn forget(&self, page: &mut Unmapped<'_>) {
+        if page.is_sealed() {
             self.keys.release(match self.snapshot_of(page) {
                 Some(_) => self.keys.as_inherited(page.number()),
                 None => page.number(),
             });
             self.pages.fetch_sub(1, Ordering::Relaxed);
         }
-        page.state = state;
+        page.set_zero();
     }
 
-    /// Makes an unmapped `page` a zero page, which has no storage.
-    pub(crate) fn discard(&self, page: &mut Page<'_>) -> Result<(), Fatal> {
-        self.leave(page, State::Zero);
+    /// Makes `page` a zero page, which has no storage.
+    pub(crate) fn discard(&self, page: &mut Unmapped<'_>) -> Result<(), Fatal> {
+        self.forget(page);
         self.arena.discard(page)
+    }
+
+    pub(crate) fn count_into(&self, stats: &mut Stats) {
+        let (warm_keys, exposed) = self.keys.exposure();
+        stats.crypt += self.pages.load(Ordering::Relaxed);
+        stats.warm_keys += warm_keys;
+        stats.exposed += exposed;
+        stats.metadata_bytes += self.arena.metadata_bytes() + self.keys.metadata_bytes();
     }
 }
 
 /// Keeps the last key expanded, since the pages of a batch mostly share a section.
-pub(crate) struct Cipher<'s> {
+pub struct Cipher<'s> {
     crypt: &'s Crypt,
     stack: Scrubbed<'s>,
     key: Option<(KeyId, ExpandedKey<'s>)>,
 }
 
 impl<'s> Cipher<'s> {
-    /// Makes `frame` the contents of the unmapped `page`, and leaves no plaintext in it.
-    pub(crate) fn seal(&mut self, page: &mut Page<'_>, frame: &mut [u8]) -> Result<(), Fatal> {
+    /// Makes `frame` the contents of `page`, and leaves no plaintext in it.
+    pub fn seal(&mut self, page: &mut Unmapped<'_>, frame: &mut [u8]) -> Result<(), Fatal> {
         let crypt = self.crypt;
         if is_zero(frame) {
             return crypt.discard(page);
         }
         if crypt.snapshot_of(page).is_some() {
-            crypt.leave(page, State::Zero);
+            crypt.forget(page);
         }
-        if page.state != State::Crypt {
+        if !page.is_sealed() {
             crypt.keys.retain(page.number())?;
             crypt.pages.fetch_add(1, Ordering::Relaxed);
-            page.state = State::Crypt;
+            page.set_sealed();
         }
         let (id, nonce) = crypt.keys.for_sealing(page.number());
         let seal = self.key(id)?.seal(nonce, &aad(page), frame)?;
@@ -103,7 +118,7 @@ impl<'s> Cipher<'s> {
     }
 
     /// Fills `frame` with the contents of a Crypt page, which stays Crypt.
-    pub(crate) fn open(&mut self, page: &Page<'_>, frame: &mut [u8]) -> Result<(), Fatal> {
+    pub(crate) fn open(&mut self, page: &Unmapped<'_>, frame: &mut [u8]) -> Result<(), Fatal> {
         let (crypt, number) = (self.crypt, page.number());
         let (seal, counted_as, damage) = match crypt.snapshot_of(page) {
             Some(snapshot) => (
@@ -133,7 +148,7 @@ impl<'s> Cipher<'s> {
     }
 }
 
-fn aad(page: &Page<'_>) -> [u8; 8] {
+fn aad(page: &Unmapped<'_>) -> [u8; 8] {
     (page.number() as u64).to_le_bytes()
 }
 
@@ -168,7 +183,7 @@ mod tests {
         let mut nonces = HashSet::new();
         crypt.with_cipher(|cipher| {
             for _ in 0..2000 {
-                let mut page = table.lock(rng.usize(..8) * 64);
+                let mut page = table.lock_unmapped(rng.usize(..8) * 64);
                 let mut plaintext = vec![0; PAGE_SIZE];
                 plaintext[rng.usize(..PAGE_SIZE)] = rng.u8(1..);
                 cipher.seal(&mut page, &mut plaintext.clone()).unwrap();
@@ -189,14 +204,14 @@ mod tests {
                 assert!(opened.unwrap() == plaintext);
                 // Keys die and are made again under the cipher's cached one.
                 if rng.bool() {
-                    crypt.leave(&mut page, State::Clear);
+                    crypt.forget(&mut page);
                 }
             }
         });
     }
 
     /// Whether half of a section's key is left on the stack after `run` has sealed a page.
-    fn key_is_left_on_the_stack(run: fn(&Crypt, &mut Page<'_>, &mut [u8])) -> bool {
+    fn key_is_left_on_the_stack(run: fn(&Crypt, &mut Unmapped<'_>, &mut [u8])) -> bool {
         #[inline(never)]
         fn well_below_the_caller(work: &mut dyn FnMut()) {
             let padding = [0u8; 16 << 10];
@@ -208,7 +223,7 @@ mod tests {
             let (mut frame, mut stack) = (vec![7; PAGE_SIZE], vec![0; 256 << 10]);
             let memory = File::open("/proc/self/mem").unwrap();
             let top = std::ptr::from_ref(&memory).addr();
-            well_below_the_caller(&mut || run(&crypt, &mut table.lock(0), &mut frame));
+            well_below_the_caller(&mut || run(&crypt, &mut table.lock_unmapped(0), &mut frame));
             let bottom = (top - stack.len()) as u64;
             memory.read_exact_at(&mut stack, bottom).unwrap();
             let key = crypt.keys.revealed(crypt.keys.for_sealing(0).0).unwrap();

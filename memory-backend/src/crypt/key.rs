@@ -48,7 +48,8 @@ impl LockKey {
     }
 }
 
-pub(crate) struct Key<'stack> {
+/// 256 secret bits, on stack that will be scrubbed.
+pub struct Key<'stack> {
     bytes: [u8; KEY_BYTES],
     stack: Scrubbed<'stack>,
 }
@@ -59,7 +60,8 @@ impl<'stack> Key<'stack> {
         Self { bytes, stack }
     }
 
-    pub(crate) fn random(stack: Scrubbed<'stack>) -> Result<Self, Fatal> {
+    /// A new key.
+    pub fn random(stack: Scrubbed<'stack>) -> Result<Self, Fatal> {
         random().map(|bytes| Self { bytes, stack })
     }
 
@@ -84,7 +86,7 @@ impl<'stack> Key<'stack> {
 }
 
 /// A key with its round keys.
-pub(crate) struct ExpandedKey<'stack> {
+pub struct ExpandedKey<'stack> {
     key: LessSafeKey,
     pub(super) stack: Scrubbed<'stack>,
 }
@@ -97,7 +99,7 @@ impl<'stack> ExpandedKey<'stack> {
     }
 
     /// Turns `bytes` into ciphertext.
-    pub(crate) fn seal(&self, nonce: Nonce, aad: &[u8], bytes: &mut [u8]) -> Result<Seal, Fatal> {
+    pub fn seal(&self, nonce: Nonce, aad: &[u8], bytes: &mut [u8]) -> Result<Seal, Fatal> {
         let nonce = nonce.number();
         let sealed = self
             .key
@@ -121,7 +123,7 @@ impl<'stack> ExpandedKey<'stack> {
 
 /// What it takes, besides the key, to open a message.
 #[derive(Default)]
-pub(crate) struct Seal {
+pub struct Seal {
     /// For a page, zero only if it has no ciphertext.
     pub(crate) nonce: u64,
     pub(crate) tag: [u8; TAG_BYTES],

@@ -8,6 +8,7 @@ use super::cipher::is_zero;
 use super::key::{ExpandedKey, LockKey, Seal};
 use super::keys::Keys;
 use super::nonce::Nonces;
+use super::pages::Unmapped;
 use crate::sys::scrub::Scrubbed;
 use crate::{Fatal, PAGE_SIZE};
 
@@ -131,9 +132,15 @@ impl<'s> Locking<'s> {
         locking.seal(Label::Proof, &mut []).map(|()| locking)
     }
 
-    /// Leaves ciphertext in `frame`.
-    pub(crate) fn seal_page(&mut self, number: usize, frame: &mut [u8]) -> Result<(), Fatal> {
-        self.seal(Label::Clear(number), frame)
+    /// Leaves ciphertext in `frame`. The page counts as zeros, and nobody can look before it is back.
+    pub(crate) fn seal_page(
+        &mut self,
+        page: &mut Unmapped<'_>,
+        frame: &mut [u8],
+    ) -> Result<(), Fatal> {
+        self.seal(Label::Clear(page.number()), frame)?;
+        page.set_zero();
+        Ok(())
     }
 
     /// Seals the vault and the caller's `state`, and destroys every key in `keys`.

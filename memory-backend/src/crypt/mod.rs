@@ -9,3 +9,4 @@ pub(crate) mod nonce;
 pub(crate) mod pages;
 pub(crate) mod protection;
 pub(crate) mod snapshot;
+mod upkeep;

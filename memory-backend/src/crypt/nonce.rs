@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::Fatal;
 
 /// Leave to seal one message.
-pub(crate) struct Nonce {
+pub struct Nonce {
     number: u64,
 }
 
@@ -17,7 +17,7 @@ impl Nonce {
 
 /// The one counter of a key, or of a family of keys. At a billion nonces a second, it lasts five
 /// centuries.
-pub(crate) struct Nonces(AtomicU64);
+pub struct Nonces(AtomicU64);
 
 impl Nonces {
     /// For a key that has just been made.
@@ -25,7 +25,8 @@ impl Nonces {
         Self(first.into())
     }
 
-    pub(crate) fn next(&self) -> Nonce {
+    /// One that it has never given before.
+    pub fn next(&self) -> Nonce {
         let number = self.0.fetch_add(1, Relaxed);
         Nonce { number }
     }

@@ -1,20 +1,31 @@
 //! The state of each page, and the lock that covers its changes.
 //!
+//! ```text
+//!             Crypt::enter_clear
+//!   Unmapped --------------------> Mapped
+//!   (zero or Crypt) <------------- (Clear)
+//!                     unmap_all
+//! ```
+//!
+//! Only an [`Unmapped`] page can be sealed, so no write can race the cipher.
+//!
 //! A thread waits for a page only while it holds none; any further page it takes with
 //! [`PageTable::try_lock`]. So page locks cannot deadlock.
 
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::Ordering;
 
-use parking_lot::{Condvar, Mutex};
-
-use crate::units::SECTION_PAGES;
+use crate::sys::sync::{AtomicU8, Bug, Condvar, Mutex, is_planted};
+use crate::sys::uffd::Partial;
+use crate::units::{MAX_RUN, SECTION_PAGES};
 
 const STATE: u8 = 0b0011;
 const LOCKED: u8 = 0b0100;
 const WAITED_FOR: u8 = 0b1000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum State {
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
     Zero = 0,
     Clear = 1,
     Crypt = 2,
@@ -23,7 +34,31 @@ pub(crate) enum State {
 pub(crate) struct PageTable {
     states: Box<[AtomicU8]>,
     /// Used only when two threads want one page.
-    contention: (Mutex<()>, Condvar),
+    contention: Mutex<()>,
+    unlocked: Condvar,
+}
+
+/// A locked page.
+pub(crate) enum Page<'table> {
+    Mapped(Mapped<'table>),
+    Unmapped(Unmapped<'table>),
+}
+
+/// A locked page in Clear. It stays mapped while this is held, and its users may be writing to it.
+pub struct Mapped<'table>(PageLock<'table>);
+
+/// A locked page that no thread or vCPU can reach.
+pub struct Unmapped<'table>(PageLock<'table>);
+
+/// The locked pages of one fault or eviction, on the stack.
+pub(crate) type Batch<P> = arrayvec::ArrayVec<P, MAX_RUN>;
+
+struct PageLock<'table> {
+    table: &'table PageTable,
+    number: usize,
+    /// Published when the lock is dropped. A page that has been unmapped counts as Clear until it
+    /// is sealed, so if that fails, nobody takes it for a zero page.
+    state: State,
 }
 
 impl PageTable {
@@ -36,13 +71,14 @@ impl PageTable {
         let mut states = Vec::with_capacity(pages.next_multiple_of(SECTION_PAGES));
         for section in 0..pages.div_ceil(SECTION_PAGES) {
             for bits in sealed(section).to_le_bytes() {
-                states.extend(spread[usize::from(bits)].map(AtomicU8::new));
+                states.extend(spread[usize::from(bits)].map(AtomicU8::from));
             }
         }
         states.truncate(pages);
         Self {
             states: states.into(),
-            contention: Default::default(),
+            contention: Mutex::default(),
+            unlocked: Condvar::default(),
         }
     }
 
@@ -50,13 +86,25 @@ impl PageTable {
         self.states.len()
     }
 
+    /// The pages that share the key of `section`.
+    pub(crate) fn section(&self, section: usize) -> Range<usize> {
+        section * SECTION_PAGES..self.len().min((section + 1) * SECTION_PAGES)
+    }
+
     /// Locks `number` unless it is busy or past the end.
     pub(crate) fn try_lock(&self, number: usize) -> Option<Page<'_>> {
         let before = self.states.get(number)?.fetch_or(LOCKED, Ordering::Acquire);
-        (before & LOCKED == 0).then(|| Page {
+        if before & LOCKED != 0 {
+            return None;
+        }
+        let lock = PageLock {
             table: self,
             number,
             state: [State::Zero, State::Clear, State::Crypt][usize::from(before & STATE)],
+        };
+        Some(match lock.state {
+            State::Clear => Page::Mapped(Mapped(lock)),
+            State::Zero | State::Crypt => Page::Unmapped(Unmapped(lock)),
         })
     }
 
@@ -65,37 +113,100 @@ impl PageTable {
             if let Some(page) = self.try_lock(number) {
                 return page;
             }
-            let mut guard = self.contention.0.lock();
-            if self.states[number].fetch_or(WAITED_FOR, Ordering::AcqRel) & LOCKED != 0 {
-                self.contention.1.wait(&mut guard);
+            let mut guard = self.contention.lock();
+            let now = self.states[number].fetch_or(WAITED_FOR, Ordering::AcqRel);
+            if now & LOCKED != 0 || is_planted(Bug::PageLockMissesAnUnlock) {
+                self.unlocked.wait(&mut guard);
             }
         }
     }
-}
 
-/// A locked page. While it is held, a Clear page stays mapped and any other stays unmapped.
-pub(crate) struct Page<'table> {
-    table: &'table PageTable,
-    number: usize,
-    /// Published when the lock is dropped.
-    pub(crate) state: State,
-}
-
-impl Page<'_> {
-    pub(crate) fn number(&self) -> usize {
-        self.number
+    /// # Panics
+    /// If the page is in Clear.
+    pub(crate) fn lock_unmapped(&self, number: usize) -> Unmapped<'_> {
+        let page = self.lock(number).unmapped();
+        page.expect("the page is outside Clear")
     }
 }
 
-impl Drop for Page<'_> {
-    fn drop(&mut self) {
-        let before = self.table.states[self.number].swap(self.state as u8, Ordering::AcqRel);
-        if before & WAITED_FOR != 0 {
-            let _guard = self.table.contention.0.lock();
-            self.table.contention.1.notify_all();
+impl<'table> Page<'table> {
+    pub(crate) fn mapped(self) -> Option<Mapped<'table>> {
+        match self {
+            Self::Mapped(page) => Some(page),
+            Self::Unmapped(_) => None,
+        }
+    }
+
+    pub(crate) fn unmapped(self) -> Option<Unmapped<'table>> {
+        match self {
+            Self::Mapped(_) => None,
+            Self::Unmapped(page) => Some(page),
         }
     }
 }
 
-/// The locked pages of one fault or eviction, on the stack.
-pub(crate) type Batch<'table> = arrayvec::ArrayVec<Page<'table>, { crate::units::MAX_RUN }>;
+impl Mapped<'_> {
+    pub(crate) fn number(&self) -> usize {
+        self.0.number
+    }
+}
+
+impl<'table> Unmapped<'table> {
+    pub(crate) fn number(&self) -> usize {
+        self.0.number
+    }
+
+    /// Whether it is in Crypt.
+    pub(crate) fn is_sealed(&self) -> bool {
+        self.0.state == State::Crypt
+    }
+
+    pub(super) fn set_sealed(&mut self) {
+        self.0.state = State::Crypt;
+    }
+
+    pub(super) fn set_zero(&mut self) {
+        self.0.state = State::Zero;
+    }
+
+    pub(super) fn into_mapped(mut self) -> Mapped<'table> {
+        self.0.state = State::Clear;
+        Mapped(self.0)
+    }
+}
+
+/// The one way out of Clear. Calls `unmap` for each run of `pages`, and adds those that it took to
+/// `taken`, in rising order. Those that the kernel has pinned go to `pinned`.
+pub(crate) fn unmap_all<'table>(
+    mut pages: Batch<Mapped<'table>>,
+    taken: &mut Batch<Unmapped<'table>>,
+    mut unmap: impl FnMut(Range<usize>) -> Result<(), Partial>,
+    mut pinned: impl FnMut(Mapped<'table>),
+) -> io::Result<()> {
+    pages.sort_unstable_by_key(|page| std::cmp::Reverse(page.number()));
+    while let Some(first) = pages.last().map(Mapped::number) {
+        let run = pages.iter().rev().zip(first..);
+        let len = run.take_while(|(page, n)| page.number() == *n).count();
+        let outcome = unmap(first..first + len);
+        let moved = outcome.as_ref().map_or_else(|p| p.moved, |()| len);
+        let gone = pages.drain(pages.len() - moved..).rev();
+        taken.extend(gone.map(|page| Unmapped(page.0)));
+        match outcome.map_err(|partial| partial.error) {
+            Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {
+                pages.pop().into_iter().for_each(&mut pinned);
+            }
+            outcome => outcome?,
+        }
+    }
+    Ok(())
+}
+
+impl Drop for PageLock<'_> {
+    fn drop(&mut self) {
+        let before = self.table.states[self.number].swap(self.state as u8, Ordering::AcqRel);
+        if before & WAITED_FOR != 0 {
+            let _guard = self.table.contention.lock();
+            self.table.unlocked.notify_all();
+        }
+    }
+}

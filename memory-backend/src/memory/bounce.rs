@@ -1,22 +1,21 @@
 //! The frames set aside for I/O. They are part of Clear's budget, but never mapped for the guest.
-#![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut, Range};
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
-
 use crate::policy::budget::BOUNCE_FRAMES;
+use crate::sys::lender::{Lender, Lent};
 use crate::sys::mapping::Mapping;
 use crate::sys::slots::SlotSet;
-use crate::{PAGE_SIZE, SetupError};
+use crate::sys::sync::{Bug, Condvar, Mutex, is_planted};
+use crate::{AccessError, PAGE_SIZE, SetupError};
 
 /// How long a lock or a wipe lets I/O finish, so that what is on its way to a disk gets there
 /// unchanged.
 const GRACE: Duration = Duration::from_millis(500);
 
 pub(crate) struct BounceReserve {
-    pub(crate) frames: Mapping,
+    pub(crate) frames: Lender,
     book: Mutex<Book>,
     returned: Condvar,
 }
@@ -25,6 +24,15 @@ struct Book {
     free: SlotSet<1>,
     /// Each loan, at its first frame.
     loans: [Option<Entry>; BOUNCE_FRAMES],
+    /// While there is one, nothing is lent.
+    recall: Option<Recall>,
+}
+
+/// Why the loans are called in. A wipe is for good.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Recall {
+    Lock,
+    Wipe,
 }
 
 struct Entry {
@@ -35,27 +43,30 @@ struct Entry {
 
 impl BounceReserve {
     pub(crate) fn new() -> Result<Self, SetupError> {
+        let frames = Mapping::for_plaintext(BOUNCE_FRAMES);
         Ok(Self {
-            frames: Mapping::for_plaintext(BOUNCE_FRAMES)
-                .map_err(SetupError::during("map the bounce frames"))?,
+            frames: Lender::new(frames.map_err(SetupError::during("map the bounce frames"))?),
             book: Mutex::new(Book {
                 free: SlotSet::first(BOUNCE_FRAMES),
                 loans: Default::default(),
+                recall: None,
             }),
-            returned: Condvar::new(),
+            returned: Condvar::default(),
         })
     }
 
     /// Waits for `count` contiguous frames. They come all at once, so borrowers cannot deadlock
     /// as long as each holds one loan at a time.
-    pub(crate) fn borrow(&self, count: usize) -> Loan<'_> {
+    pub(crate) fn borrow(&self, count: usize) -> Result<Loan<'_>, AccessError> {
         assert!((1..=BOUNCE_FRAMES).contains(&count));
         let mut book = self.book.lock();
         loop {
-            if let Some(loan) = self.lend(&mut book, count) {
-                return loan;
+            match (self.lend(&mut book, count), book.recall) {
+                (Some(loan), _) => return Ok(loan),
+                (None, Some(Recall::Lock)) => return Err(AccessError::Locked),
+                (None, Some(Recall::Wipe)) => return Err(AccessError::Wiped),
+                (None, None) => self.returned.wait(&mut book),
             }
-            self.returned.wait(&mut book);
         }
     }
 
@@ -64,7 +75,8 @@ impl BounceReserve {
     }
 
     fn lend(&self, book: &mut Book, count: usize) -> Option<Loan<'_>> {
-        let run = book.free.find(count).filter(|run| run.len() == count)?;
+        let run = book.free.find(count);
+        let run = run.filter(|run| run.len() == count && book.recall.is_none())?;
         book.free.remove(run.clone());
         book.loans[run.start] = Some(Entry {
             secret: [run.start * PAGE_SIZE..run.end * PAGE_SIZE, 0..0],
@@ -72,22 +84,45 @@ impl BounceReserve {
         });
         Some(Loan {
             reserve: self,
+            bytes: self.frames.lend(run.clone()),
             used: count * PAGE_SIZE,
             last_is_used: false,
             run,
         })
     }
 
-    /// Waits a moment for the loans to come back, and wipes the rest under their holders.
-    pub(crate) fn recall(&self) {
+    /// Lends no more, waits a moment for the loans to come back, and wipes the rest under their
+    /// holders.
+    pub(crate) fn recall(&self, why: Recall) {
         let mut book = self.book.lock();
+        book.recall = book.recall.max(Some(why));
+        self.returned.notify_all();
         let any_is_out = |book: &mut Book| book.loans.iter().flatten().any(|e| !e.is_recalled);
         self.returned.wait_while_for(&mut book, any_is_out, GRACE);
         for entry in book.loans.iter_mut().flatten() {
-            entry.is_recalled = true;
-            for bytes in &entry.secret {
-                self.frames.wipe_bytes(bytes.start, bytes.len());
-            }
+            entry.is_recalled = !is_planted(Bug::RecallTellsNobody);
+            self.wipe(entry);
+        }
+    }
+
+    /// Wipes the recalled loans once more, for a slow disk may have filled one since. It does nothing
+    /// after an unlock, when their holders may be using them to reach the memory.
+    pub(crate) fn wipe_recalled(&self) {
+        let book = self.book.lock();
+        if book.recall.is_some() {
+            let recalled = book.loans.iter().flatten().filter(|e| e.is_recalled);
+            recalled.for_each(|entry| self.wipe(entry));
+        }
+    }
+
+    /// Ends the recall of a lock. Call it before anybody can reach the memory again.
+    pub(crate) fn lend_again(&self) {
+        self.book.lock().recall.take_if(|why| *why == Recall::Lock);
+    }
+
+    fn wipe(&self, entry: &Entry) {
+        for bytes in &entry.secret {
+            self.frames.wipe_bytes(bytes.start, bytes.len());
         }
     }
 }
@@ -96,6 +131,7 @@ impl BounceReserve {
 pub(crate) struct Loan<'reserve> {
     reserve: &'reserve BounceReserve,
     run: Range<usize>,
+    bytes: Lent<'reserve>,
     /// Only this many bytes from the start, and perhaps the last frame, need a wipe.
     pub(crate) used: usize,
     pub(crate) last_is_used: bool,
@@ -110,9 +146,24 @@ impl Loan<'_> {
         }
     }
 
-    pub(crate) fn is_recalled(&self) -> bool {
-        let entry = &self.reserve.book.lock().loans[self.run.start];
-        entry.as_ref().is_some_and(|entry| entry.is_recalled)
+    /// Fails if it has been recalled, and then wipes what its holder may have put in since.
+    pub(crate) fn check(&self) -> Result<(), AccessError> {
+        match &self.reserve.book.lock().loans[self.run.start] {
+            Some(entry) if entry.is_recalled => {
+                self.reserve.wipe(entry);
+                Err(AccessError::Locked)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Wipes what has been used.
+    pub(crate) fn wipe(&mut self) {
+        let frames = &self.reserve.frames;
+        frames.wipe_bytes(self.run.start * PAGE_SIZE, std::mem::take(&mut self.used));
+        if std::mem::take(&mut self.last_is_used) {
+            frames.wipe(self.run.end - 1..self.run.end);
+        }
     }
 }
 
@@ -120,27 +171,20 @@ impl Deref for Loan<'_> {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: a frame is in one loan at a time, which cannot change it while this lives. A
-        // recall does write zeros under it, and the holder then discards what it has read.
-        unsafe { self.reserve.frames.view(self.run.clone()) }
+        &self.bytes
     }
 }
 
 impl DerefMut for Loan<'_> {
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: a frame is in one loan at a time, which is borrowed mutably while this lives. A
-        // recall is as above.
-        unsafe { self.reserve.frames.borrow(self.run.clone()) }
+        &mut self.bytes
     }
 }
 
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
-        let frames = &self.reserve.frames;
-        frames.wipe_bytes(self.run.start * PAGE_SIZE, self.used);
-        if self.last_is_used {
-            frames.wipe(self.run.end - 1..self.run.end);
-        }
+        self.wipe();
+        self.bytes.give_back();
         let mut book = self.reserve.book.lock();
         book.loans[self.run.start] = None;
         book.free.insert(self.run.clone());

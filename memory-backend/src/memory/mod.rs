@@ -33,7 +33,8 @@ pub trait Memory: Sealed + Send + Sync {
     }
 
     /// A zeroed, page-aligned buffer of `len` bytes, inside Clear's budget. It waits while others
-    /// hold the reserve, so a thread must hold no more than one buffer at a time.
+    /// hold the reserve, so a thread must hold no more than one buffer at a time. A memory that is
+    /// locked or wiped has none to give.
     fn buffer(&self, len: usize) -> Result<Buffer<'_>, AccessError> {
         if len > MAX_BUFFER {
             return Err(AccessError::BufferTooLarge(len));
@@ -41,7 +42,7 @@ pub trait Memory: Sealed + Send + Sync {
         let backing = self.backing();
         // The extra frame is where pages are opened.
         let frames = len.div_ceil(PAGE_SIZE) + 1;
-        let mut loan = backing.bounce().borrow(frames);
+        let mut loan = backing.bounce().borrow(frames)?;
         loan.used = len;
         backing.lent(frames);
         Ok(Buffer { backing, loan, len })
@@ -62,19 +63,22 @@ pub trait Memory: Sealed + Send + Sync {
             Err(_) => part.end,
         };
         buffer.loan.used = buffer.len;
+        buffer.check()?;
         Ok(read.map(|_| buffer))
     }
 
     /// Copies from the memory into `out`, which is outside the budget. No page enters Clear.
     fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), AccessError> {
         check_range(self.backing(), offset, out.len())?;
-        (self.buffer(0)?).with_scratch(|backing, _, scratch| backing.read(offset, out, scratch))
+        self.buffer(0)?
+            .with_scratch(|backing, _, scratch| backing.read(offset, out, scratch))
     }
 
     /// Copies `data`, which is outside the budget, into the memory. No page enters Clear.
     fn write(&self, offset: usize, data: &[u8]) -> Result<(), AccessError> {
         check_range(self.backing(), offset, data.len())?;
-        (self.buffer(0)?).with_scratch(|backing, _, scratch| backing.write(offset, data, scratch))
+        self.buffer(0)?
+            .with_scratch(|backing, _, scratch| backing.write(offset, data, scratch))
     }
 }
 
@@ -130,12 +134,9 @@ impl Buffer<'_> {
     }
 
     /// Fails if a lock or a wipe, tired of waiting for this buffer, has wiped it. Whatever was done
-    /// with it must then be done again.
+    /// with it must then be done again, and whatever has been put in since is wiped too.
     pub fn check(&self) -> Result<(), AccessError> {
-        if self.loan.is_recalled() {
-            return Err(AccessError::Locked);
-        }
-        Ok(())
+        self.loan.check()
     }
 
     /// Says that only `part` will hold the memory's bytes, so that such a wipe spares the rest.
@@ -185,6 +186,8 @@ impl fmt::Debug for Buffer<'_> {
 
 impl Drop for Buffer<'_> {
     fn drop(&mut self) {
+        // It counts as resident for as long as it holds anything.
+        self.loan.wipe();
         self.backing.returned(self.loan.len() / PAGE_SIZE);
     }
 }

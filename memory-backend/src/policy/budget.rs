@@ -104,6 +104,20 @@ impl Budget {
 mod tests {
     use super::*;
 
+    impl Budget {
+        /// Far below the floor, so that a few pages race for the frames.
+        pub(crate) fn tiny(frames: usize, batch: usize) -> Self {
+            Self {
+                pages: frames + BOUNCE_FRAMES,
+                frames,
+                batch,
+                pace: batch,
+                is_ample: false,
+                guarded: 1,
+            }
+        }
+    }
+
     #[test]
     fn every_allowed_size_leaves_each_thread_its_pages() {
         for threads in 1..=32 {

@@ -1,8 +1,10 @@
 //! Chooses which pages leave Clear, and which enter it on a guess. It is pure: page numbers in,
 //! page numbers out. So [`replay`] can run it on a recorded trace.
 
+pub(crate) mod advice;
 pub(crate) mod budget;
 mod lists;
+mod plan;
 mod replay;
 mod runs;
 mod successors;
@@ -10,7 +12,7 @@ mod successors;
 use crate::policy::budget::{Budget, SLOWEST_PACE};
 pub(crate) use lists::IDLE_SWEEPS;
 use lists::Lists;
-pub(crate) use replay::replay_in;
+pub(crate) use plan::{Plan, Run, Runs, runs_of};
 pub use replay::{Replay, replay};
 use runs::ReadAhead;
 use successors::{Guesses, Successors};
@@ -39,13 +41,6 @@ pub(crate) struct Chooser {
     prefetch: Option<(ReadAhead, Successors)>,
     /// A moving sum of the pages planned for each fault: `MEMORY` times their average.
     planned: usize,
-}
-
-/// What to bring in for a fault.
-pub(crate) struct Plan {
-    /// This many pages from the fault's own on, as far as they are outside Clear.
-    pub(crate) run: usize,
-    pub(crate) successors: Guesses,
 }
 
 impl Chooser {

@@ -4,70 +4,109 @@
 //! frame and, after a write, sealed again.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::crypt::cipher::Cipher;
-use crate::crypt::pages::{Page, State};
+use super::clear::Clear;
+use super::gate::{Gated, IfLocked};
+use super::steps::Steps;
+use crate::crypt::cipher::{Cipher, Crypt};
+use crate::crypt::pages::{Mapped, Page, Unmapped};
 use crate::memory::Backing;
 use crate::memory::bounce::BounceReserve;
-use crate::region::engine::Engine;
-use crate::region::gate::IfLocked;
 use crate::sys::mapping::Mapping;
 use crate::sys::scrub::clear_vector_registers;
-use crate::{AccessError, Fatal, PAGE_SIZE};
+use crate::{AccessError, Fatal, PAGE_SIZE, Stats};
+
+pub(super) struct Accessor {
+    steps: Steps,
+    clear: Arc<Clear>,
+    crypt: Arc<Crypt>,
+    bounce: Arc<BounceReserve>,
+    bounced: AtomicU64,
+}
 
 /// The part of an access that falls in one page.
-struct Piece<'engine> {
-    page: Page<'engine>,
+struct Piece {
     in_page: Range<usize>,
     in_data: Range<usize>,
 }
 
-impl Engine {
-    /// Visits the pages of a range, locked one at a time: a Clear one with no cipher, and any other
-    /// with one. An access to Clear alone, as most small ones are, thus has no stack to scrub.
-    /// Returns whether any page was outside Clear.
+/// The locked page of a piece, and the means to reach it.
+enum Reach<'a, 'stack> {
+    Mapped(Gated<'a>, &'a Mapped<'a>),
+    Unmapped(&'a mut Cipher<'stack>, Unmapped<'a>),
+}
+
+impl Accessor {
+    pub(super) fn new(
+        steps: Steps,
+        clear: Arc<Clear>,
+        crypt: Arc<Crypt>,
+        bounce: Arc<BounceReserve>,
+    ) -> Self {
+        Self {
+            steps,
+            clear,
+            crypt,
+            bounce,
+            bounced: AtomicU64::new(0),
+        }
+    }
+
+    /// Visits the pages of a range, locked one at a time. An access to Clear alone, as most small
+    /// ones are, gets no cipher, and thus has no stack to scrub. Returns whether any page was
+    /// outside Clear.
     fn for_each_piece(
         &self,
         (offset, len): (usize, usize),
-        mut visit: impl FnMut(Option<&mut Cipher<'_>>, Piece<'_>) -> Result<(), Fatal>,
+        mut visit: impl FnMut(Reach<'_, '_>, Piece) -> Result<(), Fatal>,
     ) -> Result<bool, AccessError> {
         let mut done = 0;
         let mut pieces = std::iter::from_fn(|| {
-            let start = (offset + done) % PAGE_SIZE;
+            let (number, start) = ((offset + done) / PAGE_SIZE, (offset + done) % PAGE_SIZE);
             let count = (PAGE_SIZE - start).min(len - done);
-            let piece = (count > 0).then(|| Piece {
-                page: self.pages.lock((offset + done) / PAGE_SIZE),
+            let piece = Piece {
                 in_page: start..start + count,
                 in_data: done..done + count,
-            });
+            };
             done += count;
-            piece
+            (count > 0).then(|| (self.clear.pages.lock(number), piece))
         });
-        self.step(IfLocked::Fail, || {
-            while let Some(piece) = pieces.next() {
-                if piece.page.state == State::Clear {
-                    visit(None, piece)?;
-                    continue;
+        self.steps.run(IfLocked::Fail, |gated| {
+            let first_outside = loop {
+                match pieces.next() {
+                    Some((Page::Mapped(page), piece)) => visit(Reach::Mapped(gated, &page), piece)?,
+                    Some(outside) => break outside,
+                    None => {
+                        clear_vector_registers();
+                        return Ok(false);
+                    }
                 }
-                return self.crypt.with_cipher(|cipher| {
-                    std::iter::once(piece).chain(pieces).try_for_each(|piece| {
-                        let is_clear = piece.page.state == State::Clear;
-                        self.counters.bounced.fetch_add((!is_clear).into(), Relaxed);
-                        visit((!is_clear).then_some(cipher), piece)
-                    })?;
-                    Ok(true)
-                });
-            }
-            clear_vector_registers();
-            Ok(false)
+            };
+            self.crypt.with_cipher(|cipher| {
+                for (page, piece) in std::iter::once(first_outside).chain(pieces) {
+                    match page {
+                        Page::Mapped(page) => visit(Reach::Mapped(gated, &page), piece)?,
+                        Page::Unmapped(page) => {
+                            self.bounced.fetch_add(1, Relaxed);
+                            visit(Reach::Unmapped(cipher, page), piece)?;
+                        }
+                    }
+                }
+                Ok(true)
+            })
         })
+    }
+
+    pub(super) fn count_into(&self, stats: &mut Stats) {
+        stats.bounced = self.bounced.load(Relaxed);
     }
 }
 
-impl Backing for Engine {
+impl Backing for Accessor {
     fn mapping(&self) -> &Mapping {
-        self.pool.mover.mapping()
+        self.clear.pool.mapping()
     }
 
     fn bounce(&self) -> &BounceReserve {
@@ -75,14 +114,13 @@ impl Backing for Engine {
     }
 
     fn read(&self, offset: usize, out: &mut [u8], scratch: &mut [u8]) -> Result<bool, AccessError> {
-        self.for_each_piece((offset, out.len()), |cipher, piece| {
-            let at = offset + piece.in_data.start;
-            let out = &mut out[piece.in_data];
-            match cipher {
-                None => self.pool.mover.own_view().read(at, out),
-                Some(_) if piece.page.state == State::Zero => out.fill(0),
-                Some(cipher) => {
-                    cipher.open(&piece.page, scratch)?;
+        self.for_each_piece((offset, out.len()), |reach, piece| {
+            let (pool, out) = (&self.clear.pool, &mut out[piece.in_data]);
+            match reach {
+                Reach::Mapped(gated, page) => pool.read(gated, page, piece.in_page.start, out)?,
+                Reach::Unmapped(_, page) if !page.is_sealed() => out.fill(0),
+                Reach::Unmapped(cipher, page) => {
+                    cipher.open(&page, scratch)?;
                     out.copy_from_slice(&scratch[piece.in_page]);
                 }
             }
@@ -91,28 +129,28 @@ impl Backing for Engine {
     }
 
     fn write(&self, offset: usize, data: &[u8], scratch: &mut [u8]) -> Result<bool, AccessError> {
-        self.for_each_piece((offset, data.len()), |cipher, mut piece| {
-            let at = offset + piece.in_data.start;
-            let data = &data[piece.in_data];
-            let Some(cipher) = cipher else {
-                self.pool.mover.own_view().write(at, data);
-                return Ok(());
-            };
-            match piece.page.state {
-                _ if data.len() == PAGE_SIZE => {}
-                State::Crypt => cipher.open(&piece.page, scratch)?,
-                _ => scratch.fill(0),
+        self.for_each_piece((offset, data.len()), |reach, piece| {
+            let (pool, data) = (&self.clear.pool, &data[piece.in_data]);
+            match reach {
+                Reach::Mapped(gated, page) => pool.write(gated, page, piece.in_page.start, data),
+                Reach::Unmapped(cipher, mut page) => {
+                    match page.is_sealed() {
+                        _ if data.len() == PAGE_SIZE => {}
+                        true => cipher.open(&page, scratch)?,
+                        false => scratch.fill(0),
+                    }
+                    scratch[piece.in_page].copy_from_slice(data);
+                    cipher.seal(&mut page, scratch)
+                }
             }
-            scratch[piece.in_page].copy_from_slice(data);
-            cipher.seal(&mut piece.page, scratch)
         })
     }
 
     fn lent(&self, frames: usize) {
-        self.pool.bounce_lent(frames);
+        self.clear.pool.bounce_lent(frames);
     }
 
     fn returned(&self, frames: usize) {
-        self.pool.bounce_returned(frames);
+        self.clear.pool.bounce_returned(frames);
     }
 }

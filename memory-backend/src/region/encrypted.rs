@@ -3,67 +3,130 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::mpsc::channel;
+use std::sync::mpsc::{Sender, channel};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use super::clear::Clear;
+use super::engine::Engine;
+use super::mover;
+use super::pool::Pool;
+use super::trace::Trace;
+use crate::crypt::cipher::Crypt;
+use crate::crypt::pages::PageTable;
+use crate::memory::bounce::BounceReserve;
 use crate::memory::{Backing, Sealed, check_range};
-use crate::region::engine::Engine;
-use crate::region::gate::{IfLocked, Mode};
-use crate::region::recency::Sampler;
-use crate::region::trace::Trace;
+use crate::policy::budget::Budget;
+use crate::sys::exit_now;
+use crate::sys::uffd::Uffd;
+use crate::units::page_count;
 use crate::{
-    AccessError, ActionError, Advice, AdviceError, Config, LockKey, Memory, PAGE_SIZE, Paging,
-    Protection, Recency, ResizeError, Saving, Secret, SetupError, SnapshotError, Stats,
+    AccessError, ActionError, Advice, AdviceError, Config, Fatal, LockKey, Memory, PAGE_SIZE,
+    Paging, Protection, Recency, ResizeError, Saving, Secret, SetupError, SnapshotError, Stats,
 };
 
 /// Every fault wakes all idle pagers, so more than a few do harm.
 const MAX_PAGERS: usize = 4;
+/// How long the report of a fatal error may take.
+const LONGEST_REPORT: Duration = Duration::from_secs(10);
+
+type Confine = Arc<dyn Fn() -> io::Result<()> + Send + Sync>;
 
 /// Memory of which at most [`Config::clear_pages`] pages are plaintext at any time.
 ///
 /// Dropping it wipes it. Close a KVM VM that uses it first: KVM's own workers may be waiting for
 /// a page. A child of `fork` inherits neither the memory nor its keys.
 pub struct EncryptedMemory {
-    pub(crate) engine: Arc<Engine>,
+    pub(super) engine: Arc<Engine>,
+    uffd: Arc<Uffd>,
+    protection: Protection,
+    /// How many threads use the memory at once.
+    users: usize,
+    is_unswappable: bool,
+    /// To the thread that reports a fatal error. `None` dismisses it.
+    news: Sender<Option<Fatal>>,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl EncryptedMemory {
     /// Maps the memory, all zeros, and starts its threads.
     pub fn new(mut config: Config) -> Result<Self, SetupError> {
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        let pagers = config.threads.clamp(1, cores.min(MAX_PAGERS));
         let (sender, news) = channel();
-        let mut memory = Self {
-            engine: Arc::new(Engine::new(&mut config, sender)?),
-            threads: Vec::new(),
-        };
-        let on_fatal = config.on_fatal;
+        let mut memory = Self::assemble(&mut config, sender)?;
+        // The thread that meets a fatal error may be in a sandbox, so this one reports it.
         memory.spawn("reporter", move |engine| {
-            engine.report_death(&news, &*on_fatal);
+            if let Ok(Some(fatal)) = news.recv() {
+                engine.crypt.arena.remove_file();
+                let _ = catch_unwind(AssertUnwindSafe(|| (config.on_fatal)(&fatal)));
+                exit_now(1);
+            }
         })?;
 
-        let confine: Arc<dyn Fn() -> io::Result<()> + Send + Sync> = config.confine.into();
-        let pager: (_, fn(&Engine)) = ("pager", Engine::serve_faults);
-        let others: [(_, fn(&Engine)); 2] = [
-            ("evictor", Engine::evict_in_background),
-            ("keeper", Engine::keep_house),
-        ];
-        for (name, body) in std::iter::repeat_n(pager, pagers).chain(others) {
-            let (confine, (sender, confined)) = (Arc::clone(&confine), channel());
-            memory.spawn(name, move |engine| {
-                let result = confine();
-                let is_confined = result.is_ok();
-                if sender.send(result).is_ok() && is_confined {
-                    body(engine);
-                }
-            })?;
-            (confined.recv().unwrap_or_else(|e| Err(io::Error::other(e))))
-                .map_err(SetupError::during("confine a thread"))?;
+        let confine: Confine = config.confine.into();
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        for _ in 0..config.threads.clamp(1, cores.min(MAX_PAGERS)) {
+            let uffd = Arc::clone(&memory.uffd);
+            memory.spawn_confined("pager", &confine, move |engine| engine.pager.run(&uffd))?;
         }
+        memory.spawn_confined("evictor", &confine, |engine| engine.evictor.run())?;
+        let keep = move |engine: &Engine| engine.keeper.run(&config.protection);
+        memory.spawn_confined("keeper", &confine, keep)?;
         Ok(memory)
+    }
+
+    fn assemble(config: &mut Config, news: Sender<Option<Fatal>>) -> Result<Self, SetupError> {
+        let pages = page_count(config.size)?;
+        let restore = config.restore.take();
+        if let Some(saved) = restore.as_ref().map(|restore| restore.snapshot.size())
+            && saved != config.size
+        {
+            return Err(SetupError::SnapshotSize(saved));
+        }
+        let budget = Budget::new(config.clear_pages, config.threads, pages)?;
+        let uffd = Arc::new(Uffd::open(config.protection.paging)?);
+        let bounce = BounceReserve::new()?;
+        let (mover, is_unswappable) = mover::new(&uffd, pages, &bounce.frames)?;
+        let table = match &restore {
+            Some(restore) => PageTable::new(pages, |section| restore.records[section].present()),
+            None => PageTable::new(pages, |_| 0),
+        };
+        let clear = Clear::new(table, Pool::new(mover, budget), config.policy);
+        let crypt = Crypt::new(pages, &config.protection, restore)?;
+        let (trace, reporter) = (Trace::new(config.trace.take()), news.clone());
+        let report = Box::new(move |fatal| {
+            if reporter.send(Some(fatal)).is_ok() {
+                thread::sleep(LONGEST_REPORT);
+            }
+        });
+        Ok(Self {
+            engine: Arc::new(Engine::new(clear, crypt, bounce, trace, report)),
+            uffd,
+            protection: config.protection.clone(),
+            users: config.threads,
+            is_unswappable,
+            news,
+            threads: Vec::new(),
+        })
+    }
+
+    fn spawn_confined(
+        &mut self,
+        name: &str,
+        confine: &Confine,
+        body: impl FnOnce(&Engine) + Send + 'static,
+    ) -> Result<(), SetupError> {
+        let (confine, (sender, confined)) = (Arc::clone(confine), channel());
+        self.spawn(name, move |engine| {
+            let result = confine();
+            let is_confined = result.is_ok();
+            if sender.send(result).is_ok() && is_confined {
+                body(engine);
+            }
+        })?;
+        let result = confined.recv().unwrap_or_else(|e| Err(io::Error::other(e)));
+        result.map_err(SetupError::during("confine a thread"))
     }
 
     fn spawn(
@@ -80,6 +143,10 @@ impl EncryptedMemory {
         Ok(())
     }
 
+    fn budget(&self, pages: usize) -> Result<Budget, ResizeError> {
+        Budget::new(pages, self.users, self.engine.clear.pages.len())
+    }
+
     /// Reads the counters.
     pub fn stats(&self) -> Stats {
         self.engine.stats()
@@ -88,98 +155,80 @@ impl EncryptedMemory {
     /// Whether plaintext is locked against swap. It is false only if locking was denied and the
     /// host had no swap.
     pub fn is_unswappable(&self) -> bool {
-        self.engine.is_unswappable
+        self.is_unswappable
     }
 
     /// The settings that it was made with.
     pub fn protection(&self) -> &Protection {
-        &self.engine.protection
+        &self.protection
     }
 
     /// The way of paging that is in use.
     pub fn paging(&self) -> Paging {
-        self.engine.uffd.paging
+        self.uffd.paging
     }
 
     /// Changes the size of Clear while the memory is in use. Returns once the new bound holds;
     /// [`Stats::peak`] then starts again.
     pub fn resize(&self, pages: usize) -> Result<(), ResizeError> {
-        let mut is_chosen = self.engine.resizing.lock();
-        self.engine.resize(pages).map(|()| *is_chosen = true)
+        self.engine.resizer.choose(self.budget(pages)?)
     }
 
     /// The same, for a rule that must never override a request: once [`Self::resize`] has been
     /// used, this does nothing and returns false.
     pub fn adjust(&self, pages: usize) -> Result<bool, ResizeError> {
-        let is_chosen = self.engine.resizing.lock();
-        if !*is_chosen {
-            self.engine.resize(pages)?;
-        }
-        Ok(!*is_chosen)
+        self.engine.resizer.adjust(self.budget(pages))
     }
 
     /// Watches the memory's users for up to `period`, and predicts what other sizes of Clear would
     /// cost them. They are slower meanwhile. It needs a [`Recency`] source.
     pub fn advise(&self, period: Duration) -> Result<Advice, AdviceError> {
-        self.engine.advise(period)
+        self.engine.watcher.advise(period, self.users)
     }
 
     /// Sets or removes the source of hits. The one before is dropped when this returns.
     pub fn set_recency(&self, source: Option<Box<dyn Recency>>) {
-        *self.engine.sampler.lock() = source.map(Sampler::new);
+        self.engine.sampler.set_source(source, &self.uffd);
     }
 
     /// Frees the frames and ciphertext of `pages`, which then read as zeros. It waits for any
     /// that the kernel has pinned.
-    pub fn discard(&self, pages: Range<usize>) -> Result<(), AccessError> {
-        let engine = &*self.engine;
+    pub fn discard(&self, mut pages: Range<usize>) -> Result<(), AccessError> {
         let [offset, len] = [pages.start, pages.len()].map(|n| n.saturating_mul(PAGE_SIZE));
-        check_range(engine, offset, len)?;
-        for page in pages {
-            while !engine.step(IfLocked::Fail, || engine.discard(page))? {
-                thread::sleep(Duration::from_millis(1));
-            }
-        }
-        Ok(())
+        check_range(self.backing(), offset, len)?;
+        pages.try_for_each(|page| self.engine.evictor.discard(page))
     }
 
     /// Holds the pager still and asks the kernel how many frames the mapping, the pool and the
     /// bounce reserve have. It checks the budget without trusting the counters.
     pub fn count_frames(&self) -> io::Result<usize> {
-        let engine = &self.engine;
-        let _still = engine.gate.hold();
-        let mut count = 0;
-        for mapping in (engine.pool.mover.holders().into_iter()).chain([&engine.bounce.frames]) {
-            mapping.for_each_present(|_| count += 1)?;
-        }
-        Ok(count)
+        let _still = self.engine.steps.gate.hold();
+        let bounce_frames = self.backing().bounce().frames.count_present()?;
+        Ok(self.engine.clear.pool.count_frames()? + bounce_frames)
     }
 
     /// Empties Clear. Faults wait until it is empty, and then bring pages back as usual.
     pub fn seal(&self) -> Result<(), ActionError> {
-        let engine = &*self.engine;
-        engine.alone(Mode::Open, Mode::Open, || {
-            let is_empty = engine.empty_clear(|unmapped| unmapped.seal(&engine.crypt))?;
-            Ok(is_empty.then_some(()))
-        })
+        self.engine.evictor.evict_all()
     }
 
     /// Seals all of Crypt again under new section keys, while the memory is in use.
     pub fn rekey(&self) -> Result<(), ActionError> {
-        Ok(self.engine.rekey_all()?)
+        Ok(self.engine.rekeyer.rekey_all()?)
     }
 
     /// Seals Clear, the salts, the root's secret and the caller's `state` under `key`, and destroys
     /// that and every other key. Until [`Self::unlock`], faults wait and the accessor fails.
     ///
-    /// A [`Buffer`](crate::Buffer) that is still out half a second later is wiped under its holder.
+    /// A [`Buffer`](crate::Buffer) that is still out half a second later is wiped under its holder,
+    /// and again about every second until it is dropped. Until then it counts as resident.
     pub fn lock(&self, key: LockKey, state: &[u8]) -> Result<(), ActionError> {
-        self.engine.lock(key, state)
+        self.engine.locker.lock(key, state)
     }
 
     /// Undoes [`Self::lock`], given the bytes of its key, and returns the `state`.
     pub fn unlock(&self, key: &[u8]) -> Result<Secret, ActionError> {
-        self.engine.unlock(key)
+        self.engine.locker.unlock(key)
     }
 
     /// Writes a snapshot to `file`: [`Self::begin_save`], and then [`Saving::write_to`].
@@ -202,13 +251,20 @@ impl EncryptedMemory {
         wrapped_key: &[u8],
         state: &[u8],
     ) -> Result<Saving<'_>, SnapshotError> {
-        Saving::begin(&self.engine, key, wrapped_key, state)
+        self.engine.saver.begin(key, wrapped_key, state)
     }
 
     /// Destroys the keys and Clear. From then on the accessor fails, and a thread that touches the
     /// memory waits. Buffers are treated as by [`Self::lock`].
     pub fn wipe(&self) {
-        self.engine.wipe();
+        self.engine.steps.wiper.wipe();
+    }
+
+    /// The same, but it fails if a thread was still stuck on a disk or a TPM after a second. All else
+    /// is then wiped, but that thread may have a key on its stack, until it comes back.
+    pub fn wipe_checked(&self) -> Result<(), ActionError> {
+        let is_whole = self.engine.steps.wiper.wipe();
+        is_whole.then_some(()).ok_or(ActionError::Stuck)
     }
 
     /// Wipes, and then lets whoever touches the memory go on with zeros. It is for ending threads
@@ -216,10 +272,10 @@ impl EncryptedMemory {
     pub fn abandon(&self) -> io::Result<()> {
         self.wipe();
         let engine = &self.engine;
-        engine.uffd.unregister(engine.pool.mover.mapping())?;
+        self.uffd.unregister(engine.clear.pool.mapping())?;
         engine.crypt.arena.remove_file();
         engine.crypt.keys.unload_root();
-        engine.trace.iter().for_each(Trace::flush);
+        engine.keeper.trace.flush();
         Ok(())
     }
 }
@@ -228,20 +284,20 @@ impl Memory for EncryptedMemory {}
 
 impl Sealed for EncryptedMemory {
     fn backing(&self) -> &dyn Backing {
-        &*self.engine
+        &self.engine.accessor
     }
 }
 
 impl Drop for EncryptedMemory {
     fn drop(&mut self) {
         let engine = &self.engine;
-        let is_still = engine.wipe();
+        let is_still = engine.steps.wiper.wipe();
         // In case the tables have missed a frame. There is nobody left to tell of an error.
-        let _ = engine.pool.mover.sweep();
+        let _ = engine.clear.pool.sweep();
         engine.crypt.arena.remove_file();
-        let _ = engine.news.send(None);
+        let _ = self.news.send(None);
         // A thread that is stuck on a disk or a TPM is left behind.
-        if engine.uffd.stop().is_ok() && is_still {
+        if self.uffd.stop().is_ok() && is_still {
             for thread in self.threads.drain(..) {
                 // A panic in one of them has already ended the process.
                 let _ = thread.join();

@@ -1,55 +1,57 @@
-//! Takes pages out of Clear: to keep frames free, to shrink or empty Clear, or to discard them.
+//! An eviction: unmap, seal in place, wipe. It keeps frames free, empties Clear or discards pages.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::thread::sleep;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use super::clear::Clear;
+use super::gate::{Gated, IfLocked, Mode};
+use super::pool::{Chore, Frames};
+use super::recency::Sampler;
+use super::steps::Steps;
 use crate::crypt::cipher::Crypt;
-use crate::crypt::pages::{Batch, Page, State};
+use crate::crypt::pages::{Batch, Page, Unmapped};
 use crate::policy::budget::Budget;
-use crate::region::engine::Engine;
-use crate::region::gate::IfLocked;
-use crate::region::pool::{Chore, Frames, Vacancy};
+use crate::sys::sync::sleep;
 use crate::units::MAX_RUN;
-use crate::{AccessError, Fatal, ResizeError};
+use crate::{AccessError, ActionError, Fatal, Stats};
 
 /// The pause when every page that could be evicted is busy or pinned.
-const BACK_OFF: Duration = Duration::from_millis(1);
-/// How long a shrink may make no progress before it is given up.
-const PINNED_FOR_GOOD: Duration = Duration::from_secs(5);
+pub(super) const BACK_OFF: Duration = Duration::from_millis(1);
 /// How long emptying Clear waits for pins to end.
 const PINNED_IN_PASSING: Duration = Duration::from_millis(200);
 
-/// Pages that no thread or vCPU can reach any more, with their frames. Only these are sealed, so
-/// no write can race the cipher.
-pub(crate) struct Unmapped<'engine> {
-    frames: Frames<'engine>,
-    pages: Batch<'engine>,
+pub(super) struct Evictor {
+    steps: Steps,
+    clear: Arc<Clear>,
+    crypt: Arc<Crypt>,
+    sampler: Arc<Sampler>,
+    evictions: AtomicU64,
 }
 
-impl<'engine> Unmapped<'engine> {
-    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = (&mut Page<'engine>, &mut [u8])> {
-        self.pages.iter_mut().zip(self.frames.iter_mut())
+impl Evictor {
+    pub(super) fn new(
+        steps: Steps,
+        clear: Arc<Clear>,
+        crypt: Arc<Crypt>,
+        sampler: Arc<Sampler>,
+    ) -> Self {
+        Self {
+            steps,
+            clear,
+            crypt,
+            sampler,
+            evictions: AtomicU64::new(0),
+        }
     }
 
-    pub(crate) fn seal(mut self, crypt: &Crypt) -> Result<(), Fatal> {
-        crypt.with_cipher(|cipher| {
-            (self.iter_mut()).try_for_each(|(page, frame)| cipher.seal(page, frame))
-        })
-    }
-}
-
-impl Engine {
     /// The body of the evictor thread: keeps the free frames between the watermarks.
-    pub(crate) fn evict_in_background(&self) {
-        let flush = || {
-            self.pool.flush_idle();
-            Ok(())
-        };
+    pub(super) fn run(&self) {
+        let pool = &self.clear.pool;
         loop {
-            let done = match self.pool.next_chore() {
+            let done = match pool.next_chore() {
                 Chore::Evict => self.refill(),
-                Chore::Flush => self.step(IfLocked::Wait, flush),
+                Chore::Flush => self.steps.run(IfLocked::Wait, |gated| pool.flush(gated)),
                 Chore::Exit => return,
             };
             if done.is_err() {
@@ -60,7 +62,7 @@ impl Engine {
 
     fn refill(&self) -> Result<(), AccessError> {
         loop {
-            let usage = self.pool.usage();
+            let usage = self.clear.pool.usage();
             if usage.available >= usage.budget.high() {
                 return Ok(());
             }
@@ -70,9 +72,9 @@ impl Engine {
         }
     }
 
-    /// A pager's share of the evictor's work.
-    pub(crate) fn top_up(&self) {
-        let usage = self.pool.usage();
+    /// A pager's share of that work.
+    pub(super) fn top_up(&self) {
+        let usage = self.clear.pool.usage();
         if usage.budget.evicts_inline() && usage.available < usage.budget.low() {
             // It fails only after a wipe.
             let _ = self.evict_one_pace(usage.budget);
@@ -80,69 +82,87 @@ impl Engine {
     }
 
     fn evict_one_pace(&self, budget: Budget) -> Result<usize, AccessError> {
-        self.step(IfLocked::Wait, || {
-            self.sample_recency(budget.sample_interval(self.pages.len()))?;
-            self.evict_batch(budget.pace)
+        let interval = budget.sample_interval(self.clear.pages.len());
+        self.steps.run(IfLocked::Wait, |gated| {
+            self.sampler.sample(gated, interval)?;
+            self.evict(gated, budget.pace)
         })
     }
 
     /// Seals up to `count` of the policy's victims, and returns how many there were.
-    pub(crate) fn evict_batch(&self, count: usize) -> Result<usize, Fatal> {
-        let Some(mut vacancy) = self.pool.vacancy(count) else {
+    pub(super) fn evict(&self, gated: Gated<'_>, count: usize) -> Result<usize, Fatal> {
+        let Some(frames) = self.clear.take_victims(gated, count)? else {
             return Ok(0);
         };
-        let mut victims = Batch::new();
-        self.policy.lock().lists.evict(vacancy.len(), |number| {
-            let page = self.pages.try_lock(number);
-            page.map(|page| victims.push(page)).is_some()
-        });
-        let unmapped = self.unmap(victims, &mut vacancy)?;
-        let count = unmapped.pages.len();
-        unmapped.seal(&self.crypt)?;
-        self.counters.evictions.fetch_add(count as u64, Relaxed);
+        let count = frames.len();
+        self.seal(frames)?;
+        self.evictions.fetch_add(count as u64, Relaxed);
         Ok(count)
     }
 
-    /// Takes out of Clear those of `pages` that are in it, and neither busy nor pinned. `seal` must
-    /// give each a new state.
-    pub(crate) fn evict_these(
-        &self,
-        mut pages: &[usize],
-        mut seal: impl FnMut(Unmapped<'_>) -> Result<(), Fatal>,
-    ) -> Result<(), Fatal> {
-        while !pages.is_empty() && !self.gate.is_shut() {
-            self.pool.trim()?;
-            let Some(mut vacancy) = self.pool.vacancy(pages.len().min(MAX_RUN)) else {
-                return Ok(());
-            };
-            let these = pages.split_off(..vacancy.len()).unwrap_or_default();
-            let locked = these.iter().filter_map(|&page| self.pages.try_lock(page));
-            let victims: Batch<'_> = locked.filter(|page| page.state == State::Clear).collect();
-            let mut policy = self.policy.lock();
-            victims
-                .iter()
-                .for_each(|page| policy.lists.remove(page.number()));
-            drop(policy);
-            let unmapped = self.unmap(victims, &mut vacancy)?;
-            (self.counters.evictions).fetch_add(unmapped.pages.len() as u64, Relaxed);
-            seal(unmapped)?;
+    /// Puts the pages into Crypt. Dropping the frames then wipes and frees them.
+    fn seal(&self, mut frames: Frames<'_>) -> Result<(), Fatal> {
+        self.crypt
+            .with_cipher(|cipher| frames.for_each(|page, frame| cipher.seal(page, frame)))
+    }
+
+    /// Gets frames for the first of `pages`, or more of them, evicting here if the evictor thread has
+    /// fallen behind. Returns `None` if it is time to `give_up`.
+    pub(super) fn make_room<'a>(
+        &'a self,
+        gated: Gated<'a>,
+        pages: &mut Batch<Unmapped<'a>>,
+        give_up: impl Fn() -> bool,
+    ) -> Result<Option<Frames<'a>>, Fatal> {
+        let pool = &self.clear.pool;
+        while !give_up() {
+            if let Some(frames) = pool.take(gated, pages)? {
+                return Ok(Some(frames));
+            }
+            if self.evict(gated, pages.len().max(pool.usage().budget.pace))? == 0 {
+                pool.wait_for_frames();
+            }
+        }
+        Ok(None)
+    }
+
+    /// Seals those of `pages` that are in Clear, and neither busy nor pinned.
+    pub(super) fn evict_these(&self, gated: Gated<'_>, pages: &[usize]) -> Result<(), Fatal> {
+        self.take_out(gated, pages, |frames| self.seal(frames))
+    }
+
+    /// Seals the pages that have gone unused for long enough.
+    pub(super) fn evict_idle(&self) -> Result<(), AccessError> {
+        let steps = &self.steps;
+        steps.run(IfLocked::Fail, |gated| self.sampler.sample(gated, 0))?;
+        for pages in self.clear.find_idle().chunks(MAX_RUN) {
+            steps.run(IfLocked::Fail, |gated| self.evict_these(gated, pages))?;
         }
         Ok(())
     }
 
-    /// Evicts every page, for a caller that holds the gate. Returns false if some stay pinned.
-    pub(crate) fn empty_clear(
+    /// Seals every page.
+    pub(super) fn evict_all(&self) -> Result<(), ActionError> {
+        self.steps.run_alone(Mode::Open, Mode::Open, |gated| {
+            let is_empty = self.empty_clear(gated, |frames| self.seal(frames))?;
+            Ok(is_empty.then_some(()))
+        })
+    }
+
+    /// Hands every page to `seal`, for a caller that is alone in the gate. Returns false if some
+    /// stay pinned.
+    pub(super) fn empty_clear(
         &self,
-        mut seal: impl FnMut(Unmapped<'_>) -> Result<(), Fatal>,
+        gated: Gated<'_>,
+        mut seal: impl FnMut(Frames<'_>) -> Result<(), Fatal>,
     ) -> Result<bool, Fatal> {
         let mut pinned_since = None;
         loop {
-            let clear = self.policy.lock().lists.pages();
-            self.evict_these(&clear, &mut seal)?;
-            self.pool.trim_to(0)?;
-            if self.policy.lock().lists.len() == 0 {
+            self.take_out(gated, &self.clear.listed(), &mut seal)?;
+            self.clear.pool.trim_to(gated, 0)?;
+            if self.clear.is_empty() {
                 return Ok(true);
-            } else if self.gate.is_shut()
+            } else if self.steps.gate.is_shut()
                 || pinned_since.get_or_insert_with(Instant::now).elapsed() > PINNED_IN_PASSING
             {
                 return Ok(false);
@@ -151,85 +171,46 @@ impl Engine {
         }
     }
 
-    /// Unmaps `pages` with one call for each run. Those that the kernel has pinned stay in Clear.
-    fn unmap<'a>(
-        &'a self,
-        mut pages: Batch<'a>,
-        vacancy: &mut Vacancy<'a>,
-    ) -> Result<Unmapped<'a>, Fatal> {
-        pages.sort_unstable_by_key(Page::number);
-        let mut done = 0;
-        while let Some(first) = pages.get(done).map(Page::number) {
-            let run = pages[done..].iter().zip(first..);
-            let len = run.take_while(|(page, n)| page.number() == *n).count();
-            match vacancy.unmap(first..first + len) {
-                Ok(()) => done += len,
-                Err(partial) if partial.error.raw_os_error() == Some(libc::EBUSY) => {
-                    done += partial.moved;
-                    let pinned = pages.remove(done);
-                    self.policy.lock().lists.spared(pinned.number());
-                }
-                Err(partial) => return Err(Fatal::during("unmap a page")(partial.error)),
-            }
+    fn take_out(
+        &self,
+        gated: Gated<'_>,
+        mut pages: &[usize],
+        mut seal: impl FnMut(Frames<'_>) -> Result<(), Fatal>,
+    ) -> Result<(), Fatal> {
+        while !pages.is_empty() && !self.steps.gate.is_shut() {
+            self.clear.pool.trim(gated)?;
+            let Some(frames) = self.clear.take_first_of(gated, &mut pages)? else {
+                break;
+            };
+            self.evictions.fetch_add(frames.len() as u64, Relaxed);
+            seal(frames)?;
         }
-        let frames = vacancy.take_frames();
-        Ok(Unmapped { frames, pages })
+        Ok(())
     }
 
-    /// Returns once no more than `pages` frames exist. Hold `resizing`.
-    pub(crate) fn resize(&self, pages: usize) -> Result<(), ResizeError> {
-        let wanted = Budget::new(pages, self.threads, self.pages.len())?;
-        let before = self.pool.usage().budget;
-        self.policy.lock().lists.budget = wanted;
-        let result = self.shrink_to(wanted.frames);
-        let budget = if result.is_ok() { wanted } else { before };
-        self.policy.lock().lists.budget = budget;
-        self.pool.set_budget(budget);
-        result
+    /// Makes `number` a zero page. It waits while the page is pinned, or no slot is empty.
+    pub(super) fn discard(&self, number: usize) -> Result<(), AccessError> {
+        let attempt = |gated: Gated<'_>| self.try_to_discard(gated, number);
+        while !self.steps.run(IfLocked::Fail, attempt)? {
+            sleep(BACK_OFF);
+        }
+        Ok(())
     }
 
-    /// Lowers the limit a batch at a time, so that faults are served all the while.
-    fn shrink_to(&self, target: usize) -> Result<(), ResizeError> {
-        let (mut fewest, mut progress) = (usize::MAX, Instant::now());
-        loop {
-            let frames = self.pool.lower_limit(target, MAX_RUN);
-            if self.gate.is_shut() {
-                return Err(ResizeError::Wiped);
-            } else if frames <= target {
-                return Ok(());
-            } else if frames < fewest {
-                (fewest, progress) = (frames, Instant::now());
-            } else if progress.elapsed() > PINNED_FOR_GOOD {
-                return Err(ResizeError::Pinned);
-            }
-            let evicted = self.step(IfLocked::Fail, || {
-                let evicted = self.evict_batch(self.pool.usage().budget.batch)?;
-                self.pool.trim().map(|()| evicted)
-            });
-            match evicted {
-                Ok(0) => sleep(BACK_OFF),
-                Err(AccessError::Locked) => return Err(ResizeError::Locked),
-                _ => {}
-            }
-        }
-    }
-
-    /// Makes `number` a zero page. Returns false if it is pinned, or no slot is empty just now.
-    pub(crate) fn discard(&self, number: usize) -> Result<bool, Fatal> {
-        let mut page = self.pages.lock(number);
-        if page.state != State::Clear {
-            return self.crypt.discard(&mut page).map(|()| true);
-        }
-        let Some(mut vacancy) = self.pool.vacancy(1) else {
-            return self.pool.trim().map(|()| false);
+    fn try_to_discard(&self, gated: Gated<'_>, number: usize) -> Result<bool, Fatal> {
+        let page = match self.clear.pages.lock(number) {
+            Page::Unmapped(mut page) => return self.crypt.discard(&mut page).map(|()| true),
+            Page::Mapped(page) => page,
         };
-        let mut unmapped = self.unmap(Batch::from_iter([page]), &mut vacancy)?;
-        let Some(page) = unmapped.pages.first_mut() else {
-            return Ok(false);
-        };
-        self.policy.lock().lists.remove(number);
-        self.crypt.discard(page)?;
-        drop(unmapped);
-        self.pool.trim().map(|()| true)
+        let mut is_done = false;
+        if let Some(mut frames) = self.clear.take_page(gated, page)? {
+            frames.for_each(|page, _| self.crypt.discard(page))?;
+            is_done = frames.len() == 1;
+        }
+        self.clear.pool.trim(gated).map(|()| is_done)
+    }
+
+    pub(super) fn count_into(&self, stats: &mut Stats) {
+        stats.evictions = self.evictions.load(Relaxed);
     }
 }

@@ -6,16 +6,20 @@
 //!
 //! Passing the open gate excludes nobody and costs two atomic operations.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::marker::PhantomData;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
-
 use crate::AccessError;
-use crate::sys::wait_until;
+use crate::sys::sync::{AtomicBool, AtomicUsize, Bug, Condvar, Mutex, is_planted, wait_until};
+
+/// Proof that this thread is inside the gate. The pool moves no frame without it, and no frame
+/// outlives it.
+#[derive(Clone, Copy)]
+pub struct Gated<'pass>(PhantomData<*const &'pass ()>);
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Mode {
+pub(super) enum Mode {
     #[default]
     Open,
     /// One thread has the memory to itself, for a moment.
@@ -26,13 +30,13 @@ pub(crate) enum Mode {
 
 /// What a thread does at a locked gate.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum IfLocked {
+pub(super) enum IfLocked {
     Wait,
     Fail,
 }
 
 #[derive(Default)]
-pub(crate) struct Gate {
+pub(super) struct Gate {
     inside: AtomicUsize,
     /// The mode is not `Open`.
     is_barred: AtomicBool,
@@ -42,12 +46,16 @@ pub(crate) struct Gate {
 }
 
 /// Counts its holder as inside.
-pub(crate) struct Pass<'gate>(&'gate AtomicUsize);
+pub(super) struct Pass<'gate>(&'gate AtomicUsize);
 
 impl<'gate> Pass<'gate> {
     fn new(count: &'gate AtomicUsize) -> Self {
         count.fetch_add(1, SeqCst);
         Self(count)
+    }
+
+    pub(super) fn gated(&self) -> Gated<'_> {
+        Gated(PhantomData)
     }
 }
 
@@ -58,11 +66,17 @@ impl Drop for Pass<'_> {
 }
 
 /// Keeps everyone else out.
-pub(crate) struct Hold<'gate> {
+pub(super) struct Hold<'gate> {
     gate: &'gate Gate,
     /// The mode before the hold and, unless it is changed, after it.
-    pub(crate) mode: Mode,
-    _pass: Pass<'gate>,
+    pub(super) mode: Mode,
+    pass: Pass<'gate>,
+}
+
+impl Hold<'_> {
+    pub(super) fn gated(&self) -> Gated<'_> {
+        self.pass.gated()
+    }
 }
 
 impl Drop for Hold<'_> {
@@ -73,7 +87,10 @@ impl Drop for Hold<'_> {
 
 impl Gate {
     /// Waits out any hold.
-    pub(crate) fn enter(&self, if_locked: IfLocked) -> Result<Pass<'_>, AccessError> {
+    pub(super) fn enter(&self, if_locked: IfLocked) -> Result<Pass<'_>, AccessError> {
+        if is_planted(Bug::GateLooksBeforeItCounts) && !self.is_barred() {
+            return Ok(Pass::new(&self.inside));
+        }
         loop {
             let pass = Pass::new(&self.inside);
             if !self.is_barred() {
@@ -91,13 +108,14 @@ impl Gate {
     }
 
     /// Waits for those inside, unless the gate is shut.
-    pub(crate) fn hold(&self) -> Hold<'_> {
+    pub(super) fn hold(&self) -> Hold<'_> {
         let mut mode = self.mode.lock();
-        (self.changed).wait_while(&mut mode, |mode| *mode == Mode::Held);
+        self.changed
+            .wait_while(&mut mode, |mode| *mode == Mode::Held);
         let mut hold = Hold {
             gate: self,
             mode: *mode,
-            _pass: Pass::new(&self.inside),
+            pass: Pass::new(&self.inside),
         };
         self.set(&mut mode, Mode::Held);
         drop(mode);
@@ -111,24 +129,25 @@ impl Gate {
     }
 
     /// Keeps everyone out for good. Returns whether those inside left within `patience`.
-    pub(crate) fn shut(&self, patience: Duration) -> bool {
+    pub(super) fn shut(&self, patience: Duration) -> bool {
         self.set(&mut self.mode.lock(), Mode::Shut);
         wait_until(patience, || self.inside.load(SeqCst) == 0)
     }
 
     /// Sleeps for `period`, unless the gate is shut first. Returns whether it is still not shut.
-    pub(crate) fn sleep(&self, period: Duration) -> bool {
+    pub(super) fn sleep(&self, period: Duration) -> bool {
         let is_in_use = |mode: &mut Mode| *mode != Mode::Shut;
-        (self.changed).wait_while_for(&mut self.mode.lock(), is_in_use, period);
+        self.changed
+            .wait_while_for(&mut self.mode.lock(), is_in_use, period);
         !self.is_shut()
     }
 
     /// Whether those inside should finish and leave.
-    pub(crate) fn is_barred(&self) -> bool {
+    pub(super) fn is_barred(&self) -> bool {
         self.is_barred.load(SeqCst)
     }
 
-    pub(crate) fn is_shut(&self) -> bool {
+    pub(super) fn is_shut(&self) -> bool {
         self.is_shut.load(SeqCst)
     }
 

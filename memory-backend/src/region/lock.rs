@@ -1,78 +1,156 @@
 //! Locks a memory: leaves no plaintext and no key, until the key of the lock comes back.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::engine::Engine;
-use super::gate::Mode;
+use super::clear::Clear;
+use super::evictor::Evictor;
+use super::gate::{Gated, Mode};
+use super::steps::Steps;
+use crate::crypt::cipher::Crypt;
 use crate::crypt::key::ExpandedKey;
 use crate::crypt::locked::{Locked, Locking};
-use crate::crypt::pages::State;
+use crate::crypt::pages::Batch;
+use crate::memory::bounce::{BounceReserve, Recall};
 use crate::sys::scrub::Scrubbed;
-use crate::{ActionError, Fatal, LockKey, Secret};
+use crate::sys::sync::{AtomicUsize, Mutex};
+use crate::{ActionError, Fatal, LockKey, Secret, Stats};
 
-impl Engine {
-    pub(crate) fn lock(&self, key: LockKey, state: &[u8]) -> Result<(), ActionError> {
-        let mut slot = self.parcels.lock();
-        let parcels = self.alone(Mode::Open, Mode::Locked, || {
-            Scrubbed::deeply(|stack| self.pack(Locking::new(stack, key)?, state))
-        })?;
-        *slot = Some(parcels);
-        self.bounce.recall();
-        if self.gate.is_shut() {
-            *slot = None;
+pub(super) struct Locker {
+    steps: Steps,
+    clear: Arc<Clear>,
+    crypt: Arc<Crypt>,
+    bounce: Arc<BounceReserve>,
+    evictor: Arc<Evictor>,
+    /// Present while locked. Held by the one lock or unlock in progress.
+    locked: Arc<Mutex<Option<Locked>>>,
+    /// The pages of Clear that are in that.
+    pages: std::sync::atomic::AtomicUsize,
+    /// Counts the ends of locks and the starts of unlocks, so it is odd while all is locked.
+    turns: AtomicUsize,
+}
+
+impl Locker {
+    pub(super) fn new(
+        steps: Steps,
+        clear: Arc<Clear>,
+        crypt: Arc<Crypt>,
+        bounce: Arc<BounceReserve>,
+        evictor: Arc<Evictor>,
+        locked: Arc<Mutex<Option<Locked>>>,
+    ) -> Self {
+        Self {
+            steps,
+            clear,
+            crypt,
+            bounce,
+            evictor,
+            locked,
+            pages: 0.into(),
+            turns: 0.into(),
         }
-        Ok(())
     }
 
-    fn pack(&self, mut locking: Locking<'_>, state: &[u8]) -> Result<Option<Locked>, Fatal> {
-        let is_empty = self.empty_clear(|mut unmapped| {
-            unmapped.iter_mut().try_for_each(|(page, frame)| {
-                // Nobody can look before the page is back.
-                page.state = State::Zero;
-                locking.seal_page(page.number(), frame)
-            })
+    pub(super) fn lock(&self, key: LockKey, state: &[u8]) -> Result<(), ActionError> {
+        self.with_locked(|place| {
+            let locked = self.steps.run_alone(Mode::Open, Mode::Locked, |gated| {
+                Scrubbed::deeply(|stack| self.pack(gated, Locking::new(stack, key)?, state))
+            })?;
+            *place = Some(locked);
+            self.bounce.recall(Recall::Lock);
+            self.turns.fetch_add(1, SeqCst);
+            Ok(())
+        })
+    }
+
+    /// Returns `None`, with Clear as it was, if pinned pages keep it from being emptied.
+    fn pack(
+        &self,
+        gated: Gated<'_>,
+        mut locking: Locking<'_>,
+        state: &[u8],
+    ) -> Result<Option<Locked>, Fatal> {
+        let is_empty = self.evictor.empty_clear(gated, |mut frames| {
+            frames.for_each(|page, frame| locking.seal_page(page, frame))
         })?;
         if !is_empty {
             let (locked, key) = locking.finish();
-            return self.unpack(&key, &locked).map(|()| None);
+            return self.unpack(gated, &key, &locked).map(|()| None);
         }
         locking.seal_keys_and_state(&self.crypt.keys, state)?;
         let (locked, _) = locking.finish();
-        (self.counters.parked).store(locked.pages().count(), Relaxed);
+        self.pages.store(locked.pages().count(), Relaxed);
         Ok(Some(locked))
     }
 
-    pub(crate) fn unlock(&self, key: &[u8]) -> Result<Secret, ActionError> {
-        let mut slot = self.parcels.lock();
-        let parcels = match slot.as_ref() {
-            _ if self.gate.is_shut() => return Err(ActionError::Wiped),
-            parcels => parcels.ok_or(ActionError::NotLocked)?,
-        };
-        let state = Scrubbed::deeply(|stack| {
-            let key = parcels.key(stack, key).ok_or(ActionError::WrongKey)?;
-            let mut state = Secret::new(parcels.state_len).map_err(|_| ActionError::NoMemory)?;
-            self.alone(Mode::Locked, Mode::Open, || {
-                parcels.open_keys_and_state(&key, &self.crypt.keys, &mut state)?;
-                self.unpack(&key, parcels).map(Some)
+    pub(super) fn unlock(&self, key: &[u8]) -> Result<Secret, ActionError> {
+        self.with_locked(|place| {
+            let locked = match place.as_ref() {
+                _ if self.steps.gate.is_shut() => return Err(ActionError::Wiped),
+                locked => locked.ok_or(ActionError::NotLocked)?,
+            };
+            let state = Scrubbed::deeply(|stack| {
+                let key = locked.key(stack, key).ok_or(ActionError::WrongKey)?;
+                self.open(&key, locked)
             })?;
-            Ok::<_, ActionError>(state)
+            *place = None;
+            Ok(state)
+        })
+    }
+
+    fn open(&self, key: &ExpandedKey<'_>, locked: &Locked) -> Result<Secret, ActionError> {
+        let mut state = Secret::new(locked.state_len).map_err(|_| ActionError::NoMemory)?;
+        self.steps.run_alone(Mode::Locked, Mode::Open, |gated| {
+            self.turns.fetch_add(1, SeqCst);
+            self.bounce.lend_again();
+            locked.open_keys_and_state(key, &self.crypt.keys, &mut state)?;
+            self.unpack(gated, key, locked).map(Some)
         })?;
-        *slot = None;
         Ok(state)
     }
 
-    fn unpack(&self, key: &ExpandedKey<'_>, locked: &Locked) -> Result<(), Fatal> {
+    fn unpack(
+        &self,
+        gated: Gated<'_>,
+        key: &ExpandedKey<'_>,
+        locked: &Locked,
+    ) -> Result<(), Fatal> {
+        let is_wiped = || self.steps.gate.is_shut();
         for (number, part) in locked.pages() {
-            let mut page = self.pages.lock(number);
-            let Some(mut frames) = self.take_frames(number, 1, || self.gate.is_shut())? else {
+            let mut page = Batch::from_iter([self.clear.pages.lock_unmapped(number)]);
+            let Some(mut frames) = self.evictor.make_room(gated, &mut page, is_wiped)? else {
                 break;
             };
-            (frames.iter_mut()).try_for_each(|frame| part.open(key, frame))?;
-            page.state = State::Clear;
-            self.policy.lock().lists.faulted(number);
-            frames.map(number)?;
+            frames.for_each(|_, frame| part.open(key, frame))?;
+            self.clear.readmit(number);
+            frames.map(&self.crypt)?;
         }
-        self.counters.parked.store(0, Relaxed);
+        self.pages.store(0, Relaxed);
         Ok(())
+    }
+
+    fn with_locked<T>(&self, work: impl FnOnce(&mut Option<Locked>) -> T) -> T {
+        let outcome = work(&mut self.locked.lock());
+        // A wipe that came meanwhile has not waited for it.
+        if self.steps.gate.is_shut() {
+            *self.locked.lock() = None;
+        }
+        outcome
+    }
+
+    #[cfg(feature = "test-hooks")]
+    pub(super) fn keeps_anything(&self) -> bool {
+        self.locked.lock().is_some()
+    }
+
+    /// Completes the counters that `read` gives. They count as locked only if that held throughout.
+    pub(super) fn stats(&self, read: impl FnOnce() -> Stats) -> Stats {
+        let turns = self.turns.load(SeqCst);
+        let mut stats = read();
+        if !self.steps.gate.is_shut() {
+            stats.crypt += self.pages.load(Relaxed);
+            stats.is_locked = turns % 2 == 1 && turns == self.turns.load(SeqCst);
+        }
+        stats
     }
 }

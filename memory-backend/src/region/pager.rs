@@ -1,141 +1,159 @@
-//! Answers faults: takes frames from the pool, opens pages into them and maps them.
+//! A fault: plan, take frames from the pool, open pages into them, and map them.
 
-use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
-use crate::Fatal;
-use crate::crypt::cipher::Cipher;
-use crate::crypt::pages::{Batch, Page, State};
-use crate::region::engine::Engine;
-use crate::region::gate::IfLocked;
-use crate::region::pool::Frames;
+use super::clear::Clear;
+use super::evictor::Evictor;
+use super::gate::{Gated, IfLocked};
+use super::pool::Frames;
+use super::steps::Steps;
+use super::trace::Trace;
+use crate::crypt::cipher::Crypt;
+use crate::crypt::pages::{Batch, Page, Unmapped};
+use crate::policy::Run;
+use crate::sys::uffd::Uffd;
+use crate::{AccessError, Fatal, Stats};
 
-impl Engine {
+pub(super) struct Pager {
+    steps: Steps,
+    clear: Arc<Clear>,
+    crypt: Arc<Crypt>,
+    evictor: Arc<Evictor>,
+    trace: Arc<Trace>,
+    fault_nanoseconds: AtomicU64,
+    /// The pages and the time of the runs that needed the cipher.
+    opened: AtomicU64,
+    opening_nanoseconds: AtomicU64,
+    #[cfg(feature = "test-hooks")]
+    pub(super) must_panic: std::sync::atomic::AtomicBool,
+}
+
+impl Pager {
+    pub(super) fn new(
+        steps: Steps,
+        clear: Arc<Clear>,
+        crypt: Arc<Crypt>,
+        evictor: Arc<Evictor>,
+        trace: Arc<Trace>,
+    ) -> Self {
+        Self {
+            steps,
+            clear,
+            crypt,
+            evictor,
+            trace,
+            fault_nanoseconds: AtomicU64::new(0),
+            opened: AtomicU64::new(0),
+            opening_nanoseconds: AtomicU64::new(0),
+            #[cfg(feature = "test-hooks")]
+            must_panic: false.into(),
+        }
+    }
+
     /// The body of a pager thread.
-    pub(crate) fn serve_faults(&self) {
+    pub(super) fn run(&self, uffd: &Uffd) {
         loop {
-            match self.uffd.next_fault() {
+            match uffd.next_fault() {
                 // After a wipe the fault stays unanswered, and its thread waits for ever.
-                Ok(Some(address)) => {
-                    while self.step(IfLocked::Wait, || self.timed(address)) == Ok(false) {}
-                    self.top_up();
-                }
+                Ok(Some(address)) => drop(self.answer(address)),
                 Ok(None) => return,
-                Err(error) => self.die(Fatal::during("read the next fault")(error)),
+                Err(error) => {
+                    let fatal = Fatal::during("read the next fault")(error);
+                    self.steps.wiper.die(fatal)
+                }
             }
         }
     }
 
-    fn timed(&self, address: usize) -> Result<bool, Fatal> {
-        let (start, served) = (Instant::now(), self.serve(address));
-        add_time(&self.counters.fault_nanoseconds, start);
-        served
+    /// Serves one fault, and then frees frames for the next.
+    pub(super) fn answer(&self, address: usize) -> Result<(), AccessError> {
+        let attempt = |gated: Gated<'_>| {
+            let (start, served) = (Instant::now(), self.serve(gated, address));
+            add_time(&self.fault_nanoseconds, start);
+            served
+        };
+        while !self.steps.run(IfLocked::Wait, attempt)? {}
+        self.evictor.top_up();
+        Ok(())
     }
 
     /// Returns false if it had to make way for a lock or the like.
-    fn serve(&self, address: usize) -> Result<bool, Fatal> {
+    fn serve(&self, gated: Gated<'_>, address: usize) -> Result<bool, Fatal> {
         #[cfg(feature = "test-hooks")]
-        assert!(!self.panic_on_fault.load(Relaxed), "a test asked for this");
+        assert!(!self.must_panic.load(Relaxed), "a test asked for this");
 
-        let mover = &self.pool.mover;
-        let first = (mover.mapping().page_at(address)).ok_or(Fatal::StrayFault(address))?;
-        let page = self.pages.lock(first);
-        if page.state == State::Clear {
+        let Clear { pages, pool, .. } = &*self.clear;
+        let first = pool.mapping().page_at(address);
+        let first = first.ok_or(Fatal::StrayFault(address))?;
+        let mut awaited = match pages.lock(first) {
             // Another thread's fault, or a read-ahead, got there first.
-            let woken = mover.map_again(first).map(|()| true);
-            return woken.map_err(Fatal::during("wake a thread"));
-        }
-
-        let mut policy = self.policy.lock();
-        let (mut plan, pace) = (policy.plan(first), policy.lists.budget.pace);
-        drop(policy);
-        self.pool.set_pace(pace);
-        let outside_clear =
-            |number| (self.pages.try_lock(number)).filter(|p| p.state != State::Clear);
-        let ahead = (first + 1..first + plan.run).map_while(outside_clear);
-        let mut own: Batch<'_> = std::iter::once(page).chain(ahead).collect();
-        plan.successors.sort_unstable();
-        let mut guesses: Batch<'_> = plan
-            .successors
-            .into_iter()
-            .filter_map(outside_clear)
-            .collect();
-
-        let is_sealed = |page: &Page<'_>| page.state == State::Crypt;
-        let needs_cipher = own.iter().chain(&guesses).any(is_sealed);
-        // The fault's own run comes last: once awake, its thread would fault on the guesses.
-        let mut bring_all = |mut cipher: Option<&mut Cipher<'_>>| {
-            for run in guesses.chunk_by_mut(|page, next| page.number() + 1 == next.number()) {
-                self.bring_in(run, false, cipher.as_deref_mut())?;
-            }
-            self.bring_in(&mut own, true, cipher)
+            Page::Mapped(page) => return pool.map_again(gated, &page).map(|()| true),
+            Page::Unmapped(page) => Some(page),
         };
-        if needs_cipher {
-            let start = Instant::now();
-            let served = self.crypt.with_cipher(|cipher| bring_all(Some(cipher)));
-            let opened = (own.iter().chain(&guesses)).filter(|page| page.state == State::Clear);
-            (self.counters.opened).fetch_add(opened.count() as u64, Relaxed);
-            add_time(&self.counters.opening_nanoseconds, start);
-            served
-        } else {
-            bring_all(None)
+
+        let mut is_served = false;
+        for run in self.clear.plan(first).runs(first, |_| true) {
+            // A run ends at the first page that is busy or in Clear.
+            let lock = |number| match awaited.take_if(|_| number == first) {
+                None => pages.try_lock(number)?.unmapped(),
+                own => own,
+            };
+            let mut locked: Batch<_> = run.pages.clone().map_while(lock).collect();
+            is_served = !locked.is_empty() && self.bring_in(gated, &run, &mut locked)?;
         }
+        Ok(is_served)
     }
 
-    /// Brings in the start of a `run` of pages, as far as frames come in one piece. Frames come
-    /// zeroed, so zero pages need no `cipher`. Returns false if it had to make way.
-    fn bring_in(
-        &self,
-        run: &mut [Page<'_>],
-        is_awaited: bool,
-        mut cipher: Option<&mut Cipher<'_>>,
+    /// Brings in the first of `pages`, and as many more as frames come in one piece. Returns false
+    /// if it had to make way.
+    fn bring_in<'a>(
+        &'a self,
+        gated: Gated<'a>,
+        run: &Run,
+        pages: &mut Batch<Unmapped<'a>>,
     ) -> Result<bool, Fatal> {
-        let first = run[0].number();
-        let Some(mut frames) = self.take_frames(first, run.len(), || self.gate.is_barred())? else {
+        let (start, needs_cipher) = (Instant::now(), pages.iter().any(Unmapped::is_sealed));
+        let must_make_way = || self.steps.gate.is_barred();
+        let Some(mut frames) = self.evictor.make_room(gated, pages, must_make_way)? else {
             return Ok(false);
         };
-        for (page, frame) in run.iter_mut().zip(frames.iter_mut()) {
-            if page.state == State::Crypt {
-                let cipher = cipher.as_mut().ok_or(Fatal::Crypto("find a key"))?;
-                cipher.open(page, frame)?;
-            }
-            self.crypt.leave(page, State::Clear);
+        let (first, count) = (run.pages.start, frames.len());
+        if needs_cipher {
+            self.open(&mut frames)?;
         }
-        self.record(first..first + frames.len(), is_awaited);
-        frames.map(first).map(|()| true)
+        self.clear.admit(first..first + count, run.is_awaited);
+        if run.is_awaited {
+            self.trace.record(first);
+        }
+        frames.map(&self.crypt)?;
+        if needs_cipher {
+            self.opened.fetch_add(count as u64, Relaxed);
+            add_time(&self.opening_nanoseconds, start);
+        }
+        Ok(true)
     }
 
-    /// Waits for up to `want` frames for the pages from `first` on, evicting here if the evictor
-    /// has fallen behind. Returns `None` if it is time to `give_up`.
-    pub(crate) fn take_frames(
-        &self,
-        first: usize,
-        want: usize,
-        give_up: impl Fn() -> bool,
-    ) -> Result<Option<Frames<'_>>, Fatal> {
-        while !give_up() {
-            if let Some(frames) = self.pool.take(first, want)? {
-                return Ok(Some(frames));
-            }
-            if self.evict_batch(want.max(self.pool.usage().budget.pace))? == 0 {
-                self.pool.wait_for_frames();
-            }
-        }
-        Ok(None)
+    /// Frames come zeroed, so a zero page needs nothing.
+    fn open(&self, frames: &mut Frames<'_>) -> Result<(), Fatal> {
+        self.crypt.with_cipher(|cipher| {
+            frames.for_each(|page, frame| match page.is_sealed() {
+                true => cipher.open(page, frame),
+                false => Ok(()),
+            })
+        })
     }
 
-    fn record(&self, mut pages: Range<usize>, is_awaited: bool) {
-        let fault = is_awaited.then(|| pages.next()).flatten();
-        let mut policy = self.policy.lock();
-        fault.iter().for_each(|&page| policy.lists.faulted(page));
-        pages.clone().for_each(|page| policy.lists.prefetched(page));
-        drop(policy);
-        (self.counters.prefetched).fetch_add(pages.len() as u64, Relaxed);
-        if let Some(page) = fault {
-            self.counters.faults.fetch_add(1, Relaxed);
-            self.trace.iter().for_each(|trace| trace.record(page));
-        }
+    /// The seconds that it has taken to open and map a page, if it ever has.
+    pub(super) fn opening_time(&self) -> Option<f64> {
+        let pages = self.opened.load(Relaxed);
+        let seconds = self.opening_nanoseconds.load(Relaxed) as f64 / 1e9;
+        (pages > 0).then(|| seconds / pages as f64)
+    }
+
+    pub(super) fn count_into(&self, stats: &mut Stats) {
+        stats.fault_nanoseconds = self.fault_nanoseconds.load(Relaxed);
     }
 }
 

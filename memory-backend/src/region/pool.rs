@@ -5,26 +5,33 @@
 //! while the count is below the limit, and leave only through [`Pool::trim`], wiped.
 //!
 //! The ledger's lock is never held across a system call or a pass over a frame.
-#![allow(unsafe_code)]
 
+use std::io;
 use std::ops::Range;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
-
-use crate::Fatal;
+use super::gate::{Gate, Gated, IfLocked, Pass};
+use super::mover::{Mover, SLOTS};
+use crate::crypt::cipher::Crypt;
+use crate::crypt::pages::{Batch, Mapped, Unmapped, unmap_all};
 use crate::policy::budget::Budget;
-use crate::region::mover::{Mover, SLOTS};
+use crate::sys::mapping::Mapping;
 use crate::sys::slots::SlotSet;
-use crate::sys::uffd::Partial;
+use crate::sys::sync::{Bug, Condvar, Mutex, is_planted};
 use crate::units::MAX_RUN;
+use crate::{Fatal, PAGE_SIZE};
 
 const WORDS: usize = SLOTS / MAX_RUN;
 /// How long a wiped frame may wait for reuse before the wipe is flushed to DRAM.
 const IDLE: Duration = Duration::from_millis(10);
+/// How long a wipe waits for a move, which waits for nothing but the kernel.
+const LONGEST_MOVE: Duration = Duration::from_secs(10);
 
-pub(crate) struct Pool {
-    pub(crate) mover: Box<dyn Mover>,
+/// The frames of one memory.
+pub struct Pool {
+    mover: Box<dyn Mover>,
+    /// Shut by a wipe, so that a thread which that has not waited for moves no frame under it.
+    moves: Gate,
     ledger: Mutex<Ledger>,
     frames_returned: Condvar,
     chores: Condvar,
@@ -66,25 +73,26 @@ impl Ledger {
 }
 
 /// One consistent reading of the ledger.
-pub(crate) struct Usage {
-    pub(crate) budget: Budget,
-    pub(crate) frames: usize,
-    pub(crate) available: usize,
-    pub(crate) resident: usize,
-    pub(crate) peak: usize,
+pub(super) struct Usage {
+    pub(super) budget: Budget,
+    pub(super) frames: usize,
+    pub(super) available: usize,
+    pub(super) resident: usize,
+    pub(super) peak: usize,
 }
 
 /// What the evictor should do next.
-pub(crate) enum Chore {
+pub(super) enum Chore {
     Evict,
     Flush,
     Exit,
 }
 
 impl Pool {
-    pub(crate) fn new(mover: Box<dyn Mover>, budget: Budget) -> Self {
+    pub(super) fn new(mover: Box<dyn Mover>, budget: Budget) -> Self {
         Self {
             mover,
+            moves: Gate::default(),
             ledger: Mutex::new(Ledger {
                 budget,
                 limit: budget.frames,
@@ -97,14 +105,25 @@ impl Pool {
                 evictor_asleep: false,
                 closed: false,
             }),
-            frames_returned: Condvar::new(),
-            chores: Condvar::new(),
+            frames_returned: Condvar::default(),
+            chores: Condvar::default(),
         }
     }
 
-    /// Takes from 1 to `want` zeroed frames for the locked pages from `first` on, or none if the
-    /// budget is spent.
-    pub(crate) fn take(&self, first: usize, want: usize) -> Result<Option<Frames<'_>>, Fatal> {
+    /// The addresses that users of the memory see.
+    pub(super) fn mapping(&self) -> &Mapping {
+        self.mover.mapping()
+    }
+
+    /// Takes zeroed frames for the first of a run of `pages` or for more, and takes those pages with
+    /// them. Returns `None` if the budget is spent.
+    pub(super) fn take<'a>(
+        &'a self,
+        _: Gated<'a>,
+        pages: &mut Batch<Unmapped<'a>>,
+    ) -> Result<Option<Frames<'a>>, Fatal> {
+        let _moving = self.begin_move()?;
+        let (first, want) = (pages[0].number(), pages.len());
         let mut ledger = self.ledger.lock();
         let room = ledger.limit.saturating_sub(ledger.frames).min(want);
         let (run, is_new) = match ledger.take_free(want) {
@@ -127,23 +146,58 @@ impl Pool {
         self.mover.assign(run.clone(), first).map_err(&no_frames)?;
         Ok(Some(Frames {
             pool: self,
+            pages: pages.drain(..run.len()).collect(),
             run,
             running_low,
         }))
     }
 
     /// Reserves from 1 to `want` empty slots to evict into, if any is left.
-    pub(crate) fn vacancy(&self, want: usize) -> Option<Vacancy<'_>> {
+    pub(super) fn vacancy<'a>(&'a self, _: Gated<'a>, want: usize) -> Option<Vacancy<'a>> {
         let run = self.ledger.lock().empty.take(want)?;
-        Some(Vacancy {
-            pool: self,
-            filled: run.start,
-            run,
-        })
+        Some(Vacancy { pool: self, run })
+    }
+
+    /// Answers a fault on a page that is in Clear already.
+    pub(super) fn map_again(&self, _: Gated<'_>, page: &Mapped<'_>) -> Result<(), Fatal> {
+        let _moving = self.begin_move()?;
+        let woken = self.mover.map_again(page.number());
+        woken.map_err(Fatal::during("wake a thread"))
+    }
+
+    /// Copies from `offset` in a page, with no fault.
+    pub(super) fn read(
+        &self,
+        _: Gated<'_>,
+        page: &Mapped<'_>,
+        offset: usize,
+        out: &mut [u8],
+    ) -> Result<(), Fatal> {
+        let (_moving, view) = (self.begin_move()?, self.mover.own_view());
+        view.read(page.number() * PAGE_SIZE + offset, out);
+        Ok(())
+    }
+
+    /// Copies to `offset` in a page, with no fault.
+    pub(super) fn write(
+        &self,
+        _: Gated<'_>,
+        page: &Mapped<'_>,
+        offset: usize,
+        data: &[u8],
+    ) -> Result<(), Fatal> {
+        let (_moving, view) = (self.begin_move()?, self.mover.own_view());
+        view.write(page.number() * PAGE_SIZE + offset, data);
+        Ok(())
+    }
+
+    fn begin_move(&self) -> Result<Pass<'_>, Fatal> {
+        let wiped = |error| Fatal::during("reach a frame")(io::Error::other(error));
+        self.moves.enter(IfLocked::Fail).map_err(wiped)
     }
 
     /// Waits a moment for another thread to finish an eviction.
-    pub(crate) fn wait_for_frames(&self) {
+    pub(super) fn wait_for_frames(&self) {
         let mut ledger = self.ledger.lock();
         if ledger.available() == 0 {
             self.frames_returned
@@ -153,12 +207,13 @@ impl Pool {
 
     /// Gives free frames back to the kernel while there are more than the limit allows or than
     /// the watermarks call for.
-    pub(crate) fn trim(&self) -> Result<(), Fatal> {
-        self.trim_to(self.usage().budget.high())
+    pub fn trim(&self, gated: Gated<'_>) -> Result<(), Fatal> {
+        self.trim_to(gated, self.usage().budget.high())
     }
 
     /// The same, but keeps no more than `free` of them.
-    pub(crate) fn trim_to(&self, free: usize) -> Result<(), Fatal> {
+    pub(super) fn trim_to(&self, _: Gated<'_>, free: usize) -> Result<(), Fatal> {
+        let _moving = self.begin_move()?;
         loop {
             let mut ledger = self.ledger.lock();
             let over_limit = ledger.frames.saturating_sub(ledger.limit);
@@ -180,23 +235,25 @@ impl Pool {
     }
 
     /// Flushes the wipes of the frames that lie free.
-    pub(crate) fn flush_idle(&self) {
+    pub(super) fn flush(&self, _: Gated<'_>) -> Result<(), Fatal> {
+        let _moving = self.begin_move()?;
         // Bounded, because under load new ones keep coming.
         let waiting = self.ledger.lock().unflushed.len();
         for _ in 0..waiting {
             let mut ledger = self.ledger.lock();
             let Some(run) = ledger.unflushed.take(MAX_RUN) else {
-                return;
+                break;
             };
             ledger.free.remove(run.clone());
             drop(ledger);
             self.mover.flush(run.clone());
             self.ledger.lock().free.insert(run);
         }
+        Ok(())
     }
 
     /// Sleeps until the evictor has something to do.
-    pub(crate) fn next_chore(&self) -> Chore {
+    pub(super) fn next_chore(&self) -> Chore {
         let mut ledger = self.ledger.lock();
         loop {
             if ledger.closed {
@@ -213,7 +270,7 @@ impl Pool {
         }
     }
 
-    pub(crate) fn usage(&self) -> Usage {
+    pub(super) fn usage(&self) -> Usage {
         let ledger = self.ledger.lock();
         Usage {
             budget: ledger.budget,
@@ -226,14 +283,15 @@ impl Pool {
 
     /// One step of a shrink: lowers the limit to `step` below the number of frames, but not below
     /// `target`. Returns the number of frames.
-    pub(crate) fn lower_limit(&self, target: usize, step: usize) -> usize {
+    pub(super) fn lower_limit(&self, target: usize, step: usize) -> usize {
         let mut ledger = self.ledger.lock();
-        ledger.limit = (ledger.limit).min(ledger.frames.saturating_sub(step).max(target));
+        let lower = ledger.frames.saturating_sub(step).max(target);
+        ledger.limit = ledger.limit.min(lower);
         ledger.frames
     }
 
     /// Announces a budget that already holds, and starts the peak again.
-    pub(crate) fn set_budget(&self, budget: Budget) {
+    pub(super) fn set_budget(&self, budget: Budget) {
         let mut ledger = self.ledger.lock();
         ledger.budget = budget;
         ledger.limit = budget.frames;
@@ -241,62 +299,85 @@ impl Pool {
         self.chores.notify_one();
     }
 
-    pub(crate) fn set_pace(&self, pace: usize) {
+    pub(super) fn set_pace(&self, pace: usize) {
         self.ledger.lock().budget.pace = pace;
     }
 
-    pub(crate) fn bounce_lent(&self, frames: usize) {
+    pub(super) fn bounce_lent(&self, frames: usize) {
         self.ledger.lock().add_resident(frames);
     }
 
-    pub(crate) fn bounce_returned(&self, frames: usize) {
+    pub(super) fn bounce_returned(&self, frames: usize) {
         let mut ledger = self.ledger.lock();
         ledger.resident = ledger.resident.saturating_sub(frames);
     }
 
-    /// Records that every frame has been wiped and released, and ends the evictor.
-    pub(crate) fn close(&self) {
+    /// The number of frames by the kernel's account, which trusts no counter.
+    pub(super) fn count_frames(&self) -> io::Result<usize> {
+        let holders = self.mover.holders().into_iter();
+        holders.map(Mapping::count_present).sum()
+    }
+
+    /// Wipes and frees the frames in the slots, and those of `clear`, which are all the others.
+    /// Nobody may be inside the gate.
+    pub(super) fn wipe(&self, clear: &[usize]) -> io::Result<()> {
+        self.close(|mover| mover.wipe(clear))
+    }
+
+    /// Wipes every frame that the kernel knows of, whoever holds it.
+    pub(super) fn sweep(&self) -> io::Result<()> {
+        self.close(|mover| mover.sweep())
+    }
+
+    /// Also ends the evictor.
+    fn close(&self, wipe: impl FnOnce(&dyn Mover) -> io::Result<()>) -> io::Result<()> {
+        self.moves.shut(LONGEST_MOVE);
+        let wiped = wipe(&*self.mover);
         let mut ledger = self.ledger.lock();
         (ledger.closed, ledger.frames, ledger.resident) = (true, 0, 0);
         self.chores.notify_one();
+        wiped
     }
 }
 
-/// A run of frames that only its holder can reach. Dropping it wipes and frees them,
-/// which must happen before their pages are unlocked.
-pub(crate) struct Frames<'pool> {
-    pool: &'pool Pool,
+/// Unmapped pages, each with a frame that only this holder can reach. Dropping it wipes and frees
+/// the frames, and only then unlocks the pages.
+pub(super) struct Frames<'a> {
+    pool: &'a Pool,
     run: Range<usize>,
+    pages: Batch<Unmapped<'a>>,
     /// Taking these crossed the low watermark.
     running_low: bool,
 }
 
 impl Frames<'_> {
-    pub(crate) fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.run.len()
     }
 
-    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
-        let mover = &*self.pool.mover;
-        self.run.clone().map(move |slot| {
-            let (mapping, page) = mover.frame(slot);
-            // SAFETY: the ledger lends a slot to one holder at a time, its frame is in no other
-            // slot and not mapped, and `self` is borrowed mutably for as long as the slices live.
-            unsafe { mapping.borrow(page..page + 1) }
-        })
+    pub(super) fn for_each(
+        &mut self,
+        mut visit: impl FnMut(&mut Unmapped<'_>, &mut [u8]) -> Result<(), Fatal>,
+    ) -> Result<(), Fatal> {
+        let mut pairs = self.pages.iter_mut().zip(self.run.clone());
+        pairs.try_for_each(|(page, slot)| visit(page, &mut self.pool.mover.frame(slot)))
     }
 
-    /// Maps the frames at `first` and the pages after it, and wakes whoever waits for them.
-    pub(crate) fn map(mut self, first: usize) -> Result<(), Fatal> {
-        let result = self.pool.mover.map(self.run.clone(), first);
+    /// Takes the pages out of Crypt, maps the frames, and wakes whoever waits for them.
+    pub(super) fn map(mut self, crypt: &Crypt) -> Result<(), Fatal> {
+        let (pool, enter) = (self.pool, |page| crypt.enter_clear(page));
+        let _moving = pool.begin_move()?;
+        let pages: Batch<Mapped<'_>> = self.pages.drain(..).map(enter).collect();
+        let result = pool.mover.map(self.run.clone(), pages[0].number());
         let moved = result.as_ref().map_or_else(|p| p.moved, |()| self.len());
         let vacated = self.run.start..self.run.start + moved;
         self.run.start = vacated.end;
-        self.pool.ledger.lock().empty.insert(vacated);
+        pool.ledger.lock().empty.insert(vacated);
         if self.running_low {
             // Only now, so that on a busy core the fault is answered first.
-            self.pool.chores.notify_one();
+            pool.chores.notify_one();
         }
+        drop(self);
         result.map_err(|partial| Fatal::during("map a page")(partial.error))
     }
 }
@@ -305,6 +386,9 @@ impl Drop for Frames<'_> {
     fn drop(&mut self) {
         if self.run.is_empty() {
             return;
+        }
+        if is_planted(Bug::PoolFreesBeforeItWipes) {
+            self.pool.ledger.lock().free.insert(self.run.clone());
         }
         self.pool.mover.recycle(self.run.clone());
         let mut ledger = self.pool.ledger.lock();
@@ -320,42 +404,48 @@ impl Drop for Frames<'_> {
     }
 }
 
-/// A run of empty slots, filled from the front with frames taken out of the mapping.
-pub(crate) struct Vacancy<'pool> {
-    pool: &'pool Pool,
+/// A run of empty slots, for frames that are taken out of the mapping.
+pub(super) struct Vacancy<'a> {
+    pool: &'a Pool,
     run: Range<usize>,
-    filled: usize,
 }
 
-impl<'pool> Vacancy<'pool> {
-    pub(crate) fn len(&self) -> usize {
+impl<'a> Vacancy<'a> {
+    pub(super) fn len(&self) -> usize {
         self.run.len()
     }
 
-    /// Unmaps `pages` from every user, KVM included, in one step each, and keeps their frames.
-    pub(crate) fn unmap(&mut self, pages: Range<usize>) -> Result<(), Partial> {
-        let count = pages.len();
-        assert!(self.filled + count <= self.run.end);
-        let result = self.pool.mover.unmap(pages, self.filled);
-        self.filled += result.as_ref().map_or_else(|p| p.moved, |()| count);
-        result
-    }
-
-    /// The frames unmapped so far, in order.
-    pub(crate) fn take_frames(&mut self) -> Frames<'pool> {
-        let run = self.run.start..self.filled;
-        self.run.start = self.filled;
-        Frames {
-            pool: self.pool,
-            run,
+    /// Unmaps `pages` from every user, KVM included, and keeps their frames. Those that the kernel
+    /// has pinned go to `pinned`.
+    pub(super) fn fill(
+        mut self,
+        pages: Batch<Mapped<'a>>,
+        pinned: impl FnMut(Mapped<'a>),
+    ) -> Result<Frames<'a>, Fatal> {
+        assert!(pages.len() <= self.len());
+        let pool = self.pool;
+        let _moving = pool.begin_move()?;
+        let mut frames = Frames {
+            pool,
+            run: self.run.start..self.run.start,
+            pages: Batch::new(),
             running_low: false,
-        }
+        };
+        let unmap = |pages: Range<usize>| {
+            let count = pages.len();
+            let result = pool.mover.unmap(pages, self.run.start);
+            self.run.start += result.as_ref().map_or_else(|p| p.moved, |()| count);
+            frames.run.end = self.run.start;
+            result
+        };
+        unmap_all(pages, &mut frames.pages, unmap, pinned)
+            .map_err(Fatal::during("unmap a page"))?;
+        Ok(frames)
     }
 }
 
 impl Drop for Vacancy<'_> {
     fn drop(&mut self) {
-        drop(self.take_frames());
         self.pool.ledger.lock().empty.insert(self.run.clone());
     }
 }

@@ -1,10 +1,14 @@
 //! Learns which Clear pages are in use. Hits cause no fault, so the pager cannot see them.
 
 use std::io;
-use std::sync::atomic::Ordering;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::Fatal;
-use crate::region::engine::Engine;
+use super::clear::Clear;
+use super::gate::Gated;
+use crate::sys::sync::Mutex;
+use crate::sys::uffd::Uffd;
+use crate::{Fatal, Stats};
 
 /// A source of hits, such as KVM's dirty log.
 ///
@@ -15,8 +19,17 @@ pub trait Recency: Send {
     fn report(&mut self, touched: &mut dyn FnMut(usize)) -> io::Result<()>;
 }
 
-pub(crate) struct Sampler {
-    source: Box<dyn Recency>,
+pub(super) struct Sampler {
+    clear: Arc<Clear>,
+    source: Mutex<Option<Source>>,
+    hits: AtomicU64,
+    /// The hits that bore out a guess.
+    prefetch_hits: AtomicU64,
+}
+
+struct Source {
+    recency: Box<dyn Recency>,
+    uffd: Arc<Uffd>,
     /// The count of faults at the last sample.
     sampled_at: u64,
     /// The hits so far, while somebody wants them.
@@ -24,51 +37,67 @@ pub(crate) struct Sampler {
 }
 
 impl Sampler {
-    pub(crate) fn new(source: Box<dyn Recency>) -> Self {
+    pub(super) fn new(clear: Arc<Clear>) -> Self {
         Self {
-            source,
-            sampled_at: 0,
-            recorded: None,
+            clear,
+            source: Mutex::default(),
+            hits: AtomicU64::new(0),
+            prefetch_hits: AtomicU64::new(0),
         }
     }
-}
 
-impl Engine {
+    pub(super) fn set_source(&self, recency: Option<Box<dyn Recency>>, uffd: &Arc<Uffd>) {
+        *self.source.lock() = recency.map(|recency| Source {
+            recency,
+            uffd: Arc::clone(uffd),
+            sampled_at: 0,
+            recorded: None,
+        });
+    }
+
     /// Returns the hits that have been recorded, if they were, and goes on recording or does not.
-    pub(crate) fn record_hits(&self, go_on: bool) -> Option<Vec<u32>> {
-        let mut sampler = self.sampler.lock();
-        std::mem::replace(&mut sampler.as_mut()?.recorded, go_on.then(Vec::new))
+    pub(super) fn record_hits(&self, go_on: bool) -> Option<Vec<u32>> {
+        let mut source = self.source.lock();
+        std::mem::replace(&mut source.as_mut()?.recorded, go_on.then(Vec::new))
     }
 
     /// Tells the policy of the latest hits, if `interval` faults have passed since the last time.
-    pub(crate) fn sample_recency(&self, interval: usize) -> Result<(), Fatal> {
-        let mut slot = self.sampler.lock();
-        let Some(sampler) = slot.as_mut() else {
+    pub(super) fn sample(&self, _: Gated<'_>, interval: usize) -> Result<(), Fatal> {
+        let mut place = self.source.lock();
+        let Some(source) = place.as_mut() else {
             return Ok(());
         };
-        let faults = self.counters.faults.load(Ordering::Relaxed);
-        if faults - sampler.sampled_at < interval as u64 {
+        let faults = self.clear.faults();
+        if faults - source.sampled_at < interval as u64 {
             return Ok(());
         }
-        sampler.sampled_at = faults;
+        source.sampled_at = faults;
 
         let (mut hits, mut guessed) = (0, 0);
-        let reported = sampler.source.report(&mut |page| {
-            if page < self.pages.len() {
-                guessed += u64::from(self.policy.lock().lists.touched(page));
+        let reported = source.recency.report(&mut |page| {
+            if page < self.clear.pages.len() {
+                guessed += u64::from(self.clear.touched(page));
                 hits += 1;
-                (sampler.recorded.iter_mut()).for_each(|pages| pages.extend(u32::try_from(page)));
+                if let Some(recorded) = &mut source.recorded {
+                    recorded.extend(u32::try_from(page));
+                }
             }
         });
-        self.counters.hits_seen.fetch_add(hits, Ordering::Relaxed);
-        (self.counters.prefetch_hits).fetch_add(guessed, Ordering::Relaxed);
+        self.hits.fetch_add(hits, Relaxed);
+        self.prefetch_hits.fetch_add(guessed, Relaxed);
         if reported.is_err() {
             // The policy works without reports.
-            *slot = None;
+            *place = None;
             return Ok(());
         }
-        self.uffd
-            .drop_secondary_mappings(self.pool.mover.mapping())
-            .map_err(Fatal::during("reset the record of hits"))
+        let reset = source
+            .uffd
+            .drop_secondary_mappings(self.clear.pool.mapping());
+        reset.map_err(Fatal::during("reset the record of hits"))
+    }
+
+    pub(super) fn count_into(&self, stats: &mut Stats) {
+        stats.hits_seen = self.hits.load(Relaxed);
+        stats.prefetch_hits = self.prefetch_hits.load(Relaxed);
     }
 }

@@ -2,22 +2,36 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use super::engine::Engine;
+use super::clear::Clear;
+use super::evictor::Evictor;
 use super::gate::{IfLocked, Mode};
+use super::rekey::Rekeyer;
+use super::steps::Steps;
+use crate::crypt::cipher::Crypt;
 use crate::crypt::key::SEAL_BYTES;
-use crate::crypt::pages::State;
+use crate::crypt::pages::Page;
 use crate::crypt::snapshot::Front;
 use crate::sys::scrub::{Scrubbed, scrubbed};
 use crate::units::SECTION_PAGES;
 use crate::{ActionError, LockKey, PAGE_SIZE, Secret, SnapshotError, sys};
 
+pub(super) struct Saver {
+    steps: Steps,
+    clear: Arc<Clear>,
+    crypt: Arc<Crypt>,
+    evictor: Arc<Evictor>,
+    rekeyer: Arc<Rekeyer>,
+    is_saving: AtomicBool,
+}
+
 /// A snapshot whose state has been sealed, and whose pages are still to be written.
 ///
 /// It holds no secret: its key is with the memory's own, where a lock or a wipe finds it.
 pub struct Saving<'memory> {
-    engine: &'memory Engine,
+    saver: &'memory Saver,
     front: Front,
 }
 
@@ -27,31 +41,50 @@ struct Copied {
     pages: Vec<u8>,
 }
 
-impl<'memory> Saving<'memory> {
-    pub(crate) fn begin(
-        engine: &'memory Engine,
+impl Saver {
+    pub(super) fn new(
+        steps: Steps,
+        clear: Arc<Clear>,
+        crypt: Arc<Crypt>,
+        evictor: Arc<Evictor>,
+        rekeyer: Arc<Rekeyer>,
+    ) -> Self {
+        Self {
+            steps,
+            clear,
+            crypt,
+            evictor,
+            rekeyer,
+            is_saving: false.into(),
+        }
+    }
+
+    pub(super) fn begin(
+        &self,
         key: LockKey,
         wrapped_key: &[u8],
         state: &[u8],
-    ) -> Result<Self, SnapshotError> {
-        let front = Front::new(engine.pages.len(), wrapped_key, state.len())?;
+    ) -> Result<Saving<'_>, SnapshotError> {
+        let front = Front::new(self.clear.pages.len(), wrapped_key, state.len())?;
         let mut copy = Secret::new(state.len())?;
-        if engine.is_saving.swap(true, SeqCst) {
+        if self.is_saving.swap(true, SeqCst) {
             return Err(SnapshotError::Busy);
         }
-        let mut saving = Self { engine, front };
-        let sealed = engine.step(IfLocked::Fail, || {
+        let mut saving = Saving { saver: self, front };
+        let sealed = self.steps.run(IfLocked::Fail, |_| {
             Scrubbed::deeply(|stack| {
                 copy.copy_from_slice(state);
                 saving.front.add_state(stack, &key, &mut copy)?;
-                engine.crypt.keys.keep_snapshot_key(stack, key);
+                self.crypt.keys.keep_snapshot_key(stack, key);
                 Ok(())
             })
         });
         sealed.map_err(ActionError::from)?;
         Ok(saving)
     }
+}
 
+impl Saving<'_> {
     /// Replaces the contents of `file`, and does not sync it. Pages of zeros become holes.
     ///
     /// Whoever uses the memory must stand still until this returns. Clear is then empty. A lock ends
@@ -84,35 +117,31 @@ impl<'memory> Saving<'memory> {
     /// Copies a section, adds its record, and returns a bit for each page that it has. Every other
     /// thread is kept out, so that no rekey comes between the pages and their key.
     fn copy(&mut self, section: usize, copied: &mut Copied) -> Result<u128, ActionError> {
-        let (engine, first) = (self.engine, section * SECTION_PAGES);
-        let (crypt, numbers) = (&engine.crypt, first..(first + SECTION_PAGES));
-        let numbers = numbers.start..numbers.end.min(engine.pages.len());
+        let (saver, front) = (self.saver, &mut self.front);
+        let (crypt, pages) = (&saver.crypt, &saver.clear.pages);
         // So that one key opens the whole section.
-        engine.adopt(section)?;
-        let present = engine.alone(Mode::Open, Mode::Open, || {
-            let is_clear = |&number: &usize| engine.pages.lock(number).state == State::Clear;
-            let clear: Vec<_> = numbers.clone().filter(is_clear).collect();
-            engine.evict_these(&clear, |unmapped| unmapped.seal(crypt))?;
+        saver.rekeyer.adopt(section)?;
+        let present = saver.steps.run_alone(Mode::Open, Mode::Open, |gated| {
+            let is_clear = |&number: &usize| matches!(pages.lock(number), Page::Mapped(_));
+            let clear: Vec<_> = pages.section(section).filter(is_clear).collect();
+            saver.evictor.evict_these(gated, &clear)?;
 
             let mut present = 0;
             copied.seals.fill(0);
-            for (index, number) in numbers.enumerate() {
-                let page = engine.pages.lock(number);
-                if page.state == State::Clear {
+            for (index, number) in pages.section(section).enumerate() {
+                let Page::Unmapped(page) = pages.lock(number) else {
                     return Ok(None);
-                } else if page.state == State::Crypt {
+                };
+                if page.is_sealed() {
                     let bytes = &mut copied.pages[index * PAGE_SIZE..][..PAGE_SIZE];
                     let seal = crypt.arena.load(&page, bytes)?.to_bytes();
                     copied.seals[index * SEAL_BYTES..][..SEAL_BYTES].copy_from_slice(&seal);
                     present |= 1 << index;
                 }
             }
-            let record = |stack: Scrubbed<'_>| {
-                crypt
-                    .keys
-                    .record(stack, &mut self.front, (section, present))
-            };
-            Ok(Some(scrubbed(record)?.then_some(present)))
+            let is_recorded =
+                scrubbed(|stack| crypt.keys.record(stack, front, (section, present)))?;
+            Ok(Some(is_recorded.then_some(present)))
         })?;
         present.ok_or(ActionError::Locked)
     }
@@ -120,7 +149,7 @@ impl<'memory> Saving<'memory> {
 
 impl Drop for Saving<'_> {
     fn drop(&mut self) {
-        self.engine.crypt.keys.forget_snapshot_key();
-        self.engine.is_saving.store(false, SeqCst);
+        self.saver.crypt.keys.forget_snapshot_key();
+        self.saver.is_saving.store(false, SeqCst);
     }
 }

@@ -4,22 +4,26 @@ use std::io::{BufWriter, Write};
 
 use parking_lot::Mutex;
 
+type Sink = Box<dyn Write + Send>;
+
 /// While it records, faults do share a lock across a system call.
-pub(crate) struct Trace(Mutex<BufWriter<Box<dyn Write + Send>>>);
+pub(super) struct Trace(Option<Mutex<BufWriter<Sink>>>);
 
 impl Trace {
-    pub(crate) fn new(sink: Box<dyn Write + Send>) -> Self {
-        Self(Mutex::new(BufWriter::new(sink)))
+    pub(super) fn new(sink: Option<Sink>) -> Self {
+        Self(sink.map(|sink| Mutex::new(BufWriter::new(sink))))
     }
 
     /// Errors are for the sink to report: the memory goes on without its trace.
-    pub(crate) fn record(&self, page: usize) {
-        let _ = writeln!(self.0.lock(), "{page}");
+    pub(super) fn record(&self, page: usize) {
+        if let Some(sink) = &self.0 {
+            let _ = writeln!(sink.lock(), "{page}");
+        }
     }
 
     /// Does not wait for a pager that is stuck on the sink.
-    pub(crate) fn flush(&self) {
-        if let Some(mut sink) = self.0.try_lock() {
+    pub(super) fn flush(&self) {
+        if let Some(mut sink) = self.0.as_ref().and_then(Mutex::try_lock) {
             let _ = sink.flush();
         }
     }

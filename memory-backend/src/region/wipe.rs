@@ -1,77 +1,115 @@
 //! Destroys the keys and Clear, on request or on a fatal error.
+//!
+//! A wipe waits only so long for a thread that is stuck on a disk or a TPM. One that comes back later
+//! wipes again, as it leaves the gate.
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::Receiver;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
+use super::clear::Clear;
+use super::gate::Gate;
 use crate::Fatal;
-use crate::region::engine::Engine;
+use crate::crypt::cipher::Crypt;
+use crate::crypt::locked::Locked;
+use crate::memory::bounce::{BounceReserve, Recall};
 use crate::sys::exit_now;
+use crate::sys::sync::{AtomicBool, Mutex};
 
 /// How long a wipe waits for threads that may be stuck on a disk or a TPM, or by a fatal error.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// How long the report of a fatal error may take.
-const LAST_WORDS: Duration = Duration::from_secs(10);
 
-impl Engine {
+/// Tells of a fatal error, after the wipe. The process ends when it returns, if not before.
+pub(super) type Report = Box<dyn Fn(Fatal) + Send + Sync>;
+
+/// All that holds plaintext or keys.
+pub(super) struct Targets {
+    pub(super) clear: Arc<Clear>,
+    pub(super) crypt: Arc<Crypt>,
+    pub(super) bounce: Arc<BounceReserve>,
+    /// Whoever has held this empties it afterwards if the gate is shut, for a wipe does not wait.
+    pub(super) locked: Arc<Mutex<Option<Locked>>>,
+}
+
+pub(super) struct Wiper {
+    gate: Arc<Gate>,
+    targets: Targets,
+    report: Report,
+    /// Held by the one wipe in progress.
+    wiping: Mutex<()>,
+    /// Held from a fatal error to the end of the process.
+    dying: Mutex<()>,
+    has_left_threads_behind: AtomicBool,
+}
+
+impl Wiper {
+    pub(super) fn new(gate: Arc<Gate>, targets: Targets, report: Report) -> Self {
+        Self {
+            gate,
+            targets,
+            report,
+            wiping: Mutex::default(),
+            dying: Mutex::default(),
+            has_left_threads_behind: false.into(),
+        }
+    }
+
     /// Returns whether every thread had left first.
-    pub(crate) fn wipe(&self) -> bool {
+    pub(super) fn wipe(&self) -> bool {
         let is_still = self.gate.shut(PATIENCE);
-        let one_at_a_time = self.wiping.lock();
-        let result = self.destroy(is_still);
-        drop(one_at_a_time);
-        if let Err(error) = result {
+        if let Err(error) = self.destroy(is_still) {
             self.die(Fatal::during("wipe Clear")(error));
         }
+        // The caller might end the process before a fatal error has been reported.
+        drop(self.dying.lock());
         is_still
     }
 
+    /// Once this is true, any step that ends may have outlasted a wipe.
+    pub(super) fn has_left_threads_behind(&self) -> bool {
+        self.has_left_threads_behind.load(SeqCst)
+    }
+
+    pub(super) fn wipe_again(&self) {
+        // The first wipe has met any error before, and reported it.
+        let _ = self.destroy(self.gate.shut(Duration::ZERO));
+    }
+
     /// Fails closed. The userfaultfd stays open to the end, so nobody is handed a zero page.
-    pub(crate) fn die(&self, fatal: Fatal) -> ! {
-        // Never released: a second thread with the same news waits here for the exit.
-        let _last_wipe = self.wiping.lock();
+    pub(super) fn die(&self, fatal: Fatal) -> ! {
+        // A second thread with the same news waits here for the exit.
+        let _dying = self.dying.lock();
         let _ = catch_unwind(AssertUnwindSafe(|| {
             self.gate.shut(PATIENCE);
-            // The error in hand is the one to report.
+            // The error in hand is the one to report. It may have left the lists unsound.
             let _ = self.destroy(false);
         }));
-        if self.news.send(Some(fatal)).is_ok() {
-            std::thread::sleep(LAST_WORDS);
-        }
+        (self.report)(fatal);
         exit_now(1)
     }
 
-    /// The body of the thread that ends the process for [`Self::die`], whose own thread may be in
-    /// a sandbox.
-    pub(crate) fn report_death(&self, news: &Receiver<Option<Fatal>>, on_fatal: &dyn Fn(&Fatal)) {
-        if let Ok(Some(fatal)) = news.recv() {
-            self.crypt.arena.remove_file();
-            let _ = catch_unwind(AssertUnwindSafe(|| on_fatal(&fatal)));
-            exit_now(1);
+    fn destroy(&self, is_still: bool) -> io::Result<()> {
+        let Targets {
+            clear,
+            crypt,
+            bounce,
+            locked,
+        } = &self.targets;
+        if !is_still {
+            self.has_left_threads_behind.store(true, SeqCst);
         }
-    }
-
-    /// With sound tables, the time does not grow with the memory's size. Otherwise it asks the
-    /// kernel where the frames are.
-    fn destroy(&self, tables_are_sound: bool) -> io::Result<()> {
-        self.crypt.keys.destroy();
-        let mover = &self.pool.mover;
-        let wiped = if tables_are_sound {
-            let policy = &mut self.policy.lock().lists;
-            let clear = policy.pages();
-            clear.iter().for_each(|&page| policy.remove(page));
-            mover.wipe(&clear)
-        } else {
-            mover.sweep()
+        let _one_at_a_time = self.wiping.lock();
+        crypt.keys.destroy();
+        let wiped = match (is_still, self.has_left_threads_behind()) {
+            (true, false) => clear.wipe_listed(),
+            (true, true) => clear.pool.sweep().and_then(|()| clear.pool.wipe(&[])),
+            (false, _) => clear.pool.sweep(),
         };
-        self.pool.close();
-        // A lock that has them just now is only waiting for buffers, and drops them itself.
-        drop(self.parcels.try_lock().map(|mut parcels| parcels.take()));
-        self.crypt.pages.store(0, Relaxed);
-        self.counters.parked.store(0, Relaxed);
-        self.bounce.recall();
+        drop(locked.try_lock().map(|mut locked| locked.take()));
+        crypt.pages.store(0, Relaxed);
+        bounce.recall(Recall::Wipe);
         wiped
     }
 }

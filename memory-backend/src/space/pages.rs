@@ -8,8 +8,8 @@ use arrayvec::ArrayVec;
 use super::store::Slot;
 use super::table::{CHUNK, Entry, Table};
 use crate::Policy;
-use crate::policy::Chooser;
 use crate::policy::budget::Budget;
+use crate::policy::{Chooser, Runs};
 use crate::units::MAX_RUN;
 
 /// The pages of one fault or eviction.
@@ -117,22 +117,14 @@ impl Pages {
         self.table.set(page, Entry::sealed(slot));
     }
 
-    /// What to bring in for a fault on `page`: its own run, and guesses elsewhere in rising order.
-    pub(super) fn plan(
-        &mut self,
-        page: usize,
-        may_guess: impl Fn(usize) -> bool,
-    ) -> (Range<usize>, Batch) {
+    /// What to bring in for a fault on `page`, in order.
+    pub(super) fn plan(&mut self, page: usize, may_guess: impl Fn(usize) -> bool) -> Runs {
         let index = self.index(page);
         let plan = self.policy.plan(index);
-        let may_guess = |&page: &usize| may_guess(page) && !self.table.get(page).in_clear;
-        let ahead = (page + 1..page + plan.run).take_while(may_guess).count();
-        let guesses = plan.successors.iter().map(|&index| self.table.page(index));
-        let mut guesses = Vec::from_iter(guesses.filter(|&guess| guess != page).filter(may_guess));
-        guesses.sort_unstable();
-        // An index that has been freed still names its old page, which may have a new one too.
-        guesses.dedup();
-        (page..page + 1 + ahead, guesses.into_iter().collect())
+        let plan = plan.renumbered(|index| self.table.page(index));
+        plan.runs(page, |page| {
+            may_guess(page) && !self.table.get(page).in_clear
+        })
     }
 
     /// Up to `count` pages that should leave Clear, in rising order. Each must then be set to sealed

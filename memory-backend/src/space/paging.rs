@@ -14,6 +14,7 @@ use super::regions::Traits;
 use super::store::Slots;
 use super::table::Entry;
 use crate::Fatal;
+use crate::policy::runs_of;
 use crate::units::MAX_RUN;
 
 /// What happens to the contents of pages that leave Clear.
@@ -25,11 +26,6 @@ pub(super) enum Fate {
 
 /// The pages that could not leave Clear, and why.
 pub(super) type Stuck = Vec<(usize, Pulled)>;
-
-fn runs(pages: &[usize]) -> impl Iterator<Item = Range<usize>> {
-    let runs = pages.chunk_by(|page, next| page + 1 == *next);
-    runs.map(|run| run[0]..run[0] + run.len())
-}
 
 impl Space {
     pub(super) fn fault(&mut self, page: usize) -> Result<(), Fatal> {
@@ -48,10 +44,8 @@ impl Space {
                 .get(page)
                 .is_some_and(|traits| !traits.is_plugin)
         };
-        let (own, guesses) = self.pages.plan(page, may_guess);
-        // The fault's own run comes last: once awake, its thread would fault on the guesses.
-        runs(&guesses).try_for_each(|run| self.bring_in(run, false))?;
-        self.bring_in(own, true)
+        let mut runs = self.pages.plan(page, may_guess).into_iter();
+        runs.try_for_each(|run| self.bring_in(run.pages, run.is_awaited))
     }
 
     /// The kernel reports only ranges that were registered, so one of them has grown: a stack by
@@ -168,7 +162,7 @@ impl Space {
         for batch in pages.chunks(MAX_RUN) {
             let mut outcomes = ArrayVec::<_, MAX_RUN>::new();
             let mut frames = self.frames.outgoing(&self.headroom);
-            for run in runs(batch) {
+            for run in runs_of(batch) {
                 frames.pull(run, |page, outcome| outcomes.push((page, outcome)))?;
             }
             let mut slots = Slots::new().into_iter();

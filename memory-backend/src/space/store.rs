@@ -14,7 +14,7 @@ use arrayvec::ArrayVec;
 
 use crate::crypt::cipher::{Crypt, is_zero};
 use crate::crypt::keys::{Keys, SharedRoot};
-use crate::crypt::pages::{PageTable, State};
+use crate::crypt::pages::PageTable;
 use crate::units::{MAX_RUN, SECTION_PAGES};
 use crate::{Fatal, KeyRoot, PAGE_SIZE, Protection, SetupError, Stats};
 
@@ -119,7 +119,7 @@ impl Store {
             shard.crypt.with_cipher(|cipher| {
                 group.iter_mut().try_for_each(|(slot, frame)| {
                     self.make_room_for_a_key(shard);
-                    let mut page = shard.pages.lock(within(*slot));
+                    let mut page = shard.pages.lock_unmapped(within(*slot));
                     if seal {
                         cipher.seal(&mut page, frame)
                     } else {
@@ -134,7 +134,9 @@ impl Store {
     /// Makes a slot available. Its section's key goes with its last page.
     pub(super) fn free(&mut self, slot: Slot) {
         let shard = self.shard(slot);
-        (shard.crypt).leave(&mut shard.pages.lock(within(slot)), State::Zero);
+        shard
+            .crypt
+            .forget(&mut shard.pages.lock_unmapped(within(slot)));
         if !shard.is_inherited {
             self.free.push(slot);
         } else if shard.crypt.pages.load(Relaxed) == 0 {
@@ -272,12 +274,11 @@ impl Store {
         let mut is_busy = false;
         for shard in self.shards.iter().flatten() {
             let keys = &shard.crypt.keys;
-            (keys.clock).store(now.as_millis().try_into().unwrap_or(u64::MAX), Relaxed);
-            keys.drop_idle(self.protection.drop_keys_after);
+            shard.crypt.tick(now, &self.protection);
             let worn = (0..keys.sections()).filter(|&index| keys.is_worn(index, &self.protection));
             for section in worn.take(allowance) {
                 self.make_room_for_a_key(shard);
-                keys.rekey(section, || shard.reseal(section, scratch))?;
+                shard.crypt.rekey(&shard.pages, section, scratch)?;
                 (self.rekeys, allowance) = (self.rekeys + 1, allowance - 1);
             }
             is_busy |= keys.exposure().0 > 0;
@@ -291,7 +292,7 @@ impl Store {
             let keys = &shard.crypt.keys;
             for section in 0..keys.sections() {
                 self.make_room_for_a_key(shard);
-                self.rekeys += u64::from(keys.rekey(section, || shard.reseal(section, scratch))?);
+                self.rekeys += u64::from(shard.crypt.rekey(&shard.pages, section, scratch)?);
             }
         }
         Ok(())
@@ -358,22 +359,6 @@ impl Store {
             stats.metadata_bytes +=
                 pages.len() + crypt.arena.metadata_bytes() + crypt.keys.metadata_bytes();
         }
-    }
-}
-
-impl Shard {
-    /// The new key has a new random salt, so it is this process's alone even under a parent's root.
-    fn reseal(&self, section: usize, scratch: &mut [u8]) -> Result<(), Fatal> {
-        self.crypt.with_cipher(|cipher| {
-            for number in section * SECTION_PAGES..(section + 1) * SECTION_PAGES {
-                let mut page = self.pages.lock(number);
-                if page.state == State::Crypt {
-                    cipher.open(&page, scratch)?;
-                    cipher.seal(&mut page, scratch)?;
-                }
-            }
-            Ok(())
-        })
     }
 }
 

@@ -272,6 +272,11 @@ impl Mapping {
         Ok(present & 1 != 0)
     }
 
+    pub(crate) fn count_present(&self) -> io::Result<usize> {
+        let mut count = 0;
+        self.for_each_present(|_| count += 1).map(|()| count)
+    }
+
     /// Calls `visit` for each page that has a frame, by the kernel's account.
     pub(crate) fn for_each_present(&self, mut visit: impl FnMut(usize)) -> io::Result<()> {
         let mut present = [0u8; 4096];

@@ -1,15 +1,17 @@
-//! Thin wrappers over the kernel and the CPU.
+//! Thin wrappers over the kernel and the CPU, with safe types. All of the crate's `unsafe` is here.
 #![allow(unsafe_code)]
 
 pub(crate) mod file;
 pub(crate) mod foreign;
 pub(crate) mod key_device;
 pub(crate) mod key_page;
+pub(crate) mod lender;
 pub(crate) mod mapping;
 mod numa;
 pub(crate) mod scrub;
 pub(crate) mod secret;
 pub(crate) mod slots;
+pub(crate) mod sync;
 pub(crate) mod uffd;
 
 use std::fs::File;

@@ -16,7 +16,7 @@ const CACHE_LINE: usize = 64;
 /// Proof that the stack and registers in use will be scrubbed. Every key carries one, and so cannot
 /// leave the closure that was given it, or its thread.
 #[derive(Clone, Copy)]
-pub(crate) struct Scrubbed<'stack>(PhantomData<*const &'stack ()>);
+pub struct Scrubbed<'stack>(PhantomData<*const &'stack ()>);
 
 impl Scrubbed<'_> {
     /// [`scrubbed`], to the depth of [`scrubbed_deeply`].
@@ -33,7 +33,7 @@ impl Scrubbed<'_> {
 
 /// Runs `work` on stack that cannot be swapped, then clears that stack and the vector registers,
 /// also if `work` panics.
-pub(crate) fn scrubbed<T>(work: impl FnOnce(Scrubbed<'_>) -> T) -> T {
+pub fn scrubbed<T>(work: impl FnOnce(Scrubbed<'_>) -> T) -> T {
     scrubbed_to::<STACK_DEPTH, T>(|| work(Scrubbed(PhantomData)))
 }
 

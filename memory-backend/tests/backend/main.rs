@@ -13,6 +13,7 @@ mod pins;
 mod residue;
 mod snapshot;
 mod spill;
+mod stuck;
 mod support;
 mod tpm;
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use super::key::{SEAL_BYTES, Seal};
-use super::pages::Page;
+use super::pages::Unmapped;
 use crate::sys::mapping::Mapping;
 use crate::{Fatal, PAGE_SIZE, SetupError};
 use file::ArenaFile;
@@ -44,21 +44,26 @@ impl Arena {
         self.seals.len()
     }
 
-    pub(crate) fn store(&self, page: &Page<'_>, bytes: &[u8], seal: &Seal) -> Result<(), Fatal> {
+    pub(crate) fn store(
+        &self,
+        page: &Unmapped<'_>,
+        bytes: &[u8],
+        seal: &Seal,
+    ) -> Result<(), Fatal> {
         self.set_seal(page, seal);
         self.write(page.number(), bytes)
     }
 
-    pub(crate) fn load(&self, page: &Page<'_>, bytes: &mut [u8]) -> Result<Seal, Fatal> {
+    pub(crate) fn load(&self, page: &Unmapped<'_>, bytes: &mut [u8]) -> Result<Seal, Fatal> {
         self.read(page.number(), bytes).map(|()| self.seal(page))
     }
 
-    pub(crate) fn has(&self, page: &Page<'_>) -> bool {
+    pub(crate) fn has(&self, page: &Unmapped<'_>) -> bool {
         self.seal(page).nonce != 0
     }
 
     /// Destroys the page's ciphertext, if it has any.
-    pub(crate) fn discard(&self, page: &Page<'_>) -> Result<(), Fatal> {
+    pub(crate) fn discard(&self, page: &Unmapped<'_>) -> Result<(), Fatal> {
         static ZEROS: [u8; PAGE_SIZE] = [0; PAGE_SIZE];
         if !self.has(page) {
             return Ok(());
@@ -110,13 +115,13 @@ impl Arena {
         Ok(())
     }
 
-    fn seal(&self, page: &Page<'_>) -> Seal {
+    fn seal(&self, page: &Unmapped<'_>) -> Seal {
         let mut bytes = [0; SEAL_BYTES];
         self.seals.read(page.number() * SEAL_BYTES, &mut bytes);
         Seal::from_bytes(&bytes)
     }
 
-    fn set_seal(&self, page: &Page<'_>, seal: &Seal) {
+    fn set_seal(&self, page: &Unmapped<'_>, seal: &Seal) {
         (self.seals).write(page.number() * SEAL_BYTES, &seal.to_bytes());
     }
 }

@@ -21,13 +21,12 @@ mod warm;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
-use parking_lot::Mutex;
-
 use super::key::{Key, random};
 use super::nonce::{Nonce, Nonces};
 use super::snapshot::RECORD_BYTES;
 use crate::sys::mapping::Mapping;
 use crate::sys::scrub::{Scrubbed, scrubbed};
+use crate::sys::sync::Mutex;
 use crate::units::SECTION_PAGES;
 use crate::{Fatal, PAGE_SIZE, Protection, SetupError};
 use fork::ForkCopy;

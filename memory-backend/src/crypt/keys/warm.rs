@@ -7,12 +7,11 @@ use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
-
 use super::{Keys, Section};
 use crate::crypt::key::{KEY_BYTES, Key};
 use crate::sys::mapping::Mapping;
 use crate::sys::scrub::Scrubbed;
+use crate::sys::sync::{Mutex, MutexGuard};
 use crate::{Fatal, PAGE_SIZE};
 
 pub(super) struct Warm {

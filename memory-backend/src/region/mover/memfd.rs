@@ -11,7 +11,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::{Mover, SLOTS};
+use crate::policy::runs_of;
 use crate::sys::file::{memfd, punch_hole};
+use crate::sys::lender::{Lender, Lent};
 use crate::sys::mapping::Mapping;
 use crate::sys::uffd::{Partial, Uffd};
 
@@ -20,7 +22,7 @@ const NO_PAGE: usize = usize::MAX;
 pub(super) struct Memfd {
     mapping: Mapping,
     /// The pager's. Each frame stays mapped here, which is what locks it against swap.
-    view: Mapping,
+    view: Lender,
     /// Absent if the limit on the size of files is below the memory's.
     file: Option<File>,
     /// The page that each slot stands for.
@@ -39,7 +41,7 @@ impl Memfd {
             Some(file) => Mapping::shared_plaintext(file, pages)?,
             None => Mapping::shared_anonymous(pages)?,
         };
-        let view = mapping.second_view()?;
+        let view = Lender::new(mapping.second_view()?);
         uffd.register(&mapping)?;
         Ok(Self {
             mapping,
@@ -90,8 +92,9 @@ impl Mover for Memfd {
         self.view.populate(first..first + slots.len())
     }
 
-    fn frame(&self, slot: usize) -> (&Mapping, usize) {
-        (&self.view, self.pages[slot].load(Relaxed))
+    fn frame(&self, slot: usize) -> Lent<'_> {
+        let page = self.pages[slot].load(Relaxed);
+        self.view.lend(page..page + 1)
     }
 
     fn map(&self, slots: Range<usize>, first: usize) -> Result<(), Partial> {
@@ -138,8 +141,7 @@ impl Mover for Memfd {
 
     fn wipe(&self, clear: &[usize]) -> io::Result<()> {
         self.recycle(0..SLOTS);
-        for run in clear.chunk_by(|page, next| page + 1 == *next) {
-            let run = run[0]..run[0] + run.len();
+        for run in runs_of(clear) {
             self.mapping.release(run.clone())?;
             self.free(run)?;
         }

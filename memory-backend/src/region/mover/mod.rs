@@ -10,12 +10,18 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::crypt::keys::vault_pages;
+use crate::policy::budget::BOUNCE_FRAMES;
+use crate::sys::lender::Lent;
 use crate::sys::mapping::Mapping;
 use crate::sys::uffd::{Partial, Uffd};
 use crate::units::MAX_RUN;
-use crate::{PAGE_SIZE, Paging, SetupError, host};
+use crate::{PAGE_SIZE, Paging, SetupError, sys};
 
 pub(crate) const SLOTS: usize = 16 * MAX_RUN;
+/// Room in the memlock limit for the parts of stacks on which the cipher runs, and for a
+/// lock's [`Secret`](crate::Secret)s.
+const LOCKED_STACK_BYTES: usize = 2 << 20;
 
 pub(crate) trait Mover: Send + Sync {
     /// The addresses that users of the memory see.
@@ -35,8 +41,8 @@ pub(crate) trait Mover: Send + Sync {
     /// Says that the zeroed frames of `slots` are for the page `first` and those after it.
     fn assign(&self, slots: Range<usize>, first: usize) -> io::Result<()>;
 
-    /// Where the frame of a slot is, once it has been assigned or unmapped.
-    fn frame(&self, slot: usize) -> (&Mapping, usize);
+    /// The frame of a slot, once it has been assigned or unmapped.
+    fn frame(&self, slot: usize) -> Lent<'_>;
 
     /// Maps the frames of `slots` at `first` and after, and wakes whoever waits for them.
     fn map(&self, slots: Range<usize>, first: usize) -> Result<(), Partial>;
@@ -59,7 +65,8 @@ pub(crate) trait Mover: Send + Sync {
     /// Wipes and frees the frames in the slots, and those of `clear`, which are all the others.
     fn wipe(&self, clear: &[usize]) -> io::Result<()>;
 
-    /// Wipes and frees every frame that the kernel knows of, whatever the tables say.
+    /// Wipes every frame that the kernel knows of, whatever the tables say. Whoever still holds one
+    /// can go on touching it with no fault.
     fn sweep(&self) -> io::Result<()>;
 }
 
@@ -79,22 +86,31 @@ pub(crate) fn new(
     Ok((mover, is_unswappable))
 }
 
+/// The memlock limit, in bytes, that a memory of `size` bytes needs. The kernel charges the whole
+/// mapping, although only Clear ever has frames.
+pub fn memlock_needed(size: usize) -> usize {
+    let extra_pages = SLOTS + MAX_RUN + BOUNCE_FRAMES + vault_pages(size / PAGE_SIZE);
+    size.saturating_add(extra_pages * PAGE_SIZE + LOCKED_STACK_BYTES)
+}
+
 /// Returns false if locking is denied and there is no swap.
 fn keep_from_swap(mover: &dyn Mover, bounce: &Mapping) -> Result<bool, SetupError> {
     // Locking and dropping this shows that the limit has room for the stacks too.
-    let stacks = Mapping::anonymous(host::LOCKED_STACK_BYTES / PAGE_SIZE)
+    let stacks = Mapping::anonymous(LOCKED_STACK_BYTES / PAGE_SIZE)
         .map_err(SetupError::during("map memory"))?;
     let mut all = [bounce].into_iter().chain(mover.holders()).chain([&stacks]);
     if all.all(|mapping| mapping.lock().is_ok()) {
         return Ok(true);
     }
-    if host::has_swap() {
-        let needed_kib = host::memlock_needed(mover.mapping().len()).div_ceil(1024);
+    if sys::has_swap() {
+        let needed_kib = memlock_needed(mover.mapping().len()).div_ceil(1024);
         return Err(SetupError::Memlock { needed_kib });
     }
     // Frames move only between mappings that are both locked or both not.
     for mapping in mover.holders() {
-        (mapping.unlock()).map_err(SetupError::during("unlock memory"))?;
+        mapping
+            .unlock()
+            .map_err(SetupError::during("unlock memory"))?;
     }
     Ok(false)
 }

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Mover, SLOTS};
+use crate::sys::lender::{Lender, Lent};
 use crate::sys::mapping::Mapping;
 use crate::sys::uffd::{Partial, Uffd};
 use crate::units::MAX_RUN;
@@ -15,7 +16,7 @@ const DRAIN: Range<usize> = SLOTS..SLOTS + MAX_RUN;
 
 pub(super) struct Moving {
     mapping: Mapping,
-    slots: Mapping,
+    slots: Lender,
     /// Never written: the source of new frames' contents.
     zeros: Mapping,
     /// After the mappings, so that it closes last: without it they would read as zeros.
@@ -26,7 +27,7 @@ impl Moving {
     pub(super) fn new(uffd: Arc<Uffd>, pages: usize) -> io::Result<Self> {
         let mover = Self {
             mapping: Mapping::for_plaintext(pages)?,
-            slots: Mapping::for_plaintext(DRAIN.end)?,
+            slots: Lender::new(Mapping::for_plaintext(DRAIN.end)?),
             zeros: Mapping::anonymous(MAX_RUN)?,
             uffd,
         };
@@ -36,8 +37,8 @@ impl Moving {
     }
 
     fn wipe_slots(&self) -> io::Result<()> {
-        (self.slots).for_each_present(|slot| self.slots.wipe(slot..slot + 1))?;
-        self.slots.release(self.slots.all())
+        let wipe = |slot| self.slots.wipe(slot..slot + 1);
+        self.slots.for_each_present(wipe)
     }
 
     /// Unmaps first, so that a running guest stops instead of computing on zeros.
@@ -73,12 +74,13 @@ impl Mover for Moving {
         Ok(())
     }
 
-    fn frame(&self, slot: usize) -> (&Mapping, usize) {
-        (&self.slots, slot)
+    fn frame(&self, slot: usize) -> Lent<'_> {
+        self.slots.lend(slot..slot + 1)
     }
 
     fn map(&self, slots: Range<usize>, first: usize) -> Result<(), Partial> {
-        (self.uffd).move_frames((&self.slots, slots), (&self.mapping, first))
+        self.uffd
+            .move_frames((&self.slots, slots), (&self.mapping, first))
     }
 
     fn map_again(&self, page: usize) -> io::Result<()> {
@@ -86,7 +88,8 @@ impl Mover for Moving {
     }
 
     fn unmap(&self, pages: Range<usize>, first_slot: usize) -> Result<(), Partial> {
-        (self.uffd).move_frames((&self.mapping, pages), (&self.slots, first_slot))
+        self.uffd
+            .move_frames((&self.mapping, pages), (&self.slots, first_slot))
     }
 
     fn recycle(&self, slots: Range<usize>) {
@@ -103,15 +106,20 @@ impl Mover for Moving {
 
     fn wipe(&self, clear: &[usize]) -> io::Result<()> {
         self.wipe_slots()?;
+        self.slots.release(self.slots.all())?;
         let mut drained = 0;
-        (clear.iter()).for_each(|&page| self.wipe_page(page, &mut drained));
+        for &page in clear {
+            self.wipe_page(page, &mut drained);
+        }
         self.slots.release(DRAIN)
     }
 
+    /// The slots keep their frames: a touch of one with none would wait for ever.
     fn sweep(&self) -> io::Result<()> {
         self.wipe_slots()?;
         let mut drained = 0;
-        (self.mapping).for_each_present(|page| self.wipe_page(page, &mut drained))?;
+        self.mapping
+            .for_each_present(|page| self.wipe_page(page, &mut drained))?;
         self.slots.release(DRAIN)
     }
 }

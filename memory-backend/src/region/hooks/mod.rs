@@ -1,5 +1,7 @@
 //! Ways for tests to look inside and to do damage. Only the `test-hooks` feature builds them.
 
+pub mod types;
+
 use std::sync::atomic::Ordering::Relaxed;
 
 pub use crate::sys::uffd::MISREPORTS;
@@ -41,7 +43,12 @@ impl EncryptedMemory {
     /// The pages that the kernel says are mapped.
     pub fn hook_mapped_pages(&self) -> Vec<usize> {
         let mut pages = Vec::new();
-        let listed = (self.engine.pool.mover.mapping()).for_each_present(|page| pages.push(page));
+        let listed = self
+            .engine
+            .clear
+            .pool
+            .mapping()
+            .for_each_present(|page| pages.push(page));
         listed.expect("mincore works on a live mapping");
         pages
     }
@@ -53,7 +60,7 @@ impl EncryptedMemory {
 
     /// Whether anything is kept under the key of a lock.
     pub fn hook_has_parcels(&self) -> bool {
-        self.engine.parcels.lock().is_some()
+        self.engine.locker.keeps_anything()
     }
 
     /// The secrets to search for.
@@ -63,6 +70,6 @@ impl EncryptedMemory {
 
     /// Makes the pager panic at the next fault.
     pub fn hook_panic_on_fault(&self) {
-        self.engine.panic_on_fault.store(true, Relaxed);
+        self.engine.pager.must_panic.store(true, Relaxed);
     }
 }

@@ -1,0 +1,31 @@
+//! All that threads use to wait for each other. The unit tests have twins of these, through which
+//! the model checker decides who runs next.
+
+#[cfg(test)]
+pub(crate) mod checked;
+
+#[cfg(test)]
+pub(crate) use checked::{
+    AtomicBool, AtomicU8, AtomicUsize, Condvar, Mutex, MutexGuard, is_planted, sleep, wait_until,
+};
+#[cfg(not(test))]
+pub(crate) use {
+    super::wait_until,
+    parking_lot::{Condvar, Mutex, MutexGuard},
+    std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize},
+    std::thread::sleep,
+};
+
+/// A mistake that a unit test can switch on, to show that the model checker finds it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Bug {
+    GateLooksBeforeItCounts,
+    PageLockMissesAnUnlock,
+    PoolFreesBeforeItWipes,
+    RecallTellsNobody,
+}
+
+#[cfg(not(test))]
+pub(crate) const fn is_planted(_: Bug) -> bool {
+    false
+}
