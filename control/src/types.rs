@@ -74,12 +74,15 @@ impl From<&memory_backend::KeyRoot> for KeyRoot {
 impl ClearStatus {
     pub(crate) fn of(memory: &EncryptedMemory, machine: &dyn Machine) -> Self {
         // First, so that the counters of a locked machine are from after the lock.
-        let locked = machine.wrapped_key().is_some();
+        let has_lock = machine.wrapped_key().is_some();
+        let stats = memory.stats();
+        // An unlock brings Clear back before the machine lets go of the wrapped key.
+        let locked = has_lock && (stats.is_locked || stats.resident == 0);
         Self {
             key_root: KeyRoot::from(&memory.protection().key_root),
             can_lock: machine.can_lock(),
             locked,
-            ..Self::counting(memory.stats())
+            ..Self::counting(stats)
         }
     }
 

@@ -200,6 +200,17 @@ fn each_action_reaches_the_memory_or_the_machine() {
 }
 
 #[test]
+fn a_machine_whose_pages_are_back_is_not_called_locked() {
+    let memory = Arc::new(EncryptedMemory::new(Config::new(1 << 20)).unwrap());
+    let api = Api::serving(Some(Arc::clone(&memory)));
+    let status = || Client::new(&api.path).status().unwrap();
+    api.machine.lock().unwrap();
+    assert!(status().locked, "the control");
+    let _in_use = memory.buffer(1).unwrap();
+    assert!(!status().locked && status().resident > 0);
+}
+
+#[test]
 fn a_bad_action_is_named_and_does_nothing() {
     let api = Api::new();
     for (body, named) in [

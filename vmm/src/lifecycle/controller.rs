@@ -124,8 +124,8 @@ impl Controller {
 
     /// Destroys the keys and Clear on this thread, whatever the others are doing, and ends the VM.
     pub fn wipe(&self) {
-        if let Some(memory) = self.memory.upgrade() {
-            memory.wipe();
+        if let Some(Err(error)) = self.memory.upgrade().map(|memory| memory.wipe_checked()) {
+            tracing::error!("{error}");
         }
         self.stopper.send(Event::End(Ok(Exit::Stopped)));
     }
