@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use thiserror::Error;
 
-use crate::sys::key_device::KEY_DEVICE;
+/// The device of the CPU root.
+pub const KEY_DEVICE: &str = "/dev/cryptvmm-key";
 
 /// Why a memory could not be made.
 #[derive(Debug, Error)]

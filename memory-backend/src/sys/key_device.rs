@@ -9,9 +9,8 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::check;
+pub use crate::error::KEY_DEVICE;
 
-/// The device of the CPU root.
-pub const KEY_DEVICE: &str = "/dev/cryptvmm-key";
 /// The one `ioctl` that is made on [`KEY_DEVICE`], which a sandbox must allow.
 pub const KEY_DEVICE_IOCTL: u32 = 0xC050_C701;
 
