@@ -14,7 +14,7 @@ use memory_backend::Paging;
 use round::{Order, Round};
 use totals::{Totals, TotalsFile};
 
-const ROUND: Duration = Duration::from_secs(10);
+const ROUND: Duration = Duration::from_secs(30);
 const MOVE_EVICTIONS: u64 = 1_000_000_000;
 const MEMFD_EVICTIONS: u64 = 100_000_000;
 const LONE_FAULTS: u64 = 10_000_000;

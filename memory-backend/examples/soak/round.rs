@@ -13,7 +13,8 @@ use memory_backend::{
     min_clear_pages,
 };
 
-const PAGES: usize = 16384;
+/// Many times Clear, so that few pages stay hot and cut the runs short.
+const PAGES: usize = 49152;
 const LARGEST_CLEAR: usize = 2560;
 const WORDS: usize = PAGE_SIZE / 8;
 const WRITERS: usize = 2;
