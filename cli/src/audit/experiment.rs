@@ -9,7 +9,7 @@ use control::{Client, Identity};
 use lab::{PatternGuest, request_image};
 use memory_backend::PAGE_SIZE;
 
-use crate::settings::Settings;
+use crate::settings::{KeyRoot, Settings};
 
 pub const KERNEL: &str = "kernel";
 pub const DISK: &str = "disk";
@@ -21,6 +21,7 @@ pub const LOCKED: &str = "locked";
 pub const UNLOCKED: &str = "unlocked";
 pub const WIPED: &str = "wiped";
 pub const POWERED_OFF: &str = "powered off";
+pub const ROOT_CONTROL: &str = "control, root in memory";
 pub const CONTROL: &str = "control, unencrypted";
 
 /// Images of the running VM, each at whatever instant the lab happens to stop.
@@ -56,6 +57,14 @@ pub fn run(settings: &Settings, clear_pages: usize) -> Result<()> {
 
     Vm::filled(&flags)?.power_off()?;
     request_image(POWERED_OFF)?;
+
+    if settings.clear.key_root != Some(KeyRoot::Memory) {
+        let mut control = settings.clone();
+        control.clear.key_root = Some(KeyRoot::Memory);
+        let vm = Vm::filled(&control.flags())?;
+        request_image(ROOT_CONTROL)?;
+        vm.power_off()?;
+    }
 
     // Last, since it leaves the pattern all over the lab.
     let memory = format!("--memory={}", settings.size.memory >> 20);

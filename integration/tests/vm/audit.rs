@@ -1,14 +1,20 @@
 //! Images of the lab's whole physical RAM, under load and with disk I/O, through `cryptvmm audit`.
 
-use integration::{cryptvmm, stdout_of};
+use std::process::Command;
+
+use integration::{built, cryptvmm, stdout_of};
 use serde_json::Value;
 
 use crate::assert_refused;
 
 /// Holds the figures against the bounds itself, and does not take the audit's word.
 fn assert_audit(clear: u64, more: &[&str]) -> Value {
-    let mut audit = cryptvmm(&["audit", "--json", "--memory=32M", "--clear-pages"]);
-    let report = stdout_of(audit.arg(clear.to_string()).args(more));
+    assert_audit_of(32, clear, more)
+}
+
+fn assert_audit_of(mib: u64, clear: u64, more: &[&str]) -> Value {
+    let sizes = [format!("--memory={mib}M"), format!("--clear-pages={clear}")];
+    let report = stdout_of(cryptvmm(&["audit", "--json"]).args(sizes).args(more));
     println!("{report}");
     let report: Value = serde_json::from_str(&report).unwrap();
     for state in ["running", "just after a shrink", "unlocked"] {
@@ -19,33 +25,52 @@ fn assert_audit(clear: u64, more: &[&str]) -> Value {
         );
     }
     for state in ["locked", "wiped", "powered off"] {
-        assert_eq!(pages(&report, state), 0, "{state}");
+        assert_eq!(figure(&report, state, "recovered"), 0, "{state}");
     }
-    assert!(pages(&report, "control, unencrypted") >= 30 * 256 * 99 / 100);
+    let filled = (mib - 2) * 256;
+    assert!(pages(&report, "control, unencrypted") >= filled * 99 / 100);
+    let has_other_root = more.contains(&"--key-root=cpu") || more.contains(&"--key-root=tpm");
+    let with_the_root = ["running", "control, root in memory"][usize::from(has_other_root)];
+    assert!(figure(&report, with_the_root, "recovered") >= filled * 99 / 100);
+    assert!(figure(&report, with_the_root, "decrypted") >= (filled - clear) * 99 / 100);
     assert_eq!(report["ok"], true);
     report
 }
 
 fn pages(report: &Value, state: &str) -> u64 {
+    figure(report, state, "pages")
+}
+
+fn figure(report: &Value, state: &str, name: &str) -> u64 {
     let mut images = report["images"].as_array().unwrap().iter();
     let image = images.find(|image| image["state"] == state).unwrap();
-    image["pages"].as_u64().unwrap()
+    image[name].as_u64().unwrap()
 }
 
 #[test]
 fn a_clear_of_256_pages() {
-    assert_audit(256, &[]);
+    assert_audit(256, &["--key-root=memory"]);
 }
 
 #[test]
 #[ignore = "slow"]
 fn a_clear_of_512_pages() {
-    assert_audit(512, &["--cpus=2", "--rekey-after=1s"]);
+    assert_audit(512, &["--key-root=memory", "--cpus=2", "--rekey-after=1s"]);
 }
 
 #[test]
-fn a_clear_of_1024_pages() {
-    assert_audit(1024, &[]);
+fn a_clear_of_1024_pages_and_the_root_in_the_cpu() {
+    let report = assert_audit(1024, &["--key-root=cpu"]);
+    assert!(figure(&report, "running", "recovered") <= 1536);
+}
+
+#[test]
+#[ignore = "slow"]
+fn what_each_root_gives_up_of_64_mib() {
+    let recovered = |root| figure(&assert_audit_of(64, 1024, &[root]), "running", "recovered");
+    assert!(recovered("--key-root=cpu") <= 1536);
+    assert!((4096..=1536 + 64 * 128).contains(&recovered("--key-root=tpm")));
+    assert!(recovered("--key-root=memory") >= 15_800);
 }
 
 #[test]
@@ -57,13 +82,16 @@ fn a_tpm_an_arena_file_and_memfd_paging() {
         "--arena-file=/not/used",
         "--paging=memfd",
     ];
-    assert_eq!(pages(&assert_audit(512, &settings), "the arena file"), 0);
+    let report = assert_audit(512, &settings);
+    assert_eq!(figure(&report, "the arena file", "recovered"), 0);
+    // What the warm keys open, and no more.
+    assert!((128..=12 * 128).contains(&figure(&report, "running", "decrypted")));
 }
 
 #[test]
 #[ignore = "slow, and only Debian 12 has this kernel"]
 fn linux_6_1() {
-    assert_audit(512, &["--linux=6.1"]);
+    assert_audit(512, &["--key-root=memory", "--linux=6.1"]);
 }
 
 #[test]
@@ -91,7 +119,12 @@ fn any_dump_is_scanned_and_fails_past_the_bound() {
         (over.status.code(), &report["ok"]),
         (Some(1), &false.into())
     );
-    assert_eq!(pages(&report, "a dump, é"), 3);
+    assert_eq!(figure(&report, "a dump, é", "recovered"), 3);
+    let mut piped = Command::new("sh");
+    let line = "cat a* | \"$0\" audit --image=/dev/stdin --pattern=deadbeef --json";
+    piped.args(["-c", line]).arg(&built().binary);
+    let report = serde_json::from_str(&stdout_of(piped.current_dir(&folder))).unwrap();
+    assert_eq!(pages(&report, "/dev/stdin"), 3);
 
     for (arguments, status, words) in [
         (

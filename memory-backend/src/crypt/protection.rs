@@ -54,7 +54,8 @@ impl Protection {
         }
     }
 
-    pub(crate) fn warm_limit(&self) -> usize {
+    /// The most keys that stay warm: [`Self::warm_keys`], or its default for this root.
+    pub fn warm_limit(&self) -> usize {
         match (self.warm_keys, &self.key_root) {
             (Some(limit), _) => limit.get(),
             (None, KeyRoot::Memory) => usize::MAX,

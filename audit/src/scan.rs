@@ -3,11 +3,13 @@
 use std::io::{self, Read};
 
 use memchr::memmem::Finder;
-use memory_backend::PAGE_SIZE;
 use serde::Serialize;
+
+use crate::PAGE_SIZE;
 
 const CHUNK: u64 = 1 << 20;
 
+/// The plaintext in an image.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Found {
     /// Pages that are at least half pattern.
@@ -25,6 +27,7 @@ impl Found {
 
 /// Copies of `pattern` count at any alignment, and for both pages if they straddle two.
 pub fn scan(mut image: impl Read, pattern: &[u8]) -> io::Result<Found> {
+    check_pattern(pattern)?;
     let (finder, mut found) = (Finder::new(pattern), Found::default());
     // The window starts at `base` in the image. The latest copy was in `page`, which has `covered`.
     let (mut window, mut base, mut page, mut covered) = (Vec::new(), 0, 0, 0);
@@ -50,14 +53,10 @@ pub fn scan(mut image: impl Read, pattern: &[u8]) -> io::Result<Found> {
     Ok(found)
 }
 
-/// Reads hexadecimal bytes, in the order in which they lie in memory.
-pub fn parse_pattern(text: &str) -> Result<Box<[u8]>, String> {
-    let text = text.trim().to_ascii_lowercase();
-    let digits = (text.strip_prefix("0x").unwrap_or(&text)).replace([' ', ':', '_'], "");
-    match hex::decode(digits) {
-        Ok(bytes) if (1..=PAGE_SIZE).contains(&bytes.len()) => Ok(bytes.into()),
-        _ => Err("give 1 to 4096 bytes as pairs of hexadecimal digits, such as deadbeef".into()),
-    }
+pub(crate) fn check_pattern(pattern: &[u8]) -> io::Result<()> {
+    let refusal = || io::Error::new(io::ErrorKind::InvalidInput, "a pattern has 1 to 4096 bytes");
+    let fits = (1..=PAGE_SIZE).contains(&pattern.len());
+    fits.then_some(()).ok_or_else(refusal)
 }
 
 #[cfg(test)]
@@ -90,17 +89,5 @@ mod tests {
             };
             assert_eq!(scan(&image[..], &pattern).unwrap(), expected);
         }
-    }
-
-    #[test]
-    fn a_pattern_is_read_however_it_is_spelt() {
-        for text in ["deadbeef", "0xDEADBEEF", "de ad be ef\r\n", "de:ad:be:ef"] {
-            assert_eq!(*parse_pattern(text).unwrap(), [0xDE, 0xAD, 0xBE, 0xEF]);
-        }
-        assert!(
-            ["", "0x", "abc", "secret"]
-                .iter()
-                .all(|t| parse_pattern(t).is_err())
-        );
     }
 }

@@ -1,0 +1,212 @@
+//! What an audit found, and whether that is within the bounds.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::Found;
+
+/// What one image gave away.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Findings {
+    /// In plaintext.
+    #[serde(flatten)]
+    pub plain: Found,
+    /// Sealed pattern pages that opened with what the image holds.
+    pub decrypted: usize,
+}
+
+impl Findings {
+    /// The higher of each figure.
+    pub fn worst(self, other: Self) -> Self {
+        let plain = Found {
+            pages: self.plain.pages.max(other.plain.pages),
+            fragments: self.plain.fragments.max(other.plain.fragments),
+        };
+        let decrypted = self.decrypted.max(other.decrypted);
+        Self { plain, decrypted }
+    }
+}
+
+/// A bound on a number of pages.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Expected {
+    /// For what is protected.
+    AtMost(usize),
+    /// For a control: a search that finds too little there shows nothing.
+    AtLeast(usize),
+}
+
+impl Expected {
+    fn holds_for(self, pages: usize) -> bool {
+        match self {
+            Self::AtMost(bound) => pages <= bound,
+            Self::AtLeast(bound) => pages >= bound,
+        }
+    }
+}
+
+impl fmt::Display for Expected {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(&match self {
+            Self::AtMost(bound) => format!("<= {bound}"),
+            Self::AtLeast(bound) => format!(">= {bound}"),
+        })
+    }
+}
+
+/// What is expected of one image.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Bounds {
+    /// Of the pattern pages that are plaintext.
+    #[serde(flatten)]
+    pub plain: Expected,
+    /// Of those together with the ones that decrypt.
+    #[serde(rename = "recovered_bound")]
+    pub recovered: Option<Expected>,
+}
+
+/// The findings for each image. It displays as two tables.
+#[derive(Debug, Serialize)]
+pub struct Report {
+    ok: bool,
+    clear_pages: usize,
+    guest_pages: Option<usize>,
+    images: Vec<Row>,
+}
+
+#[derive(Debug, Serialize)]
+struct Row {
+    state: String,
+    #[serde(flatten)]
+    found: Findings,
+    recovered: usize,
+    #[serde(flatten)]
+    bounds: Bounds,
+    ok: bool,
+}
+
+impl Row {
+    fn is_plain_ok(&self) -> bool {
+        self.bounds.plain.holds_for(self.found.plain.pages)
+    }
+
+    fn is_recovered_ok(&self) -> bool {
+        (self.bounds.recovered).is_none_or(|bound| bound.holds_for(self.recovered))
+    }
+}
+
+impl Report {
+    /// `guest_pages` is the number of pages that were filled with the pattern, if that is known.
+    pub fn new(clear_pages: usize, guest_pages: Option<usize>) -> Self {
+        Self {
+            ok: true,
+            clear_pages,
+            guest_pages,
+            images: Vec::new(),
+        }
+    }
+
+    /// Whether every image is within its bounds.
+    pub fn is_ok(&self) -> bool {
+        self.ok
+    }
+
+    /// Adds the image that was taken in `state`.
+    pub fn add(&mut self, state: &str, found: Findings, bounds: Bounds) {
+        // A page in Clear may have old ciphertext too, and the two cannot be matched up.
+        let both = found.plain.pages + found.decrypted;
+        let all = (self.guest_pages).map_or(both, |filled| filled.max(found.plain.pages));
+        let mut row = Row {
+            state: state.into(),
+            found,
+            recovered: both.min(all),
+            bounds,
+            ok: true,
+        };
+        row.ok = row.is_plain_ok() && row.is_recovered_ok();
+        self.ok &= row.ok;
+        self.images.push(row);
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let states = self.images.iter().map(|row| row.state.chars().count());
+        let width = states.max().unwrap_or(0).max(5);
+        let verdict = |is_ok| if is_ok { "ok" } else { "FAIL" };
+
+        writeln!(
+            out,
+            "{:width$}  Pattern pages        Bound  Fragments",
+            "Image"
+        )?;
+        for row in &self.images {
+            let (Found { pages, fragments }, bound) = (row.found.plain, row.bounds.plain);
+            write!(out, "{:width$}  {pages:>13}  {bound:>11}", row.state)?;
+            writeln!(out, "  {fragments:>9}  {}", verdict(row.is_plain_ok()))?;
+        }
+        writeln!(
+            out,
+            "\n{:width$}      Recovered        Bound  Decrypted",
+            "Image"
+        )?;
+        for row in &self.images {
+            let bound = (row.bounds.recovered).map_or("none".into(), |bound| bound.to_string());
+            write!(
+                out,
+                "{:width$}  {:>13}  {bound:>11}",
+                row.state, row.recovered
+            )?;
+            let decrypted = row.found.decrypted;
+            writeln!(out, "  {decrypted:>9}  {}", verdict(row.is_recovered_ok()))?;
+        }
+        writeln!(
+            out,
+            "\nA pattern page is at least half pattern; a fragment is a page with less.\n\
+             Recovered pages are those in plaintext, and those that keys in the image decrypt."
+        )?;
+        if let Some(pages) = self.guest_pages {
+            writeln!(
+                out,
+                "{pages} pages were filled. This tests these settings in an emulated host, \
+                 and not this\nhost's kernel."
+            )?;
+        }
+        out.write_str(if self.ok { "Passed." } else { "FAILED." })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Expected::{AtLeast, AtMost};
+    use super::*;
+
+    fn passes((pages, decrypted): (usize, usize), plain: Expected, recovered: Expected) -> bool {
+        let (mut report, recovered) = (Report::new(10, Some(100)), Some(recovered));
+        let fragments = 99;
+        let found = Findings {
+            plain: Found { pages, fragments },
+            decrypted,
+        };
+        report.add("first", found, Bounds { plain, recovered });
+        let (plain, recovered) = (AtMost(0), None);
+        report.add("second", Findings::default(), Bounds { plain, recovered });
+        report.is_ok()
+    }
+
+    #[test]
+    fn one_page_past_a_bound_or_a_blind_control_fails_the_whole_audit() {
+        let any = AtLeast(0);
+        assert!(passes((10, 0), AtMost(10), any) && !passes((11, 0), AtMost(10), any));
+        assert!(passes((10, 0), AtLeast(10), any) && !passes((9, 1), AtLeast(10), any));
+        assert!(passes((10, 5), any, AtMost(15)) && !passes((10, 6), any, AtMost(15)));
+        assert!(passes((10, 5), any, AtLeast(15)) && !passes((10, 4), any, AtLeast(15)));
+    }
+
+    #[test]
+    fn no_more_is_recovered_than_was_filled() {
+        assert!(passes((10, 100), AtMost(10), AtMost(100)));
+    }
+}

@@ -1,0 +1,165 @@
+//! The part of an audit that runs outside the lab: starts it, and examines each image of its RAM.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, stderr};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use audit::Expected::{AtLeast, AtMost};
+use audit::{Attack, Bounds, Findings, Report, scan};
+use lab::{Kernel, Lab, PatternGuest};
+use memory_backend::PAGE_SIZE;
+use vmm::VmConfig;
+
+use super::experiment;
+use crate::Usage;
+use crate::settings::{KeyRoot, Settings};
+
+/// The lab's RAM for its own kernel and programs.
+const LAB_OVERHEAD: usize = 384 << 20;
+const ARENA: &str = "arena";
+const ARENA_FILE: &str = "the arena file";
+const SECTION_PAGES: usize = 128;
+
+pub fn audit(settings: &Settings, kernel: Kernel, clear_pages: usize) -> Result<Report> {
+    let (settings, config) = for_the_lab(settings)?;
+    let guest = PatternGuest::new(settings.size.memory)?;
+    let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
+    let file = |name| folder.path().join(name);
+    fs::write(file(experiment::KERNEL), guest.kernel())?;
+    fs::write(file(experiment::DISK), vec![0; PatternGuest::DISK_BYTES])?;
+    let mut lab = lab_for(&settings, clear_pages)?;
+    (lab.folder, lab.kernel) = (folder.path().into(), kernel);
+
+    tracing::info!(
+        "starting the lab, to fill {} MiB with a pattern",
+        settings.size.memory >> 20
+    );
+    let (mut worst, mut failure) = (BTreeMap::<String, Findings>::new(), Ok(()));
+    let mut search = |state: &str, image: &Path, arena: Option<&Path>| match examine(
+        &lab,
+        image,
+        arena,
+        &guest.pattern(),
+    ) {
+        Ok(found) => {
+            let (pages, decrypted) = (found.plain.pages, found.decrypted);
+            tracing::info!("{state}: {pages} pattern pages, and {decrypted} decrypted");
+            let so_far = worst.entry(state.into()).or_default();
+            *so_far = so_far.worst(found);
+        }
+        Err(error) => failure = Err(error).with_context(|| format!("the image {state:?}")),
+    };
+    let status = lab.run_observed(&mut stderr(), &mut stderr(), &mut |state, ram| {
+        let arena = Some(file(ARENA)).filter(|path| path.exists());
+        search(state, ram, arena.as_deref());
+        if let (experiment::SHRUNK, Some(arena)) = (state, &arena) {
+            search(ARENA_FILE, arena, None);
+        }
+    })?;
+    failure?;
+    ensure!(status == 0, "the experiment did not run to its end");
+
+    let mut report = Report::new(clear_pages, Some(guest.pages()));
+    for (state, bounds) in expectations(&config, clear_pages, guest.pages()) {
+        let found = worst.get(state);
+        report.add(
+            state,
+            *found.with_context(|| format!("no image: {state}"))?,
+            bounds,
+        );
+    }
+    Ok(report)
+}
+
+fn lab_for(settings: &Settings, clear_pages: usize) -> io::Result<Lab> {
+    let mut lab = Lab::new([std::env::current_exe()?]);
+    lab.command
+        .extend(["audit".into(), "--inside-the-lab".into()]);
+    lab.command.extend(settings.flags());
+    lab.environment.clear();
+    lab.tpm = settings.clear.key_root == Some(KeyRoot::Tpm);
+    lab.key_module = settings.clear.key_root == Some(KeyRoot::Cpu);
+    let largest_clear = clear_pages.saturating_mul(experiment::GROWTH * PAGE_SIZE);
+    let needed = LAB_OVERHEAD + settings.size.memory + largest_clear.min(settings.size.memory);
+    lab.memory_mib = (needed >> 20) as u64;
+    (lab.retries, lab.timeout) = (2, Duration::from_secs(4 * 3600));
+    Ok(lab)
+}
+
+fn examine(lab: &Lab, image: &Path, arena: Option<&Path>, pattern: &[u8]) -> io::Result<Findings> {
+    let mut attack = Attack::on(File::open(image)?)?;
+    // QEMU's PC then leaves a hole below 4 GiB.
+    if lab.memory_mib >= 3584 {
+        attack = attack.with_hole_from(3 << 30);
+    }
+    if let Some(arena) = arena {
+        attack = attack.with_arena_file(File::open(arena)?)?;
+    }
+    Ok(Findings {
+        plain: scan(File::open(image)?, pattern)?,
+        decrypted: attack.decrypt(pattern)?,
+    })
+}
+
+fn expectations(config: &VmConfig, clear: usize, filled: usize) -> Vec<(&'static str, Bounds)> {
+    let bounds = |plain, recovered| Bounds { plain, recovered };
+    let nothing = bounds(AtMost(0), Some(AtMost(0)));
+    // An attacker that fails where it holds the root shows nothing where it does not.
+    let with_the_root = bounds(AtMost(clear), Some(AtLeast(filled * 95 / 100)));
+    let protection = &config.protection;
+    let is_in_memory = protection.key_root == memory_backend::KeyRoot::Memory;
+    // A pager for each vCPU, the evictor, a rekey and the disk may each be using a key.
+    let keys = protection.warm_limit().saturating_add(config.cpus + 3);
+    let within_reach = keys.saturating_mul(SECTION_PAGES).saturating_add(clear);
+    let in_use = bounds(
+        AtMost(clear),
+        (!is_in_memory).then_some(AtMost(within_reach)),
+    );
+
+    let mut states = vec![
+        (
+            experiment::RUNNING,
+            if is_in_memory { with_the_root } else { in_use },
+        ),
+        (experiment::SHRUNK, in_use),
+        (experiment::LOCKED, nothing),
+        (experiment::UNLOCKED, in_use),
+        (experiment::WIPED, nothing),
+        (experiment::POWERED_OFF, nothing),
+    ];
+    states.extend(
+        protection
+            .arena_file
+            .as_ref()
+            .map(|_| (ARENA_FILE, nothing)),
+    );
+    states.extend((!is_in_memory).then_some((experiment::ROOT_CONTROL, with_the_root)));
+    states.push((
+        experiment::CONTROL,
+        bounds(AtLeast(filled * 99 / 100), None),
+    ));
+    states
+}
+
+/// Checks the user's settings as `run` would, and takes out all that names something of theirs.
+fn for_the_lab(settings: &Settings) -> Result<(Settings, VmConfig)> {
+    let (mut ours, mut config) = (settings.clone(), VmConfig::new(experiment::KERNEL));
+    // The root that `run` would choose on this host.
+    ours.clear.key_root.get_or_insert_default();
+    ours.apply_to(&mut config)?;
+    config
+        .validate()
+        .map_err(|error| Usage(error.to_string()))?;
+    if !PatternGuest::MEMORY.contains(&settings.size.memory) {
+        let limits =
+            "the audit's guest has from 8M to 3G of --memory. The bound is the same at any size.";
+        return Err(Usage(limits.into()).into());
+    }
+    ours.clear.arena_file = ours.clear.arena_file.map(|_| ARENA.into());
+    (ours.clear.tpm, ours.clear.lock_to) = (None, None);
+    ours.clear.lock_unless_pinged = None;
+    Ok((ours, config))
+}
