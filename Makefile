@@ -1,6 +1,6 @@
 # Each target first installs what it lacks, from Debian's packages.
 .PHONY: build demo test test-full lint fuzz soak replay reproduce dist
-.PHONY: bench bench-exec bench-faults bench-guest bench-keys bench-memeater bench-nginx bench-signer bench-startup
+.PHONY: bench bench-cpu-root bench-exec bench-faults bench-guest bench-keys bench-memeater bench-nginx bench-signer bench-startup
 
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/usr/local/go/bin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
@@ -55,6 +55,11 @@ soak:
 
 # Each writes JSON to $RESULTS, which is bench/ in the target folder by default.
 bench: bench-memeater bench-faults bench-keys bench-guest bench-startup bench-signer bench-exec
+
+# On hardware KVM it needs the key module. PARTS="faults nginx" chooses the parts.
+bench-cpu-root:
+	$(NEED) $(FOR_GUEST_BENCHES)
+	cargo bench --locked --package benches --bench cpu_root -- $(PARTS)
 
 bench-exec:
 	$(NEED) $(FOR_EXEC)

@@ -51,8 +51,9 @@ fn launch(ram: Ram, clear_pages: usize, more: &[&str]) -> Launch {
     let clear = format!("--clear-pages={clear_pages}");
     let flags = match ram {
         Ram::Plain => vec!["--encryption=off"],
-        Ram::Adaptive(_) => vec![clear.as_str()],
-        Ram::Fifo(_) => vec![&clear, "--policy=fifo"],
+        Ram::Adaptive(_) => vec![&clear, "--key-root=memory"],
+        Ram::Fifo(_) => vec![&clear, "--key-root=memory", "--policy=fifo"],
+        Ram::CpuRoot(_) => vec![&clear, "--key-root=cpu"],
     };
     Guest::linux(&[&flags, more].concat())
 }

@@ -63,6 +63,8 @@ pub enum Ram {
     Adaptive(usize),
     /// The same with `--policy fifo`.
     Fifo(usize),
+    /// The default policy, with the root in the CPU and not in memory.
+    CpuRoot(usize),
 }
 
 impl Ram {
@@ -70,7 +72,7 @@ impl Ram {
     pub fn pages(self) -> Option<usize> {
         match self {
             Self::Plain => None,
-            Self::Adaptive(pages) | Self::Fifo(pages) => Some(pages),
+            Self::Adaptive(pages) | Self::Fifo(pages) | Self::CpuRoot(pages) => Some(pages),
         }
     }
 }
@@ -150,7 +152,10 @@ pub fn run(trials: &[Trial], mut report: impl FnMut(Trial, Outcome)) {
             isolated.args(["--map-root-user", "--net"]);
             isolated
         } else {
-            cryptvmm(&["lab", "--clock=instructions", "--timeout=1000000", "--"])
+            let mut lab = cryptvmm(&["lab", "--clock=instructions", "--timeout=1000000"]);
+            let needs_module = trials.iter().any(|it| matches!(it.ram, Ram::CpuRoot(_)));
+            lab.args(needs_module.then_some("--key-module")).arg("--");
+            lab
         };
         let plan = serde_json::json!(left).to_string();
         std::fs::write(folder.path().join(ROLE), plan).expect("a temporary file");
