@@ -18,6 +18,7 @@ mod kernel;
 mod key_module;
 mod monitor;
 mod pattern_guest;
+mod pattern_program;
 mod program;
 mod qemu;
 mod session;

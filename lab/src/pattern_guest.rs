@@ -165,7 +165,17 @@ impl PatternGuest {
         Ok(Self { halves, memory })
     }
 
-    /// Call it only outside the lab.
+    pub(crate) fn from_kernel(kernel: &[u8]) -> Option<Self> {
+        let (rest, memory) = kernel.split_last_chunk()?;
+        let (rest, second) = rest.split_last_chunk()?;
+        let (halves, memory) = (
+            [*rest.last_chunk()?, *second],
+            usize::from_le_bytes(*memory),
+        );
+        (Self::MEMORY.contains(&memory)).then_some(Self { halves, memory })
+    }
+
+    /// Call it only outside the lab, or in what is being audited.
     pub fn pattern(&self) -> [u8; 16] {
         std::array::from_fn(|at| self.halves[0][at] ^ self.halves[1][at])
     }

@@ -1,19 +1,25 @@
-//! The part of an audit that runs inside the lab: takes VMs through each state, and asks for an
-//! image of RAM in each. It never learns the pattern.
+//! The part of an audit that runs inside the lab: takes VMs or programs through each state, and
+//! asks for an image of RAM in each. It never learns the pattern.
 
+use std::env::current_exe;
+use std::ffi::OsString;
 use std::io::{Read, Write};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use control::{Client, Identity};
 use lab::{PatternGuest, request_image};
 use memory_backend::PAGE_SIZE;
+use tempfile::TempDir;
 
 use crate::settings::{KeyRoot, Settings};
 
 pub const KERNEL: &str = "kernel";
 pub const DISK: &str = "disk";
-const SOCKET: &str = "/run/audit.sock";
+const SOCKET: &str = "api";
+const GUEST: [&str; 5] = ["run", "--kernel", KERNEL, "--disk", DISK];
+const PROGRAM: [&str; 2] = ["audit", "--as-the-program"];
 
 pub const RUNNING: &str = "running";
 pub const SHRUNK: &str = "just after a shrink";
@@ -24,69 +30,117 @@ pub const POWERED_OFF: &str = "powered off";
 pub const ROOT_CONTROL: &str = "control, root in memory";
 pub const CONTROL: &str = "control, unencrypted";
 
-/// Images of the running VM, each at whatever instant the lab happens to stop.
+/// Images of the running subject, each at whatever instant the lab happens to stop.
 const SAMPLES: usize = 3;
 /// How many times larger Clear is before the shrink.
 pub const GROWTH: usize = 4;
 
-pub fn run(settings: &Settings, clear_pages: usize) -> Result<()> {
-    let (identity, recipient) = Identity::generate();
-    let mut flags = settings.flags();
-    flags.extend(["--lock-to".into(), recipient.into()]);
-    let api = Client::new(SOCKET);
+/// What holds the pattern.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Subject {
+    Vm,
+    Program,
+}
 
-    let mut vm = Vm::filled(&flags)?;
+impl Subject {
+    /// The flags with which `run` or `exec` has these settings.
+    pub fn flags(self, settings: &Settings) -> Vec<OsString> {
+        match self {
+            Self::Vm => settings.flags(),
+            Self::Program => settings.clear.flags(),
+        }
+    }
+}
+
+pub fn run(subject: Subject, settings: &Settings, clear_pages: usize) -> Result<()> {
+    let (identity, recipient) = Identity::generate();
+    let mut settings = settings.clone();
+    settings.clear.lock_to = Some(vec![recipient]);
+
+    let mut filled = Filled::encrypted(subject, &settings)?;
+    let api = Client::new(filled.socket());
     for _ in 0..SAMPLES {
-        vm.work(4)?;
+        filled.work(4)?;
         request_image(RUNNING)?;
     }
     let larger = clear_pages.saturating_mul(GROWTH);
     api.resize(larger)?;
-    vm.work(larger.min(settings.size.memory / PAGE_SIZE) / PatternGuest::PAGES_PER_ROUND + 1)?;
+    filled
+        .work(larger.min(settings.size.memory / PAGE_SIZE) / PatternGuest::PAGES_PER_ROUND + 1)?;
     api.resize(clear_pages)?;
     request_image(SHRUNK)?;
 
     api.lock()?;
     request_image(LOCKED)?;
     api.unlock(&identity.unwrap(&api.wrapped_key()?)?)?;
-    vm.work(4)?;
+    filled.work(4)?;
     request_image(UNLOCKED)?;
     api.wipe()?;
-    vm.0.wait()?;
+    filled.child.wait()?;
     request_image(WIPED)?;
 
-    Vm::filled(&flags)?.power_off()?;
+    Filled::encrypted(subject, &settings)?.power_off()?;
     request_image(POWERED_OFF)?;
 
-    if settings.clear.key_root != Some(KeyRoot::Memory) {
-        let mut control = settings.clone();
-        control.clear.key_root = Some(KeyRoot::Memory);
-        let vm = Vm::filled(&control.flags())?;
+    if settings.clear.key_root.replace(KeyRoot::Memory) != Some(KeyRoot::Memory) {
+        let filled = Filled::encrypted(subject, &settings)?;
         request_image(ROOT_CONTROL)?;
-        vm.power_off()?;
+        filled.power_off()?;
     }
 
     // Last, since it leaves the pattern all over the lab.
-    let memory = format!("--memory={}", settings.size.memory >> 20);
-    let vm = Vm::filled(&[memory.into(), "--encryption=off".into()])?;
+    let filled = Filled::unencrypted(subject, &settings)?;
     request_image(CONTROL)?;
-    vm.power_off()
+    filled.power_off()
 }
 
-struct Vm(Child);
+/// A subject that has filled its memory, and goes on working.
+struct Filled {
+    child: Child,
+    /// A program's server may outlive it for a moment, so each has a socket of its own.
+    folder: TempDir,
+}
 
-impl Vm {
-    /// Returns once the guest has filled its RAM.
-    fn filled(flags: &[std::ffi::OsString]) -> Result<Self> {
-        let mut run = Command::new(std::env::current_exe()?);
-        run.args(["run", "--kernel", KERNEL, "--disk", DISK]);
-        run.args(["--api-sock", SOCKET]).args(flags);
-        let mut vm = Self(run.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?);
-        vm.next_output()?;
-        Ok(vm)
+impl Filled {
+    fn encrypted(subject: Subject, settings: &Settings) -> Result<Self> {
+        let (folder, binary) = (tempfile::tempdir_in("/run")?, current_exe()?);
+        let mut command = Command::new(&binary);
+        match subject {
+            Subject::Vm => command.args(GUEST),
+            Subject::Program => command.arg("exec"),
+        };
+        command.arg("--api-sock").arg(folder.path().join(SOCKET));
+        command.args(subject.flags(settings));
+        if subject == Subject::Program {
+            command.arg("--").arg(binary).args(PROGRAM);
+        }
+        Self::start(&mut command, folder)
     }
 
-    /// Waits until the guest has done `rounds` more rounds of paging and disk I/O.
+    fn unencrypted(subject: Subject, settings: &Settings) -> Result<Self> {
+        let mut command = Command::new(current_exe()?);
+        let memory = format!("--memory={}", settings.size.memory >> 20);
+        match subject {
+            Subject::Vm => command.args(GUEST).args([&memory, "--encryption=off"]),
+            Subject::Program => command.args(PROGRAM),
+        };
+        Self::start(&mut command, tempfile::tempdir_in("/run")?)
+    }
+
+    fn start(command: &mut Command, folder: TempDir) -> Result<Self> {
+        let child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let mut filled = Self { child, folder };
+        filled.next_output().map(|_| filled)
+    }
+
+    fn socket(&self) -> PathBuf {
+        self.folder.path().join(SOCKET)
+    }
+
+    /// Waits until it has done `rounds` more rounds of work.
     fn work(&mut self, rounds: usize) -> Result<()> {
         // The first read takes whatever is left from before.
         self.next_output()?;
@@ -100,18 +154,29 @@ impl Vm {
     /// Returns the number of rounds that it tells of.
     fn next_output(&mut self) -> Result<usize> {
         let mut output = vec![0; 1 << 16];
-        let console = self.0.stdout.as_mut().context("the VM has no output")?;
+        let console = self
+            .child
+            .stdout
+            .as_mut()
+            .context("the subject has no output")?;
         match console.read(&mut output)? {
-            0 => bail!("the VM ended early, with {}", self.0.wait()?),
-            _ if output.contains(&b'!') => bail!("the guest found its RAM or its disk changed"),
+            0 => bail!("the subject ended early, with {}", self.child.wait()?),
+            _ if output.contains(&b'!') => {
+                bail!("the subject found its memory or its disk changed")
+            }
             rounds => Ok(rounds),
         }
     }
 
     fn power_off(mut self) -> Result<()> {
-        (self.0.stdin.as_mut().context("the VM has no input")?).write_all(b"p")?;
-        let status = self.0.wait()?;
-        ensure!(status.success(), "the VM ended with {status}");
+        (self
+            .child
+            .stdin
+            .as_mut()
+            .context("the subject has no input")?)
+        .write_all(b"p")?;
+        let status = self.child.wait()?;
+        ensure!(status.success(), "the subject ended with {status}");
         Ok(())
     }
 }

@@ -15,6 +15,7 @@ use crate::Usage;
 use crate::lab::Linux;
 use crate::messages::print;
 use crate::settings::Settings;
+use experiment::Subject;
 
 #[derive(clap::Args)]
 #[command(
@@ -28,6 +29,9 @@ pub struct Args {
     /// The bytes to search it for
     #[arg(long, value_name = "HEX", requires = "image", value_parser = dump::parse_pattern)]
     pattern: Option<Box<[u8]>>,
+    /// Audit an ordinary program under `cryptvmm exec`, and not a VM
+    #[arg(long, conflicts_with_all = ["image", "cpus"])]
+    exec: bool,
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
@@ -36,12 +40,23 @@ pub struct Args {
     linux: Linux,
     #[arg(long, hide = true)]
     inside_the_lab: bool,
+    #[arg(long, hide = true)]
+    as_the_program: bool,
     #[command(flatten)]
     settings: Settings,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
+    if args.as_the_program {
+        lab::PatternGuest::imitate(&std::fs::read(experiment::KERNEL)?)?;
+        return Ok(ExitCode::SUCCESS);
+    }
     let settings = &args.settings;
+    let subject = if args.exec {
+        Subject::Program
+    } else {
+        Subject::Vm
+    };
     let clear_pages = match settings.clear.clear_pages {
         Some(ClearSize::Pages(pages)) => pages,
         Some(ClearSize::Share(_)) => {
@@ -53,11 +68,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         None => default_clear_pages(settings.size.cpus),
     };
     if args.inside_the_lab {
-        return experiment::run(settings, clear_pages).map(|()| ExitCode::SUCCESS);
+        return experiment::run(subject, settings, clear_pages).map(|()| ExitCode::SUCCESS);
     }
     let report = match args.image.as_ref().zip(args.pattern.as_ref()) {
         Some((image, pattern)) => dump::audit(image, pattern, clear_pages)?,
-        None => observer::audit(settings, args.linux.into(), clear_pages)?,
+        None => observer::audit(subject, settings, args.linux.into(), clear_pages)?,
     };
     if args.json {
         print(serde_json::to_string_pretty(&report)?)?;

@@ -13,7 +13,7 @@ use lab::{Kernel, Lab, PatternGuest};
 use memory_backend::PAGE_SIZE;
 use vmm::VmConfig;
 
-use super::experiment;
+use super::experiment::{self, Subject};
 use crate::Usage;
 use crate::settings::{KeyRoot, Settings};
 
@@ -23,14 +23,22 @@ const ARENA: &str = "arena";
 const ARENA_FILE: &str = "the arena file";
 const SECTION_PAGES: usize = 128;
 
-pub fn audit(settings: &Settings, kernel: Kernel, clear_pages: usize) -> Result<Report> {
+pub fn audit(
+    subject: Subject,
+    settings: &Settings,
+    kernel: Kernel,
+    clear_pages: usize,
+) -> Result<Report> {
     let (settings, config) = for_the_lab(settings)?;
+    if subject == Subject::Program {
+        check_for_a_program(&settings, kernel)?;
+    }
     let guest = PatternGuest::new(settings.size.memory)?;
     let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
     let file = |name| folder.path().join(name);
     fs::write(file(experiment::KERNEL), guest.kernel())?;
     fs::write(file(experiment::DISK), vec![0; PatternGuest::DISK_BYTES])?;
-    let mut lab = lab_for(&settings, clear_pages)?;
+    let mut lab = lab_for(subject, &settings, clear_pages)?;
     (lab.folder, lab.kernel) = (folder.path().into(), kernel);
 
     tracing::info!(
@@ -74,11 +82,15 @@ pub fn audit(settings: &Settings, kernel: Kernel, clear_pages: usize) -> Result<
     Ok(report)
 }
 
-fn lab_for(settings: &Settings, clear_pages: usize) -> io::Result<Lab> {
+fn lab_for(subject: Subject, settings: &Settings, clear_pages: usize) -> io::Result<Lab> {
     let mut lab = Lab::new([std::env::current_exe()?]);
     lab.command
         .extend(["audit".into(), "--inside-the-lab".into()]);
-    lab.command.extend(settings.flags());
+    lab.command.extend(subject.flags(settings));
+    if subject == Subject::Program {
+        let memory = format!("--memory={}", settings.size.memory >> 20);
+        lab.command.extend(["--exec".into(), memory.into()]);
+    }
     lab.environment.clear();
     lab.tpm = settings.clear.key_root == Some(KeyRoot::Tpm);
     lab.key_module = settings.clear.key_root == Some(KeyRoot::Cpu);
@@ -142,6 +154,17 @@ fn expectations(config: &VmConfig, clear: usize, filled: usize) -> Vec<(&'static
         bounds(AtLeast(filled * 99 / 100), None),
     ));
     states
+}
+
+/// Refuses now what `exec` would refuse in the lab.
+fn check_for_a_program(settings: &Settings, kernel: Kernel) -> Result<()> {
+    if kernel == Kernel::Linux6_1 {
+        return Err(Usage("--exec needs Linux 6.8 or later: leave out --linux".into()).into());
+    }
+    let mut flags = settings.clear.clone();
+    // This host need not have the root that the lab will have.
+    flags.key_root = Some(KeyRoot::Memory);
+    crate::exec::keys::read(&flags, true).map(drop)
 }
 
 /// Checks the user's settings as `run` would, and takes out all that names something of theirs.

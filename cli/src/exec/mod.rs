@@ -1,7 +1,7 @@
 //! `cryptvmm exec`: becomes a program, with the library that encrypts its memory preloaded.
 
 mod inherited;
-mod keys;
+pub mod keys;
 mod preload;
 mod qemu;
 mod server;

@@ -74,6 +74,13 @@ fn what_each_root_gives_up_of_64_mib() {
 }
 
 #[test]
+#[ignore = "slow"]
+fn a_program_with_the_root_in_the_cpu() {
+    let report = assert_audit_of(64, 1024, &["--exec", "--key-root=cpu"]);
+    assert!(figure(&report, "running", "recovered") <= 1536);
+}
+
+#[test]
 fn a_tpm_an_arena_file_and_memfd_paging() {
     let settings = [
         "--key-root=tpm",
@@ -138,6 +145,9 @@ fn any_dump_is_scanned_and_fails_past_the_bound() {
         (&["--image=empty"], 2, "--pattern"),
         (&["--clear-pages=0"], 2, "at least 128"),
         (&["--memory=8G"], 2, "8M to 3G"),
+        (&["--exec", "--paging=memfd"], 2, "only for VMs"),
+        (&["--exec", "--linux=6.1"], 2, "Linux 6.8"),
+        (&["--exec", "--cpus=2"], 2, "cannot be used with"),
     ] {
         assert_refused(&mut audit(arguments), status, &[words]);
     }

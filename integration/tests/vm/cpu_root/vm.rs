@@ -96,7 +96,7 @@ fn it_is_the_default_and_keeps_no_key_through_a_lock_a_rekey_and_a_snapshot() {
     assert_intact(&mut vm);
 
     save(&vm, "/run/");
-    let mut clone = loader(&["--clear-pages=256", "--warm-keys=2"]);
+    let mut clone = loader(&["--clear-pages=256", "--key-root=cpu", "--warm-keys=2"]);
     clone.ask("PUT /snapshot/load", files("/run/"));
     clone.ask("PATCH /vm", serde_json::json!({"state": "Resumed"}));
     assert_intact(&mut clone);
