@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::BodyError;
+
 /// The request.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -14,10 +16,10 @@ pub(crate) struct Watch {
 impl Watch {
     const LONGEST: u64 = 600_000;
 
-    pub(crate) fn period(&self) -> Result<Duration, String> {
+    pub(crate) fn period(&self) -> Result<Duration, BodyError> {
         match self.milliseconds {
             10..=Self::LONGEST => Ok(Duration::from_millis(self.milliseconds)),
-            _ => Err("milliseconds: the time to watch is from 10 ms to 10 minutes".into()),
+            _ => Err(BodyError::Period),
         }
     }
 }

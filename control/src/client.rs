@@ -3,8 +3,9 @@
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use rustix::net::sockopt::socket_peercred;
 use serde::de::DeserializeOwned;
 
 use crate::advice::Watch;
@@ -110,6 +111,31 @@ impl Client {
         (self.call("PUT", "/actions", r#"{"action_type": "SendCtrlAltDel"}"#)).map(drop)
     }
 
+    /// Types Ctrl-Alt-Del, and waits until the VM has ended and been wiped. Returns false if it has
+    /// not after `patience`.
+    pub fn shut_down(&self, patience: Duration) -> Result<bool, ClientError> {
+        // The server closes it only after the wipe, or to make room for another client.
+        let mut witness = UnixStream::connect(&self.path).map_err(|e| self.unreachable(e))?;
+        let (server, start) = (socket_peercred(&witness), Instant::now());
+        self.send_ctrl_alt_del()?;
+        loop {
+            let left = patience.saturating_sub(start.elapsed());
+            let waited = witness.set_read_timeout(Some(left.max(Duration::from_millis(1))));
+            match waited.and_then(|()| witness.read_to_end(&mut Vec::new())) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
+                Err(error) if error.kind() != io::ErrorKind::ConnectionReset => {
+                    return Err(self.unreachable(error));
+                }
+                _ => {}
+            }
+            match UnixStream::connect(&self.path) {
+                // Not a new VM at the same path.
+                Ok(again) if socket_peercred(&again) == server => witness = again,
+                _ => return Ok(true),
+            }
+        }
+    }
+
     /// Sends any request, and returns the body of a reply that is a success.
     pub fn call(&self, method: &str, path: &str, body: &str) -> Result<String, ClientError> {
         self.call_within(method, path, body, None)
@@ -132,6 +158,11 @@ impl Client {
         self.request("PUT /clear/actions", &body, None).map(drop)
     }
 
+    fn unreachable(&self, cause: io::Error) -> ClientError {
+        let path = self.path.clone();
+        ClientError::Unreachable { path, cause }
+    }
+
     fn request(
         &self,
         route: &str,
@@ -149,10 +180,7 @@ impl Client {
             stream.write_all(request.as_bytes())?;
             stream.take(MAX_REPLY).read_to_end(&mut reply)
         });
-        exchange.map_err(|cause| ClientError::Unreachable {
-            path: self.path.clone(),
-            cause,
-        })?;
+        exchange.map_err(|cause| self.unreachable(cause))?;
 
         let mut headers = [httparse::EMPTY_HEADER; 32];
         let mut head = httparse::Response::new(&mut headers);

@@ -12,22 +12,29 @@
 #![forbid(unsafe_code)]
 
 mod advice;
+mod body;
 mod client;
+mod connections;
+mod identity_file;
 mod machine;
 mod program;
 mod routes;
 mod server;
 mod socket;
+mod threads;
 mod types;
 mod wrap;
 
 pub use advice::{Advice, Forecast};
+pub use body::{BodyError, parse_body, read_body};
 pub use client::{Client, ClientError};
+pub use connections::{MAX_CLIENTS, MAX_HEAD};
+pub use identity_file::{IdentityError, IdentityFile, read_passphrase, read_secret};
 pub use machine::{Clear, KeyAction, Machine, Reply, Routes, Target};
 pub use program::{ProcessStatus, ProgramStatus, Report};
 pub use server::Server;
 pub use socket::{Socket, SocketError};
 #[cfg(feature = "fuzzing")]
 pub use types::fuzz_body;
-pub use types::{ClearStatus, KeyRoot, parse as parse_body};
+pub use types::{ClearStatus, KeyRoot};
 pub use wrap::{Identity, Recipients, WrapError};

@@ -86,6 +86,12 @@ pub trait Routes: Send + Sync {
     fn max_body(&self) -> usize {
         MAX_BODY
     }
+
+    /// Whether the requests or replies at `path` hold secrets. Their connection then ends with the
+    /// reply, which frees its buffers.
+    fn holds_secrets(&self, _path: &str) -> bool {
+        false
+    }
 }
 
 /// A success.

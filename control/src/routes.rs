@@ -9,15 +9,18 @@ use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, put};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use memory_backend::EncryptedMemory;
 
 use crate::advice::Watch;
+use crate::body::read_body;
 use crate::machine::{Here, Place};
-use crate::types::{Action, ActionType, Fault, Lock, Resize, parse};
+use crate::threads::{Group, Threads};
+use crate::types::{Action, ActionType, Fault, Lock, Resize};
 use crate::{Advice, ClearStatus, KeyAction, Reply, Report, Routes, Target};
 
 type Shared = Arc<dyn Routes>;
+type OnThreads = Extension<Threads>;
 
 impl FromRequestParts<Shared> for Target {
     type Rejection = Response;
@@ -70,7 +73,7 @@ pub(crate) fn router(routes: Shared) -> Router {
         .with_state(routes)
 }
 
-async fn status(target: Target) -> Result<Json<Report>, Fault> {
+async fn status(target: Target, threads: OnThreads) -> Result<Json<Report>, Fault> {
     match target.0 {
         Place::Here(here) => {
             let clear = ClearStatus::of(here.memory()?, &*here.machine);
@@ -80,7 +83,7 @@ async fn status(target: Target) -> Result<Json<Report>, Fault> {
             }))
         }
         Place::Elsewhere(clear) => {
-            let report = tokio::task::spawn_blocking(move || clear.report()).await;
+            let report = threads.run(Group::Ordinary, move || clear.report()).await;
             report.map_err(fault)?.map_err(fault).map(Json)
         }
     }
@@ -98,21 +101,35 @@ async fn lock(target: Target) -> Result<Json<Lock>, Fault> {
     Ok(Json(Lock { wrapped_key }))
 }
 
-async fn resize(target: Target, Bounded(body): Bounded) -> Result<StatusCode, Fault> {
-    let Resize { pages } = parse(&body).map_err(fault)?;
-    on_a_thread(move || {
+async fn resize(
+    target: Target,
+    threads: OnThreads,
+    Bounded(body): Bounded,
+) -> Result<StatusCode, Fault> {
+    let Resize { pages } = read_body(&body).map_err(fault)?;
+    let work = move || {
         let result = match target.0 {
             Place::Here(here) => here.memory()?.resize(pages).map_err(|e| e.to_string()),
             Place::Elsewhere(clear) => clear.resize(pages),
         };
         result.map_err(|cause| fault(format!("pages: {cause}")))
-    })
-    .await
+    };
+    threads.run(Group::Ordinary, work).await.map_err(fault)??;
+    Ok(StatusCode::NO_CONTENT)
 }
 
-async fn act(target: Target, Bounded(body): Bounded) -> Result<StatusCode, Fault> {
+async fn act(
+    target: Target,
+    threads: OnThreads,
+    Bounded(body): Bounded,
+) -> Result<StatusCode, Fault> {
     let action = Action::parse(&body).map_err(fault)?;
-    on_a_thread(move || {
+    let group = match action.action_type {
+        ActionType::Seal | ActionType::Rekey => Group::Ordinary,
+        ActionType::Lock | ActionType::Unlock | ActionType::Ping => Group::Locking,
+        ActionType::Wipe => Group::Wiping,
+    };
+    let work = move || {
         if let Place::Elsewhere(clear) = &target.0 {
             let result = match action.action_type {
                 ActionType::Seal => clear.seal(),
@@ -137,46 +154,39 @@ async fn act(target: Target, Bounded(body): Bounded) -> Result<StatusCode, Fault
                 Ok(())
             }
         }
-    })
-    .await
+    };
+    threads.run(group, work).await.map_err(fault)??;
+    Ok(StatusCode::NO_CONTENT)
 }
 
-async fn advise(target: Target, Bounded(body): Bounded) -> Result<Json<Advice>, Fault> {
-    let watch: Watch = parse(&body).map_err(fault)?;
+async fn advise(
+    target: Target,
+    threads: OnThreads,
+    Bounded(body): Bounded,
+) -> Result<Json<Advice>, Fault> {
+    let watch: Watch = read_body(&body).map_err(fault)?;
     let period = watch.period().map_err(fault)?;
     let work = move || target.here()?.memory()?.advise(period).map_err(fault);
-    let advice = tokio::task::spawn_blocking(work).await.map_err(fault)??;
+    let advice = threads.run(Group::Ordinary, work).await.map_err(fault)??;
     Ok(Json(advice.into()))
-}
-
-/// Each on its own, so that a lock or a wipe never queues behind a long rekey or resize.
-async fn on_a_thread(
-    work: impl FnOnce() -> Result<(), Fault> + Send + 'static,
-) -> Result<StatusCode, Fault> {
-    tokio::task::spawn_blocking(work).await.map_err(fault)??;
-    Ok(StatusCode::NO_CONTENT)
 }
 
 async fn other(
     State(routes): State<Shared>,
+    threads: OnThreads,
     method: Method,
     uri: Uri,
     Bounded(body): Bounded,
 ) -> Result<Response, Fault> {
-    let answer = move || routes.answer(method.as_str(), uri.path(), &body);
-    Ok(
-        match tokio::task::spawn_blocking(answer)
-            .await
-            .map_err(fault)?
-            .map_err(fault)?
-        {
-            Reply::Done => StatusCode::NO_CONTENT.into_response(),
-            Reply::Json(value) => Json(value).into_response(),
-            Reply::Prometheus(text) => {
-                ([(CONTENT_TYPE, "text/plain; version=0.0.4")], text).into_response()
-            }
-        },
-    )
+    let work = move || routes.answer(method.as_str(), uri.path(), &body);
+    let answer = threads.run(Group::Ordinary, work).await.map_err(fault)?;
+    Ok(match answer.map_err(fault)? {
+        Reply::Done => StatusCode::NO_CONTENT.into_response(),
+        Reply::Json(value) => Json(value).into_response(),
+        Reply::Prometheus(text) => {
+            ([(CONTENT_TYPE, "text/plain; version=0.0.4")], text).into_response()
+        }
+    })
 }
 
 fn fault(message: impl ToString) -> Fault {

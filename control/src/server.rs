@@ -9,7 +9,7 @@ use memory_backend::EncryptedMemory;
 use tokio::net::UnixListener;
 use tokio::sync::oneshot;
 
-use crate::routes::router;
+use crate::connections::Connections;
 use crate::{Machine, Routes, Socket, Target};
 
 /// How long the end waits for replies, such as that to the wipe which brought it.
@@ -40,15 +40,14 @@ impl Server {
             .build()?;
         let listener = socket.listener()?;
         let listener = runtime.block_on(async { UnixListener::from_std(listener) })?;
-        let ((stop, stopped), (finish, finished)) = (oneshot::channel(), oneshot::channel::<()>());
-        let serve = axum::serve(listener, router(routes));
-        let serve = serve.with_graceful_shutdown(async { drop(finished.await) });
-        let serving = runtime.spawn(serve.into_future());
+        let (stop, stopped) = oneshot::channel();
+        let connections = Arc::new(Connections::new(routes));
+        let accepting = runtime.spawn(Arc::clone(&connections).accept_from(listener));
         let thread = thread::Builder::new().name("api".into()).spawn(move || {
             runtime.block_on(async {
                 let _ = stopped.await;
-                drop(finish);
-                let _ = tokio::time::timeout(LAST_REPLIES, serving).await;
+                accepting.abort();
+                let _ = tokio::time::timeout(LAST_REPLIES, connections.finish_replies()).await;
             });
             runtime.shutdown_timeout(LAST_REPLIES);
         })?;

@@ -1,10 +1,9 @@
 //! The bodies of requests and replies.
 
 use memory_backend::{EncryptedMemory, Stats};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Machine;
+use crate::{BodyError, Machine, read_body};
 
 /// The reply to `GET /clear`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -139,32 +138,27 @@ pub(crate) enum ActionType {
 }
 
 impl Action {
-    pub(crate) fn parse(body: &[u8]) -> Result<Self, String> {
+    pub(crate) fn parse(body: &[u8]) -> Result<Self, BodyError> {
         // Before the parser, whose errors quote values.
         if (body.windows(14)).any(|word| word.eq_ignore_ascii_case(b"AGE-SECRET-KEY")) {
-            return Err(format!(
-                "never send an identity: a copy here would open later locks. {HOW_TO_UNLOCK}"
-            ));
+            return Err(BodyError::Identity);
         }
-        let action: Self = parse(body)?;
+        let action: Self = read_body(body)?;
         if action.key.is_some() && action.action_type != ActionType::Unlock {
-            return Err("key: only Unlock takes one".into());
+            return Err(BodyError::NeedlessKey);
         }
         Ok(action)
     }
 
-    pub(crate) fn key(&self) -> Result<Vec<u8>, String> {
+    pub(crate) fn key(&self) -> Result<Vec<u8>, BodyError> {
         let key = self
             .key
             .as_ref()
             .and_then(|key| hex::decode(key.trim()).ok());
         let key = key.filter(|key| key.len() == 32);
-        key.ok_or_else(|| format!("key: it must be 64 hexadecimal digits. {HOW_TO_UNLOCK}"))
+        key.ok_or(BodyError::Key)
     }
 }
-
-const HOW_TO_UNLOCK: &str =
-    "Decrypt the wrapped_key of GET /clear/lock with age, and send the result as \"key\".";
 
 /// The reply to `GET /clear/lock`.
 #[derive(Serialize, Deserialize)]
@@ -178,32 +172,12 @@ pub(crate) struct Fault {
     pub(crate) fault_message: String,
 }
 
-/// Reads a JSON object, with or without a byte order mark. An error names the field.
-pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, String> {
-    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-    // serde would also take an array for a struct.
-    if !body.trim_ascii_start().starts_with(b"{") {
-        return Err("the body must be a JSON object, in UTF-8".into());
-    }
-    let mut json = serde_json::Deserializer::from_slice(body);
-    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| {
-        let text = format!("bad request body: {error}");
-        text.replace(
-            "expected usize",
-            "expected a whole number from 0 to 2^64 - 1",
-        )
-    })?;
-    json.end()
-        .map_err(|error| format!("bad request body: {error}"))?;
-    Ok(value)
-}
-
 /// Reads `body` as each route would, and checks what is accepted against a plain JSON parser.
 #[cfg(feature = "fuzzing")]
 pub fn fuzz_body(body: &[u8]) {
     let plain = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     let plain = || serde_json::from_slice::<serde_json::Value>(plain).expect("it is JSON");
-    if let Ok(resize) = parse::<Resize>(body) {
+    if let Ok(resize) = read_body::<Resize>(body) {
         assert_eq!(plain(), serde_json::json!(resize));
     }
     if let Ok(action) = Action::parse(body) {
@@ -229,7 +203,7 @@ mod tests {
                 let byte = *rng.choice(b"{}[]\":,-.e09 \r\n\xff").unwrap();
                 body.insert(rng.usize(..=body.len()), byte);
             }
-            if let Ok(Resize { pages }) = parse(&body) {
+            if let Ok(Resize { pages }) = read_body(&body) {
                 let value: serde_json::Value = serde_json::from_slice(&body).unwrap();
                 assert_eq!(value, serde_json::json!({ "pages": pages }));
                 accepted += 1;

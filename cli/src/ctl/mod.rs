@@ -84,7 +84,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         Action::Lock => client.lock()?,
         Action::Unlock(args) => unlock::run(args, &client)?,
         Action::Ping => client.ping()?,
-        Action::Shutdown(args) => shutdown::run(args, socket)?,
+        Action::Shutdown(args) => shutdown::run(args, &client)?,
         Action::Wipe => client.wipe()?,
     }
     Ok(ExitCode::SUCCESS)

@@ -1,0 +1,81 @@
+//! Files that hold an age identity or a passphrase. The path `-` is stdin.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use crate::{Identity, WrapError};
+
+const MAX_FILE: u64 = 1 << 20;
+
+/// Why an identity file cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum IdentityError {
+    /// The path is a secret key, which no message may quote.
+    #[error("--identity takes a file, or - for stdin, and not the key itself")]
+    KeyAsPath,
+    /// The file cannot be read.
+    #[error("identity {}: {}", .0.display(), .1)]
+    Read(PathBuf, io::Error),
+    /// It is no identity, or not the right one.
+    #[error("identity {}: {}", .0.display(), .1)]
+    Unusable(PathBuf, WrapError),
+}
+
+/// An age identity file. It is read for each use and kept nowhere, since it opens every lock.
+#[derive(Clone, Debug)]
+pub struct IdentityFile(PathBuf);
+
+impl IdentityFile {
+    /// The file at `path`, which is not opened yet.
+    pub fn new(path: PathBuf) -> Result<Self, IdentityError> {
+        let text = path.to_string_lossy().to_ascii_uppercase();
+        if text.contains("AGE-SECRET-KEY-") {
+            return Err(IdentityError::KeyAsPath);
+        }
+        Ok(Self(path))
+    }
+
+    /// Reads it, and calls `passphrase` if it has one. Call this on scrubbed stack.
+    pub fn open(
+        &self,
+        passphrase: impl FnOnce() -> io::Result<String>,
+    ) -> Result<Identity, IdentityError> {
+        let file = read_secret(&self.0).map_err(|e| IdentityError::Read(self.0.clone(), e))?;
+        Identity::parse(&file, passphrase).map_err(|e| IdentityError::Unusable(self.0.clone(), e))
+    }
+
+    /// Opens it likewise, for the key of one lock or snapshot.
+    pub fn unwrap(
+        &self,
+        wrapped_key: &str,
+        passphrase: impl FnOnce() -> io::Result<String>,
+    ) -> Result<Vec<u8>, IdentityError> {
+        let key = self.open(passphrase)?.unwrap(wrapped_key);
+        key.map_err(|error| IdentityError::Unusable(self.0.clone(), error))
+    }
+}
+
+/// The first line of a file, without any byte order mark.
+pub fn read_passphrase(path: &Path) -> io::Result<String> {
+    let failed = |error| io::Error::other(format!("{}: {error}", path.display()));
+    let text = String::from_utf8(read_secret(path).map_err(failed)?)
+        .map_err(|_| failed(io::ErrorKind::InvalidData.into()))?;
+    let line = text.trim_start_matches('\u{feff}').lines().next();
+    Ok(line.unwrap_or_default().into())
+}
+
+/// A small file that holds a secret.
+pub fn read_secret(path: &Path) -> io::Result<Vec<u8>> {
+    let file = if path == Path::new("-") {
+        // Past the standard buffer, which is never freed and so never wiped.
+        io::stdin().as_fd().try_clone_to_owned()?.into()
+    } else {
+        File::open(path)?
+    };
+    let mut bytes = Vec::new();
+    file.take(MAX_FILE).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
