@@ -113,6 +113,7 @@ dist: build
 	mkdir -p "$(DIST)" "$(STAGE)/completions"
 	cp -r README.md docs contrib "$(BINARY)" "$(STAGE)"
 	cp "$(TARGET)/$(TRIPLE)/release/cryptvmm" "$(STAGE)/firecracker-cryptvmm"
+	cp "$(STAGE)/firecracker-cryptvmm" "$(STAGE)/firecracker"
 	"$(BINARY)" library --prefix "$(STAGE)"
 	"$(BINARY)" key-module --out "$(STAGE)/module"
 	"$(BINARY)" man --out "$(STAGE)/man/man1"

@@ -270,6 +270,54 @@ paths:
       responses:
         "204": {$ref: "#/components/responses/Done"}
         "400": {$ref: "#/components/responses/Refused"}
+  /mmds:
+    get:
+      operationId: getMmds
+      summary: The metadata, or an empty object
+      x-when: unlocked
+      responses:
+        "200": {description: Done, content: {application/json: {schema: {$ref: "#/components/schemas/MmdsContents"}}}}
+        "400": {$ref: "#/components/responses/Refused"}
+    put:
+      operationId: putMmds
+      summary: Replaces the metadata
+      x-when: unlocked
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/MmdsContents"}
+            example: {"latest": {"meta-data": {"hostname": "a"}}}
+      responses:
+        "204": {$ref: "#/components/responses/Done"}
+        "400": {$ref: "#/components/responses/Refused"}
+    patch:
+      operationId: patchMmds
+      summary: Changes the metadata by a JSON merge patch, in which a null removes a field
+      x-when: unlocked
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/MmdsContents"}
+            example: {"latest": {"user-data": "b"}}
+      responses:
+        "204": {$ref: "#/components/responses/Done"}
+        "400": {$ref: "#/components/responses/Refused"}
+  /mmds/config:
+    put:
+      operationId: putMmdsConfig
+      summary: Says where the guest finds the metadata
+      x-when: before boot
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/MmdsConfig"}
+            example: {"version": "V2", "network_interfaces": ["eth0"], "ipv4_address": "169.254.77.7"}
+      responses:
+        "204": {$ref: "#/components/responses/Done"}
+        "400": {$ref: "#/components/responses/Refused"}
   /network-interfaces/{iface_id}:
     parameters:
       - {name: iface_id, in: path, required: true, schema: {$ref: "#/components/schemas/Id"}, example: eth0}
@@ -323,7 +371,7 @@ paths:
         content:
           application/json:
             schema: {$ref: "#/components/schemas/SnapshotLoad"}
-            example: {"snapshot_path": "vm.state", "mem_backend": {"backend_type": "File", "backend_path": "vm.memory"}, "resume_vm": true, "network_overrides": [{"iface_id": "eth0", "host_dev_name": "tap1"}], "vsock_override": {"uds_path": "clone.vsock"}}
+            example: {"snapshot_path": "vm.state", "mem_backend": {"backend_type": "File", "backend_path": "vm.memory"}, "resume_vm": true, "drive_overrides": [{"drive_id": "root", "path_on_host": "root.ext4"}], "network_overrides": [{"iface_id": "eth0", "host_dev_name": "tap1"}], "vsock_override": {"uds_path": "clone.vsock"}}
       responses:
         "204": {$ref: "#/components/responses/Done"}
         "400": {$ref: "#/components/responses/Refused"}
@@ -378,7 +426,7 @@ components:
       description: Refused. The VM is unchanged
       content: {application/json: {schema: {$ref: "#/components/schemas/Error"}}}
   schemas:
-    Id: {type: string, pattern: "^[A-Za-z0-9_]+$"}
+    Id: {type: string, description: "For a PUT, letters, digits and '_'. In a configuration file, any text"}
     Count: {type: integer, format: int64, minimum: 0}
     Action:
       type: object
@@ -510,6 +558,12 @@ components:
         cache_type: {type: string, enum: [Unsafe, Writeback], default: Unsafe}
         io_engine: {type: string, enum: [Sync, Async], default: Sync}
         rate_limiter: {nullable: true, type: object, allOf: [{$ref: "#/components/schemas/RateLimiter"}]}
+    DriveOverride:
+      type: object
+      required: [drive_id, path_on_host]
+      properties:
+        drive_id: {$ref: "#/components/schemas/Id"}
+        path_on_host: {type: string}
     Entropy:
       type: object
       properties:
@@ -529,6 +583,7 @@ components:
         vsock: {nullable: true, type: object, allOf: [{$ref: "#/components/schemas/Vsock"}]}
         entropy: {nullable: true, type: object, allOf: [{$ref: "#/components/schemas/Entropy"}]}
         balloon: {nullable: true, type: object, allOf: [{$ref: "#/components/schemas/Balloon"}]}
+        mmds-config: {nullable: true, type: object, allOf: [{$ref: "#/components/schemas/MmdsConfig"}]}
         logger: {nullable: true, type: object, allOf: [{$ref: "#/components/schemas/Logger"}]}
         metrics: {nullable: true, type: object, allOf: [{$ref: "#/components/schemas/Metrics"}]}
     InstanceInfo:
@@ -559,7 +614,7 @@ components:
         vcpu_count: {type: integer, minimum: 1, maximum: 32}
         mem_size_mib: {type: integer, minimum: 2, maximum: 4194304}
         smt: {type: boolean}
-        track_dirty_pages: {type: boolean, enum: [false], x-lacking: true}
+        track_dirty_pages: {type: boolean, description: "Only given back: there are no diff snapshots"}
         huge_pages: {type: string, enum: [None], x-lacking: true}
         cpu_template: {type: string, enum: [None], x-lacking: true}
     MemoryBackend:
@@ -573,6 +628,14 @@ components:
       required: [metrics_path]
       properties:
         metrics_path: {type: string}
+    MmdsConfig:
+      type: object
+      properties:
+        network_interfaces: {type: array, minItems: 1, items: {$ref: "#/components/schemas/Id"}, description: It must be given}
+        version: {type: string, enum: [V1, V2], default: V1}
+        ipv4_address: {type: string, default: 169.254.169.254, description: From 169.254.1.0 to 169.254.254.255}
+        imds_compat: {type: boolean, enum: [false], x-lacking: true}
+    MmdsContents: {type: object, additionalProperties: true}
     NetworkInterface:
       type: object
       required: [iface_id, host_dev_name]
@@ -601,7 +664,7 @@ components:
         vcpu_count: {type: integer, minimum: 1, maximum: 32}
         mem_size_mib: {type: integer, minimum: 2, maximum: 4194304}
         smt: {type: boolean}
-        track_dirty_pages: {type: boolean, enum: [false], x-lacking: true}
+        track_dirty_pages: {type: boolean, description: "Only given back: there are no diff snapshots"}
         huge_pages: {type: string, enum: [None], x-lacking: true}
         cpu_template: {type: string, enum: [None], x-lacking: true}
     PartialNetworkInterface:
@@ -632,10 +695,11 @@ components:
         mem_backend: {$ref: "#/components/schemas/MemoryBackend"}
         resume_vm: {type: boolean, default: false}
         clock_realtime: {type: boolean, default: false}
+        drive_overrides: {type: array, items: {$ref: "#/components/schemas/DriveOverride"}}
         network_overrides: {type: array, items: {$ref: "#/components/schemas/NetworkOverride"}}
         vsock_override: {$ref: "#/components/schemas/VsockOverride"}
-        enable_diff_snapshots: {type: boolean, enum: [false], x-lacking: true}
-        track_dirty_pages: {type: boolean, enum: [false], x-lacking: true}
+        enable_diff_snapshots: {type: boolean, deprecated: true}
+        track_dirty_pages: {type: boolean, description: "Only given back: there are no diff snapshots"}
     TokenBucket:
       type: object
       required: [size, refill_time]

@@ -24,8 +24,6 @@ mod lab;
 #[forbid(unsafe_code)]
 mod library;
 #[forbid(unsafe_code)]
-mod logger;
-#[forbid(unsafe_code)]
 mod manual;
 #[forbid(unsafe_code)]
 mod messages;
@@ -43,6 +41,9 @@ use anyhow::Context;
 use clap::{CommandFactory, FromArgMatches, Parser};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, setrlimit};
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
+use vmm::api::Log;
 use zeroizing_alloc::ZeroAlloc;
 
 /// Keys pass through the heap in age, and the guest's addresses do in the devices.
@@ -99,10 +100,11 @@ enum Command {
 fn main() -> ExitCode {
     let matches = firecracker::named(Cli::command()).get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    logger::init();
+    let log = Log::default();
+    tracing_subscriber::registry().with(log.clone()).init();
     let result = match cli.command {
         Some(command) => run(command),
-        None => firecracker::run(cli.firecracker),
+        None => firecracker::run(cli.firecracker, log),
     };
     result.unwrap_or_else(|error| {
         tracing::error!("{error:#}");

@@ -26,6 +26,9 @@ pub(crate) const RESET_VECTOR: usize = 0xF_FFF0;
 pub(crate) const HOLE: Range<usize> = 3 << 30..4 << 30;
 pub(crate) const VIRTIO_BASE: u32 = 0xD000_0000;
 pub(crate) const VIRTIO_SIZE: u32 = 0x1000;
+/// Guests expect it at the start of Firecracker's hole, which has been at either. The second is also
+/// the first virtio device's magic number, which takes no write.
+pub(crate) const BOOT_TIMER: [u64; 2] = [0xC000_0000, 0xD000_0000];
 pub(crate) const IO_APIC: u32 = 0xFEC0_0000;
 pub(crate) const LOCAL_APIC: u32 = 0xFEE0_0000;
 /// Three pages that KVM needs on Intel.

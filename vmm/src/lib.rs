@@ -48,12 +48,13 @@ pub use arch::kvm;
 pub use config::settings;
 pub use config::{
     BalloonConfig, CacheType, ClearSize, ConfigError, Dialect, DiskConfig, EntropyConfig, MAX_CPUS,
-    Mac, NetConfig, RateLimits, SizeError, TokenBucket, VmConfig, VsockConfig, parse_pages,
-    parse_size,
+    Mac, MmdsConfig, NetConfig, NotACid, RateLimits, SizeError, TokenBucket, VmConfig, VsockConfig,
+    parse_pages, parse_size,
 };
 pub use error::{ControlError, ControlError as LockError, Error};
 pub use event::{Exit, Stopper};
 pub use legacy::Console;
 pub use lifecycle::Controller;
+pub use mmds::{Document as Metadata, Version as MmdsVersion};
 pub use virtio_devices::net::Publish;
 pub use vm::{Host, Vm};

@@ -1,7 +1,6 @@
 //! Builds a VM from its parts, runs it, and takes it down in the one safe order.
 
 use std::io::{self, Write};
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
@@ -17,7 +16,7 @@ use crate::api::Api;
 use crate::arch::boot::Plan;
 use crate::arch::{generation, kvm};
 use crate::config::VmConfig;
-use crate::devices::{Bus, Devices, Handles};
+use crate::devices::{BootTimer, Bus, Devices, Handles};
 use crate::error::{During, Error};
 use crate::event::{Event, Exit, Stopper};
 use crate::layout;
@@ -77,8 +76,10 @@ enum Origin<'state> {
     Boot(Plan),
     Snapshot {
         memory: Restore,
+        size: usize,
         state: State<'state>,
         advance_clock: bool,
+        is_paused: bool,
     },
 }
 
@@ -103,16 +104,25 @@ impl Vm {
         }
         let origin = Origin::Snapshot {
             memory: saved.memory,
+            size: saved.size,
             state: State::parse(&saved.state)?,
             advance_clock: saved.advance_clock,
+            is_paused: !saved.resume,
         };
-        let vm = Self::build(config.resolved(), host, origin)?;
-        vm.controller.is_paused.store(!saved.resume, SeqCst);
-        Ok(vm)
+        Self::build(config.resolved(), host, origin)
     }
 
-    fn build(config: VmConfig, host: Host, origin: Origin<'_>) -> Result<Self, Error> {
-        let mut devices = Devices::open_disks(&config)?;
+    fn build(mut config: VmConfig, host: Host, origin: Origin<'_>) -> Result<Self, Error> {
+        let (size, is_paused, boot_timer) = match origin {
+            Origin::Boot(_) => {
+                let timer = config.boot_timer.then(BootTimer::start);
+                (config.memory + config.mmds_room(), false, timer)
+            }
+            Origin::Snapshot {
+                size, is_paused, ..
+            } => (size, is_paused, None),
+        };
+        let mut devices = Devices::open_disks(&config, is_paused)?;
         devices.start_passt(&config)?;
         let api_socket = config.api_sock.as_deref().map(Socket::bind);
         let api_socket = api_socket.transpose()?.map(Arc::new);
@@ -127,14 +137,17 @@ impl Vm {
                 memory,
                 state,
                 advance_clock,
+                ..
             } => (None, Some(memory), Some((state, advance_clock))),
         };
         let to_remove: Vec<_> = sockets.iter().map(Arc::downgrade).collect();
-        let mut ram = Ram::new(&config, restore, move |fatal| {
+        let mut ram = Ram::new(&config, size, restore, move |fatal| {
             (to_remove.iter().filter_map(Weak::upgrade)).for_each(|socket| socket.unlink());
             (host.on_fatal)(fatal);
         })?;
         devices.open_the_rest(&config, vsock.as_deref(), &ram)?;
+        // It is sealed now, and the controller must keep no plaintext of it.
+        config.metadata = None;
         let entry = plan
             .map(|plan| plan.load(&ram.guest, &config))
             .transpose()?;
@@ -152,6 +165,7 @@ impl Vm {
         let bus = Arc::new(Bus {
             console,
             keyboard,
+            boot_timer,
             virtio: attached.transports,
         });
         let vcpus = Vcpu::create_all(&kvm, &vm, &config, entry)?;
@@ -173,7 +187,7 @@ impl Vm {
             can_lock: recipients.is_some(),
             wrapped_key: Arc::default(),
             pinged: Arc::default(),
-            is_paused: Arc::default(),
+            is_paused: Arc::new(is_paused.into()),
             config: Arc::new(config.clone().into()),
             changing: Arc::default(),
             devices: Arc::downgrade(&handles),

@@ -5,17 +5,19 @@ use std::sync::mpsc::Sender;
 
 use control::Socket;
 use parking_lot::Mutex;
-use vmm::api::{FIRECRACKER_VERSION, LoggerConfig};
+use vmm::api::{FIRECRACKER_VERSION, Log, LoggerConfig};
 use vmm::settings::Settings;
 use vmm::snapshot::SavedVm;
 use vmm::{Controller, Vm, VmConfig};
 
 use crate::identity::IdentityFile;
-use crate::{logger, run};
+use crate::run;
 
 pub struct Launcher {
     pub id: String,
+    pub log: Log,
     pub settings: Settings,
+    pub boot_timer: bool,
     pub identity: Option<IdentityFile>,
     pub socket: Weak<Socket>,
     /// `None` ends the process with no VM.
@@ -26,6 +28,7 @@ pub struct Launcher {
 
 impl vmm::api::Launcher for Launcher {
     fn configure(&self, config: &mut VmConfig) -> Result<(), String> {
+        config.boot_timer = self.boot_timer;
         Settings::from_boot_args(config)
             .and_then(|weakest| self.settings.clone().over(weakest).apply_to(config))
             .map_err(|error| error.to_string())
@@ -58,7 +61,9 @@ impl vmm::api::Launcher for Launcher {
     }
 
     fn set_logger(&self, settings: &LoggerConfig) -> Result<(), String> {
-        logger::configure(&self.id, settings)?;
+        self.log
+            .configure(&self.id, settings)
+            .map_err(|error| error.to_string())?;
         if settings.log_path.is_some() {
             let ours = env!("CARGO_PKG_VERSION");
             tracing::info!("cryptvmm {ours}, with the API of Firecracker v{FIRECRACKER_VERSION}");
@@ -67,6 +72,6 @@ impl vmm::api::Launcher for Launcher {
     }
 
     fn missed_log_lines(&self) -> u64 {
-        logger::missed_lines()
+        self.log.missed_lines()
     }
 }

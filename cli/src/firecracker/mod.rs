@@ -2,7 +2,7 @@
 
 mod launcher;
 
-use std::io::{IsTerminal, stderr};
+use std::io::{IsTerminal, Read, stderr};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -10,10 +10,13 @@ use std::sync::mpsc::channel;
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use anyhow::{Context, Result, anyhow};
-use control::{Server, Socket};
+use anyhow::{Context, Result, anyhow, ensure};
+use control::{BodyError, Server, Socket};
+use memory_backend::scrubbed_deeply;
 use nix::time::{ClockId, clock_gettime};
-use vmm::api::{self, Api, Description, Launcher as _, Level, LoggerConfig, Startup};
+use vmm::api::{
+    self, Api, Description, JsonError, Launcher as _, Level, Log, LoggerConfig, Startup,
+};
 use vmm::settings::Settings;
 
 use crate::identity::IdentityFile;
@@ -59,6 +62,15 @@ pub struct Args {
     /// The most bytes in a request's body
     #[arg(long, value_name = "N", default_value_t = api::DEFAULT_MAX_BODY)]
     http_api_max_payload_size: usize,
+    /// Fill MMDS from this JSON file
+    #[arg(long, value_name = "FILE")]
+    metadata: Option<PathBuf>,
+    /// The most bytes in MMDS [default: as in a request's body]
+    #[arg(long, value_name = "N")]
+    mmds_size_limit: Option<usize>,
+    /// Log the time of the boot, when the guest says that it is ready
+    #[arg(long)]
+    boot_timer: bool,
     /// From the jailer, for the metrics: when it started, on the monotonic clock
     #[arg(long, value_name = "N")]
     start_time_us: Option<u64>,
@@ -90,13 +102,7 @@ pub struct Args {
 #[derive(clap::Args)]
 struct Lacking {
     #[arg(long, hide = true)]
-    boot_timer: bool,
-    #[arg(long, hide = true)]
     enable_pci: bool,
-    #[arg(long, hide = true)]
-    metadata: Option<PathBuf>,
-    #[arg(long, hide = true)]
-    mmds_size_limit: Option<String>,
     #[arg(long, hide = true)]
     seccomp_filter: Option<PathBuf>,
 }
@@ -104,10 +110,7 @@ struct Lacking {
 impl Lacking {
     fn refuse(&self) -> Result<(), Usage> {
         let flags = [
-            (self.boot_timer, "--boot-timer", "boot timer"),
             (self.enable_pci, "--enable-pci", "PCI"),
-            (self.metadata.is_some(), "--metadata", "MMDS"),
-            (self.mmds_size_limit.is_some(), "--mmds-size-limit", "MMDS"),
             (
                 self.seccomp_filter.is_some(),
                 "--seccomp-filter",
@@ -145,7 +148,7 @@ pub fn named(command: clap::Command) -> clap::Command {
     command.display_name("Firecracker").version(version)
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: Args, log: Log) -> Result<ExitCode> {
     args.lacking.refuse()?;
     if args.snapshot_version || args.describe_snapshot.is_some() {
         let version = args
@@ -176,7 +179,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let (to_main, launched) = channel();
     let launcher = Arc::new(Launcher {
         id: args.id.clone(),
+        log,
         settings,
+        boot_timer: args.boot_timer,
         identity,
         socket: socket.as_ref().map(Arc::downgrade).unwrap_or_default(),
         to_main: to_main.clone(),
@@ -187,7 +192,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
         .map_err(|error| anyhow!(error))?;
     let mut api = Api::new(launcher.clone());
     (api.id, api.max_body) = (args.id.clone(), args.http_api_max_payload_size);
+    let as_a_body = api.max_body.min(api::MAX_MMDS_LIMIT);
+    api.mmds_size_limit = args.mmds_size_limit.unwrap_or(as_a_body);
     let api = Arc::new(api);
+    if let Some(path) = &args.metadata {
+        load_metadata(&api, path).with_context(|| format!("--metadata {}", path.display()))?;
+    }
     if let Some(path) = &args.metrics_path {
         api.set_metrics_path(path).map_err(|error| anyhow!(error))?;
     }
@@ -229,11 +239,25 @@ pub fn run(args: Args) -> Result<ExitCode> {
 }
 
 fn read_config(path: &Path) -> Result<Description> {
-    let read = || {
-        Description::parse(&fs::read(path)?)
-            .map_err(|e| anyhow!(e.replace("bad request body: ", "")))
+    let read = || match Description::from_json(&fs::read(path)?) {
+        // Without the words about a request.
+        Err(JsonError::Body(BodyError::Invalid(what))) => Err(anyhow!(what)),
+        result => Ok(result?),
     };
     read().with_context(|| format!("config file {}", path.display()))
+}
+
+fn load_metadata(api: &Api, path: &Path) -> Result<()> {
+    // White space does not count against the limit, but a file must end.
+    const MOST: u64 = 4 * api::MAX_MMDS_LIMIT as u64;
+    scrubbed_deeply(|| {
+        let mut json = Vec::new();
+        let len = fs::File::open(path)?
+            .take(MOST + 1)
+            .read_to_end(&mut json)?;
+        ensure!(len as u64 <= MOST, "it is over {MOST} bytes");
+        api.set_metadata(&json).map_err(|error| anyhow!(error))
+    })
 }
 
 impl Args {

@@ -3,12 +3,10 @@
 mod signals;
 mod terminal;
 
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -47,7 +45,7 @@ pub struct Args {
     #[arg(long, short, value_name = "[ADDRESS:]HOST_PORT:GUEST_PORT")]
     publish: Vec<Publish>,
     /// Add a vsock device on this Unix socket [default CID: 3]
-    #[arg(long, value_name = "PATH[,cid=N]", value_parser = vsock)]
+    #[arg(long, value_name = "PATH[,cid=N]")]
     vsock: Option<VsockConfig>,
     /// Add an entropy device
     #[arg(long)]
@@ -68,7 +66,11 @@ fn config(args: Args) -> Result<VmConfig, SettingError> {
     let mut config = VmConfig::new(args.kernel);
     config.initrd = args.initrd;
     config.cmdline = args.cmdline.unwrap_or_default();
-    config.disks = args.disks.iter().map(|text| disk(text)).collect();
+    config.disks = args
+        .disks
+        .iter()
+        .map(|text| DiskConfig::from_argument(text))
+        .collect();
     config.taps = args.taps;
     config.publish = args.publish;
     config.vsock = args.vsock;
@@ -78,23 +80,6 @@ fn config(args: Args) -> Result<VmConfig, SettingError> {
     config.api_sock = args.api_sock;
     (config.memory, config.cpus) = (args.size.memory, args.size.cpus);
     args.settings.apply_to(&mut config).map(|()| config)
-}
-
-/// Reads `PATH[,cid=N]`.
-fn vsock(text: &str) -> Result<VsockConfig, String> {
-    let (path, cid) = text.rsplit_once(",cid=").unwrap_or((text, "3"));
-    let cid = cid
-        .parse()
-        .map_err(|_| format!("{cid:?} is not a CID: a number from 3"))?;
-    Ok(VsockConfig::new(path, cid))
-}
-
-/// Reads `FILE[,ro]`. Any other comma belongs to the name.
-fn disk(text: &Path) -> DiskConfig {
-    match text.as_os_str().as_bytes().strip_suffix(b",ro") {
-        Some(path) => DiskConfig::new(OsStr::from_bytes(path), true),
-        None => DiskConfig::new(text, false),
-    }
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {

@@ -17,11 +17,11 @@ use crate::assert_refused;
 pub const START: &str = r#"{"action_type": "InstanceStart"}"#;
 pub const PAUSE: &str = r#"{"state": "Paused"}"#;
 pub const RESUME: &str = r#"{"state": "Resumed"}"#;
-const FLUSH: &str = r#"{"action_type": "FlushMetrics"}"#;
-const CTRL_ALT_DEL: &str = r#"{"action_type": "SendCtrlAltDel"}"#;
+pub const FLUSH: &str = r#"{"action_type": "FlushMetrics"}"#;
+pub const CTRL_ALT_DEL: &str = r#"{"action_type": "SendCtrlAltDel"}"#;
 
 /// A process in a folder with a `disk`, an `empty` one and a `kernel` that is not one.
-fn waiting(arguments: &[&str]) -> (Guest, TempDir) {
+pub fn waiting(arguments: &[&str]) -> (Guest, TempDir) {
     let folder = tempfile::tempdir().unwrap();
     for (name, len) in [("disk", 4096), ("empty", 0), ("kernel", 100)] {
         fs::write(folder.path().join(name), "x".repeat(len)).unwrap();
@@ -64,7 +64,10 @@ fn bad_flags_variables_and_files_are_named() {
         ("--no-api", 2, "--config-file"),
         ("--id=a/b", 2, "letters, digits"),
         ("--level=loud", 2, "Warning"),
-        ("--metadata=x", 2, "no MMDS"),
+        ("--metadata=none", 1, "--metadata none"),
+        ("--metadata=/dev/zero", 1, "it is over"),
+        ("--mmds-size-limit=99999999", 2, "at most"),
+        ("--enable-pci", 2, "no PCI"),
         ("--seccomp-filter=x", 2, "no custom seccomp"),
         ("--clear-pages=5", 2, "at least 128"),
         ("--identity=AGE-SECRET-KEY-1Q", 2, "takes a file"),
@@ -147,7 +150,6 @@ fn before_the_boot_a_request_is_kept_whole_or_refused_by_name() {
         (sized("mem_size_mib", json!(32)), "balloon"),
         (sized("cpu_template", json!("T2")), "no CPU templates"),
         (sized("huge_pages", json!("2M")), "no huge pages"),
-        (sized("track_dirty_pages", json!(true)), "no diff snapshots"),
         (sized("vcpus", json!(1)), "vcpus"),
         (
             ("PATCH /machine-config", json!({"vcpu_count": 3})),

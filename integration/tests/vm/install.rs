@@ -86,7 +86,9 @@ fn from_the_archive_of_make_dist() {
         chroot.args(["--map-root-user", "--root=.", program, "--version"]);
         chroot.current_dir(&folder).output().unwrap().stdout
     };
-    assert!(jailed("/firecracker-cryptvmm").starts_with(b"Firecracker v1."));
+    for name in ["/firecracker", "/firecracker-cryptvmm"] {
+        assert!(jailed(name).starts_with(b"Firecracker v1."));
+    }
     assert!(jailed("/cryptvmm").is_empty(), "the control");
     assert_demo_works(&folder.path().join("cryptvmm"), folder.path());
 }

@@ -49,6 +49,9 @@ fn validate(value: &Value, schema: &'static Value, place: &str) {
             .is_none_or(|all| all.contains(value)),
         "{place}"
     );
+    if schema["additionalProperties"] == true {
+        return;
+    }
     required(schema).for_each(|name| assert!(value.get(name).is_some(), "{place}.{name}"));
     for (name, field) in fields(value) {
         validate(
@@ -79,6 +82,8 @@ fn operations() -> Vec<Operation> {
             }),
         );
     }
+    // It names an interface.
+    all.sort_by_key(|it| it.route.ends_with("/mmds/config"));
     all
 }
 
@@ -110,7 +115,7 @@ impl Operation {
         let schema = resolved(schema);
         if let Some(items) = schema.get("items") {
             return self.check_fields(vm, items, &|value| nest(json!([value])));
-        } else if schema["type"] != "object" {
+        } else if schema["type"] != "object" || schema["additionalProperties"] == true {
             return;
         }
         let reply = vm.expect(400, &self.route, &nest(json!({"unknown": 1})).to_string());
@@ -164,30 +169,32 @@ fn the_server_is_as_the_openapi_file_says() {
             "after boot",
             "paused",
             "locked",
+            "unlocked",
             "always",
         ];
-        assert!(present.len() >= 29 && when(phases).count() == present.len());
+        assert!(present.len() >= 33 && when(phases).count() == present.len());
 
         let vm = Guest::firecracker(&["--lock-to", &recipient])
             .start()
             .serving();
         when(&["after boot", "paused", "locked"]).for_each(|it| assert!(!it.send(&vm)));
-        when(&["before boot", "always"]).for_each(|it| it.check(&vm));
+        when(&["before boot", "unlocked", "always"]).for_each(|it| it.check(&vm));
         vm.ask("PUT /actions", START);
         absent
             .iter()
             .for_each(|it| vm.refuses(&it.route, "{}", "there is no"));
         when(&["fresh", "before boot", "paused", "locked"]).for_each(|it| assert!(!it.send(&vm)));
-        when(&["after boot", "always"]).for_each(|it| it.check(&vm));
+        when(&["after boot", "unlocked", "always"]).for_each(|it| it.check(&vm));
         when(&["paused"]).for_each(|it| it.check(&vm));
         vm.api().lock().unwrap();
+        when(&["unlocked"]).for_each(|it| assert!(!it.send(&vm)));
         when(&["locked", "always"]).for_each(|it| it.check(&vm));
 
         let clone = Guest::firecracker(&["--identity=identity"])
             .start()
             .serving();
         when(&["fresh"]).for_each(|it| it.check(&clone));
-        when(&["always"]).for_each(|it| it.check(&clone));
+        when(&["unlocked", "always"]).for_each(|it| it.check(&clone));
         let mut config = vm.get("/vm/config");
         config["network-interfaces"][0]["host_dev_name"] = "tap1".into();
         config["vsock"]["uds_path"] = "clone.vsock".into();

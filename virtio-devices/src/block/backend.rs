@@ -54,12 +54,35 @@ pub struct Disk {
     len: u64,
     /// What offsets and lengths of I/O must be multiples of.
     pub(super) alignment: u64,
+    /// Without this it has no lock, and cannot be written.
+    pub(super) is_claimed: bool,
 }
 
 impl Disk {
     /// Opens a raw image or a block device.
     pub fn open(path: &Path, read_only: bool) -> Result<Self, DiskError> {
         Self::try_open(path, read_only).map_err(|problem| DiskError {
+            path: path.into(),
+            problem,
+        })
+    }
+
+    /// Only looks at it, so another VM may still have it. It takes no write until
+    /// [`Drive::claim_all`](super::Drive::claim_all).
+    pub fn open_unclaimed(path: &Path, read_only: bool) -> Result<Self, DiskError> {
+        let open = || {
+            let mut file = metadata_of_disk(path).and_then(|_| Ok(File::open(path)?))?;
+            let disk = Self {
+                len: file.seek(SeekFrom::End(0))?,
+                alignment: bypass_page_cache(&file).unwrap_or(SECTOR),
+                file,
+                path: path.into(),
+                read_only,
+                is_claimed: false,
+            };
+            disk.if_raw()
+        };
+        open().map_err(|problem| DiskError {
             path: path.into(),
             problem,
         })
@@ -88,6 +111,7 @@ impl Disk {
             read_only,
             len,
             alignment,
+            is_claimed: true,
         };
         disk.if_raw()
     }
@@ -165,20 +189,25 @@ impl Disk {
     }
 
     pub(super) fn flush(&self) -> io::Result<()> {
-        if self.read_only {
+        if self.read_only || !self.is_claimed {
             return Ok(());
         }
         self.file.sync_data()
     }
 }
 
-fn open_locked(path: &Path, read_only: bool) -> Result<File, Problem> {
-    // Before opening, which would wait for ever on a pipe.
+/// It comes before opening, which would wait for ever on a pipe.
+fn metadata_of_disk(path: &Path) -> Result<Metadata, Problem> {
     let metadata = path.metadata()?;
-    let is_device = metadata.file_type().is_block_device();
-    if !is_device && !metadata.is_file() {
+    if !metadata.file_type().is_block_device() && !metadata.is_file() {
         return Err(Problem::NotADisk);
     }
+    Ok(metadata)
+}
+
+fn open_locked(path: &Path, read_only: bool) -> Result<File, Problem> {
+    let metadata = metadata_of_disk(path)?;
+    let is_device = metadata.file_type().is_block_device();
     // Root could write in spite of the mode, and a read-only device opens for writing.
     if !read_only
         && (metadata.permissions().readonly() || is_device && is_protected(metadata.rdev()))

@@ -64,6 +64,24 @@ impl Drive {
         Ok(())
     }
 
+    /// Opens and locks each disk that is [unclaimed](Disk::open_unclaimed). After an error nothing
+    /// has changed.
+    pub fn claim_all<'a>(drives: impl IntoIterator<Item = &'a Self>) -> Result<(), DiskError> {
+        let mut claimed = Vec::new();
+        for (drive, old) in drives.into_iter().map(|drive| (drive, drive.disk())) {
+            if !old.is_claimed {
+                claimed.push((drive, Disk::open(&old.path, old.read_only)?));
+            }
+        }
+        for (drive, new) in claimed {
+            let mut disk = drive.disk.lock();
+            if std::mem::replace(&mut *disk, Arc::new(new)).sectors() != disk.sectors() {
+                drive.link.change(0, &disk.sectors().to_le_bytes());
+            }
+        }
+        Ok(())
+    }
+
     /// Makes all that the guest has written durable, as a snapshot needs. It waits for the disk.
     pub fn flush(&self) -> io::Result<()> {
         self.disk().flush()

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
+use mmds::Endpoint;
 use rustix::fs::{OFlags, fcntl_setfl};
 
 use super::request::HEADER;
@@ -43,6 +44,7 @@ pub struct Tap {
     pub(super) has_headers: bool,
     /// Each frame comes behind its length instead.
     pub(super) is_stream: bool,
+    pub(super) mmds: Option<Box<Endpoint>>,
 }
 
 impl Tap {
@@ -67,6 +69,7 @@ impl Tap {
             file: fd.into(),
             has_headers: false,
             is_stream: false,
+            mmds: None,
         })
     }
 
@@ -84,6 +87,13 @@ impl Tap {
         let mut tap = Self::from_fd(socket.into())?;
         tap.is_stream = true;
         Ok(tap)
+    }
+
+    /// Has `endpoint` take the frames for its address, which then do not reach the host. Its store
+    /// must be in the guest's memory.
+    pub fn with_mmds(mut self, endpoint: Endpoint) -> Self {
+        self.mmds = Some(Box::new(endpoint));
+        self
     }
 
     /// Tells the host which unfinished frames the guest takes. If the host does not listen, those

@@ -9,7 +9,7 @@ use virtio_bindings::virtio_net::VIRTIO_NET_F_MAC;
 
 use super::Tap;
 use super::offload::{self, Offloads};
-use super::request::{self, HEADER, MAX_PACKET, Received};
+use super::request::{self, HEADER, MAX_PACKET, Received, Sent};
 use crate::device::{Fault, Handler, Turn};
 use crate::limiter::Throttle;
 use crate::link::Link;
@@ -81,7 +81,8 @@ impl Handler for Net {
         if turn.input_is_ready {
             self.receive(&mut turn.queues[RECEIVE], turn.counters)?;
         }
-        self.transmit(&mut turn.queues[TRANSMIT], turn.counters)
+        let may_have_more = self.transmit(&mut turn.queues[TRANSMIT], turn.counters)?;
+        Ok(self.receive_metadata(&mut turn.queues[RECEIVE])? || may_have_more)
     }
 
     fn input(&self) -> Option<BorrowedFd<'_>> {
@@ -90,7 +91,15 @@ impl Handler for Net {
     }
 
     fn timeout(&self) -> Option<Duration> {
-        self.rx.timeout.into_iter().chain(self.tx.timeout).min()
+        let mmds = self.tap.mmds.as_ref().and_then(|mmds| mmds.timeout());
+        [self.rx.timeout, self.tx.timeout, mmds]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    fn reset(&mut self) {
+        self.tap.mmds.iter_mut().for_each(|mmds| mmds.reset());
     }
 }
 
@@ -106,21 +115,48 @@ impl Net {
                 return Ok(false);
             }
             let len = chain.readable.len().saturating_sub(HEADER);
-            let sent = request::transmit(&self.tap, queue.ram.memory(), &mut chain);
+            let sent = request::transmit(&mut self.tap, queue.ram.memory(), &mut chain);
             let sent = queue.unless_locked(sent)?;
-            if sent == Some(false) {
+            if sent == Some(Sent::NotYet) {
                 self.tx.timeout = Some(STREAM_DELAY);
                 queue.put_back();
                 return Ok(false);
             }
-            if sent.is_some() {
+            if sent == Some(Sent::ToHost) {
                 self.tx.charge(len);
                 counters.add("tx_packets_count", 1);
                 counters.add("tx_bytes_count", len);
+            }
+            if sent.is_some() {
                 queue.complete(&chain, 0)?;
             }
         }
         Ok(true)
+    }
+
+    /// As in Firecracker, no rate limit counts these frames. Returns whether more may be waiting.
+    fn receive_metadata(&mut self, queue: &mut Virtqueue) -> Result<bool, Fault> {
+        let Some(mmds) = &mut self.tap.mmds else {
+            return Ok(false);
+        };
+        mmds.serve();
+        let merges = self.offloads.merges_buffers();
+        let mut has_moved = false;
+        while let Some(len) = mmds.next_len()
+            && queue.peek(if merges { HEADER + len } else { 0 })?
+        {
+            has_moved = true;
+            match request::receive_metadata((mmds, len), queue.ram.memory(), &queue.peeked) {
+                Ok(Received::Frame(len)) => {
+                    let written: Vec<_> = request::shares(len, &queue.peeked).collect();
+                    queue.complete_peeked(&written)?;
+                }
+                Ok(_) => {}
+                Err(Fault::Memory(AccessError::Locked)) => queue.peeked.clear(),
+                Err(fault) => return Err(fault),
+            }
+        }
+        Ok(has_moved)
     }
 
     fn receive(&mut self, queue: &mut Virtqueue, counters: &Counters) -> Result<(), Fault> {

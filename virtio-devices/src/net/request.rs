@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::io::{self, Write};
 
-use memory_backend::Memory;
+use memory_backend::{Buffer, Memory};
+use mmds::Endpoint;
 
 use super::offload::Offloads;
 use super::{Tap, stream};
@@ -28,6 +29,14 @@ pub(super) enum Received {
     Gone(io::Error),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Sent {
+    ToHost,
+    ToMmds,
+    /// The stream is full, so the frame must be sent again.
+    NotYet,
+}
+
 /// Writes one frame to the first of `chains`, or across them if the driver merges buffers.
 pub(super) fn receive(
     tap: &Tap,
@@ -35,11 +44,7 @@ pub(super) fn receive(
     memory: &dyn Memory,
     chains: &VecDeque<Chain>,
 ) -> Result<Received, Fault> {
-    let lens = chains.iter().map(|chain| chain.writable.len());
-    if lens.clone().any(|len| len < HEADER) {
-        return Err(Fault::Driver("a receive buffer smaller than its header"));
-    }
-    let room = lens.clone().sum::<usize>().min(MAX_PACKET);
+    let room = room_in(chains)?;
     let packet = match tap.is_stream {
         true => stream::receive(&tap.file, memory)?,
         // A tap cuts a frame to fit in silence; the extra byte shows when it has.
@@ -59,6 +64,32 @@ pub(super) fn receive(
     if !(HEADER..=room).contains(&len) || !offloads.admit(&mut packet) {
         return Ok(Received::Dropped);
     }
+    deliver(packet, chains)
+}
+
+/// The same for the frame of `len` bytes that the metadata service has ready.
+pub(super) fn receive_metadata(
+    (mmds, len): (&mut Endpoint, usize),
+    memory: &dyn Memory,
+    chains: &VecDeque<Chain>,
+) -> Result<Received, Fault> {
+    let (room, mut packet) = (room_in(chains)?, memory.buffer(HEADER + len)?);
+    if !mmds.take_next(&mut packet)? || packet.len() > room {
+        return Ok(Received::Dropped);
+    }
+    deliver(packet, chains)
+}
+
+fn room_in(chains: &VecDeque<Chain>) -> Result<usize, Fault> {
+    let lens = chains.iter().map(|chain| chain.writable.len());
+    if lens.clone().any(|len| len < HEADER) {
+        return Err(Fault::Driver("a receive buffer smaller than its header"));
+    }
+    Ok(lens.sum::<usize>().min(MAX_PACKET))
+}
+
+fn deliver(mut packet: Buffer<'_>, chains: &VecDeque<Chain>) -> Result<Received, Fault> {
+    let len = packet.len();
     let count = u16::try_from(shares(len, chains).count()).unwrap_or(u16::MAX);
     packet[NUM_BUFFERS..HEADER].copy_from_slice(&count.to_le_bytes());
     let mut done = 0;
@@ -79,19 +110,29 @@ pub(super) fn shares(mut len: usize, chains: &VecDeque<Chain>) -> impl Iterator<
     })
 }
 
-/// Like a wire, it loses a frame of an impossible size, or one that a tap cannot take. Returns
-/// false if the frame must be sent again, to a stream that is full.
-pub(super) fn transmit(tap: &Tap, memory: &dyn Memory, chain: &mut Chain) -> Result<bool, Fault> {
+/// Like a wire, it loses a frame of an impossible size, or one that a tap cannot take.
+pub(super) fn transmit(
+    tap: &mut Tap,
+    memory: &dyn Memory,
+    chain: &mut Chain,
+) -> Result<Sent, Fault> {
     let len = chain.readable.len();
     if (HEADER + 1..=MAX_PACKET).contains(&len) {
         let mut packet = memory.buffer(len)?;
         chain.readable.load(&mut packet, 0..len)?;
-        if tap.is_stream {
-            return Ok(stream::transmit(&tap.file, &mut packet));
+        if let Some(mmds) = &mut tap.mmds
+            && mmds.intercept(&packet[HEADER..])
+        {
+            drop(packet);
+            mmds.serve();
+            return Ok(Sent::ToMmds);
+        } else if !tap.is_stream {
+            let _ = (&tap.file).write(&packet[start_of(tap)..]);
+        } else if !stream::transmit(&tap.file, &mut packet) {
+            return Ok(Sent::NotYet);
         }
-        let _ = (&tap.file).write(&packet[start_of(tap)..]);
     }
-    Ok(true)
+    Ok(Sent::ToHost)
 }
 
 /// Where the part of a packet that `tap` carries starts.

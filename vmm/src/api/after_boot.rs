@@ -6,41 +6,25 @@ use std::time::Duration;
 use virtio_devices::balloon::Balloon;
 
 use super::bodies::{
-    BalloonUpdate, PartialDrive, PartialInterface, SnapshotCreate, StatisticsUpdate, VmState,
-    VmUpdate, check_id,
+    BalloonUpdate, PartialDrive, PartialInterface, StatisticsUpdate, check_same_id,
 };
-use super::text;
+use super::refusal::{Outcome, Refusal};
 use crate::config::ConfigError;
 use crate::devices::{PAGES_PER_MIB, set_limits};
 use crate::lifecycle::Controller;
 
-pub(super) const NO_BALLOON: &str = "there is no balloon: PUT /balloon adds one before the boot";
-
-type Outcome = Result<(), String>;
-
-pub(super) fn set_state(vm: &Controller, update: VmUpdate) -> Outcome {
-    match update.state {
-        VmState::Paused => vm.pause().map_err(text),
-        VmState::Resumed => vm.resume().map_err(text),
-    }
-}
-
-pub(super) fn snapshot(vm: &Controller, to: &SnapshotCreate) -> Outcome {
-    (vm.snapshot(&to.snapshot_path, &to.mem_file_path)).map_err(text)
-}
-
 pub(super) fn patch_drive(vm: &Controller, id: &str, new: PartialDrive) -> Outcome {
-    check_id("drive_id", &new.drive_id, id)?;
+    check_same_id("drive_id", &new.drive_id, id)?;
     if new.path_on_host.is_none() && new.rate_limiter.is_none() {
-        return Err("give path_on_host, rate_limiter or both".into());
+        return Err(Refusal::Give("path_on_host, rate_limiter or both"));
     }
-    let devices = vm.devices().map_err(text)?;
+    let devices = vm.devices()?;
     let index = vm.config.lock().disks.iter().position(|disk| disk.id == id);
-    let index = index.ok_or_else(|| format!("there is no drive {id:?}"))?;
+    let index = index.ok_or_else(|| Refusal::NoDevice("drive", id.into()))?;
     let (drive, limiter) = &devices.drives[index];
     let _changing = vm.changing.lock();
     if let Some(path) = new.path_on_host {
-        drive.swap(&path).map_err(text)?;
+        drive.swap(&path)?;
         vm.config.lock().disks[index].path = path;
     }
     if let Some(limits) = new.rate_limiter {
@@ -51,11 +35,11 @@ pub(super) fn patch_drive(vm: &Controller, id: &str, new: PartialDrive) -> Outco
 }
 
 pub(super) fn patch_interface(vm: &Controller, id: &str, new: PartialInterface) -> Outcome {
-    check_id("iface_id", &new.iface_id, id)?;
-    let (devices, mut config) = (vm.devices().map_err(text)?, vm.config.lock());
+    check_same_id("iface_id", &new.iface_id, id)?;
+    let (devices, mut config) = (vm.devices()?, vm.config.lock());
     let mut all = config.interfaces.iter_mut().zip(&devices.interfaces);
     let found = all.find(|(net, _)| net.id == id);
-    let (net, [rx, tx]) = found.ok_or_else(|| format!("there is no network interface {id:?}"))?;
+    let (net, [rx, tx]) = found.ok_or_else(|| Refusal::NoDevice("network interface", id.into()))?;
     for (limits, limiter, recorded) in [
         (new.rx_rate_limiter, rx, &mut net.rx_rate_limiter),
         (new.tx_rate_limiter, tx, &mut net.tx_rate_limiter),
@@ -68,14 +52,14 @@ pub(super) fn patch_interface(vm: &Controller, id: &str, new: PartialInterface) 
     Ok(())
 }
 
-fn balloon(vm: &Controller) -> Result<Balloon, String> {
-    Ok((vm.devices().map_err(text)?.balloon.clone()).ok_or(NO_BALLOON)?)
+fn balloon(vm: &Controller) -> Outcome<Balloon> {
+    vm.devices()?.balloon.clone().ok_or(Refusal::NoBalloon)
 }
 
 pub(super) fn patch_balloon(vm: &Controller, new: BalloonUpdate) -> Outcome {
     let (balloon, mut config) = (balloon(vm)?, vm.config.lock());
     if new.amount_mib as usize > config.memory >> 20 {
-        return Err(ConfigError::Balloon(new.amount_mib).to_string());
+        return Err(ConfigError::Balloon(new.amount_mib).into());
     }
     balloon.set_target(new.amount_mib * PAGES_PER_MIB);
     (config.balloon.iter_mut()).for_each(|settings| settings.amount_mib = new.amount_mib);
@@ -85,16 +69,16 @@ pub(super) fn patch_balloon(vm: &Controller, new: BalloonUpdate) -> Outcome {
 pub(super) fn patch_statistics(vm: &Controller, new: StatisticsUpdate) -> Outcome {
     let (balloon, mut config) = (balloon(vm)?, vm.config.lock());
     let seconds = new.stats_polling_interval_s;
-    (balloon.set_stats_interval(Duration::from_secs(seconds.into()))).map_err(text)?;
+    balloon.set_stats_interval(Duration::from_secs(seconds.into()))?;
     (config.balloon.iter_mut()).for_each(|settings| settings.stats_polling_interval_s = seconds);
     Ok(())
 }
 
-pub(super) fn statistics(vm: &Controller) -> Result<BTreeMap<&'static str, u64>, String> {
+pub(super) fn statistics(vm: &Controller) -> Outcome<BTreeMap<&'static str, u64>> {
     let balloon = balloon(vm)?;
     let (options, actual) = (balloon.options(), balloon.actual_pages());
     if options.stats_interval.is_zero() {
-        return Err("the balloon has no statistics: its stats_polling_interval_s is 0".into());
+        return Err(Refusal::NoStatistics);
     }
     let sizes = [
         ("target_pages", options.target_pages),

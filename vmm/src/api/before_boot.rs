@@ -7,24 +7,37 @@ use std::path::Path;
 use virtio_devices::block::Disk;
 use virtio_devices::net::Tap;
 
-use super::bodies::{PartialMachine, SnapshotLoad, check_id};
+use super::bodies::{PartialMachine, SnapshotLoad, check_new_id};
+use super::refusal::{Outcome, Refusal};
 use super::{Api, Description, Launcher, text};
 use crate::config::{
     BalloonConfig, BootSource, ConfigError, DiskConfig, EntropyConfig, LoggerConfig, MachineConfig,
-    MetricsConfig, NetConfig, VmConfig, VsockConfig,
+    MetricsConfig, MmdsConfig, NetConfig, VmConfig, VsockConfig,
 };
 use crate::snapshot::SavedVm;
 
-type Outcome = Result<(), String>;
-
 impl Api {
     /// Takes a whole configuration file, and starts its VM.
-    pub fn boot(&self, mut file: Description) -> Outcome {
+    pub fn boot(&self, file: Description) -> Result<(), String> {
+        self.start_from(file).map_err(text)
+    }
+
+    /// Checks the launcher's settings by themselves.
+    pub fn check_settings(&self) -> Result<(), String> {
+        self.edit(|_| {}).map_err(text)
+    }
+
+    /// Sends metrics to a file or FIFO, as `PUT /metrics` does.
+    pub fn set_metrics_path(&self, path: &Path) -> Result<(), String> {
+        let metrics_path = path.into();
+        self.put_metrics(MetricsConfig { metrics_path })
+            .map_err(text)
+    }
+
+    fn start_from(&self, mut file: Description) -> Outcome {
         let _changing = self.changing.lock();
         (file.logger.take()).map_or(Ok(()), |logger| self.put_logger(logger))?;
         (file.metrics.take()).map_or(Ok(()), |metrics| self.put_metrics(metrics))?;
-        (file.drives.iter()).try_for_each(|disk| check_id("drive_id", &disk.id, &disk.id))?;
-        (file.network_interfaces.iter()).try_for_each(|n| check_id("iface_id", &n.id, &n.id))?;
         self.edit(|draft| {
             (file.logger, file.metrics) = (draft.logger.take(), draft.metrics.take());
             *draft = file;
@@ -32,19 +45,17 @@ impl Api {
         self.start()
     }
 
-    /// Checks the launcher's settings by themselves.
-    pub fn check_settings(&self) -> Outcome {
-        self.edit(|_| {})
+    fn launcher(&self) -> Outcome<&dyn Launcher> {
+        self.launcher.as_deref().ok_or(Refusal::Started)
     }
 
-    /// Sends metrics to a file or FIFO, as `PUT /metrics` does.
-    pub fn set_metrics_path(&self, path: &Path) -> Outcome {
-        let metrics_path = path.into();
-        self.put_metrics(MetricsConfig { metrics_path })
-    }
-
-    fn launcher(&self) -> Result<&dyn Launcher, String> {
-        (self.launcher.as_deref()).ok_or_else(|| "the microVM has been started".into())
+    /// Adds what comes from the program, and from no request.
+    fn complete(&self, mut config: VmConfig) -> Outcome<VmConfig> {
+        config.mmds_size_limit = Some(self.mmds_size_limit);
+        self.launcher()?
+            .configure(&mut config)
+            .map_err(Refusal::Launcher)?;
+        Ok(config)
     }
 
     fn edit(&self, change: impl FnOnce(&mut Description)) -> Outcome {
@@ -59,12 +70,10 @@ impl Api {
     ) -> Outcome {
         let mut draft = self.draft.lock().clone();
         change(&mut draft);
-        let mut config = draft.to_config();
-        self.launcher()?.configure(&mut config)?;
-        match config.validate() {
+        match self.complete(draft.to_config())?.validate() {
             // The other setting may come in `boot_args`.
             Err(ConfigError::Needs(..)) if draft.boot_source.is_none() => {}
-            result => result.map_err(in_api_words)?,
+            result => result?,
         }
         check().map(|()| *self.draft.lock() = draft)
     }
@@ -79,6 +88,7 @@ impl Api {
             vcpu_count: new.vcpu_count.unwrap_or(old.vcpu_count),
             mem_size_mib: new.mem_size_mib.unwrap_or(old.mem_size_mib),
             smt: new.smt.unwrap_or(old.smt),
+            track_dirty_pages: new.track_dirty_pages.unwrap_or(old.track_dirty_pages),
         })
     }
 
@@ -89,37 +99,29 @@ impl Api {
     }
 
     pub(super) fn put_drive(&self, id: &str, disk: DiskConfig) -> Outcome {
-        check_id("drive_id", &disk.id, id)?;
+        check_new_id("drive_id", &disk.id, id)?;
         self.edit_if(
             |draft| put(&mut draft.drives, disk.clone(), |old| old.id == id),
-            || {
-                Disk::open(&disk.path, disk.read_only)
-                    .map(drop)
-                    .map_err(text)
-            },
+            || Ok(Disk::open(&disk.path, disk.read_only).map(drop)?),
         )
     }
 
     pub(super) fn put_interface(&self, id: &str, net: NetConfig) -> Outcome {
-        check_id("iface_id", &net.id, id)?;
+        check_new_id("iface_id", &net.id, id)?;
         self.edit_if(
             |draft| {
                 put(&mut draft.network_interfaces, net.clone(), |old| {
                     old.id == id
                 })
             },
-            || Tap::open(&net.tap).map(drop).map_err(text),
+            || Ok(Tap::open(&net.tap).map(drop)?),
         )
     }
 
     pub(super) fn put_vsock(&self, device: VsockConfig) -> Outcome {
         self.edit_if(
             |draft| draft.vsock = Some(device.clone()),
-            || {
-                control::Socket::bind_for("vsock", &device.uds_path)
-                    .map(drop)
-                    .map_err(text)
-            },
+            || Ok(control::Socket::bind_for("vsock", &device.uds_path).map(drop)?),
         )
     }
 
@@ -131,8 +133,14 @@ impl Api {
         self.edit(|draft| draft.balloon = Some(device))
     }
 
+    pub(super) fn put_mmds_config(&self, mmds: MmdsConfig) -> Outcome {
+        self.edit(|draft| draft.mmds_config = Some(mmds))
+    }
+
     pub(super) fn put_logger(&self, logger: LoggerConfig) -> Outcome {
-        self.launcher()?.set_logger(&logger)?;
+        self.launcher()?
+            .set_logger(&logger)
+            .map_err(Refusal::Launcher)?;
         self.draft.lock().logger = Some(logger);
         Ok(())
     }
@@ -146,52 +154,61 @@ impl Api {
     pub(super) fn start(&self) -> Outcome {
         let draft = self.draft.lock().clone();
         if draft.boot_source.is_none() {
-            return Err("there is no kernel to start: the boot-source has not been given".into());
+            return Err(Refusal::NoKernel);
         }
         self.launch(draft.to_config(), None)
     }
 
     pub(super) fn load_snapshot(&self, load: SnapshotLoad) -> Outcome {
         if self.draft.lock().has_a_machine() {
-            return Err(
-                "a snapshot brings its own machine, so it cannot be loaded once a boot \
-                        source, a size or a device has been configured"
-                    .into(),
-            );
+            return Err(Refusal::HasAMachine);
         }
         let memory = match (load.mem_file_path, load.mem_backend) {
             (Some(path), None) => path,
             (None, Some(backend)) => backend.backend_path,
-            _ => return Err("give exactly one of mem_backend and mem_file_path".into()),
+            _ => {
+                return Err(Refusal::Give(
+                    "exactly one of mem_backend and mem_file_path",
+                ));
+            }
         };
         let launcher = self.launcher()?;
-        let saved = SavedVm::open(&load.snapshot_path, &memory, |key| launcher.unwrap_key(key));
-        let mut saved = saved.map_err(text)?;
+        let mut saved =
+            SavedVm::open(&load.snapshot_path, &memory, |key| launcher.unwrap_key(key))?;
         (saved.resume, saved.advance_clock) = (load.resume_vm, load.clock_realtime);
 
         let mut config = saved.config();
+        config.track_dirty_pages = load.track_dirty_pages || load.enable_diff_snapshots;
+        let none = |field, id: &str| Refusal::NotInSnapshot(field, format!("{id:?}"));
+        for new in load.drive_overrides {
+            let disk = config.disks.iter_mut().find(|disk| disk.id == new.drive_id);
+            disk.ok_or_else(|| none("drive_overrides", &new.drive_id))?
+                .path = new.path_on_host;
+        }
         for new in load.network_overrides {
             let net = config
                 .interfaces
                 .iter_mut()
                 .find(|net| net.id == new.iface_id);
-            let none = || format!("network_overrides: the snapshot has no {:?}", new.iface_id);
-            net.ok_or_else(none)?.tap = new.host_dev_name;
+            net.ok_or_else(|| none("network_overrides", &new.iface_id))?
+                .tap = new.host_dev_name;
         }
         if let Some(new) = load.vsock_override {
-            let vsock = config.vsock.as_mut();
-            vsock
-                .ok_or("vsock_override: the snapshot has no vsock")?
-                .uds_path = new.uds_path;
+            let none = || Refusal::NotInSnapshot("vsock_override", "vsock".into());
+            config.vsock.as_mut().ok_or_else(none)?.uds_path = new.uds_path;
         }
         self.launch(config, Some(saved))
     }
 
-    fn launch(&self, mut config: VmConfig, saved: Option<SavedVm>) -> Outcome {
-        let launcher = self.launcher()?;
-        launcher.configure(&mut config)?;
-        let vm = launcher.launch(&config, saved)?;
+    fn launch(&self, config: VmConfig, saved: Option<SavedVm>) -> Outcome {
+        let mut config = self.complete(config)?;
+        config.metadata = self.waiting_metadata.lock().clone();
+        let vm = self
+            .launcher()?
+            .launch(&config, saved)
+            .map_err(Refusal::Launcher)?;
         self.vm.get_or_init(|| vm);
+        drop((config, self.waiting_metadata.lock().take()));
         self.flush_metrics();
         Ok(())
     }
@@ -212,18 +229,10 @@ fn put<T>(list: &mut Vec<T>, item: T, replaces: impl Fn(&T) -> bool) {
 }
 
 /// What the file holds is checked at the start, since a launcher may fill it until then.
-fn check_readable(field: &str, path: &Path) -> Outcome {
+fn check_readable(field: &'static str, path: &Path) -> Outcome {
     let open = || match path.metadata()? {
         found if found.is_file() => File::open(path).map(drop),
         _ => Err(io::Error::other("it is not a regular file")),
     };
-    open().map_err(|error| format!("{field} {}: {error}", path.display()))
-}
-
-fn in_api_words(error: ConfigError) -> String {
-    match error {
-        ConfigError::Cpus(_) => error.to_string().replace("--cpus", "vcpu_count"),
-        ConfigError::Memory(_) => "mem_size_mib is out of range. Use 2 to 4194304.".into(),
-        _ => error.to_string(),
-    }
+    open().map_err(|error| Refusal::File(field, path.into(), error))
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
+use super::refusal::{Outcome, Refusal};
 use crate::config::RateLimits;
 
 #[derive(Deserialize)]
@@ -12,6 +13,7 @@ pub(super) struct PartialMachine {
     pub(super) vcpu_count: Option<usize>,
     pub(super) mem_size_mib: Option<usize>,
     pub(super) smt: Option<bool>,
+    pub(super) track_dirty_pages: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -85,6 +87,13 @@ pub(super) struct SnapshotLoad {
     #[serde(default)]
     pub(super) clock_realtime: bool,
     #[serde(default)]
+    pub(super) track_dirty_pages: bool,
+    /// The older name of that.
+    #[serde(default)]
+    pub(super) enable_diff_snapshots: bool,
+    #[serde(default)]
+    pub(super) drive_overrides: Vec<DriveOverride>,
+    #[serde(default)]
     pub(super) network_overrides: Vec<NetworkOverride>,
     pub(super) vsock_override: Option<VsockOverride>,
 }
@@ -93,6 +102,13 @@ pub(super) struct SnapshotLoad {
 #[serde(deny_unknown_fields)]
 pub(super) struct MemoryBackend {
     pub(super) backend_path: PathBuf,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct DriveOverride {
+    pub(super) drive_id: String,
+    pub(super) path_on_host: PathBuf,
 }
 
 #[derive(Deserialize)]
@@ -109,18 +125,22 @@ pub(super) struct VsockOverride {
 }
 
 /// Checks the ID in a body against the one in its path.
-pub(super) fn check_id(field: &str, in_body: &str, in_path: &str) -> Result<(), String> {
+pub(super) fn check_same_id(field: &'static str, in_body: &str, in_path: &str) -> Outcome {
     if in_body != in_path {
-        Err(format!(
-            "{field}: the body has {in_body:?}, but the path has {in_path:?}"
-        ))
-    } else if in_body.is_empty()
-        || in_body.contains(|c: char| !c.is_ascii_alphanumeric() && c != '_')
-    {
-        Err(format!(
-            "{field}: {in_body:?} must be made of letters, digits and '_'"
-        ))
-    } else {
-        Ok(())
+        return Err(Refusal::OtherId {
+            field,
+            in_body: in_body.into(),
+            in_path: in_path.into(),
+        });
     }
+    Ok(())
+}
+
+/// The same for a new device. As in Firecracker, only a file can give one any ID at all.
+pub(super) fn check_new_id(field: &'static str, in_body: &str, in_path: &str) -> Outcome {
+    check_same_id(field, in_body, in_path)?;
+    if in_body.contains(|c: char| !c.is_ascii_alphanumeric() && c != '_') {
+        return Err(Refusal::BadId(field, in_body.into()));
+    }
+    Ok(())
 }

@@ -1,65 +1,75 @@
-//! The program's own messages. They go to stderr, for stdout may be the guest's console; or to a
-//! file or FIFO, in Firecracker's format.
+//! A program's messages. They go to stderr, for stdout may be the guest's console; or to a file or
+//! FIFO, in Firecracker's format.
 
 use std::fmt::{self, Write as _};
 use std::io::{self, Write};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use tracing::field::Field;
 use tracing::{Event, Subscriber};
-use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
-use tracing_subscriber::util::SubscriberInitExt;
-use vmm::api::{Level, LoggerConfig, Sink};
+use tracing_subscriber::layer::{Context, Layer};
 
-struct Log {
+use super::{Level, LoggerConfig, Sink};
+
+/// The log's file cannot be opened.
+#[derive(Debug, thiserror::Error)]
+#[error("log_path {}: {}", .0.display(), .1)]
+pub struct LogError(PathBuf, io::Error);
+
+/// A layer for `tracing`, with the settings of `PUT /logger`. Its clones share them.
+#[derive(Clone)]
+pub struct Log(Arc<Mutex<State>>);
+
+struct State {
     sink: Option<Sink>,
     id: String,
     level: Level,
     module: String,
     show_level: bool,
     show_origin: bool,
+    missed: u64,
 }
 
-static LOG: Mutex<Log> = Mutex::new(Log {
-    sink: None,
-    id: String::new(),
-    level: Level::Info,
-    module: String::new(),
-    show_level: false,
-    show_origin: false,
-});
-static MISSED: AtomicU64 = AtomicU64::new(0);
-
-pub fn init() {
-    tracing_subscriber::registry().with(Logger).init();
+impl Default for Log {
+    /// To stderr, from the level `Info` up.
+    fn default() -> Self {
+        Self(Arc::new(Mutex::new(State {
+            sink: None,
+            id: String::new(),
+            level: Level::Info,
+            module: String::new(),
+            show_level: false,
+            show_origin: false,
+            missed: 0,
+        })))
+    }
 }
 
-/// Changes the settings that are given, or none of them.
-pub fn configure(id: &str, new: &LoggerConfig) -> Result<(), String> {
-    let open = |path: &std::path::Path| {
-        Sink::open(path).map_err(|error| format!("log_path {}: {error}", path.display()))
-    };
-    let sink = new.log_path.as_deref().map(open).transpose()?;
-    let mut log = LOG.lock();
-    log.id = id.into();
-    log.sink = sink.or(log.sink.take());
-    log.level = new.level.unwrap_or(log.level);
-    log.module = new.module.clone().unwrap_or(log.module.clone());
-    log.show_level = new.show_level.unwrap_or(log.show_level);
-    log.show_origin = new.show_log_origin.unwrap_or(log.show_origin);
-    Ok(())
+impl Log {
+    /// Changes the settings that are given, or none of them. `id` is the VM's name in each line.
+    pub fn configure(&self, id: &str, new: &LoggerConfig) -> Result<(), LogError> {
+        let open = |path: &Path| Sink::open(path).map_err(|error| LogError(path.into(), error));
+        let sink = new.log_path.as_deref().map(open).transpose()?;
+        let mut log = self.0.lock();
+        log.id = id.into();
+        log.sink = sink.or(log.sink.take());
+        log.level = new.level.unwrap_or(log.level);
+        log.module = new.module.clone().unwrap_or(log.module.clone());
+        log.show_level = new.show_level.unwrap_or(log.show_level);
+        log.show_origin = new.show_log_origin.unwrap_or(log.show_origin);
+        Ok(())
+    }
+
+    /// How many lines a FIFO has had no room for.
+    pub fn missed_lines(&self) -> u64 {
+        self.0.lock().missed
+    }
 }
 
-/// How many lines a FIFO has had no room for.
-pub fn missed_lines() -> u64 {
-    MISSED.load(Relaxed)
-}
-
-struct Logger;
-
-impl<S: Subscriber> Layer<S> for Logger {
+impl<S: Subscriber> Layer<S> for Log {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let about = event.metadata();
         let (level, prefix) = match *about.level() {
@@ -72,7 +82,7 @@ impl<S: Subscriber> Layer<S> for Logger {
         let mut message = String::new();
         event.record(&mut |_: &Field, value: &dyn fmt::Debug| _ = write!(message, "{value:?}"));
 
-        let mut log = LOG.lock();
+        let mut log = self.0.lock();
         let is_wanted = level <= log.level && about.target().starts_with(&log.module);
         // Whoever started the process may never read its log, and must learn why it ended.
         let is_for_stderr = level == Level::Error || (is_wanted && log.sink.is_none());
@@ -89,7 +99,7 @@ impl<S: Subscriber> Layer<S> for Logger {
             let (time, message) = (time.trim_end_matches('Z'), message.replace('\n', " "));
             let line = format!("{time} [{tags}] {message}");
             let is_written = log.sink.as_mut().is_some_and(|sink| sink.write_line(&line));
-            MISSED.fetch_add((!is_written).into(), Relaxed);
+            log.missed += u64::from(!is_written);
         }
         drop(log);
         if is_for_stderr {

@@ -6,7 +6,10 @@
 mod after_boot;
 mod before_boot;
 mod bodies;
+mod log;
+mod metadata;
 mod metrics;
+mod refusal;
 mod sink;
 
 use std::sync::{Arc, OnceLock};
@@ -16,17 +19,20 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::config::VmConfig;
 #[cfg(feature = "fuzzing")]
 pub use crate::config::fuzz_description;
 use crate::config::json::{lacking_route, parse};
-pub use crate::config::{Description, Level, LoggerConfig};
+use crate::config::{DEFAULT_MMDS_LIMIT, VmConfig};
+pub use crate::config::{Description, JsonError, Level, LoggerConfig};
 use crate::error::ControlError;
 use crate::lifecycle::Controller;
 use crate::snapshot::SavedVm;
-use bodies::{Action, ActionType};
+use bodies::{Action, ActionType, SnapshotCreate, VmState, VmUpdate};
+pub use log::{Log, LogError};
 use metrics::Metrics;
 pub use metrics::Startup;
+pub use mmds::MAX_LIMIT as MAX_MMDS_LIMIT;
+use refusal::{Outcome, Refusal};
 pub use sink::Sink;
 
 /// The release of Firecracker whose API this is.
@@ -60,17 +66,18 @@ pub struct Api {
     pub id: String,
     /// The most bytes in a request's body.
     pub max_body: usize,
+    /// The most bytes of metadata.
+    pub mmds_size_limit: usize,
     /// How long the process took to start, for the metrics.
     pub startup: OnceLock<Startup>,
     launcher: Option<Arc<dyn Launcher>>,
     /// Held by each request that changes something before the boot. No `GET` waits for it.
     changing: Mutex<()>,
     draft: Mutex<Description>,
+    waiting_metadata: Mutex<Option<mmds::Document>>,
     vm: OnceLock<Controller>,
     metrics: Metrics,
 }
-
-type Answer = Result<Reply, String>;
 
 impl Api {
     /// For a process that has no VM yet.
@@ -87,32 +94,29 @@ impl Api {
         Self {
             id: DEFAULT_ID.into(),
             max_body: DEFAULT_MAX_BODY,
+            mmds_size_limit: DEFAULT_MMDS_LIMIT,
             startup: OnceLock::new(),
             launcher,
             changing: Mutex::default(),
             draft: Mutex::default(),
+            waiting_metadata: Mutex::default(),
             vm,
             metrics: Metrics::default(),
         }
     }
 
-    fn route(&self, method: &str, path: &str, body: &[u8]) -> Answer {
-        let early = |act: &dyn Fn() -> Result<(), String>| {
+    fn route(&self, method: &str, path: &str, body: &[u8]) -> Outcome<Reply> {
+        let route = || format!("{method} {path}");
+        let early = |act: &dyn Fn() -> Outcome| {
             let _changing = self.changing.lock();
             if self.vm.get().is_some() {
-                return Err(format!(
-                    "{method} {path} is not supported after starting the microVM"
-                ));
+                return Err(Refusal::TooLate(route()));
             }
             act().map(|()| Reply::Done)
         };
-        let vm = || {
-            let refusal =
-                || format!("{method} {path} is not supported before starting the microVM");
-            self.vm.get().ok_or_else(refusal)
-        };
+        let vm = || self.vm.get().ok_or_else(|| Refusal::TooEarly(route()));
         let done = |()| Reply::Done;
-        let segments: Vec<_> = path.split('/').filter(|part| !part.is_empty()).collect();
+        let segments = segments(path);
         match (method, &segments[..]) {
             ("GET", []) => to_json(json!({
                 "app_name": "Firecracker",
@@ -123,12 +127,13 @@ impl Api {
             ("GET", ["version"]) => to_json(json!({
                 "firecracker_version": FIRECRACKER_VERSION,
             })),
-            ("GET", ["vm", "config"]) => to_json(self.description().in_full().map_err(text)?),
+            ("GET", ["vm", "config"]) => to_json(self.description().in_full()?),
             ("GET", ["machine-config"]) => to_json(self.description().machine_config.in_full()),
-            ("GET", ["balloon"]) => {
-                to_json(self.description().balloon.ok_or(after_boot::NO_BALLOON)?)
-            }
+            ("GET", ["balloon"]) => to_json(self.description().balloon.ok_or(Refusal::NoBalloon)?),
             ("GET", ["metrics"]) => Ok(Reply::Prometheus(self.prometheus())),
+            ("GET", ["mmds"]) => self.metadata().map(Reply::Json),
+            ("PUT", ["mmds"]) => self.put_metadata(body).map(done),
+            ("PATCH", ["mmds"]) => self.patch_metadata(body).map(done),
 
             ("PUT", ["machine-config"]) => early(&|| self.put_machine(parse(body)?)),
             ("PATCH", ["machine-config"]) => early(&|| self.patch_machine(parse(body)?)),
@@ -138,11 +143,22 @@ impl Api {
             ("PUT", ["vsock"]) => early(&|| self.put_vsock(parse(body)?)),
             ("PUT", ["entropy"]) => early(&|| self.put_entropy(parse(body)?)),
             ("PUT", ["balloon"]) => early(&|| self.put_balloon(parse(body)?)),
+            ("PUT", ["mmds", "config"]) => early(&|| self.put_mmds_config(parse(body)?)),
             ("PUT", ["logger"]) => early(&|| self.put_logger(parse(body)?)),
             ("PUT", ["metrics"]) => early(&|| self.put_metrics(parse(body)?)),
-            ("PUT", ["snapshot", "load"]) => early(&|| self.load_snapshot(parse(body)?)),
+            ("PUT", ["snapshot", "load"]) => early(&|| {
+                self.metrics
+                    .time("load_snapshot", || self.load_snapshot(parse(body)?))
+            }),
 
-            ("PATCH", ["vm"]) => after_boot::set_state(vm()?, parse(body)?).map(done),
+            ("PATCH", ["vm"]) => {
+                let vm = vm()?;
+                match parse::<VmUpdate>(body)?.state {
+                    VmState::Paused => self.metrics.time("pause_vm", || vm.pause())?,
+                    VmState::Resumed => self.metrics.time("resume_vm", || vm.resume())?,
+                }
+                Ok(Reply::Done)
+            }
             ("PATCH", ["drives", id]) => after_boot::patch_drive(vm()?, id, parse(body)?).map(done),
             ("PATCH", ["network-interfaces", id]) => {
                 after_boot::patch_interface(vm()?, id, parse(body)?).map(done)
@@ -152,18 +168,20 @@ impl Api {
             ("PATCH", ["balloon", "statistics"]) => {
                 after_boot::patch_statistics(vm()?, parse(body)?).map(done)
             }
-            ("PUT", ["snapshot", "create"]) => parse(body)
-                .and_then(|to| after_boot::snapshot(vm()?, &to))
-                .map(done),
+            ("PUT", ["snapshot", "create"]) => {
+                let (to, vm) = (parse::<SnapshotCreate>(body)?, vm()?);
+                let save = || vm.snapshot(&to.snapshot_path, &to.mem_file_path);
+                Ok(self.metrics.time("full_create_snapshot", save).map(done)?)
+            }
 
             ("PUT", ["actions"]) => match parse::<Action>(body)?.action_type {
                 ActionType::InstanceStart => early(&|| self.start()),
-                ActionType::SendCtrlAltDel => vm()?.send_ctrl_alt_del().map(done).map_err(text),
+                ActionType::SendCtrlAltDel => Ok(vm()?.send_ctrl_alt_del().map(done)?),
                 ActionType::FlushMetrics => vm().map(|_| self.flush_metrics()).map(done),
             },
             _ => Err(match lacking_route(&segments) {
-                Some(feature) => format!("{method} {path}: cryptvmm has no {feature}"),
-                None => format!("there is no {method} {path}"),
+                Some(feature) => Refusal::Lacking(route(), feature),
+                None => Refusal::NoRoute(route()),
             }),
         }
     }
@@ -205,18 +223,28 @@ impl control::Routes for Api {
         self.max_body
     }
 
-    fn answer(&self, method: &str, path: &str, body: &[u8]) -> Answer {
+    fn holds_secrets(&self, path: &str) -> bool {
+        segments(path) == ["mmds"]
+    }
+
+    fn answer(&self, method: &str, path: &str, body: &[u8]) -> Result<Reply, String> {
         let answer = self.route(method, path, body);
+        self.metrics
+            .count_request(method, &segments(path), answer.is_ok());
         match &answer {
             Ok(_) => tracing::debug!("{method} {path} is done"),
             Err(why) => tracing::debug!("{method} {path} is refused: {why}"),
         }
-        answer
+        answer.map_err(text)
     }
 }
 
-fn to_json(value: impl Serialize) -> Answer {
-    serde_json::to_value(value).map(Reply::Json).map_err(text)
+fn segments(path: &str) -> Vec<&str> {
+    path.split('/').filter(|part| !part.is_empty()).collect()
+}
+
+fn to_json(value: impl Serialize) -> Outcome<Reply> {
+    Ok(Reply::Json(serde_json::to_value(value)?))
 }
 
 fn text(error: impl ToString) -> String {

@@ -1,7 +1,10 @@
 //! The settings of each device. As JSON they are the bodies of Firecracker's API.
 
+use std::ffi::OsStr;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::PathBuf;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +48,14 @@ impl DiskConfig {
             cache_type: CacheType::Writeback,
             io_engine: IoEngine::Sync,
             rate_limiter: None,
+        }
+    }
+
+    /// Reads `FILE[,ro]`. Any other comma belongs to the name.
+    pub fn from_argument(text: &Path) -> Self {
+        match text.as_os_str().as_bytes().strip_suffix(b",ro") {
+            Some(path) => Self::new(OsStr::from_bytes(path), true),
+            None => Self::new(text, false),
         }
     }
 }
@@ -155,6 +166,24 @@ impl VsockConfig {
             uds_path: uds_path.into(),
             vsock_id: None,
         }
+    }
+}
+
+/// What follows `,cid=` is no number.
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a CID: a number from 3")]
+pub struct NotACid(String);
+
+impl FromStr for VsockConfig {
+    type Err = NotACid;
+
+    /// Reads `PATH[,cid=N]`.
+    fn from_str(text: &str) -> Result<Self, NotACid> {
+        let (path, cid) = text.rsplit_once(",cid=").unwrap_or((text, "3"));
+        Ok(Self::new(
+            path,
+            cid.parse().map_err(|_| NotACid(cid.into()))?,
+        ))
     }
 }
 

@@ -1,12 +1,20 @@
 //! Reads Firecracker's JSON, and names what it has and we lack.
 
-use serde::de::DeserializeOwned;
+use std::collections::BTreeSet;
+use std::fmt;
+
+use control::{BodyError, read_body};
+use serde::Deserialize;
+use serde::de::{self, DeserializeOwned, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
-const DIFFS: &str = "diff snapshots, nor the tracking of dirty pages for them";
 /// A field, the JSON of the one value that asks for nothing, and the feature that any other needs.
-const LACKING: [(&str, &str, &str); 16] = [
-    ("allow_mmds_requests", "false", "MMDS"),
+const LACKING: [(&str, &str, &str); 14] = [
+    (
+        "allow_mmds_requests",
+        "false",
+        "such field: /mmds/config names the interfaces",
+    ),
     (
         "backend_type",
         r#""File""#,
@@ -14,7 +22,6 @@ const LACKING: [(&str, &str, &str); 16] = [
     ),
     ("cpu-config", "{}", "CPU templates"),
     ("cpu_template", r#""None""#, "CPU templates"),
-    ("enable_diff_snapshots", "false", DIFFS),
     (
         "free_page_hinting",
         "false",
@@ -22,8 +29,12 @@ const LACKING: [(&str, &str, &str); 16] = [
     ),
     ("gdb_socket_path", "null", "GDB server"),
     ("huge_pages", r#""None""#, "huge pages"),
+    (
+        "imds_compat",
+        "false",
+        "MMDS that ignores the Accept header",
+    ),
     ("memory-hotplug", "null", "memory hotplug"),
-    ("mmds-config", "null", "MMDS"),
     ("mtu", "null", "setting for the MTU"),
     ("pmem", "[]", "pmem devices"),
     ("serial", "null", "settings for the serial port"),
@@ -33,12 +44,25 @@ const LACKING: [(&str, &str, &str); 16] = [
         "diff snapshots, only Full ones",
     ),
     ("socket", "null", "vhost-user drives"),
-    ("track_dirty_pages", "false", DIFFS),
 ];
+
+/// Why a body or a configuration file is refused.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum JsonError {
+    /// It is no JSON, or a field is wrong.
+    #[error(transparent)]
+    Body(#[from] BodyError),
+    /// A field asks for a feature of Firecracker's that we lack.
+    #[error("{0}: cryptvmm has no {1}")]
+    Lacking(&'static str, &'static str),
+    /// To ignore the section would most likely lose what the file means.
+    #[error("there is no section {0:?}. Did you mean {1:?}?")]
+    Misspelt(String, &'static str),
+}
 
 pub(crate) fn lacking_route(segments: &[&str]) -> Option<&'static str> {
     let field = match segments {
-        ["mmds", ..] => "mmds-config",
         ["hotplug", ..] => "memory-hotplug",
         ["balloon", "hinting", ..] => "free_page_hinting",
         [first @ ("cpu-config" | "pmem" | "serial"), ..] => first,
@@ -47,26 +71,53 @@ pub(crate) fn lacking_route(segments: &[&str]) -> Option<&'static str> {
     LACKING.iter().find(|row| row.0 == field).map(|row| row.2)
 }
 
-/// Reads a JSON object, in which a null is as good as no field. An error names the field.
-pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, String> {
-    // A `Value` would keep the last of two in silence.
-    let direct = control::parse_body::<T>(body).err();
-    if let Some(error) = direct.filter(|error| error.contains("duplicate field")) {
-        return Err(error);
-    }
-    let mut value = control::parse_body(body)?;
-    prune(&mut value)?;
-    let typed = control::parse_body(value.to_string().as_bytes());
-    // The place is in our rewriting, so it would mislead.
-    typed.map_err(|error| {
-        error
-            .rsplit_once(" at line ")
-            .map_or(&*error, |(start, _)| start)
-            .into()
-    })
+/// Reads a JSON object, in which a null is as good as no field.
+pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, JsonError> {
+    typed(untyped(body)?)
 }
 
-fn prune(value: &mut Value) -> Result<(), String> {
+/// The same for a file, which as in Firecracker may have other keys than its `sections`.
+pub(crate) fn parse_file<T: DeserializeOwned>(
+    file: &[u8],
+    sections: &[&'static str],
+) -> Result<T, JsonError> {
+    let mut value = untyped(file)?;
+    let is_known = |key: &str| sections.contains(&key) || LACKING.iter().any(|row| row.0 == key);
+    let keys = value.as_object().into_iter().flat_map(|all| all.keys());
+    let foreign: Vec<_> = keys.filter(|key| !is_known(key)).cloned().collect();
+    for key in foreign {
+        if value[&key].take().is_null() {
+            continue;
+        } else if let Some(ours) = sections.iter().find(|ours| is_like(&key, ours)) {
+            return Err(JsonError::Misspelt(key, ours));
+        }
+        tracing::warn!("the configuration file's {key:?} is unknown, and is ignored");
+    }
+    typed(value)
+}
+
+fn is_like(key: &str, section: &str) -> bool {
+    let key = key.to_lowercase();
+    strsim::osa_distance(&key, section) <= 2 || section.split('-').next() == Some(&key)
+}
+
+fn untyped(body: &[u8]) -> Result<Value, BodyError> {
+    // A `Value` would keep the last of two in silence.
+    read_body::<NoDuplicates>(body)?;
+    read_body(body)
+}
+
+fn typed<T: DeserializeOwned>(mut value: Value) -> Result<T, JsonError> {
+    prune(&mut value)?;
+    let mut result = read_body(value.to_string().as_bytes());
+    if let Err(BodyError::Invalid(message)) = &mut result {
+        // The place is in our rewriting, so it would mislead.
+        message.truncate(message.rfind(" at line ").unwrap_or(message.len()));
+    }
+    Ok(result?)
+}
+
+fn prune(value: &mut Value) -> Result<(), JsonError> {
     match value {
         Value::Array(items) => items.iter_mut().try_for_each(prune),
         Value::Object(fields) => {
@@ -76,11 +127,67 @@ fn prune(value: &mut Value) -> Result<(), String> {
                     .remove(field)
                     .is_some_and(|value| value.to_string().as_str() != harmless)
                 {
-                    return Err(format!("{field}: cryptvmm has no {feature}"));
+                    return Err(JsonError::Lacking(field, feature));
                 }
             }
             fields.values_mut().try_for_each(prune)
         }
         _ => Ok(()),
+    }
+}
+
+/// Any JSON in which no object has a key twice.
+struct NoDuplicates;
+
+impl<'de> Deserialize<'de> for NoDuplicates {
+    fn deserialize<D: Deserializer<'de>>(json: D) -> Result<Self, D::Error> {
+        json.deserialize_any(Self)
+    }
+}
+
+impl<'de> Visitor<'de> for NoDuplicates {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("JSON")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Self, A::Error> {
+        let mut seen = BTreeSet::new();
+        while let Some((key, Self)) = fields.next_entry::<String, Self>()? {
+            if let Some(key) = seen.replace(key) {
+                return Err(de::Error::custom(format!("duplicate field `{key}`")));
+            }
+        }
+        Ok(self)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self, A::Error> {
+        while items.next_element::<Self>()?.is_some() {}
+        Ok(self)
+    }
+
+    fn visit_unit<E>(self) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_bool<E>(self, _: bool) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_i64<E>(self, _: i64) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_u64<E>(self, _: u64) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_f64<E>(self, _: f64) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_str<E>(self, _: &str) -> Result<Self, E> {
+        Ok(self)
     }
 }

@@ -4,6 +4,7 @@ mod cmdline;
 mod description;
 mod devices;
 pub(crate) mod json;
+mod metadata;
 mod sections;
 pub mod settings;
 mod size;
@@ -23,9 +24,11 @@ pub use description::Description;
 #[cfg(feature = "fuzzing")]
 pub use description::fuzz_description;
 pub use devices::{
-    BalloonConfig, CacheType, DiskConfig, EntropyConfig, Mac, NetConfig, RateLimits, TokenBucket,
-    VsockConfig,
+    BalloonConfig, CacheType, DiskConfig, EntropyConfig, Mac, NetConfig, NotACid, RateLimits,
+    TokenBucket, VsockConfig,
 };
+pub use json::JsonError;
+pub use metadata::{DEFAULT_MMDS_LIMIT, MmdsConfig};
 pub(crate) use sections::{BootSource, MachineConfig, MetricsConfig};
 pub use sections::{Level, LoggerConfig};
 pub use size::{ClearSize, SizeError, parse_pages, parse_size};
@@ -62,6 +65,17 @@ pub struct VmConfig {
     pub entropy: Option<EntropyConfig>,
     /// A way for the guest to give memory back.
     pub balloon: Option<BalloonConfig>,
+    /// Where the guest finds the metadata service.
+    pub mmds: Option<MmdsConfig>,
+    /// What that service holds at the start.
+    pub metadata: Option<mmds::Document>,
+    /// The most bytes that it can hold: by default 51200. A VM with none of these three has no room
+    /// for metadata.
+    pub mmds_size_limit: Option<usize>,
+    /// Whether the guest can have the time of its boot logged, as under Firecracker.
+    pub boot_timer: bool,
+    /// Only given back to the launcher: there are no diff snapshots.
+    pub(crate) track_dirty_pages: bool,
     /// RAM in bytes: a whole number of MiB.
     pub memory: usize,
     /// From 1 to [`MAX_CPUS`].
@@ -171,6 +185,18 @@ pub enum ConfigError {
     /// A period would leave the guest no time to run.
     #[error("{0} is too short. Use at least {SHORTEST_PERIOD:?}.")]
     Period(&'static str),
+    /// The guest could not reach the metadata service.
+    #[error("network_interfaces names none, so the guest would have no MMDS")]
+    NoMmdsInterface,
+    /// The metadata service is on an interface that does not exist.
+    #[error("network_interfaces: there is no {0:?} for MMDS. Add the interface first.")]
+    MmdsInterface(String),
+    /// The metadata service would hide an address that is in real use.
+    #[error("ipv4_address {0} is not link-local. Use 169.254.1.0 to 169.254.254.255.")]
+    MmdsAddress(std::net::Ipv4Addr),
+    /// The metadata service would be too large.
+    #[error("--mmds-size-limit {0} is too large. Use at most {max}.", max = mmds::MAX_LIMIT)]
+    MmdsLimit(usize),
 }
 
 impl VmConfig {
@@ -188,6 +214,11 @@ impl VmConfig {
             vsock: None,
             entropy: None,
             balloon: None,
+            mmds: None,
+            metadata: None,
+            mmds_size_limit: None,
+            boot_timer: false,
+            track_dirty_pages: false,
             memory: 256 * MIB,
             cpus: 1,
             smt: false,
@@ -232,7 +263,9 @@ impl VmConfig {
         } else if self.cmdline.contains('\0') {
             Err(ConfigError::NulInCmdline)
         } else {
-            self.resolved().validate_devices()?;
+            let resolved = self.resolved();
+            resolved.validate_devices()?;
+            resolved.validate_mmds()?;
             self.validate_periods()?;
             self.recipients().map(drop)
         }

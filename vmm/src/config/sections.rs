@@ -20,6 +20,8 @@ pub(crate) struct MachineConfig {
     pub(crate) mem_size_mib: usize,
     #[serde(default)]
     pub(crate) smt: bool,
+    #[serde(default)]
+    pub(crate) track_dirty_pages: bool,
 }
 
 impl Default for MachineConfig {
@@ -28,6 +30,7 @@ impl Default for MachineConfig {
             vcpu_count: 1,
             mem_size_mib: 128,
             smt: false,
+            track_dirty_pages: false,
         }
     }
 }
@@ -36,7 +39,7 @@ impl MachineConfig {
     /// With the fields that Firecracker always gives.
     pub(crate) fn in_full(self) -> Value {
         let mut all = json!(self);
-        (all["track_dirty_pages"], all["huge_pages"]) = (json!(false), json!("None"));
+        all["huge_pages"] = json!("None");
         all
     }
 }

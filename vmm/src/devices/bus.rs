@@ -2,6 +2,7 @@
 
 use virtio_devices::MmioTransport;
 
+use super::BootTimer;
 use crate::event::Exit;
 use crate::layout::{
     KEYBOARD_PORT, PM_CONTROL_PORT, PM_ENABLE_PORT, PM_STATUS_PORT, RESET_COMMAND, RESET_PORT,
@@ -19,6 +20,7 @@ const GLOBAL_LOCK: u16 = 1 << 5;
 pub(crate) struct Bus {
     pub(crate) console: Console,
     pub(crate) keyboard: Keyboard,
+    pub(crate) boot_timer: Option<BootTimer>,
     pub(crate) virtio: Vec<MmioTransport>,
 }
 
@@ -62,6 +64,9 @@ impl Bus {
     }
 
     pub(crate) fn write_memory(&self, address: u64, data: &[u8]) {
+        if let Some(timer) = &self.boot_timer {
+            timer.write(address, data);
+        }
         if let Some((device, offset)) = self.virtio_at(address) {
             device.write(offset, data);
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use control::Socket;
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
+use mmds::{Endpoint, Store};
 use virtio_devices::balloon::{self, Balloon};
 use virtio_devices::block::{Cache, Disk, Drive, DriveOptions};
 use virtio_devices::net::Tap;
@@ -30,6 +31,7 @@ pub(crate) struct Handles {
     /// The limiters for receiving and sending.
     pub(crate) interfaces: Vec<[RateLimiter; 2]>,
     pub(crate) balloon: Option<Balloon>,
+    pub(crate) metadata: Option<Arc<Store>>,
 }
 
 /// A device's kind as Firecracker's metrics name it, and its ID if there can be several.
@@ -53,8 +55,14 @@ pub(crate) struct Devices {
 }
 
 impl Devices {
-    /// The disks, which need nothing of the host.
-    pub(crate) fn open_disks(config: &VmConfig) -> Result<Self, Error> {
+    /// The disks, which need nothing of the host. A VM that starts paused does not claim them yet,
+    /// so that a clone can be given others while its source runs.
+    pub(crate) fn open_disks(config: &VmConfig, is_paused: bool) -> Result<Self, Error> {
+        let open = if is_paused {
+            Disk::open_unclaimed
+        } else {
+            Disk::open
+        };
         let mut devices = Self::default();
         for disk in &config.disks {
             let limiter = limiter(disk.rate_limiter);
@@ -66,7 +74,7 @@ impl Devices {
                 },
                 limiter: limiter.clone(),
             };
-            let drive = Drive::new(Disk::open(&disk.path, disk.read_only)?, options);
+            let drive = Drive::new(open(&disk.path, disk.read_only)?, options);
             devices.add("block", Some(&disk.id), Device::drive(&drive));
             devices.handles.drives.push((drive, limiter));
         }
@@ -87,10 +95,17 @@ impl Devices {
         vsock: Option<&Socket>,
         ram: &Ram,
     ) -> Result<(), Error> {
+        self.handles.metadata = ram.metadata_store(config)?;
         for net in &config.interfaces {
+            let mut tap = Tap::open(&net.tap)?;
+            if let Some(index) = config.mmds_interfaces().position(|it| it.id == net.id)
+                && let (Some(store), Some(mmds)) = (self.handles.metadata.clone(), &config.mmds)
+            {
+                tap = tap.with_mmds(Endpoint::new(store, index, mmds.ipv4_address, mmds.version));
+            }
             let [rx, tx] = [net.rx_rate_limiter, net.tx_rate_limiter].map(limiter);
             self.handles.interfaces.push([rx.clone(), tx.clone()]);
-            let device = Device::limited_net(Tap::open(&net.tap)?, net.mac().0, rx, tx);
+            let device = Device::limited_net(tap, net.mac().0, rx, tx);
             self.add("net", Some(&net.id), device);
         }
         if let Some(passt) = self.passt.take() {

@@ -26,6 +26,11 @@ pub enum ControlError {
     /// No snapshot was made.
     #[error(transparent)]
     Snapshot(#[from] SnapshotError),
+    /// A restored VM cannot have one of its disks.
+    #[error(
+        "the VM stays paused until it can have its drives, or PATCH /drives/ID gives it others: {0}"
+    )]
+    Disk(#[from] virtio_devices::block::DiskError),
     /// The memory refused.
     #[error(transparent)]
     Memory(#[from] ActionError),

@@ -33,6 +33,9 @@ pub enum Error {
     /// The vsock device cannot be made.
     #[error(transparent)]
     Vsock(#[from] virtio_devices::vsock::VsockError),
+    /// The first metadata cannot be stored.
+    #[error(transparent)]
+    Metadata(#[from] mmds::Error),
     /// A snapshot cannot be loaded.
     #[error(transparent)]
     Snapshot(#[from] SnapshotError),

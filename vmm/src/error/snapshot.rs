@@ -52,4 +52,7 @@ pub enum SnapshotError {
     /// The VM that it is loaded into is of another shape.
     #[error("the snapshot is of a VM with other memory, vCPUs or devices")]
     OtherMachine,
+    /// There is metadata, and no place for it.
+    #[error("the snapshot is of a VM with no room for MMDS")]
+    NoMmds,
 }

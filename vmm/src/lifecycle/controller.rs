@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use memory_backend::EncryptedMemory;
 use parking_lot::Mutex;
 use virtio_devices::Counters;
+use virtio_devices::block::Drive;
 
 use crate::config::VmConfig;
 use crate::devices::{Handles, Label};
@@ -30,7 +31,8 @@ pub struct Controller {
     pub(crate) is_paused: Arc<AtomicBool>,
     /// Resolved, and with the changes since the start.
     pub(crate) config: Arc<Mutex<VmConfig>>,
-    /// Held by a snapshot, and by what must not happen during one: a resume, or a change of a drive.
+    /// Held by a snapshot, and by what must not happen during one: a resume, or a change of a drive
+    /// or of the metadata.
     pub(crate) changing: Arc<Mutex<()>>,
     pub(crate) devices: Weak<Handles>,
     pub(crate) counters: Arc<[(Label, Counters)]>,
@@ -66,9 +68,14 @@ impl Controller {
         self.ask(Request::Pause)
     }
 
-    /// Undoes [`Self::pause`], once any snapshot has been saved.
+    /// Undoes [`Self::pause`], once any snapshot has been saved. A VM that was restored paused now
+    /// locks its drives, or stays paused.
     pub fn resume(&self) -> Result<(), ControlError> {
         let _changing = self.changing.lock();
+        if self.wrapped_key().is_some() {
+            return Err(ControlError::Locked);
+        }
+        Drive::claim_all(self.devices()?.drives.iter().map(|(drive, _)| drive))?;
         self.ask(Request::Resume)
     }
 
@@ -120,6 +127,10 @@ impl Controller {
 
     pub(crate) fn devices(&self) -> Result<Arc<Handles>, ControlError> {
         self.devices.upgrade().ok_or(ControlError::Ended)
+    }
+
+    pub(crate) fn metadata(&self) -> Result<Option<Arc<mmds::Store>>, ControlError> {
+        Ok(self.devices()?.metadata.clone())
     }
 
     /// Destroys the keys and Clear on this thread, whatever the others are doing, and ends the VM.

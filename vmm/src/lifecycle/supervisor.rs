@@ -35,6 +35,8 @@ use crate::vcpu::{Paused, RunningVcpus, clock};
 const DEVICES: Duration = Duration::from_millis(5);
 /// The same for a pause, and for one try at a snapshot. A lock may be waiting behind either.
 const PAUSING: Duration = Duration::from_millis(100);
+/// How long a lock waits for a request that has read the metadata, and still works on its copy.
+const METADATA: Duration = Duration::from_millis(500);
 /// A timeout does not count the host's sleep, so the deadline for a ping is checked this often.
 const CHECK: Duration = Duration::from_millis(250);
 
@@ -213,6 +215,9 @@ impl Supervisor<'_> {
             return Continue((reply, Err(error.into())));
         }
         drop(state);
+        if let Ok(Some(store)) = self.controller.metadata() {
+            store.settle(METADATA);
+        }
         *self.controller.wrapped_key.lock() = Some(wrapped_key);
         let why = if reply.is_some() {
             ""

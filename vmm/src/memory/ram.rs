@@ -8,11 +8,12 @@ use kvm_ioctls::VmFd;
 use memory_backend::{
     Config, EncryptedMemory, Fatal, Memory, PAGE_SIZE, PlainMemory, Protection, Recency, Restore,
 };
+use mmds::Store;
 use virtio_devices::balloon::Discard;
 use virtio_devices::{GuestRam, Region};
 
 use crate::config::VmConfig;
-use crate::error::{During, Error};
+use crate::error::{During, Error, SnapshotError};
 use crate::layout;
 use crate::memory::trace::TraceFile;
 use crate::sandbox::Role;
@@ -20,14 +21,17 @@ use crate::sys::AttachedRam;
 
 pub(crate) struct Ram {
     pub(crate) guest: Arc<GuestRam>,
+    memory: Arc<dyn Memory>,
     pub(crate) discard: Arc<dyn Discard>,
     pub(crate) encrypted: Option<Arc<EncryptedMemory>>,
     attached: Option<AttachedRam>,
 }
 
 impl Ram {
+    /// Of its `size`, the guest has addresses only for `config.memory` bytes. The rest is MMDS's.
     pub(crate) fn new(
         config: &VmConfig,
+        size: usize,
         restore: Option<Restore>,
         on_fatal: impl Fn(&Fatal) + Send + Sync + 'static,
     ) -> Result<Self, Error> {
@@ -36,22 +40,44 @@ impl Ram {
         }
         let encrypted = config
             .encryption
-            .then(|| encrypted(config, restore, on_fatal))
+            .then(|| encrypted(config, size, restore, on_fatal))
             .transpose()?;
         let (memory, discard): (Arc<dyn Memory>, Arc<dyn Discard>) = match &encrypted {
             Some(memory) => (memory.clone(), memory.clone()),
             None => {
-                let memory = Arc::new(PlainMemory::new(config.memory)?);
+                let memory = Arc::new(PlainMemory::new(size)?);
                 (memory.clone(), memory)
             }
         };
-        let guest = Arc::new(GuestRam::new(memory, &layout::regions(config.memory)));
+        let guest = Arc::new(GuestRam::new(
+            memory.clone(),
+            &layout::regions(config.memory),
+        ));
         Ok(Self {
             guest,
+            memory,
             discard,
             encrypted,
             attached: None,
         })
+    }
+
+    /// The metadata service's store, if the memory has room for one. As in Firecracker, a restored
+    /// VM does not inherit the data of the one that was saved.
+    pub(crate) fn metadata_store(&self, config: &VmConfig) -> Result<Option<Arc<Store>>, Error> {
+        let area = config.memory..self.memory.size();
+        let pages = area.start / PAGE_SIZE..area.end / PAGE_SIZE;
+        self.discard.discard(pages).map_err(mmds::Error::from)?;
+        let (limit, interfaces) = (config.mmds_limit(), config.mmds_interfaces().count());
+        let store = Store::new(Arc::clone(&self.memory), area, limit, interfaces);
+        match (&store, &config.metadata) {
+            (Some(store), Some(document)) => store.put(document.expose())?,
+            (None, document) if document.is_some() || interfaces > 0 => {
+                return Err(SnapshotError::NoMmds.into());
+            }
+            _ => {}
+        }
+        Ok(store.map(Arc::new))
     }
 
     /// Wipes, and lets all who wait for a page go on with zeros. No vCPU may enter the guest again.
@@ -91,10 +117,11 @@ impl Drop for Ram {
 
 fn encrypted(
     config: &VmConfig,
+    size: usize,
     restore: Option<Restore>,
     on_fatal: impl Fn(&Fatal) + Send + Sync + 'static,
 ) -> Result<Arc<EncryptedMemory>, Error> {
-    let mut settings = Config::new(config.memory);
+    let mut settings = Config::new(size);
     settings.clear_pages = config.boot_clear_pages.unwrap_or(config.clear_pages());
     settings.threads = config.cpus;
     settings.protection = config.protection.clone();

@@ -16,12 +16,15 @@ use state::State;
 
 /// A snapshot that has been opened, for [`Vm::restore`](crate::Vm::restore).
 pub struct SavedVm {
-    /// Whether the guest runs at once. If not, it starts paused.
+    /// Whether the guest runs at once. If not, it starts paused, and locks its drives only at
+    /// the resume.
     pub resume: bool,
     /// Whether kvmclock moves on by the time since the snapshot was made.
     pub advance_clock: bool,
     config: VmConfig,
     pub(crate) memory: Restore,
+    /// Of the guest's RAM, and what follows it.
+    pub(crate) size: usize,
     pub(crate) state: Secret,
 }
 
@@ -44,7 +47,7 @@ impl SavedVm {
             (snapshot.unseal(&key.map_err(SnapshotError::Key)?)).map_err(unusable)
         })?;
         let config = State::parse(&state)?.config;
-        if config.memory != size {
+        if config.memory > size {
             return Err(SnapshotError::OtherMachine);
         }
         Ok(Self {
@@ -52,6 +55,7 @@ impl SavedVm {
             advance_clock: false,
             config,
             memory,
+            size,
             state,
         })
     }

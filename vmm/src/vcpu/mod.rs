@@ -19,7 +19,7 @@ pub(crate) use running::{Paused, RunningVcpus};
 pub(crate) use snapshot::{MAX_SAVED_BYTES, SavedVcpu, msr_indices};
 
 use crate::arch::registers::{self, Entry};
-use crate::config::VmConfig;
+use crate::config::{Dialect, VmConfig};
 use crate::devices::Bus;
 use crate::error::{During, Error};
 use crate::event::Exit;
@@ -27,6 +27,7 @@ use crate::sys::create_vcpu;
 
 pub(crate) struct Vcpu {
     index: u8,
+    thread_name: String,
     fd: VcpuFd,
     xsave_components: u32,
 }
@@ -54,9 +55,15 @@ impl Vcpu {
                 registers::set_entry(&fd, entry)?;
             }
             let xsave_components = cpuid::xsave_components(&template);
+            let thread_name = match config.dialect {
+                // Kata finds the vCPUs by this name, to put them in cgroups.
+                Dialect::Firecracker => format!("fc_vcpu {index}"),
+                Dialect::Cryptvmm => format!("vcpu{index}"),
+            };
             Ok((
                 Self {
                     index,
+                    thread_name,
                     fd,
                     xsave_components,
                 },

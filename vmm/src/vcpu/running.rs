@@ -66,7 +66,7 @@ impl RunningVcpus {
         register_signal_handler(SIGRTMIN(), ignore).during("set up the vCPUs' signal")?;
         let (state, xsave_components) = (Arc::<RunState>::default(), vcpu.xsave_components);
         let shared = Arc::clone(&state);
-        let thread = stopper.spawn(format!("vcpu{}", vcpu.index), move || {
+        let thread = stopper.spawn(vcpu.thread_name.clone(), move || {
             // A parent process may have left it blocked.
             let _ = unblock_signal(SIGRTMIN());
             sandbox.enter(Role::Vcpu).during("confine a vCPU")?;

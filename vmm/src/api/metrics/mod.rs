@@ -1,13 +1,16 @@
 //! The counters, as Firecracker's lines of JSON and as Prometheus text.
 
+mod fields;
+
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 use serde_json::json;
 
+use super::refusal::{Outcome, Refusal};
 use super::{Api, FIRECRACKER_VERSION, Sink};
 
 /// How long the process took until its API was ready.
@@ -20,24 +23,58 @@ pub struct Startup {
 }
 
 #[derive(Default)]
-pub(super) struct Metrics(Mutex<Output>);
+pub(super) struct Metrics {
+    output: Mutex<Output>,
+    /// Totals, by group and name.
+    requests: Mutex<BTreeMap<(&'static str, String), u64>>,
+    /// How long the last action of each kind took.
+    latencies: Mutex<BTreeMap<&'static str, Duration>>,
+}
 
 #[derive(Default)]
 struct Output {
     sink: Option<Sink>,
     /// Each counter's total in the last line that was written.
-    written: BTreeMap<(String, &'static str), u64>,
+    written: BTreeMap<(String, String), u64>,
     missed: u64,
 }
 
 impl Metrics {
-    pub(super) fn open(&self, path: &Path) -> Result<(), String> {
-        let mut output = self.0.lock();
+    pub(super) fn open(&self, path: &Path) -> Outcome {
+        let mut output = self.output.lock();
         if output.sink.is_some() {
-            return Err("the metrics have a metrics_path already".into());
+            return Err(Refusal::MetricsAreSet);
         }
-        let failed = |error| format!("metrics_path {}: {error}", path.display());
+        let failed = |error| Refusal::File("metrics_path", path.into(), error);
         output.sink = Some(Sink::open(path).map_err(failed)?);
+        Ok(())
+    }
+
+    /// Counts a request, if Firecracker has a field for it.
+    pub(super) fn count_request(&self, method: &str, segments: &[&str], is_done: bool) {
+        let Some((group, stem)) = fields::of_request(method, segments) else {
+            return;
+        };
+        let mut requests = self.requests.lock();
+        *requests
+            .entry((group, format!("{stem}_count")))
+            .or_default() += 1;
+        if !is_done && method != "GET" {
+            *requests
+                .entry((group, format!("{stem}_fails")))
+                .or_default() += 1;
+        }
+    }
+
+    /// Notes how long `action` takes, if it succeeds.
+    pub(super) fn time<E>(
+        &self,
+        name: &'static str,
+        action: impl FnOnce() -> Result<(), E>,
+    ) -> Result<(), E> {
+        let start = Instant::now();
+        action()?;
+        self.latencies.lock().insert(name, start.elapsed());
         Ok(())
     }
 }
@@ -45,7 +82,7 @@ impl Metrics {
 struct Sample {
     group: &'static str,
     id: Option<String>,
-    name: &'static str,
+    name: String,
     value: u64,
     /// It only rises.
     is_counter: bool,
@@ -55,28 +92,29 @@ impl Api {
     /// Writes a line of JSON to the `metrics_path`, if there is one. As in Firecracker, a counter
     /// is what has been added since the line before.
     pub fn flush_metrics(&self) {
-        let output = &mut *self.metrics.0.lock();
+        let output = &mut *self.metrics.output.lock();
         let Some(sink) = &mut output.sink else {
             return;
         };
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let (mut line, mut totals) = (
-            json!({"utc_timestamp_ms": now.as_millis()}),
-            BTreeMap::new(),
-        );
+        let (mut line, mut totals) = (fields::all_zero(), BTreeMap::new());
+        line["utc_timestamp_ms"] = json!(now.as_millis());
         for sample in self.samples(output.missed) {
             let own = sample.id.map(|id| format!("{}_{id}", sample.group));
+            if let Some(own) = own.as_ref().filter(|own| line.get(own).is_none()) {
+                line[own] = fields::zero_group(sample.group);
+            }
             for group in own.into_iter().chain([sample.group.into()]) {
                 if sample.is_counter {
-                    *totals.entry((group, sample.name)).or_default() += sample.value;
+                    *totals.entry((group, sample.name.clone())).or_default() += sample.value;
                 } else {
-                    line[group][sample.name] = sample.value.into();
+                    line[group][&sample.name] = sample.value.into();
                 }
             }
         }
         for (key, &total) in &totals {
             let before = output.written.get(key).copied().unwrap_or(0);
-            line[&key.0][key.1] = u64::saturating_sub(total, before).into();
+            line[&key.0][&key.1] = u64::saturating_sub(total, before).into();
         }
         if sink.write_line(&line.to_string()) {
             output.written = totals;
@@ -86,32 +124,32 @@ impl Api {
     }
 
     pub(super) fn prometheus(&self) -> String {
-        let (id, state, version) = (&self.id, self.state(), env!("CARGO_PKG_VERSION"));
+        let (id, state, version) = (label(&self.id), self.state(), env!("CARGO_PKG_VERSION"));
         let mut text = format!(
             "# TYPE cryptvmm_info gauge\ncryptvmm_info{{id=\"{id}\",state=\"{state}\",\
              version=\"{version}\",api_version=\"{FIRECRACKER_VERSION}\"}} 1\n"
         );
-        let missed = self.metrics.0.lock().missed;
+        let missed = self.metrics.output.lock().missed;
         let mut samples = self.samples(missed);
-        samples.sort_by_key(|sample| (sample.group, sample.name));
-        for family in samples.chunk_by(|a, b| (a.group, a.name) == (b.group, b.name)) {
+        samples.sort_by_key(|sample| (sample.group, sample.name.clone()));
+        for family in samples.chunk_by(|a, b| (a.group, &a.name) == (b.group, &b.name)) {
             let Sample {
                 group,
                 name,
                 is_counter,
                 ..
-            } = family[0];
+            } = &family[0];
             let (name, kind) = match is_counter {
                 true => (
                     format!("{}_total", name.trim_end_matches("_count")),
                     "counter",
                 ),
-                false => (name.into(), "gauge"),
+                false => (name.clone(), "gauge"),
             };
             // A string takes any write.
             let _ = writeln!(text, "# TYPE cryptvmm_{group}_{name} {kind}");
             for Sample { id, value, .. } in family {
-                let labels = id.as_ref().map(|id| format!("{{id=\"{id}\"}}"));
+                let labels = id.as_ref().map(|id| format!("{{id=\"{}\"}}", label(id)));
                 let _ = writeln!(
                     text,
                     "cryptvmm_{group}_{name}{} {value}",
@@ -126,11 +164,11 @@ impl Api {
         const COUNTER: bool = true;
         const GAUGE: bool = false;
         let mut samples = Vec::new();
-        let mut add = |group, id: &Option<String>, is_counter, values: &[(&'static str, u64)]| {
+        let mut add = |group, id: &Option<String>, is_counter, values: &[(&str, u64)]| {
             samples.extend(values.iter().map(|&(name, value)| Sample {
                 group,
                 id: id.clone(),
-                name,
+                name: name.into(),
                 value,
                 is_counter,
             }));
@@ -150,9 +188,22 @@ impl Api {
             ];
             add("logger", &None, COUNTER, &missed);
         }
+        for ((group, name), &total) in &*self.metrics.requests.lock() {
+            add(group, &None, COUNTER, &[(name, total)]);
+        }
+        for (name, &time) in &*self.metrics.latencies.lock() {
+            let both = [
+                (*name, micros(time)),
+                (&format!("vmm_{name}"), micros(time)),
+            ];
+            add("latencies_us", &None, GAUGE, &both);
+        }
         let Some(vm) = self.vm.get() else {
             return samples;
         };
+        if let Ok(Some(store)) = vm.metadata() {
+            add("mmds", &None, COUNTER, &store.counters());
+        }
         if let Some(stats) = vm.memory.upgrade().map(|memory| memory.stats()) {
             let sizes = [
                 ("pages", stats.pages),
@@ -187,4 +238,10 @@ impl Api {
         }
         samples
     }
+}
+
+/// Any text, as the value of a Prometheus label.
+fn label(text: &str) -> String {
+    let escaped = text.replace('\\', r"\\").replace('"', "\\\"");
+    escaped.replace('\n', r"\n")
 }
