@@ -1,5 +1,5 @@
 # Each target first installs what it lacks, from Debian's packages.
-.PHONY: build demo test test-full lint fuzz soak replay reproduce dist
+.PHONY: build demo test test-full lint compat fuzz fuzz-briefly soak replay reproduce dist
 .PHONY: bench bench-cpu-root bench-exec bench-faults bench-guest bench-keys bench-memeater bench-nginx bench-signer bench-startup
 
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/usr/local/go/bin
@@ -42,6 +42,15 @@ lint:
 	shellcheck .ci/run contrib/*.sh scripts/*.sh lab/*/*.sh integration/go-sdk/*/*.sh
 	cc -fsyntax-only -Wall -Wextra -Werror -Iprocess/capi/include process/capi/examples/*.c integration/programs/*.c
 	cd integration/go-sdk && go vet ./... && test -z "$$(gofmt -l .)"
+
+# The last release's own tests against this tree. CHECK=--check only checks their types.
+compat:
+	$(NEED) $(FOR_TESTS)
+	scripts/compat.sh $(CHECK)
+
+fuzz-briefly:
+	$(NEED) g++
+	scripts/fuzz-briefly.sh
 
 fuzz:
 	$(NEED) g++
