@@ -5,8 +5,6 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-/// The module's name and version, as DKMS takes them.
-pub const FOR_DKMS: &str = concat!("cryptvmm-key/", env!("CARGO_PKG_VERSION"));
 const WHERE_DKMS_LOOKS: &str = concat!("/usr/src/cryptvmm-key-", env!("CARGO_PKG_VERSION"));
 
 #[derive(clap::Args)]

@@ -15,7 +15,7 @@ use vmm::settings::{SettingError, Settings};
 use vmm::{DiskConfig, Exit, Host, Publish, Vm, VmConfig, VsockConfig};
 
 use crate::settings::GuestSize;
-use crate::{Usage, doctor, forbid_core_dumps};
+use crate::{Usage, forbid_core_dumps};
 pub use signals::{Signals, Watcher};
 
 /// How long a VM that did not end by itself waits for a reader of its last output.

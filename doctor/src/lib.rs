@@ -1,51 +1,48 @@
-//! `cryptvmm doctor`: reads the host and changes nothing.
+//! Can this host run VMs, how safe is it, and what would fix it? It is only read, and not changed.
+#![forbid(unsafe_code)]
 
 mod cpu_root;
 mod fixes;
 mod readiness;
 mod safety;
 
-use std::process::ExitCode;
-
-use anyhow::Result;
 use serde::Serialize;
 
-use crate::Usage;
-use crate::messages::print;
 pub use fixes::quick_fix;
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// Print the findings as JSON
-    #[arg(long)]
-    json: bool,
-    /// Print only the script of fixes, for `| sudo sh`
-    #[arg(long, conflicts_with = "json")]
-    fixes: bool,
-    /// The tap that VMs will use
-    #[arg(long, value_name = "NAME", default_value = "tap0")]
-    tap: String,
-    /// The RAM that VMs will have
-    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = vmm::parse_size)]
-    memory: usize,
-}
+/// The key module's name and version, as DKMS takes them.
+pub const KEY_MODULE: &str = concat!("cryptvmm-key/", env!("CARGO_PKG_VERSION"));
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+/// The name could not go into a script and a systemd unit as it is.
+#[derive(Debug, thiserror::Error)]
+#[error("--tap takes 1 to 15 letters, digits, '-', '_' or '.'")]
+pub struct BadTapName;
+
+/// How one check came out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Verdict {
+#[non_exhaustive]
+pub enum Verdict {
+    /// All is well.
     Ok,
+    /// Something is slower, less safe or not to be had.
     Warn,
     /// No VM will start.
     Fail,
 }
 
-#[derive(Serialize)]
-struct Check {
-    name: &'static str,
-    status: Verdict,
-    detail: String,
+/// One finding.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Check {
+    /// What was checked.
+    pub name: &'static str,
+    /// How it came out.
+    pub status: Verdict,
+    /// What was found, for people.
+    pub detail: String,
     /// Shell commands for root, whose effect survives a reboot.
-    fix: Option<String>,
+    pub fix: Option<String>,
 }
 
 impl Check {
@@ -64,46 +61,35 @@ impl Check {
     }
 }
 
-#[derive(Serialize)]
-struct Report {
-    can_run: bool,
-    readiness: Vec<Check>,
-    safety: Vec<Check>,
-}
-
-pub fn run(args: &Args) -> Result<ExitCode> {
-    // The name goes into a script and a systemd unit.
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    if !(1..16).contains(&args.tap.len()) || !args.tap.chars().all(is_plain) {
-        return Err(Usage("--tap takes 1 to 15 letters, digits, '-', '_' or '.'".into()).into());
-    }
-    let readiness = readiness::checks(&args.tap, args.memory);
-    let report = Report {
-        can_run: readiness.iter().all(|check| check.status != Verdict::Fail),
-        readiness,
-        safety: safety::checks(),
-    };
-    if args.fixes {
-        print(
-            report
-                .script()
-                .unwrap_or_else(|| "# Nothing to fix.".into()),
-        )?;
-        return Ok(ExitCode::SUCCESS);
-    } else if args.json {
-        print(serde_json::to_string_pretty(&report)?)?;
-    } else {
-        print(report.text())?;
-    }
-    Ok(if report.can_run {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    })
+/// All findings, for the calling user.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// Whether a VM would start.
+    pub can_run: bool,
+    /// What a VM needs.
+    pub readiness: Vec<Check>,
+    /// Where the host could leave plaintext.
+    pub safety: Vec<Check>,
 }
 
 impl Report {
-    fn script(&self) -> Option<String> {
+    /// Checks the host for VMs with `memory` bytes of RAM on the tap of that name.
+    pub fn of(tap: &str, memory: usize) -> Result<Self, BadTapName> {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+        if !(1..16).contains(&tap.len()) || !tap.chars().all(is_plain) {
+            return Err(BadTapName);
+        }
+        let readiness = readiness::checks(tap, memory);
+        Ok(Self {
+            can_run: readiness.iter().all(|check| check.status != Verdict::Fail),
+            readiness,
+            safety: safety::checks(),
+        })
+    }
+
+    /// Every fix as one script for root, if there is any.
+    pub fn script(&self) -> Option<String> {
         let checks = self.readiness.iter().chain(&self.safety);
         let steps = checks
             .filter_map(|check| Some(format!("\n\n# {}\n{}", check.name, check.fix.as_ref()?)));
@@ -111,7 +97,8 @@ impl Report {
         (!steps.is_empty()).then(|| format!("set -e{steps}"))
     }
 
-    fn text(&self) -> String {
+    /// As `cryptvmm doctor` prints it.
+    pub fn text(&self) -> String {
         let rows = |checks: &[Check]| -> String {
             let row = |check: &Check| {
                 let status = match check.status {

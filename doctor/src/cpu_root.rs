@@ -3,8 +3,7 @@
 use std::fs::File;
 use std::io::ErrorKind;
 
-use super::{Check, Verdict, fixes};
-use crate::key_module::FOR_DKMS;
+use super::{Check, KEY_MODULE, Verdict, fixes};
 
 const NAME: &str = "cpu root";
 const DEVICE: &str = "cryptvmm-key";
@@ -28,7 +27,7 @@ fn how_to_install() -> String {
         "no key module, so no root in the CPU's registers. It takes hardware breakpoints
 from debuggers, and refuses sleep while it is in use. To install it, as root:
   apt-get install dkms \"linux-headers-$(uname -r)\"
-  cryptvmm key-module && dkms install {FOR_DKMS}
+  cryptvmm key-module && dkms install {KEY_MODULE}
   echo cryptvmm_key >/etc/modules-load.d/cryptvmm-key.conf
   modprobe cryptvmm_key"
     )

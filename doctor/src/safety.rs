@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::ErrorKind;
 
 use memory_backend::host;
+use vmm::settings::TPM;
 
 use super::{Check, Verdict, cpu_root, fixes, read};
-use crate::settings::TPM;
 
 pub(super) fn checks() -> Vec<Check> {
     let has_iommu = std::fs::read_dir("/sys/class/iommu").is_ok_and(|mut all| all.next().is_some());

@@ -7,8 +7,7 @@ use lab::HOST_ADDRESS;
 use memory_backend::SetupError;
 use nix::unistd::{User, geteuid};
 use vmm::kvm::KvmError;
-
-use crate::settings::TPM;
+use vmm::settings::TPM;
 
 pub(super) const INIT_ON_FREE: &str = r#"if command -v update-grub >/dev/null; then
     mkdir -p /etc/default/grub.d
