@@ -1,53 +1,9 @@
-//! Builds the two libraries of `process/` for the binary to carry, since `cargo install` installs
-//! only programs.
+//! Builds the two libraries of `process/` for the binary to carry.
 
-use std::env::{var, vars};
-use std::path::PathBuf;
-use std::process::Command;
+#[path = "../scripts/carry.rs"]
+mod carry;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    for source in ["process", "memory-backend/src", "Cargo.lock", "Cargo.toml"] {
-        println!("cargo::rerun-if-changed=../{source}");
-    }
-    let (out, target) = (PathBuf::from(var("OUT_DIR")?), var("TARGET")?);
-    // The outer build has locked its own folder. This one serves all its profiles.
-    let folder = out.ancestors().nth(4).unwrap_or(&out).join("carried");
-    let mut cargo = Command::new(var("CARGO")?);
-    // They get neither the outer build's flags, such as a static libc, nor its linter.
-    let outer = [
-        "CARGO_CFG",
-        "CARGO_ENCODED",
-        "CARGO_FEATURE",
-        "CARGO_MANIFEST",
-        "CARGO_PKG",
-        "RUSTC_WORKSPACE",
-        "RUSTFLAGS",
-    ];
-    for (name, _) in vars().filter(|(name, _)| outer.iter().any(|start| name.starts_with(start))) {
-        cargo.env_remove(name);
-    }
-    let status = cargo
-        .env("CARGO_BUILD_BUILD_DIR", &folder)
-        .args([
-            "build",
-            "--locked",
-            "--profile=carried",
-            "--target",
-            &target,
-        ])
-        .args([
-            "--package=cryptvmm-preload",
-            "--package=cryptvmm-capi",
-            "--target-dir",
-        ])
-        .arg(&folder)
-        .status()?;
-    (status.success().then_some(())).ok_or("cannot build the libraries")?;
-    for library in ["libcryptvmm_preload.so", "libcryptvmm_capi.so"] {
-        std::fs::copy(
-            folder.join(&target).join("carried").join(library),
-            out.join(library),
-        )?;
-    }
-    Ok(())
+    let packages = ["cryptvmm-preload", "cryptvmm-capi"];
+    carry::libraries(&packages, &["process", "memory-backend/src"])
 }
