@@ -35,5 +35,5 @@ pub use kernel::Kernel;
 pub use key_module::KeyModule;
 pub use monitor::debug_registers;
 pub use pattern_guest::{PatternGuest, elf_kernel};
-pub use program::nginx;
+pub use program::{nginx, sshd};
 pub use swtpm::Swtpm;
