@@ -1,4 +1,5 @@
-//! Key files: armoured age files of a key in PKCS#8 PEM.
+//! Key files: armoured age files of PEM text. That has a key in PKCS#8, and then any certificates:
+//! its own, and each issuer's.
 //!
 //! Keys pass through the ordinary heap here. Call these on scrubbed stack, in a program whose
 //! allocator wipes what is freed.
@@ -9,11 +10,13 @@ use std::path::Path;
 use control::{Identity, Recipients, WrapError};
 
 use crate::files::temporary_beside;
+use crate::key::certificates;
 use crate::{Error, PrivateKey};
 
 /// The contents of a key file that `recipients` can open.
 pub fn encrypt(key: &PrivateKey, recipients: &Recipients) -> Result<String, Error> {
-    Ok(recipients.encrypt(&key.to_pem()?)?)
+    let certificates = certificates::to_pem(key.certificates());
+    Ok(recipients.encrypt(&[key.to_pem()?, certificates.into()].concat())?)
 }
 
 /// Writes a key file of mode 0600, whole or not at all. It never replaces a file.

@@ -1,20 +1,26 @@
 //! Signs with private keys that are plaintext only while they sign.
 //!
 //! ```text
-//!   nginx, ssh --> PKCS#11 module --> socket --> serve --> Signer --> libcrypto
-//!                                                            |
-//!                                                     EncryptedMemory
+//!   nginx, Java --> PKCS#11 module --> serve -------+
+//!   ssh, sshd, git ------------------> serve_agent -+--> Signer --> libcrypto, ring
+//!   ApiClient -----------------------> Api ---------+      |
+//!                                                    EncryptedMemory
 //! ```
 //!
 //! The arithmetic is the system's OpenSSL, which gets a heap of ours for each operation. What it
-//! leaves there is sealed into an encrypted memory, and that heap and the stack are wiped.
+//! leaves there is sealed into an encrypted memory, and that heap and the stack are wiped. Ed25519
+//! is ring's, and needs only the stack.
 //!
 //! `unsafe` is in `openssl`, and in the one call with which `workspace` vouches for a heap.
 
 #[forbid(unsafe_code)]
+mod api;
+#[forbid(unsafe_code)]
 mod error;
 #[forbid(unsafe_code)]
 mod files;
+#[forbid(unsafe_code)]
+mod key;
 #[forbid(unsafe_code)]
 pub mod key_file;
 #[forbid(unsafe_code)]
@@ -28,9 +34,12 @@ mod store;
 pub mod wire;
 mod workspace;
 
+pub use api::{Api, ApiClient};
 pub use error::Error;
 pub use files::{MODULE, install_module};
+pub use key::certificates::Certificates;
+pub use key::{KeyType, PrivateKey};
 pub use lock::Locker;
-pub use openssl::{PrivateKey, Unprotected};
-pub use server::serve;
-pub use store::Signer;
+pub use openssl::Unprotected;
+pub use server::{Access, serve, serve_agent};
+pub use store::{KeyStatus, Signer};

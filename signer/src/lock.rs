@@ -43,10 +43,15 @@ impl Locker {
             let key = LockKey::generate()?;
             let wrapped = recipients.wrap(key.expose())?;
             let _paused = self.signer.pause();
+            self.signer.forget_deliveries();
             self.signer.memory().lock(key, &[])?;
             *self.wrapped_key.lock() = Some(wrapped);
         }
         Ok(())
+    }
+
+    pub(crate) fn signer(&self) -> &Arc<Signer> {
+        &self.signer
     }
 
     /// Undoes [`Self::lock_keys`], given the unwrapped key.

@@ -13,6 +13,7 @@ use std::ops::Range;
 
 use memory_backend::{AccessError, Buffer, EncryptedMemory, Memory, PAGE_SIZE, scrubbed_to};
 use parking_lot::{Condvar, Mutex};
+use ring::signature::Ed25519KeyPair;
 
 use crate::openssl::{Heap, KeyObject, Signing};
 use crate::wire::{PublicKey, Refusal};
@@ -82,6 +83,18 @@ impl Workspaces {
         InUse { owner: self, index }
     }
 
+    /// Forgets every image. No workspace may be in use.
+    pub(crate) fn discard_images(&self, memory: &EncryptedMemory) -> Result<(), AccessError> {
+        for workspace in &self.all {
+            for image in workspace.images.lock().iter_mut() {
+                image.source = None;
+                let first = image.offset / PAGE_SIZE;
+                memory.discard(first..first + Heap::LONGEST_IMAGE / PAGE_SIZE)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Wipes every heap for good. It waits only for arithmetic that has begun.
     pub(crate) fn destroy(&self) {
         for workspace in &self.all {
@@ -125,6 +138,34 @@ impl InUse<'_> {
         })?;
         image.source = Some(source.start);
         Ok(signature)
+    }
+
+    /// Signs with the Ed25519 seed that is stored at `source`. OpenSSL has no call for it that keeps
+    /// clear of its caches. ring's works on the stack alone, so there is no image.
+    pub(crate) fn sign_ed25519(
+        &self,
+        memory: &EncryptedMemory,
+        source: Range<usize>,
+        message: &[u8],
+    ) -> Result<Vec<u8>, Refusal> {
+        scrubbed_to::<CIPHER_STACK, _>(|| {
+            let mut seed = memory.buffer(source.len())?;
+            seed.load(0..source.len(), source.start)?;
+            self.before_any_wipe(|| {
+                scrubbed_to::<ARITHMETIC_STACK, _>(|| {
+                    let key =
+                        Ed25519KeyPair::from_seed_unchecked(&seed).map_err(|_| Refusal::Failed)?;
+                    seed.check()?;
+                    drop(seed);
+                    Ok(key.sign(message).as_ref().to_vec())
+                })
+            })?
+        })
+    }
+
+    /// Runs `work` unless there has been a wipe, and makes one wait for it.
+    pub(crate) fn before_any_wipe<T>(&self, work: impl FnOnce() -> T) -> Result<T, AccessError> {
+        self.with_heap(|_| work())
     }
 
     /// Moves `key` out of the heap, into a buffer of whole pages.

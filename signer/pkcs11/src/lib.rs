@@ -1,14 +1,19 @@
 //! A PKCS#11 2.40 module whose one token is a `cryptvmm signer`. It holds no secret and needs no PIN.
 
 #[forbid(unsafe_code)]
-mod abi;
 mod client;
 mod exports;
 #[forbid(unsafe_code)]
+mod mechanisms;
+#[forbid(unsafe_code)]
 mod objects;
+mod sys;
 #[forbid(unsafe_code)]
 mod token;
 #[forbid(unsafe_code)]
 #[allow(dead_code, reason = "the signer uses the other half")]
-#[path = "../../src/wire.rs"]
+#[path = "../../src/wire/mod.rs"]
 mod wire;
+
+/// The error is a `CKR_` number.
+type Outcome<T = ()> = Result<T, cryptoki_sys::CK_RV>;

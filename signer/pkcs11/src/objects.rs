@@ -1,87 +1,152 @@
-//! How keys and ways of signing look in PKCS#11.
+//! How keys and certificates look in PKCS#11.
 
-use crate::abi::*;
-use crate::wire::{Hash, PublicKey, Scheme};
+use std::sync::Arc;
 
-/// The DER of P-256's object identifier.
-const P256: &[u8] = &[0x06, 0x08, 0x2A, 0x86, 0x48, 0xCE, 0x3D, 0x03, 0x01, 0x07];
+use cryptoki_sys::*;
+
+use crate::wire::{Certificate, Entry, KeyKind};
+use crate::{Outcome, mechanisms};
+
+/// A key's private half, its public half, or one of its certificates.
+pub struct Object {
+    pub entry: Arc<Entry>,
+    pub part: Part,
+    /// The signer no longer has it. Its handle is kept, in case it comes back.
+    pub is_gone: bool,
+}
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Family {
-    Pkcs1,
-    Pss,
-    Ecdsa,
+pub enum Part {
+    PrivateKey,
+    PublicKey,
+    /// By its place in the chain. The key's own is the first.
+    Certificate(usize),
 }
 
-/// Each `CKM_` number, and what it hashes its data with. Raw RSA is left out: it would also decrypt.
-pub const MECHANISMS: [(Word, Family, Option<Hash>); 12] = [
-    (0x1, Family::Pkcs1, None),
-    (0x40, Family::Pkcs1, Some(Hash::Sha256)),
-    (0x41, Family::Pkcs1, Some(Hash::Sha384)),
-    (0x42, Family::Pkcs1, Some(Hash::Sha512)),
-    (0xD, Family::Pss, None),
-    (0x43, Family::Pss, Some(Hash::Sha256)),
-    (0x44, Family::Pss, Some(Hash::Sha384)),
-    (0x45, Family::Pss, Some(Hash::Sha512)),
-    (0x1041, Family::Ecdsa, None),
-    (0x1044, Family::Ecdsa, Some(Hash::Sha256)),
-    (0x1045, Family::Ecdsa, Some(Hash::Sha384)),
-    (0x1046, Family::Ecdsa, Some(Hash::Sha512)),
-];
+impl Object {
+    pub fn all_of(entry: Entry) -> impl Iterator<Item = Self> {
+        let certificates = (0..entry.certificates.len()).map(Part::Certificate);
+        let parts = [Part::PrivateKey, Part::PublicKey].into_iter();
+        let entry = Arc::new(entry);
+        parts.chain(certificates).map(move |part| Self {
+            entry: Arc::clone(&entry),
+            part,
+            is_gone: false,
+        })
+    }
 
-pub fn mechanism(number: Word) -> Outcome<(Family, Option<Hash>)> {
-    let found = MECHANISMS.iter().find(|mechanism| mechanism.0 == number);
-    (found.map(|&(_, family, hash)| (family, hash))).ok_or(CKR_MECHANISM_INVALID)
-}
+    /// Whether a handle of the one should go on to mean the other.
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.entry.key.id == other.entry.key.id
+            && self.part == other.part
+            && self.certificate() == other.certificate()
+    }
 
-/// `parameters` are a `CK_RSA_PKCS_PSS_PARAMS`, if the family has any.
-pub fn scheme(family: Family, parameters: &[u8]) -> Option<Scheme> {
-    let named = |numbers: [Word; 3], word: &[u8; 8]| {
-        let index = numbers
-            .iter()
-            .position(|&n| n == Word::from_ne_bytes(*word))?;
-        Some([Hash::Sha256, Hash::Sha384, Hash::Sha512][index])
-    };
-    match (family, parameters.as_chunks()) {
-        (Family::Pkcs1, _) => Some(Scheme::Pkcs1),
-        (Family::Ecdsa, _) => Some(Scheme::Ecdsa),
-        (Family::Pss, ([hash, mask, salt], [])) => Some(Scheme::Pss {
-            hash: named([0x250, 0x260, 0x270], hash)?,
-            mask: named([2, 3, 4], mask)?,
-            salt: Word::from_ne_bytes(*salt).try_into().ok()?,
-        }),
-        (Family::Pss, _) => None,
+    /// A retired key and its own certificate are found only by their ID, so a label finds one key.
+    pub fn matches(&self, template: &[(CK_ATTRIBUTE_TYPE, &[u8])]) -> bool {
+        let has = |&(kind, value): &(_, &[u8])| self.attribute(kind).is_ok_and(|own| own == value);
+        let is_issuers = matches!(self.part, Part::Certificate(1..));
+        let needed = if is_issuers { CKA_SUBJECT } else { CKA_ID };
+        let is_hidden = self.entry.is_retired && template.iter().all(|&(kind, _)| kind != needed);
+        !self.is_gone && !is_hidden && template.iter().all(has)
+    }
+
+    pub fn attribute(&self, kind: CK_ATTRIBUTE_TYPE) -> Outcome<Vec<u8>> {
+        let key = &self.entry.key;
+        Ok(match (kind, self.part) {
+            (CKA_CLASS, Part::PrivateKey) => number(CKO_PRIVATE_KEY),
+            (CKA_CLASS, Part::PublicKey) => number(CKO_PUBLIC_KEY),
+            (CKA_CLASS, Part::Certificate(_)) => number(CKO_CERTIFICATE),
+            (CKA_LABEL, Part::Certificate(place @ 1..)) => {
+                format!("{} issuer {place}", key.label).into()
+            }
+            (CKA_LABEL, _) => key.label.clone().into(),
+            (CKA_ID, Part::Certificate(1..)) | (CKA_START_DATE | CKA_END_DATE, _) => Vec::new(),
+            (CKA_ID, _) => key.id.clone(),
+            (CKA_TOKEN, _) => vec![CK_TRUE],
+            (CKA_PRIVATE | CKA_MODIFIABLE | CKA_COPYABLE | CKA_DESTROYABLE, _) => vec![CK_FALSE],
+            (_, Part::Certificate(place)) => self.of_certificate(place, kind)?,
+            _ => self.of_key(kind)?,
+        })
+    }
+
+    fn certificate(&self) -> Option<&Certificate> {
+        match self.part {
+            Part::Certificate(place) => self.entry.certificates.get(place),
+            _ => None,
+        }
+    }
+
+    fn of_certificate(&self, place: usize, kind: CK_ATTRIBUTE_TYPE) -> Outcome<Vec<u8>> {
+        let certificate = &self.entry.certificates[place];
+        Ok(match kind {
+            CKA_CERTIFICATE_TYPE => number(CKC_X_509),
+            CKA_CERTIFICATE_CATEGORY if place == 0 => number(CK_CERTIFICATE_CATEGORY_TOKEN_USER),
+            CKA_CERTIFICATE_CATEGORY => number(CK_CERTIFICATE_CATEGORY_AUTHORITY),
+            CKA_JAVA_MIDP_SECURITY_DOMAIN => number(CK_SECURITY_DOMAIN_UNSPECIFIED),
+            CKA_TRUSTED => vec![CK_FALSE],
+            CKA_VALUE => certificate.der.clone(),
+            CKA_SUBJECT => certificate.subject.clone(),
+            CKA_ISSUER => certificate.issuer.clone(),
+            CKA_SERIAL_NUMBER => certificate.serial.clone(),
+            CKA_PUBLIC_KEY_INFO if place == 0 => self.entry.key_info.clone(),
+            CKA_PUBLIC_KEY_INFO
+            | CKA_URL
+            | CKA_HASH_OF_SUBJECT_PUBLIC_KEY
+            | CKA_HASH_OF_ISSUER_PUBLIC_KEY => Vec::new(),
+            _ => return Err(CKR_ATTRIBUTE_TYPE_INVALID),
+        })
+    }
+
+    fn of_key(&self, kind: CK_ATTRIBUTE_TYPE) -> Outcome<Vec<u8>> {
+        use KeyKind::{Ed25519, P256, P384, Rsa};
+        use Part::{PrivateKey, PublicKey};
+        let (entry, key) = (&*self.entry, &self.entry.key);
+        Ok(match (kind, key.kind(), self.part) {
+            (CKA_KEY_TYPE, Rsa, _) => number(CKK_RSA),
+            (CKA_KEY_TYPE, P256 | P384, _) => number(CKK_EC),
+            (CKA_KEY_TYPE, Ed25519, _) => number(CKK_EC_EDWARDS),
+            (CKA_KEY_GEN_MECHANISM, ..) => number(CK_UNAVAILABLE_INFORMATION),
+            (CKA_ALLOWED_MECHANISMS, ..) => mechanisms::of(entry).flat_map(number).collect(),
+            (CKA_PUBLIC_KEY_INFO, ..) => entry.key_info.clone(),
+            (CKA_SUBJECT, ..) => entry
+                .certificates
+                .first()
+                .map_or(Vec::new(), |own| own.subject.clone()),
+            (CKA_SENSITIVE | CKA_SIGN, _, PrivateKey) => vec![CK_TRUE],
+            (CKA_DERIVE | CKA_LOCAL, ..)
+            | (
+                CKA_VERIFY | CKA_VERIFY_RECOVER | CKA_ENCRYPT | CKA_WRAP | CKA_TRUSTED,
+                _,
+                PublicKey,
+            )
+            | (
+                CKA_DECRYPT | CKA_UNWRAP | CKA_SIGN_RECOVER | CKA_WRAP_WITH_TRUSTED,
+                _,
+                PrivateKey,
+            )
+            | (CKA_EXTRACTABLE | CKA_NEVER_EXTRACTABLE, _, PrivateKey)
+            | (CKA_ALWAYS_SENSITIVE | CKA_ALWAYS_AUTHENTICATE, _, PrivateKey) => vec![CK_FALSE],
+            (CKA_MODULUS, Rsa, _) => key.value.clone(),
+            (CKA_MODULUS_BITS, Rsa, _) => number(8 * key.value.len() as CK_ULONG),
+            (CKA_PUBLIC_EXPONENT, Rsa, _) => key.exponent.clone(),
+            // In DER: the object identifier of a NIST curve, and the name of the other.
+            (CKA_EC_PARAMS, P256, _) => b"\x06\x08\x2A\x86\x48\xCE\x3D\x03\x01\x07".into(),
+            (CKA_EC_PARAMS, P384, _) => b"\x06\x05\x2B\x81\x04\x00\x22".into(),
+            (CKA_EC_PARAMS, Ed25519, _) => b"\x13\x0Cedwards25519".into(),
+            // An octet string, whose length takes one byte.
+            (CKA_EC_POINT, P256 | P384 | Ed25519, _) => {
+                [&[4, key.value.len().to_le_bytes()[0]], &key.value[..]].concat()
+            }
+            (CKA_PRIVATE_EXPONENT..=CKA_COEFFICIENT, Rsa, PrivateKey)
+            | (CKA_VALUE, P256 | P384 | Ed25519, PrivateKey) => {
+                return Err(CKR_ATTRIBUTE_SENSITIVE);
+            }
+            _ => return Err(CKR_ATTRIBUTE_TYPE_INVALID),
+        })
     }
 }
 
-/// The value of the attribute with the `CKA_` number `kind`, for one half of `key`.
-pub fn attribute(key: &PublicKey, is_private: bool, kind: Word) -> Outcome<Vec<u8>> {
-    let (word, flag) = (|n: Word| n.to_ne_bytes().into(), |b: bool| vec![b.into()]);
-    Ok(match (kind, key.is_rsa(), is_private) {
-        // CLASS, KEY_TYPE, LABEL, ID
-        (0x0, ..) => word(if is_private { 3 } else { 2 }),
-        (0x100, is_rsa, _) => word(if is_rsa { 0 } else { 3 }),
-        (0x3, ..) => key.label.clone().into(),
-        (0x102, ..) => key.id.clone(),
-        // TOKEN; SENSITIVE and SIGN
-        (0x1, ..) | (0x103 | 0x108, _, true) => flag(true),
-        // PRIVATE, DERIVE, LOCAL, MODIFIABLE; VERIFY, VERIFY_RECOVER, ENCRYPT and WRAP
-        (0x2 | 0x10C | 0x163 | 0x170, ..) | (0x10A | 0x10B | 0x104 | 0x106, _, false) => {
-            flag(false)
-        }
-        // DECRYPT, UNWRAP, SIGN_RECOVER, EXTRACTABLE, NEVER_EXTRACTABLE, ALWAYS_SENSITIVE, ALWAYS_AUTHENTICATE
-        (0x105 | 0x107 | 0x109 | 0x162 | 0x164 | 0x165 | 0x202, _, true) => flag(false),
-        // SUBJECT
-        (0x101, ..) => Vec::new(),
-        // MODULUS, MODULUS_BITS, PUBLIC_EXPONENT
-        (0x120, true, _) => key.value.clone(),
-        (0x121, true, _) => word(8 * key.value.len()),
-        (0x122, true, _) => key.exponent.clone(),
-        // EC_PARAMS, and EC_POINT as an octet string
-        (0x180, false, _) => P256.into(),
-        (0x181, false, _) => [&[0x04, 65], &key.value[..]].concat(),
-        // The private numbers
-        (0x123..=0x128, true, true) | (0x11, false, true) => return Err(CKR_ATTRIBUTE_SENSITIVE),
-        _ => return Err(CKR_ATTRIBUTE_TYPE_INVALID),
-    })
+fn number(value: CK_ULONG) -> Vec<u8> {
+    value.to_ne_bytes().into()
 }

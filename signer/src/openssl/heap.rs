@@ -141,10 +141,10 @@ impl Allocator {
 
     fn index_of(&self, object: Object) -> Option<usize> {
         let start = object.addr().checked_sub(self.base.addr())?;
-        (self
+        let found = self
             .blocks
-            .binary_search_by_key(&start, |block| block.start))
-        .ok()
+            .binary_search_by_key(&start, |block| block.start);
+        found.ok()
     }
 }
 

@@ -1,6 +1,6 @@
 //! Finds libcrypto's functions.
 
-use std::ffi::{CStr, c_char, c_int, c_long, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_long, c_uint, c_ulong, c_void};
 use std::sync::LazyLock;
 
 use super::heap;
@@ -9,6 +9,8 @@ use crate::Error;
 /// Any of its objects.
 pub(super) type Object = *mut c_void;
 pub(super) type AskPassphrase = extern "C" fn(*mut u8, c_int, c_int, Object) -> c_int;
+pub(super) type GetString =
+    unsafe extern "C" fn(Object, *const c_char, *mut u8, usize, *mut usize) -> c_int;
 
 #[derive(Debug, thiserror::Error)]
 enum LoadError {
@@ -66,16 +68,57 @@ functions! {
     d2i_AutoPrivateKey(Object, *mut *const u8, c_long) -> Object;
     i2d_PrivateKey(Object, *mut *mut u8) -> c_int;
     EVP_PKEY_get0_type_name(Object) -> *const c_char;
-    EVP_PKEY_get_bits(Object) -> c_int;
-    EVP_PKEY_get_group_name(Object, *mut u8, usize, *mut usize) -> c_int;
+    EVP_PKEY_get_int_param(Object, *const c_char, *mut c_int) -> c_int;
+    EVP_PKEY_get_utf8_string_param(Object, *const c_char, *mut u8, usize, *mut usize) -> c_int;
+    EVP_PKEY_get_octet_string_param(Object, *const c_char, *mut u8, usize, *mut usize) -> c_int;
     EVP_PKEY_get_bn_param(Object, *const c_char, *mut Object) -> c_int;
     EVP_PKEY_free(Object);
     EVP_PKEY_CTX_new(Object, Object) -> Object;
+    EVP_PKEY_CTX_new_from_name(Object, *const c_char, *const c_char) -> Object;
+    EVP_PKEY_CTX_ctrl_str(Object, *const c_char, *const c_char) -> c_int;
     EVP_PKEY_CTX_free(Object);
+    EVP_PKEY_keygen_init(Object) -> c_int;
+    EVP_PKEY_generate(Object, *mut Object) -> c_int;
     EVP_PKEY_pairwise_check(Object) -> c_int;
+    i2d_PUBKEY(Object, *mut *mut u8) -> c_int;
+    BN_bin2bn(*const u8, c_int, Object) -> Object;
     BN_bn2binpad(Object, *mut u8, c_int) -> c_int;
+    BN_sub_word(Object, c_ulong) -> c_int;
+    BN_nnmod(Object, Object, Object, Object) -> c_int;
     BN_free(Object);
+    BN_CTX_new() -> Object;
+    BN_CTX_free(Object);
 
+    d2i_X509(Object, *mut *const u8, c_long) -> Object;
+    i2d_X509(Object, *mut *mut u8) -> c_int;
+    i2d_X509_NAME(Object, *mut *mut u8) -> c_int;
+    i2d_ASN1_INTEGER(Object, *mut *mut u8) -> c_int;
+    X509_get_subject_name(Object) -> Object;
+    X509_get_issuer_name(Object) -> Object;
+    X509_get0_serialNumber(Object) -> Object;
+    X509_get0_notAfter(Object) -> Object;
+    X509_get_pubkey(Object) -> Object;
+    X509_subject_name_hash(Object) -> c_ulong;
+    X509_issuer_name_hash(Object) -> c_ulong;
+    X509_free(Object);
+    ASN1_TIME_to_tm(Object, *mut libc::tm) -> c_int;
+    d2i_PKCS12(Object, *mut *const u8, c_long) -> Object;
+    PKCS12_parse(Object, *const c_char, *mut Object, *mut Object, *mut Object) -> c_int;
+    PKCS12_mac_present(Object) -> c_int;
+    PKCS12_set_mac(Object, *const c_char, c_int, *mut u8, c_int, c_int, Object) -> c_int;
+    PKCS12_free(Object);
+    OPENSSL_sk_pop(Object) -> Object;
+    OPENSSL_sk_free(Object);
+    OSSL_LIB_CTX_new() -> Object;
+    OSSL_LIB_CTX_set0_default(Object) -> Object;
+    OSSL_LIB_CTX_free(Object);
+    OSSL_PROVIDER_load(Object, *const c_char) -> Object;
+    OSSL_PROVIDER_unload(Object) -> c_int;
+
+    EVP_MD_CTX_new() -> Object;
+    EVP_MD_CTX_free(Object);
+    EVP_DigestSignInit(Object, Object, Object, Object, Object) -> c_int;
+    EVP_DigestSign(Object, *mut u8, *mut usize, *const u8, usize) -> c_int;
     EVP_sha256() -> Object;
     EVP_sha384() -> Object;
     EVP_sha512() -> Object;
@@ -94,7 +137,8 @@ functions! {
 
 pub(super) fn library() -> Result<&'static Library, Error> {
     static LIBRARY: LazyLock<Result<Library, LoadError>> = LazyLock::new(load);
-    (LIBRARY.as_ref()).map_err(|cause| Error::NoLibrary(cause.to_string()))
+    let library = LIBRARY.as_ref();
+    library.map_err(|cause| Error::NoLibrary(cause.to_string()))
 }
 
 fn load() -> Result<Library, LoadError> {
@@ -137,6 +181,22 @@ impl Drop for Owned {
         // SAFETY: `new`'s caller vouched for it.
         unsafe { self.1(self.0) }
     }
+}
+
+/// What one of the `i2d` functions makes of `object`.
+///
+/// # Safety
+/// `object` must be of the type that `write` takes.
+pub(super) unsafe fn to_der(
+    write: unsafe extern "C" fn(Object, *mut *mut u8) -> c_int,
+    object: Object,
+) -> Option<Vec<u8>> {
+    // SAFETY: with null it only tells the length.
+    let len = unsafe { write(object, std::ptr::null_mut()) };
+    let mut der = vec![0; len.try_into().ok()?];
+    // SAFETY: `der` has that length.
+    let written = unsafe { write(object, &mut der.as_mut_ptr()) };
+    (written == len).then_some(der)
 }
 
 /// A length as C takes it. None here comes near the limit.

@@ -5,11 +5,18 @@
 #![allow(unsafe_code)]
 
 mod heap;
-mod import;
 mod library;
+mod pkey;
 mod sign;
+mod x509;
 
 pub(crate) use heap::Heap;
-pub use import::PrivateKey;
+pub(crate) use pkey::{Pkey, crt_exponent};
 pub use sign::Unprotected;
 pub(crate) use sign::{KeyObject, Signing};
+pub(crate) use x509::{Pkcs12, X509};
+
+/// Fails if OpenSSL cannot be loaded.
+pub(crate) fn check_library() -> Result<(), crate::Error> {
+    library::library().map(drop)
+}

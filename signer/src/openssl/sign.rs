@@ -7,7 +7,8 @@ use ring::digest::{self, digest};
 
 use super::heap::{self, Blocks, Heap};
 use super::library::{Library, Object, Owned, int, library};
-use crate::wire::{Hash, PublicKey, Refusal, Request, Scheme};
+use super::pkey::Pkey;
+use crate::wire::{AnyRequest, Hash, KeyKind, PublicKey, Refusal, Request, Scheme};
 use crate::{Error, PrivateKey};
 
 const PKCS1_PADDING: i32 = 1;
@@ -34,13 +35,13 @@ impl Signing {
         };
         let signature_len = key.signature_len();
         // RFC 8017, 9.2 and 9.1.1. A digest for ECDSA is cut to the curve's size.
-        let fits = match (request.scheme, key.is_rsa()) {
-            (Scheme::Pkcs1, true) => data.len() + 11 <= signature_len,
-            (Scheme::Pss { hash, salt, .. }, true) => {
+        let fits = match (request.scheme, key.kind()) {
+            (Scheme::Pkcs1, KeyKind::Rsa) => data.len() + 11 <= signature_len,
+            (Scheme::Pss { hash, salt, .. }, KeyKind::Rsa) => {
                 data.len() == algorithm(hash).output_len()
                     && data.len() + usize::from(salt) + 2 <= signature_len
             }
-            (Scheme::Ecdsa, false) => true,
+            (Scheme::Ecdsa, KeyKind::P256 | KeyKind::P384) => true,
             _ => return Err(Refusal::WrongKind),
         };
         let signing = (fits && !data.is_empty()).then_some(Self {
@@ -87,7 +88,9 @@ impl Signing {
                     let pair = Owned::new((c.ECDSA_do_sign)(data, len, key), c.ECDSA_SIG_free)?;
                     let (mut r, mut s) = (null_mut(), null_mut());
                     (c.ECDSA_SIG_get0)(pair.0, &mut r, &mut s);
-                    (c.BN_bn2binpad)(r, out, 32) == 32 && (c.BN_bn2binpad)(s, out.add(32), 32) == 32
+                    let (half, second) = (full / 2, out.add(self.signature_len / 2));
+                    (c.BN_bn2binpad)(r, out, half) == half
+                        && (c.BN_bn2binpad)(s, second, half) == half
                 }
             }
         };
@@ -109,33 +112,73 @@ fn decode(c: &Library, der: &[u8], public: &PublicKey) -> Object {
 /// A key that stays on the ordinary heap, as any other program's does: the baseline for benchmarks.
 pub struct Unprotected {
     library: &'static Library,
-    key: Owned,
+    key: UnprotectedKey,
     public: PublicKey,
+}
+
+enum UnprotectedKey {
+    /// An `RSA` or an `EC_KEY`.
+    ForDigests(Owned),
+    Ed25519(Pkey),
 }
 
 impl Unprotected {
     /// A copy of `key`.
     pub fn new(key: &PrivateKey) -> Result<Self, Error> {
         let (library, public) = (library()?, key.public("")?);
-        let free = if public.is_rsa() {
-            library.RSA_free
+        let copy = if public.kind() == KeyKind::Ed25519 {
+            Pkey::read(&key.to_pem()?, &|| Ok(String::new()))?.map(UnprotectedKey::Ed25519)
         } else {
-            library.EC_KEY_free
+            let free = if public.is_rsa() {
+                library.RSA_free
+            } else {
+                library.EC_KEY_free
+            };
+            let object = decode(library, &key.stored_form()?, &public);
+            // SAFETY: the object is new, and of that type.
+            unsafe { Owned::new(object, free) }.map(UnprotectedKey::ForDigests)
         };
-        // SAFETY: the object is new, and of that type.
-        let key = unsafe { Owned::new(decode(library, &key.to_der()?, &public), free) };
         Ok(Self {
             library,
-            key: key.ok_or(Error::Damaged)?,
+            key: copy.ok_or(Error::Damaged)?,
             public,
         })
     }
 
-    /// Signs, whatever the request's ID.
+    /// Signs with RSA or ECDSA, whatever the request's ID.
     pub fn sign(&self, request: &Request<'_>) -> Result<Vec<u8>, Refusal> {
-        let signing = Signing::check(request, &self.public)?;
-        // SAFETY: the key is `public`'s.
-        unsafe { signing.with(self.library, self.key.0) }.ok_or(Refusal::Failed)
+        self.sign_any(&AnyRequest::Digest(*request))
+    }
+
+    /// Signs, whatever the request's ID.
+    pub fn sign_any(&self, request: &AnyRequest<'_>) -> Result<Vec<u8>, Refusal> {
+        let signature = match (&self.key, request) {
+            (UnprotectedKey::ForDigests(key), AnyRequest::Digest(request)) => {
+                let signing = Signing::check(request, &self.public)?;
+                // SAFETY: the key is `public`'s.
+                unsafe { signing.with(self.library, key.0) }
+            }
+            (UnprotectedKey::Ed25519(key), AnyRequest::Ed25519 { message, .. }) => {
+                key.sign(message)
+            }
+            _ => return Err(Refusal::WrongKind),
+        };
+        signature.ok_or(Refusal::Failed)
+    }
+
+    /// The first use that [`KeyObject::sign`] needs.
+    pub(crate) fn sign_once(&self) -> Result<(), Error> {
+        let request = Request {
+            id: &[],
+            scheme: if self.public.is_rsa() {
+                Scheme::Pkcs1
+            } else {
+                Scheme::Ecdsa
+            },
+            hash_first: None,
+            data: &[1],
+        };
+        self.sign(&request).map(drop).map_err(|_| Error::Damaged)
     }
 }
 

@@ -1,7 +1,14 @@
 //! The signer as a library, with stock tools as its clients. The tests of its commands, and those
 //! that need the lab, are in `integration`.
 
+mod agent;
+mod api;
+mod changes;
+mod formats;
+mod specification;
 mod stuck;
+mod support;
+mod tools;
 
 use std::alloc::System;
 

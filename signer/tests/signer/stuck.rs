@@ -23,7 +23,8 @@ use signer::wire::{self, LIST, PublicKey, Request, SIGN, Scheme};
 use signer::{Locker, PrivateKey, Signer};
 use tempfile::TempDir;
 
-const CHILD: &str = "SIGNER_TEST_CHILD";
+use crate::support::CHILD;
+
 /// How long a memory waits for a simulated TPM.
 const TPM_DEADLINE: Duration = Duration::from_secs(30);
 

@@ -1,16 +1,27 @@
-//! What the module and the signer say to each other. Modules live on in guests, so it never changes.
+//! What the module and the signer say to each other. Modules live on in guests, so no message ever
+//! changes: there are only new ones, which an older signer answers as [`Refusal::Malformed`].
 //!
 //! A message is a byte, and a *field*: a 32-bit little-endian length and that many bytes. In a request
-//! the byte is [`LIST`] or [`SIGN`]. In a reply it is zero or a [`Refusal`].
+//! the byte is one of the constants below. In a reply it is zero or a [`Refusal`].
+
+mod listing;
 
 use std::io::{self, Read, Write};
 
-/// Asks for the [`PublicKey`]s.
+pub use listing::{Certificate, Entry};
+
+/// Asks for the [`PublicKey`]s that the first module can use: RSA and P-256, and not retired.
 pub const LIST: u8 = 1;
 /// Asks for a signature, with a [`Request`].
 pub const SIGN: u8 = 2;
+/// Asks for an [`Entry`] for every key.
+pub const LIST_ALL: u8 = 3;
+/// Asks for an Ed25519 signature, with the key's ID and the message as fields.
+pub const SIGN_ED25519: u8 = 4;
 /// The most data in one request.
 pub const LONGEST_DATA: usize = 1 << 20;
+/// The longest reply, which only [`LIST_ALL`] comes near.
+pub const LONGEST_REPLY: usize = 64 << 20;
 
 /// Why there is no signature.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +30,7 @@ pub enum Refusal {
     Malformed = 1,
     /// No key has that ID.
     NoSuchKey = 2,
-    /// The key is of the other kind.
+    /// The key does not sign in that way.
     WrongKind = 3,
     /// The data or the salt has a length that the scheme does not allow.
     Length = 4,
@@ -52,7 +63,7 @@ pub enum Scheme {
         /// The salt's length in bytes.
         salt: u16,
     },
-    /// ECDSA. The signature is r and then s, in 32 bytes each.
+    /// ECDSA. The signature is r and then s, each of the curve's size.
     Ecdsa,
 }
 
@@ -69,28 +80,72 @@ pub struct Request<'a> {
     pub data: &'a [u8],
 }
 
-/// All that anybody may know of a key.
+/// A request for any kind of signature.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AnyRequest<'a> {
+    /// For RSA or ECDSA.
+    Digest(Request<'a>),
+    /// For Ed25519, which takes no digest.
+    Ed25519 {
+        /// The key's [`PublicKey::id`].
+        id: &'a [u8],
+        /// What to sign.
+        message: &'a [u8],
+    },
+}
+
+/// A key's algorithm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum KeyKind {
+    Rsa = 1,
+    P256 = 2,
+    P384 = 3,
+    Ed25519 = 4,
+}
+
+impl KeyKind {
+    const ALL: [Self; 4] = [Self::Rsa, Self::P256, Self::P384, Self::Ed25519];
+}
+
+/// The public half of a key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PublicKey {
     /// For people.
     pub label: String,
-    /// A hash of the rest.
+    /// A hash of the value.
     pub id: Vec<u8>,
-    /// RSA's modulus, or P-256's point in the uncompressed form.
+    /// RSA's modulus, a NIST curve's point in the uncompressed form, or Ed25519's 32 bytes.
     pub value: Vec<u8>,
-    /// RSA's exponent; empty for P-256.
+    /// RSA's exponent; empty for the others.
     pub exponent: Vec<u8>,
 }
 
 impl PublicKey {
-    /// Whether it is RSA, and not P-256.
+    /// Whether it is RSA.
     pub fn is_rsa(&self) -> bool {
         !self.exponent.is_empty()
     }
 
+    /// Its algorithm.
+    pub fn kind(&self) -> KeyKind {
+        match self.value.len() {
+            _ if self.is_rsa() => KeyKind::Rsa,
+            32 => KeyKind::Ed25519,
+            97 => KeyKind::P384,
+            _ => KeyKind::P256,
+        }
+    }
+
     /// The length of its signatures.
     pub fn signature_len(&self) -> usize {
-        if self.is_rsa() { self.value.len() } else { 64 }
+        match self.kind() {
+            KeyKind::Rsa => self.value.len(),
+            KeyKind::P256 | KeyKind::Ed25519 => 64,
+            KeyKind::P384 => 96,
+        }
     }
 
     /// Four fields.
@@ -156,6 +211,35 @@ impl<'a> Request<'a> {
     }
 }
 
+impl<'a> AnyRequest<'a> {
+    /// The key's [`PublicKey::id`].
+    pub fn id(&self) -> &'a [u8] {
+        match *self {
+            Self::Digest(Request { id, .. }) | Self::Ed25519 { id, .. } => id,
+        }
+    }
+
+    /// The byte and the body of its message.
+    pub fn encode(&self) -> (u8, Vec<u8>) {
+        match *self {
+            Self::Digest(request) => (SIGN, request.encode()),
+            Self::Ed25519 { id, message } => (SIGN_ED25519, [id, message].map(field).concat()),
+        }
+    }
+
+    /// Undoes [`Self::encode`].
+    pub fn decode(kind: u8, mut body: &'a [u8]) -> Option<Self> {
+        match kind {
+            SIGN => Request::decode(body).map(Self::Digest),
+            SIGN_ED25519 => {
+                let (id, message) = (next_field(&mut body)?, next_field(&mut body)?);
+                body.is_empty().then_some(Self::Ed25519 { id, message })
+            }
+            _ => None,
+        }
+    }
+}
+
 /// One message, as it is sent.
 pub fn message(kind: u8, body: &[u8]) -> Vec<u8> {
     [vec![kind], field(body)].concat()
@@ -166,13 +250,18 @@ pub fn send(mut to: impl Write, kind: u8, body: &[u8]) -> io::Result<()> {
     to.write_all(&message(kind, body))
 }
 
-/// Reads one message. It takes memory only as the bytes arrive.
-pub fn receive(mut from: impl Read) -> io::Result<(u8, Vec<u8>)> {
+/// Reads one message, of no more than a request's length. It takes memory only as the bytes arrive.
+pub fn receive(from: impl Read) -> io::Result<(u8, Vec<u8>)> {
+    receive_up_to(from, LONGEST_DATA + 1024)
+}
+
+/// The same for a body of up to `longest` bytes.
+pub fn receive_up_to(mut from: impl Read, longest: usize) -> io::Result<(u8, Vec<u8>)> {
     let mut head = [0; 5];
     from.read_exact(&mut head)?;
     let [kind, len @ ..] = head;
     let len = u32::from_le_bytes(len) as usize;
-    if len > LONGEST_DATA + 1024 {
+    if len > longest {
         return Err(io::ErrorKind::InvalidData.into());
     }
     let mut body = Vec::with_capacity(len.min(4096));

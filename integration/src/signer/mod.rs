@@ -1,19 +1,43 @@
-//! A signer with its keys, an nginx that uses it, and the search of a dump for its key.
+//! A signer with its keys, an nginx and an sshd that use it, and the search of a dump for its key.
+
+mod search;
+mod sshd;
 
 use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use aho_corasick::AhoCorasick;
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, geteuid};
 
 use crate::{Stream, cryptvmm, eventually, sh, stdout_of};
+pub use search::Search;
+pub use sshd::Sshd;
 
 /// The options of `openssl genpkey` for RSA-2048.
 pub const RSA: &str = "-algorithm RSA -pkeyopt rsa_keygen_bits:2048";
 /// And for P-256.
 pub const P256: &str = "-algorithm EC -pkeyopt ec_paramgen_curve:P-256";
+/// And for P-384.
+pub const P384: &str = "-algorithm EC -pkeyopt ec_paramgen_curve:P-384";
+/// And for Ed25519.
+pub const ED25519: &str = "-algorithm ED25519";
+/// A name and those options for each kind of key.
+pub const KINDS: [(&str, &str); 4] = [
+    ("rsa", RSA),
+    ("p256", P256),
+    ("p384", P384),
+    ("ed", ED25519),
+];
+
+/// What runs the rest of a shell's command as `daemon`. Only root can: for others it is empty.
+pub fn as_another_user() -> &'static str {
+    if geteuid().is_root() {
+        "setpriv --reuid=daemon --regid=daemon --clear-groups"
+    } else {
+        ""
+    }
+}
 
 /// A folder with an age `identity`, its `recipient`, `module.so` and keys.
 pub struct Keyring(pub PathBuf);
@@ -37,16 +61,18 @@ impl Keyring {
         Self("/run/keys".into())
     }
 
-    /// Runs a script in the folder, with the module and its signer named in the environment.
+    /// Runs a script in the folder, with the module and the signer's `sock` and `agent` named in the environment.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
         stdout_of(self.enter(&mut Command::new("sh")).args(["-ec", script]))
     }
 
-    fn enter<'c>(&self, command: &'c mut Command) -> &'c mut Command {
+    /// Has `command` run as such a script does.
+    pub fn enter<'c>(&self, command: &'c mut Command) -> &'c mut Command {
         let command = command
             .current_dir(&self.0)
-            .env("CRYPTVMM_SIGNER", self.0.join("sock"));
+            .env("CRYPTVMM_SIGNER", self.0.join("sock"))
+            .env("SSH_AUTH_SOCK", self.0.join("agent"));
         command.env("PKCS11_MODULE_PATH", self.0.join("module.so"))
     }
 
@@ -60,11 +86,32 @@ impl Keyring {
         command
     }
 
-    /// Makes `NAME.pem`, with its `NAME.pub` and `NAME.crt`, and imports it as `NAME.age`.
-    pub fn add(&self, name: &str, options: &str) {
+    /// Makes `NAME.pem` and `NAME.pub`.
+    pub fn make_key(&self, name: &str, options: &str) {
         self.sh(&format!(
-            "openssl genpkey {options} -out {name}.pem; openssl pkey -in {name}.pem -pubout -out {name}.pub
-             openssl req -x509 -key {name}.pem -subj /CN={name} -out {name}.crt"
+            "openssl genpkey {options} -out {name}.pem; openssl pkey -in {name}.pem -pubout -out {name}.pub"
+        ));
+    }
+
+    /// Makes a new `NAME.crt` for `NAME.pem`, issued by `issuer.crt` under `root.crt`, and
+    /// `NAME.chain` of the first two.
+    pub fn certify(&self, name: &str) {
+        self.sh(&format!(
+            "new='openssl req -x509 -noenc -newkey ec -pkeyopt ec_paramgen_curve:P-256'
+             test -e root.crt || {{
+                 $new -subj /CN=root -keyout root.key -out root.crt
+                 $new -subj /CN=issuer -keyout issuer.key -out issuer.crt -CA root.crt -CAkey root.key
+             }}
+             openssl req -x509 -key {name}.pem -subj /CN={name} -out {name}.crt -CA issuer.crt -CAkey issuer.key
+             cat {name}.crt issuer.crt >{name}.chain"
+        ));
+    }
+
+    /// Makes a key, with `NAME.crt` signed by itself, and imports it as `NAME.age`.
+    pub fn add(&self, name: &str, options: &str) {
+        self.make_key(name, options);
+        self.sh(&format!(
+            "openssl req -x509 -key {name}.pem -subj /CN={name} -out {name}.crt"
         ));
         let [key, out] = [format!("{name}.pem"), format!("--out={name}.age")];
         stdout_of(&mut self.signer(&["import", &key, &out, "--to", &self.sh("cat recipient")]));
@@ -73,12 +120,10 @@ impl Keyring {
     /// Starts a signer, on `sock` unless the `arguments` name another socket.
     pub fn serve(&self, arguments: &[&str]) -> Daemon {
         let mut command = self.signer(&["serve"]);
-        for default in ["--socket=sock", "--identity=identity"] {
-            if !arguments
-                .iter()
-                .any(|given| given.starts_with(&default[..8]))
-            {
-                command.arg(default);
+        for (flag, default) in [("--socket", "sock"), ("--identity", "identity")] {
+            let is_it = |given: &&str| given.split('=').next() == Some(flag);
+            if !arguments.iter().any(is_it) {
+                command.args([flag, default]);
             }
         }
         let mut signer = Daemon::start(command.args(arguments));
@@ -89,15 +134,25 @@ impl Keyring {
     /// Starts `nginx` on a free port of loopback, which it returns, with the certificate `NAME.crt`.
     /// It gets its key from the signer, or else from `NAME.pem`.
     pub fn nginx(&self, nginx: &Path, name: &str, from_signer: bool) -> (Daemon, u16) {
-        let free = TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr());
-        let address = free.expect("a free port");
         let key = if from_signer {
             key_uri(name)
         } else {
             format!("{name}.pem")
         };
+        self.start_nginx("root", nginx, name, &key)
+    }
+
+    /// The same with its key from the signer and, if root starts it, its workers as `user`.
+    pub fn nginx_as(&self, user: &str, nginx: &Path, name: &str) -> (Daemon, u16) {
+        self.start_nginx(user, nginx, name, &key_uri(name))
+    }
+
+    fn start_nginx(&self, user: &str, nginx: &Path, name: &str, key: &str) -> (Daemon, u16) {
+        let free = TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr());
+        let address = free.expect("a free port");
         let settings = self.0.join(format!("nginx-{}.conf", address.port()));
-        let text = nginx_settings(&address.to_string(), &format!("{name}.crt"), &key);
+        let text = nginx_settings(&address.to_string(), &format!("{name}.crt"), key);
+        let text = text.replace("user root", &format!("user {user}"));
         std::fs::write(&settings, text).expect("a temporary file");
         let mut command = Command::new(nginx);
         self.enter(&mut command)
@@ -179,65 +234,5 @@ impl Drop for Daemon {
         }
         self.signal(Signal::SIGTERM);
         let _ = self.child.wait();
-    }
-}
-
-/// Looks for an RSA key in dumps.
-pub struct Search {
-    pieces: AhoCorasick,
-    /// The start of p, as `rsakeyfind` prints it.
-    prime: String,
-}
-
-impl Search {
-    /// For any 16 bytes of d, p, q, dp or dq of the key in `pem`, in either byte order.
-    pub fn new(pem: &Path) -> Self {
-        let text = stdout_of(
-            Command::new("openssl")
-                .args(["rsa", "-text", "-noout", "-in"])
-                .arg(pem),
-        );
-        let number = |name: &str| -> Vec<u8> {
-            let lines = text
-                .lines()
-                .skip_while(|line| line.trim_end_matches(':') != name)
-                .skip(1);
-            let digits: String = lines.take_while(|line| line.starts_with(' ')).collect();
-            let bytes = digits
-                .split(':')
-                .map(|byte| u8::from_str_radix(byte.trim(), 16).expect("hex"));
-            bytes.skip_while(|&byte| byte == 0).collect()
-        };
-        let numbers = [
-            "privateExponent",
-            "prime1",
-            "prime2",
-            "exponent1",
-            "exponent2",
-        ]
-        .map(number);
-        assert!(numbers.iter().all(|number| number.len() > 120));
-        let pieces = numbers.iter().flat_map(|number| number.windows(16));
-        let both_ways =
-            pieces.flat_map(|piece| [piece.to_vec(), piece.iter().rev().copied().collect()]);
-        Self {
-            pieces: AhoCorasick::new(both_ways).expect("a search"),
-            prime: numbers[1][..8]
-                .iter()
-                .map(|byte| format!("{byte:02x}"))
-                .collect(),
-        }
-    }
-
-    /// How many pieces there are in `dump`, not counting those that overlap.
-    pub fn pieces_in(&self, dump: &Path) -> usize {
-        let dump = std::fs::read(dump).expect("a dump");
-        self.pieces.find_iter(&dump).count()
-    }
-
-    /// Whether `rsakeyfind` finds the key in `dump`.
-    pub fn rsakeyfind(&self, dump: &Path) -> bool {
-        let found = stdout_of(Command::new("rsakeyfind").arg(dump));
-        found.replace([' ', '\n'], "").contains(&self.prime)
     }
 }
