@@ -30,7 +30,7 @@ test:
 	scripts/test.sh
 
 test-full:
-	$(NEED) $(FOR_TESTS) debootstrap
+	$(NEED) $(FOR_TESTS) debootstrap default-jre-headless
 	scripts/test.sh --include-ignored
 
 lint:

@@ -1,6 +1,6 @@
 //! `cryptvmm signer serve`
 
-use std::cell::OnceCell;
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -11,29 +11,47 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use control::{Machine, Recipients, Server, Socket};
 use memory_backend::{Protection, scrubbed_deeply};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
-use signer::{Locker, PrivateKey, Signer, key_file};
+use signer::{Access, Api, Locker, Signer};
 
-use crate::identity::{IdentityFile, passphrase, read};
+use super::open::{Secrets, with_certificates};
 use crate::run::Signals;
 use crate::settings::{KeyRoot, duration};
 use crate::{Usage, forbid_core_dumps};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The socket to sign on. For a guest with --vsock PATH, it is PATH_PORT
+    /// The socket for the PKCS#11 module. For a guest with --vsock PATH, it is PATH_PORT
+    #[arg(long, value_name = "PATH", required_unless_present = "agent_socket")]
+    socket: Option<PathBuf>,
+    /// Its group, by name or number, whose members can then sign
+    #[arg(long, value_name = "GROUP", requires = "socket")]
+    socket_group: Option<String>,
+    /// Its mode, in octal [default: 0660 with a group, and otherwise 0600]
+    #[arg(long, value_name = "MODE", requires = "socket")]
+    socket_mode: Option<String>,
+    /// A socket on which to be an ssh-agent, for SSH_AUTH_SOCK or sshd's HostKeyAgent
     #[arg(long, value_name = "PATH")]
-    socket: PathBuf,
-    /// A key file from `cryptvmm signer import`; repeat for more
-    #[arg(long, value_name = "FILE", required = true)]
+    agent_socket: Option<PathBuf>,
+    /// Its group, by name or number, whose members can then sign
+    #[arg(long, value_name = "GROUP", requires = "agent_socket")]
+    agent_socket_group: Option<String>,
+    /// Its mode, in octal [default: 0660 with a group, and otherwise 0600]
+    #[arg(long, value_name = "MODE", requires = "agent_socket")]
+    agent_socket_mode: Option<String>,
+    /// A key file from `cryptvmm signer import` or `generate`; repeat for more
+    #[arg(long, value_name = "FILE", required_unless_present = "api_sock")]
     key: Vec<PathBuf>,
-    /// The age identity for key files that were made with --to; - is stdin
+    /// The certificate and chain of one of those keys, in place of any in its file; repeat for more
     #[arg(long, value_name = "FILE")]
-    identity: Option<PathBuf>,
-    /// Read the passphrase of the key files, or of the identity, from this file; - is stdin
+    cert: Vec<PathBuf>,
+    #[command(flatten)]
+    secrets: Secrets,
+    /// Append a line of JSON to this file or FIFO for each signature: who, which key and when
     #[arg(long, value_name = "FILE")]
-    passphrase_file: Option<PathBuf>,
-    /// Serve the routes of `cryptvmm ctl` on this socket
+    log: Option<PathBuf>,
+    /// Serve `cryptvmm ctl`, the commands that list and change keys, and /metrics on this socket
     #[arg(long, value_name = "PATH")]
     api_sock: Option<PathBuf>,
     /// An age recipient (age1…) who can unlock the signer; repeat for more
@@ -60,12 +78,27 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let recipients = (!args.lock_to.is_empty()).then(|| Recipients::parse(&args.lock_to));
     let recipients =
         (recipients.transpose()).map_err(|error| Usage(format!("--lock-to: {error}")))?;
+    let access = |group: &Option<String>, mode: &Option<String>| {
+        Access::parse(group.as_deref(), mode.as_deref()).map_err(|error| Usage(error.to_string()))
+    };
+    let module_access = access(&args.socket_group, &args.socket_mode)?;
+    let agent_access = access(&args.agent_socket_group, &args.agent_socket_mode)?;
     forbid_core_dumps()?;
+    // Each client takes a descriptor.
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap_or_default();
     let (signals, signer) = scrubbed_deeply(|| {
-        let keys = open_all(args)?;
+        let keys = args.secrets.open_all(&args.key)?;
         // Only now, so that a prompt can be interrupted.
         anyhow::Ok((Signals::block()?, Arc::new(Signer::new(&keys, protection)?)))
     })?;
+    for path in &args.cert {
+        with_certificates(path, |all| signer.set_certificates(all))?;
+    }
+    if let Some(path) = &args.log {
+        let name = || format!("log {}", path.display());
+        signer.log_to(path).with_context(name)?;
+    }
     if !signer.memory().is_unswappable() {
         tracing::warn!("the memlock limit is low, which is safe only while this host has no swap");
     }
@@ -73,28 +106,66 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let (wiped, end) = channel();
     let on_wipe = move || wiped.send(()).unwrap_or_default();
     let locker = Arc::new(Locker::new(Arc::clone(&signer), recipients, on_wipe));
-    let socket = Socket::bind_for("signer", &args.socket)?;
+    let mut sockets = Vec::new();
+    if let Some(path) = &args.socket {
+        sockets.push(listen(
+            "signer",
+            path,
+            module_access,
+            &signer,
+            signer::serve,
+        )?);
+    }
+    if let Some(path) = &args.agent_socket {
+        sockets.push(listen(
+            "agent",
+            path,
+            agent_access,
+            &signer,
+            signer::serve_agent,
+        )?);
+    }
     let api_socket = args.api_sock.as_deref().map(Socket::bind).transpose()?;
-    let start = |socket| Server::start(socket, Some(Arc::clone(signer.memory())), locker.clone());
+    let start = |socket| Server::serve(socket, Arc::new(Api::new(Arc::clone(&locker))));
     let _api = api_socket.as_ref().map(start).transpose()?;
-    let listener = socket.listener()?;
-    listener.set_nonblocking(false)?;
-    let labels: Vec<_> = signer.keys().map(|key| key.label.clone()).collect();
-    thread::Builder::new().spawn(move || signer::serve(&signer, &listener))?;
     thread::Builder::new().spawn(move || {
         while let Ok(Signal::SIGUSR1) = signals.next() {
             lock_in_background(Arc::clone(&locker));
         }
         locker.wipe();
     })?;
-    tracing::info!(
-        "signing on {} with {}",
-        args.socket.display(),
-        labels.join(", ")
-    );
+    announce(args, &signer);
     end.recv()?;
     tracing::info!("the signer's keys were wiped");
     Ok(ExitCode::SUCCESS)
+}
+
+/// Binds a socket, and has a thread `serve` it.
+fn listen(
+    purpose: &'static str,
+    path: &Path,
+    access: Access,
+    signer: &Arc<Signer>,
+    serve: fn(&Arc<Signer>, &UnixListener) -> !,
+) -> Result<Socket> {
+    let socket = Socket::bind_for(purpose, path)?;
+    let name = || format!("{purpose} socket {}", path.display());
+    access.grant(path).with_context(name)?;
+    let (signer, listener) = (Arc::clone(signer), socket.listener()?);
+    listener.set_nonblocking(false)?;
+    thread::Builder::new().spawn(move || serve(&signer, &listener))?;
+    Ok(socket)
+}
+
+fn announce(args: &Args, signer: &Signer) {
+    let paths = args.socket.iter().chain(&args.agent_socket);
+    let paths: Vec<_> = paths.map(|path| path.to_string_lossy()).collect();
+    let mut labels: Vec<_> = signer.keys().map(|key| &*key.label).collect();
+    if labels.is_empty() {
+        labels.push("no key yet");
+    }
+    let (paths, labels) = (paths.join(" and "), labels.join(", "));
+    tracing::info!("signing on {paths} with {labels}");
 }
 
 /// A lock may wait for a TPM, and the next signal may be for a wipe.
@@ -104,27 +175,4 @@ fn lock_in_background(locker: Arc<Locker>) {
     if let Err(error) = thread::Builder::new().name("lock".into()).spawn(lock) {
         report(error.into());
     }
-}
-
-fn open_all(args: &Args) -> Result<Vec<(String, PrivateKey)>> {
-    // A file or stdin is read once. On a terminal, each key file may have a passphrase of its own.
-    let from_file = OnceCell::new();
-    let ask = |path: &Path| match (&args.passphrase_file, from_file.get()) {
-        (_, Some(text)) => Ok(String::clone(text)),
-        (Some(file), _) => {
-            passphrase(Some(file), "").map(|text| from_file.get_or_init(|| text).clone())
-        }
-        (None, _) => passphrase(None, &format!("The passphrase of {}: ", path.display())),
-    };
-    let identity = args.identity.as_ref().map(|path| {
-        let file = IdentityFile::new(path.clone(), args.passphrase_file.clone())?;
-        file.open(|| ask(path))
-    });
-    let identity = identity.transpose()?;
-    let open = |path: &PathBuf| {
-        let key = key_file::open(&read(path)?, identity.as_ref(), || ask(path))?;
-        anyhow::Ok((key_file::label(path), key))
-    };
-    let named = |path: &PathBuf| open(path).with_context(|| format!("key file {}", path.display()));
-    args.key.iter().map(named).collect()
 }

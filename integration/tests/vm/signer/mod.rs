@@ -1,15 +1,18 @@
 //! The signer and its module, with stock OpenSSL, pkcs11-tool, OpenSSH and nginx. All but the guest
 //! and the dumps run natively.
 
+mod dumps;
+mod upkeep;
+
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use control::Client;
-use integration::signer::{Keyring, P256, RSA, Search, handshake, key_uri, nginx_settings};
-use integration::{Guest, cryptvmm, eventually, observe_in_lab, role, run_in_lab, stdout_of};
-use lab::{GUEST_ADDRESS, Swtpm, request_image};
+use integration::signer::{ED25519, Keyring, P256, RSA, Sshd, handshake, key_uri, nginx_settings};
+use integration::{Guest, cryptvmm, eventually, role, run_in_lab, stdout_of};
+use lab::{GUEST_ADDRESS, Swtpm};
 use nix::sys::signal::Signal;
 use signer::wire::{self, Hash, LIST, PublicKey, Refusal, Request, SIGN, Scheme};
 use tempfile::TempDir;
@@ -109,13 +112,9 @@ fn what_is_no_usable_key_is_refused_by_name_and_nothing_is_overwritten() {
         ("head -c 200 ec.pem", "cut short"),
         ("true", "empty"),
         (locked, "passphrase is wrong"),
-        ("openssl genpkey -algorithm ed25519", "ED25519"),
+        ("openssl genpkey -algorithm ed448", "ED448"),
         ("openssl genrsa 1024", "RSA of 1024 bits"),
-        ("openssl ecparam -genkey -name P-384", "secp384r1"),
-        (
-            "ssh-keygen -q -t ecdsa -N '' -f ssh; cat ssh",
-            "ssh-keygen -p -m PKCS8",
-        ),
+        ("openssl ecparam -genkey -name P-521", "secp521r1"),
         (
             "openssl rsa -in rsa.pem -traditional -outform DER | head -c -4; printf 1234",
             "do not match",
@@ -377,20 +376,33 @@ fn slow_and_malformed_clients_disturb_no_other() {
 
 #[test]
 #[ignore = "slow: boots Linux"]
-fn nginx_in_a_guest_signs_over_vsock() {
+fn nginx_ssh_and_sshd_in_a_guest_sign_over_vsock() {
     if role().is_none() {
         return run_in_lab("lab", |lab| {
             let keyring = Keyring::new(&lab.folder);
             keyring.add("web", RSA);
             let settings = nginx_settings("443", "/opt/web.crt", &key_uri("web"));
             std::fs::write(lab.folder.join("nginx.conf"), settings).unwrap();
-            keyring.sh("mkdir opt lib; cp module.so web.crt nginx.conf opt
+            keyring.add("ssh", ED25519);
+            let public = ["public", "ssh.age", "--ssh", "--identity=identity"];
+            let public = stdout_of(&mut keyring.signer(&public));
+            std::fs::write(lab.folder.join("ssh.ssh.pub"), public).unwrap();
+            Sshd::new(&keyring);
+            keyring.sh("cp $(which ssh) sshd
+                        needed=$(ldd sshd/ssh sshd/sshd* | grep -o '=> /[^ ]*' | cut -c 4- | sort -u)
+                        cp $(echo \"$needed\" | grep -v /libc.so) sshd
+                        mkdir opt lib; cp -r module.so web.crt nginx.conf sshd log-in ssh.ssh.pub opt
                         cp $(ldd module.so | grep -o '/[^ ]*libgcc[^ ]*') lib
                         tar -chf tools.tar opt lib /usr/lib/x86_64-linux-gnu/engines-3/pkcs11.so");
         });
     }
-    let keyring = Keyring::in_the_lab(&["web.age"]);
-    let signer = keyring.serve(&["--key=web.age", "--socket=/run/vsock_443"]);
+    let keyring = Keyring::in_the_lab(&["web.age", "ssh.age"]);
+    let signer = keyring.serve(&[
+        "--key=web.age",
+        "--key=ssh.age",
+        "--socket=/run/vsock_443",
+        "--agent-socket=/run/vsock_22",
+    ]);
     let flags = [
         "--clear-pages=32768",
         "--vsock=/run/vsock",
@@ -410,63 +422,21 @@ fn nginx_in_a_guest_signs_over_vsock() {
         )
     };
     assert!(works("1.2") && works("1.3"));
+
+    guest.shell(
+        "cd /opt; mkdir /run/sshd; echo sshd:x:100:100::/:/bin/false >>/etc/passwd; \
+         export PATH=$PATH:/opt/sshd SSH_AUTH_SOCK=/run/agent SHELL=/bin/sh; \
+         (socat UNIX-LISTEN:/run/agent,fork VSOCK-CONNECT:2:22 2>/dev/null &); \
+         until test -e /run/agent; do sleep 1; done",
+    );
+    let login = guest.shell("sh log-in ssh.ssh.pub");
+    assert!(login.contains("Authenticated to host"), "{login}");
+
     drop(signer);
     assert!(!works("1.3"), "the guest has no key of its own");
-}
-
-/// Mimosa's experiment.
-#[test]
-fn no_piece_of_the_key_is_in_a_dump_of_an_idle_signer() {
-    if role().is_none() {
-        let mut found = Vec::new();
-        let prepare = |lab: &mut lab::Lab| {
-            let keyring = Keyring::new(&lab.folder);
-            keyring.add("web", RSA);
-            keyring.sh("openssl rsa -in web.pem -traditional -outform DER -out web.der");
-            std::fs::copy(lab::nginx().unwrap(), lab.folder.join("nginx")).unwrap();
-            lab.memory_mib = 320;
-        };
-        observe_in_lab(prepare, |label, ram, folder| {
-            let search = Search::new(&folder.join("web.pem"));
-            found.push((
-                label.to_owned(),
-                search.pieces_in(ram) > 0,
-                search.rsakeyfind(ram),
-            ));
-        });
-        let of = |wanted: &str| {
-            found
-                .iter()
-                .find(|row| row.0 == wanted)
-                .map(|row| (row.1, row.2))
-        };
-        for label in ["started", "idle after load"] {
-            assert_eq!(of(label), Some((false, false)), "{label}");
-        }
-        assert!(matches!(of("nginx with the key"), Some((true, _))));
-        return assert_eq!(of("the key in DER"), Some((true, true)));
-    }
-    let keyring = Keyring::in_the_lab(&["web.age", "web.crt", "nginx"]);
-    let _signer = keyring.serve(&["--key=web.age"]);
-    request_image("started").unwrap();
-    let load = |from_signer| {
-        let (nginx, port) = keyring.nginx(&keyring.0.join("nginx"), "web", from_signer);
-        let works =
-            |version| handshake(&format!("127.0.0.1:{port}"), version, Path::new("web.crt"));
-        assert!(works("1.2") && works("1.3"));
-        nginx
-    };
-    let (_nginx, socket) = (load(true), keyring.0.join("sock"));
-    let (stream, request) = (
-        UnixStream::connect(&socket).unwrap(),
-        request(&socket, b"load"),
+    assert!(
+        !guest
+            .shell("sh log-in ssh.ssh.pub")
+            .contains("Authenticated")
     );
-    (0..70).for_each(|_| assert_eq!(ask(&stream, SIGN, &request).0, 0));
-    request_image("idle after load").unwrap();
-
-    std::fs::copy("web.pem", keyring.0.join("web.pem")).unwrap();
-    let _control = load(false);
-    request_image("nginx with the key").unwrap();
-    std::fs::copy("web.der", "/run/web.der").unwrap();
-    request_image("the key in DER").unwrap();
 }
