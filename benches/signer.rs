@@ -1,22 +1,26 @@
 //! What the signer costs, natively, and how often a dump of it under load has its key, in the lab.
 //!
-//! The argument `speed` or `exposure` chooses one of those.
+//! The arguments `signatures`, `handshakes` and `exposure` choose parts. `speed` is the first two.
 
-use std::io::stderr;
+use std::io::{BufReader, stderr};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use benches::{Samples, Table};
-use integration::signer::{Keyring, RSA, Search};
+use integration::signer::{ED25519, Keyring, P256, P384, RSA, Search};
 use integration::{lab_for, role, stdout_of};
 use memory_backend::Protection;
-use signer::wire::{self, LIST, PublicKey, Request, SIGN, Scheme};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use signer::wire::{self, AnyRequest, Entry, KeyKind, LIST_ALL, PublicKey, Request, Scheme};
 use signer::{PrivateKey, Signer, Unprotected};
 
 const ROUNDS: usize = 15;
-const SIGNATURES: usize = 400;
+/// In each round, the two sides take this many turns of so many signatures.
+const TURNS: usize = 41;
+const SIGNATURES: u32 = 10;
 const HANDSHAKES: usize = 300;
 const DUMPS: usize = 20;
 /// The client rests for this many times as long as each signature took.
@@ -33,80 +37,117 @@ fn main() {
     let keyring = Keyring::new(folder.path());
     keyring.add("web", RSA);
     let is_chosen = |part: &str| std::env::args().any(|word| word == part);
-    if !is_chosen("exposure") {
-        speed(&keyring);
+    let is_all = !["speed", "signatures", "handshakes", "exposure"]
+        .into_iter()
+        .any(is_chosen);
+    let is_speed = is_all || is_chosen("speed");
+    if is_speed || is_chosen("signatures") {
+        signatures(&keyring);
     }
-    if !is_chosen("speed") {
+    if is_speed || is_chosen("handshakes") {
+        handshakes(&keyring);
+    }
+    if is_all || is_chosen("exposure") {
         exposure(&keyring);
     }
 }
 
-fn request(key: &PublicKey) -> Request<'_> {
-    Request {
-        id: &key.id,
-        scheme: Scheme::Pkcs1,
+fn request(key: &PublicKey) -> AnyRequest<'_> {
+    let (id, data) = (&key.id[..], &[7; 51][..]);
+    let scheme = match key.kind() {
+        KeyKind::Ed25519 => return AnyRequest::Ed25519 { id, message: data },
+        KeyKind::Rsa => Scheme::Pkcs1,
+        _ => Scheme::Ecdsa,
+    };
+    AnyRequest::Digest(Request {
+        id,
+        scheme,
         hash_first: None,
-        data: &[7; 51],
-    }
+        data,
+    })
 }
 
-/// Something that has the signer on the keyring's socket sign.
+/// Something that has the signer on the keyring's socket sign, with the module's system calls.
 fn client(keyring: &Keyring) -> impl Fn() {
     let stream = UnixStream::connect(keyring.0.join("sock")).expect("the signer");
     let ask = move |kind, body: &[u8]| {
-        let reply = wire::send(&stream, kind, body).and_then(|()| wire::receive(&stream));
-        let (status, body) = reply.expect("the signer");
+        wire::send(&stream, kind, body).expect("the signer");
+        let mut reply = [PollFd::new(stream.as_fd(), PollFlags::POLLIN)];
+        poll(&mut reply, PollTimeout::NONE).expect("the signer");
+        let (status, body) = wire::receive(BufReader::new(&stream)).expect("the signer");
         assert_eq!(status, 0);
         body
     };
-    let request = request(&PublicKey::decode_all(&ask(LIST, &[])).expect("keys")[0]).encode();
-    move || drop(ask(SIGN, &request))
+    let entries = Entry::decode_all(&ask(LIST_ALL, &[])).expect("keys");
+    let (kind, body) = request(&entries[0].key).encode();
+    move || drop(ask(kind, &body))
 }
 
-fn speed(keyring: &Keyring) {
-    let pem = std::fs::read(keyring.0.join("web.pem")).expect("the key");
-    let key = PrivateKey::parse(&pem, &|| Ok(String::new())).expect("the key");
-    let (plain, public) = (
-        Unprotected::new(&key).expect("the key"),
-        key.public("").expect("the key"),
-    );
-    let sealed = Signer::new(&[("web".into(), key)], Protection::default()).expect("a signer");
-    let _signer = keyring.serve(&["--key=web.age"]);
-    let mut table = Table::new(
-        "signer",
-        &format!("native, RSA-2048, {ROUNDS} rounds"),
-        &["Each second", "Unprotected", "With the signer", "Share"],
-    );
-    let mut compare = |name: &str, round: &dyn Fn() -> (f64, f64)| {
-        round();
-        let [base, ours, share] = Samples::paired(ROUNDS, round);
-        table.row([
-            name.into(),
-            base.into(),
-            ours.into(),
-            share.map(|s| 100.0 * s).into(),
-        ]);
-    };
-    // In turns of ten, so that both meet the same noise.
-    let rates = |ours: &dyn Fn()| {
-        let unprotected = || drop(plain.sign(&request(&public)).expect("a signature"));
-        let mut spent = [Duration::ZERO; 2];
-        for _ in 0..SIGNATURES / 10 {
-            for (sign, spent) in [&unprotected, ours].into_iter().zip(&mut spent) {
-                let start = Instant::now();
-                (0..10).for_each(|_| sign());
-                *spent += start.elapsed();
-            }
-        }
-        spent
-            .map(|spent| SIGNATURES as f64 / spent.as_secs_f64())
-            .into()
-    };
-    let in_process = || drop(sealed.sign(&request(&public)).expect("a signature"));
-    compare("Signatures, in one process", &|| rates(&in_process));
-    let over_the_socket = client(keyring);
-    compare("Signatures, over the socket", &|| rates(&over_the_socket));
+fn speed_table(name: &str, method: &str) -> Table {
+    let columns = ["Each second", "Unprotected", "With the signer", "Share"];
+    Table::new(
+        name,
+        &format!("native, {ROUNDS} rounds, {method}"),
+        &columns,
+    )
+}
 
+fn compare(table: &mut Table, name: String, round: impl Fn() -> (f64, f64)) {
+    round();
+    let [base, ours, share] = Samples::paired(ROUNDS, round);
+    let percent = share.map(|share| 100.0 * share);
+    table.row([
+        name.as_str().into(),
+        base.into(),
+        ours.into(),
+        percent.into(),
+    ]);
+}
+
+/// Signatures a second for each side, in its median turn. Short turns meet the same noise.
+fn rates(sides: [&dyn Fn(); 2]) -> (f64, f64) {
+    let mut rates = [Samples::default(), Samples::default()];
+    for _ in 0..TURNS {
+        for (sign, rates) in sides.into_iter().zip(&mut rates) {
+            let start = Instant::now();
+            (0..SIGNATURES).for_each(|_| sign());
+            rates.push(f64::from(SIGNATURES) / start.elapsed().as_secs_f64());
+        }
+    }
+    rates.map(|rates| rates.median()).into()
+}
+
+fn signatures(keyring: &Keyring) {
+    let mut table = speed_table("signer", "the median turn of each");
+    for (name, options) in [
+        ("RSA-2048", RSA),
+        ("P-256", P256),
+        ("P-384", P384),
+        ("Ed25519", ED25519),
+    ] {
+        keyring.add(name, options);
+        let pem = std::fs::read(keyring.0.join(format!("{name}.pem"))).expect("the key");
+        let key = PrivateKey::parse(&pem, &|| Ok(String::new())).expect("the key");
+        let plain = Unprotected::new(&key).expect("the key");
+        let public = key.public("").expect("the key");
+        let sealed = Signer::new(&[(name.into(), key)], Protection::default()).expect("a signer");
+        let _signer = keyring.serve(&[&format!("--key={name}.age")]);
+
+        let unprotected = || drop(plain.sign_any(&request(&public)).expect("a signature"));
+        let in_process = || drop(sealed.sign_any(&request(&public)).expect("a signature"));
+        let over_the_socket = client(keyring);
+        compare(&mut table, format!("{name}, in one process"), || {
+            rates([&unprotected, &in_process])
+        });
+        compare(&mut table, format!("{name}, over the socket"), || {
+            rates([&unprotected, &over_the_socket])
+        });
+    }
+}
+
+fn handshakes(keyring: &Keyring) {
+    let mut table = speed_table("signer-handshakes", "RSA-2048");
+    let _signer = keyring.serve(&["--key=web.age"]);
     let nginx = lab::nginx().expect("nginx");
     let [with_file, with_signer] =
         [false, true].map(|from_signer| keyring.nginx(&nginx, "web", from_signer));
@@ -114,13 +155,11 @@ fn speed(keyring: &Keyring) {
         let handshakes = |port| {
             let mut ab = Command::new("ab");
             ab.args(["-q", &format!("-n{HANDSHAKES}"), &format!("-c{clients}")]);
-            1.0 / benches::ab::seconds_each(
-                &stdout_of(ab.arg(format!("https://127.0.0.1:{port}/"))),
-                HANDSHAKES,
-            )
+            let report = stdout_of(ab.arg(format!("https://127.0.0.1:{port}/")));
+            1.0 / benches::ab::seconds_each(&report, HANDSHAKES)
         };
         let name = format!("nginx handshakes, {clients} at a time");
-        compare(&name, &|| {
+        compare(&mut table, name, || {
             (handshakes(with_file.1), handshakes(with_signer.1))
         });
     }
