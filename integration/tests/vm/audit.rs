@@ -67,7 +67,10 @@ fn a_clear_of_1024_pages_and_the_root_in_the_cpu() {
 #[test]
 #[ignore = "slow"]
 fn what_each_root_gives_up_of_64_mib() {
-    let recovered = |root| figure(&assert_audit_of(64, 1024, &[root]), "running", "recovered");
+    let recovered = |root| {
+        let report = assert_audit_of(64, 1024, &[root, "--drop-keys-after=1h"]);
+        figure(&report, "running", "recovered")
+    };
     assert!(recovered("--key-root=cpu") <= 1536);
     assert!((4096..=1536 + 64 * 128).contains(&recovered("--key-root=tpm")));
     assert!(recovered("--key-root=memory") >= 15_800);
