@@ -101,9 +101,9 @@ pub enum Error {
     /// A key came for a recipient that the signer does not have.
     #[error("the key's recipient has been used, or a lock has destroyed it. Try again.")]
     NotExpected,
-    /// A request's body is wrong in this way.
-    #[error("{0}")]
-    BadRequest(String),
+    /// A request's body is wrong.
+    #[error(transparent)]
+    BadRequest(#[from] control::BodyError),
     /// A signer has no such method and path.
     #[error("there is no {0}: a signer has /keys, /certificates, /metrics and /clear")]
     NoSuchRoute(String),

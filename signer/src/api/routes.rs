@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use control::{Machine, Reply, Routes, Target};
-use serde::de::DeserializeOwned;
+use control::{Machine, Reply, Routes, Target, read_body};
 use serde_json::json;
 
 use super::{Certified, NewCertificates, NewKey, Recipient, Removal, Removed, metrics};
@@ -36,15 +35,15 @@ impl Api {
                 let recipient = signer.expect_key();
                 Reply::Json(json!(Recipient { recipient }))
             }
-            ("POST", "/keys") => self.put(Change::Add, &parse(body)?)?,
-            ("PUT", "/keys") => self.put(Change::Replace, &parse(body)?)?,
+            ("POST", "/keys") => self.put(Change::Add, &read_body(body)?)?,
+            ("PUT", "/keys") => self.put(Change::Replace, &read_body(body)?)?,
             ("DELETE", "/keys") => {
-                let Removal { name, retired } = parse(body)?;
+                let Removal { name, retired } = read_body(body)?;
                 let removed = signer.remove(&name, retired)?;
                 Reply::Json(json!(Removed { removed }))
             }
             ("PUT", "/certificates") => {
-                let NewCertificates { pem } = parse(body)?;
+                let NewCertificates { pem } = read_body(body)?;
                 let label = signer.set_certificates(&Certificates::parse(pem.as_bytes())?)?;
                 Reply::Json(json!(Certified { label }))
             }
@@ -65,10 +64,6 @@ impl Api {
         signer.receive_key(change, &new.label, &new.recipient, &new.key_file)?;
         Ok(Reply::Done)
     }
-}
-
-fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Error> {
-    control::parse_body(body).map_err(Error::BadRequest)
 }
 
 impl Routes for Api {
