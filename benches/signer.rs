@@ -19,8 +19,8 @@ use signer::{PrivateKey, Signer, Unprotected};
 
 const ROUNDS: usize = 15;
 /// In each round, the two sides take this many turns of so many signatures.
-const TURNS: usize = 41;
-const SIGNATURES: u32 = 10;
+const TURNS: usize = 40;
+const SIGNATURES: usize = 10;
 const HANDSHAKES: usize = 300;
 const DUMPS: usize = 20;
 /// The client rests for this many times as long as each signature took.
@@ -104,21 +104,24 @@ fn compare(table: &mut Table, name: String, round: impl Fn() -> (f64, f64)) {
     ]);
 }
 
-/// Signatures a second for each side, in its median turn. Short turns meet the same noise.
+/// Signatures a second for each side, from its median signature. Short turns meet the same noise.
 fn rates(sides: [&dyn Fn(); 2]) -> (f64, f64) {
-    let mut rates = [Samples::default(), Samples::default()];
+    let mut times = [Vec::new(), Vec::new()];
     for _ in 0..TURNS {
-        for (sign, rates) in sides.into_iter().zip(&mut rates) {
-            let start = Instant::now();
-            (0..SIGNATURES).for_each(|_| sign());
-            rates.push(f64::from(SIGNATURES) / start.elapsed().as_secs_f64());
+        for (sign, times) in sides.into_iter().zip(&mut times) {
+            for _ in 0..SIGNATURES {
+                let start = Instant::now();
+                sign();
+                times.push(start.elapsed().as_secs_f64());
+            }
         }
     }
-    rates.map(|rates| rates.median()).into()
+    let rate = |times| 1.0 / Samples::from_iter(times).median();
+    times.map(rate).into()
 }
 
 fn signatures(keyring: &Keyring) {
-    let mut table = speed_table("signer", "the median turn of each");
+    let mut table = speed_table("signer", "the median signature of each");
     for (name, options) in [
         ("RSA-2048", RSA),
         ("P-256", P256),
