@@ -33,7 +33,7 @@ pub(super) fn checks() -> Vec<Check> {
         init_on_free,
         compaction,
         cpu_root::check(),
-        numa_balancing(),
+        numa_balancing(&read("/proc/sys/kernel/numa_balancing")),
         tpm(),
         judge(
             "secret memory",
@@ -63,8 +63,9 @@ pub(super) fn checks() -> Vec<Check> {
 }
 
 /// The balancer passes over Clear and the keys, but not over the stacks on which the cipher runs.
-fn numa_balancing() -> Check {
-    let is_off = matches!(&*read("/proc/sys/kernel/numa_balancing"), "" | "0");
+/// A kernel with no balancer has no `setting`.
+fn numa_balancing(setting: &str) -> Check {
+    let is_off = matches!(setting, "" | "0");
     judge(
         "numa balancing",
         is_off,
@@ -126,5 +127,12 @@ mod tests {
             init_on_free("init_on_free=off -- init_on_free=1"),
             Some(false)
         );
+    }
+
+    #[test]
+    fn every_mode_of_numa_balancing_is_reported() {
+        let is_ok = |setting| numa_balancing(setting).status == Verdict::Ok;
+        assert_eq!(["", "0"].map(is_ok), [true; 2]);
+        assert_eq!(["1", "2", "3"].map(is_ok), [false; 3]);
     }
 }

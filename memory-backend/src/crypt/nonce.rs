@@ -34,7 +34,8 @@ impl Nonces {
     /// Skips ahead to the nonce that a stored format prescribes. It never goes back.
     pub(super) fn skip_to(&self, number: u64) -> Result<Nonce, Fatal> {
         let is_unused = self.0.fetch_max(number + 1, Relaxed) <= number;
-        (is_unused.then_some(Nonce { number })).ok_or(Fatal::Crypto("find an unused nonce"))
+        let nonce = is_unused.then_some(Nonce { number });
+        nonce.ok_or(Fatal::Crypto("find an unused nonce"))
     }
 
     /// Every nonce so far is below this.

@@ -82,7 +82,8 @@ impl Mapping {
             let _ = mapping.lock();
             io::Result::Ok(mapping)
         })?;
-        (mapping.advise(mapping.all(), libc::MADV_DOFORK)).map(|()| mapping)
+        mapping.advise(mapping.all(), libc::MADV_DOFORK)?;
+        Ok(mapping)
     }
 
     fn fit_for_plaintext(self) -> io::Result<Self> {

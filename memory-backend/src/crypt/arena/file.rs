@@ -60,7 +60,7 @@ impl ArenaFile {
 
     pub(super) fn remove(&self) {
         // Once, for the name may have a new owner later. A file that stays is useless.
-        (self.removal).call_once(|| drop(fs::remove_file(&self.path)));
+        self.removal.call_once(|| drop(fs::remove_file(&self.path)));
     }
 }
 

@@ -122,6 +122,7 @@ impl Arena {
     }
 
     fn set_seal(&self, page: &Unmapped<'_>, seal: &Seal) {
-        (self.seals).write(page.number() * SEAL_BYTES, &seal.to_bytes());
+        self.seals
+            .write(page.number() * SEAL_BYTES, &seal.to_bytes());
     }
 }

@@ -49,7 +49,8 @@ impl Keys {
 
     /// Takes in a snapshot's keys, and returns the number of its pages.
     pub(crate) fn inherit(&self, stack: Scrubbed<'_>, restore: &Restore) -> Result<usize, Fatal> {
-        (self.vault).write(INHERITANCE_SALT_AT, &random::<SALT_BYTES>()?);
+        self.vault
+            .write(INHERITANCE_SALT_AT, &random::<SALT_BYTES>()?);
         let theirs = ExpandedKey::new(stack, &restore.key)?;
         let (ours, nonces) = (self.inheritance_key(stack)?, Nonces::starting_at(0));
         let mut total = 0;
@@ -73,7 +74,8 @@ impl Keys {
 
     /// Whether any page of the memory's section `index` is inherited.
     pub(crate) fn inherits_in(&self, index: usize) -> bool {
-        (self.sections.get(self.own + index)).is_some_and(|section| section.lock().crypt_pages > 0)
+        let inherited = self.sections.get(self.own + index);
+        inherited.is_some_and(|section| section.lock().crypt_pages > 0)
     }
 
     /// The memory's section whose inherited pages the section `index` counts, if it is such a one.

@@ -46,7 +46,8 @@ impl Layout {
             pages: wide(24),
             state_len: wide(32),
         };
-        (layout.is_possible().then_some(layout)).ok_or(SnapshotError::Damaged("header"))
+        let possible = Some(layout).filter(Self::is_possible);
+        possible.ok_or(SnapshotError::Damaged("header"))
     }
 
     pub(super) fn is_possible(&self) -> bool {

@@ -102,8 +102,10 @@ impl Snapshot {
                 record.open(&cipher, section).is_some()
                     && record.present().leading_zeros() as usize >= SECTION_PAGES - pages
             };
-            (records.iter().enumerate().all(is_sound).then_some(()))
-                .ok_or(SnapshotError::Damaged("table of keys"))
+            match records.iter().enumerate().all(is_sound) {
+                true => Ok(()),
+                false => Err(SnapshotError::Damaged("table of keys")),
+            }
         })?;
         let restore = Restore {
             snapshot: self.snapshot,
@@ -122,8 +124,10 @@ impl SnapshotFile {
     pub(crate) fn load(&self, page: usize, ciphertext: &mut [u8]) -> Result<Seal, Fatal> {
         let mut seal = [0; SEAL_BYTES];
         let mut read = || -> io::Result<()> {
-            (self.file).read_exact_at(&mut seal, self.layout.seal_at(page))?;
-            (self.file).read_exact_at(ciphertext, self.layout.page_at(page))
+            self.file
+                .read_exact_at(&mut seal, self.layout.seal_at(page))?;
+            self.file
+                .read_exact_at(ciphertext, self.layout.page_at(page))
         };
         read().map_err(Fatal::SnapshotFile)?;
         Ok(Seal::from_bytes(&seal))

@@ -53,7 +53,9 @@ impl Memfd {
     }
 
     fn bind(&self, slots: Range<usize>, first: usize) {
-        (slots.zip(first..)).for_each(|(slot, page)| self.pages[slot].store(page, Relaxed));
+        for (slot, page) in slots.zip(first..) {
+            self.pages[slot].store(page, Relaxed);
+        }
     }
 
     fn free(&self, pages: Range<usize>) -> io::Result<()> {
@@ -100,7 +102,9 @@ impl Mover for Memfd {
     fn map(&self, slots: Range<usize>, first: usize) -> Result<(), Partial> {
         let result = self.uffd.resume(&self.mapping, first..first + slots.len());
         let mapped = result.as_ref().map_or_else(|p| p.moved, |()| slots.len());
-        (slots.take(mapped)).for_each(|slot| self.pages[slot].store(NO_PAGE, Relaxed));
+        for slot in slots.take(mapped) {
+            self.pages[slot].store(NO_PAGE, Relaxed);
+        }
         result
     }
 
@@ -115,7 +119,8 @@ impl Mover for Memfd {
     }
 
     fn unmap(&self, pages: Range<usize>, first_slot: usize) -> Result<(), Partial> {
-        (self.mapping.release(pages.clone())).map_err(|error| Partial { moved: 0, error })?;
+        let released = self.mapping.release(pages.clone());
+        released.map_err(|error| Partial { moved: 0, error })?;
         self.bind(first_slot..first_slot + pages.len(), pages.start);
         Ok(())
     }
@@ -150,7 +155,8 @@ impl Mover for Memfd {
 
     fn sweep(&self) -> io::Result<()> {
         self.mapping.release(self.mapping.all())?;
-        (self.view).for_each_present(|page| self.view.wipe(page..page + 1))?;
+        self.view
+            .for_each_present(|page| self.view.wipe(page..page + 1))?;
         self.punch(self.view.all())
     }
 }
