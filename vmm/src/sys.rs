@@ -1,11 +1,13 @@
-//! The calls to KVM that its crate marks as unsafe. No other module may have any.
+//! The calls to KVM that its crate lacks, or marks as unsafe. No other module may have any.
 #![allow(unsafe_code)]
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd};
 use std::sync::Arc;
 
-use kvm_bindings::{kvm_userspace_memory_region, kvm_xsave};
+use kvm_bindings::{
+    KVM_VCPU_TSC_CTRL, KVM_VCPU_TSC_OFFSET, kvm_device_attr, kvm_userspace_memory_region, kvm_xsave,
+};
 use kvm_ioctls::{VcpuFd, VmFd};
 use virtio_devices::{GuestRam, Region};
 
@@ -78,4 +80,30 @@ pub(crate) fn set_xsave(vcpu: &VcpuFd, region: [u32; 1024]) -> io::Result<()> {
     };
     // SAFETY: the area outgrows 4 KiB only with features that this process never asks for.
     Ok(unsafe { vcpu.set_xsave(&xsave) }?)
+}
+
+/// What KVM adds to the host's TSC for a vCPU. It fails before Linux 5.16.
+pub(crate) fn tsc_offset(vcpu: &VcpuFd) -> io::Result<u64> {
+    const KVM_GET_DEVICE_ATTR: libc::Ioctl = 0x4018_AEE2;
+    let mut offset = 0;
+    access_tsc_offset(vcpu, KVM_GET_DEVICE_ATTR, &mut offset).map(|()| offset)
+}
+
+pub(crate) fn set_tsc_offset(vcpu: &VcpuFd, mut offset: u64) -> io::Result<()> {
+    const KVM_SET_DEVICE_ATTR: libc::Ioctl = 0x4018_AEE1;
+    access_tsc_offset(vcpu, KVM_SET_DEVICE_ATTR, &mut offset)
+}
+
+fn access_tsc_offset(vcpu: &VcpuFd, request: libc::Ioctl, offset: &mut u64) -> io::Result<()> {
+    let attribute = kvm_device_attr {
+        flags: 0,
+        group: KVM_VCPU_TSC_CTRL,
+        attr: KVM_VCPU_TSC_OFFSET.into(),
+        addr: std::ptr::from_mut(offset).expose_provenance() as u64,
+    };
+    // SAFETY: both requests read one `kvm_device_attr`, and read or write the `u64` at its address.
+    if unsafe { libc::ioctl(vcpu.as_raw_fd(), request, &raw const attribute) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(())
 }

@@ -26,7 +26,7 @@ use crate::memory::{Ram, Sizer};
 use crate::sandbox::{Role, Sandbox};
 use crate::snapshot::state::State;
 use crate::snapshot::{SavedVm, SnapshotError};
-use crate::vcpu::{self, RunningVcpus, Vcpu};
+use crate::vcpu::{self, RunningVcpus, SavedVcpu, Vcpu};
 
 /// How long the end waits for threads, before it leaves behind those that are stuck on a disk.
 const STRAGGLERS: Duration = Duration::from_secs(2);
@@ -168,11 +168,14 @@ impl Vm {
             boot_timer,
             virtio: attached.transports,
         });
+        let mut saved_vcpus = saved.iter().flat_map(|(state, _)| &state.vcpus);
+        if !scrubbed_deeply(|| saved_vcpus.any(SavedVcpu::needs_counters)) {
+            vcpu::turn_off_counters(&vm).during("turn off the performance counters")?;
+        }
         let vcpus = Vcpu::create_all(&kvm, &vm, &config, entry)?;
         if let Some((state, advance_clock)) = saved {
             let restore = || {
-                let mut pairs = state.vcpus.iter().zip(&vcpus);
-                pairs.try_for_each(|(saved, (_, fd))| saved.restore(fd))?;
+                vcpu::restore_all(&kvm, &state.vcpus, vcpus.iter().map(|(_, fd)| fd))?;
                 state.restore_devices(&vm, &bus, advance_clock)?;
                 generation::announce(&vm)
             };

@@ -5,12 +5,12 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use aho_corasick::AhoCorasick;
 use control::Identity;
-use integration::{Guest, PATIENCE, Thread, in_lab, sh, tiny};
+use integration::{Guest, Launch, PATIENCE, Thread, cryptvmm, eventually, in_lab, sh, tiny};
 use memory_backend::{Config, EncryptedMemory, Memory, PAGE_SIZE, Snapshot};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::firecracker::{PAUSE, RESUME};
+use crate::firecracker::{PAUSE, RESUME, with};
 
 /// Writes the file `identity`, and returns its recipient.
 pub fn make_identity() -> String {
@@ -127,7 +127,40 @@ fn a_guest_is_restored_twice_intact_from_files_that_hold_none_of_its_data() {
             5000
         );
         assert_intact(&mut third);
+        the_tsc_goes_on_from_where_it_was(&lock_to);
     });
+}
+
+fn the_tsc_goes_on_from_where_it_was(lock_to: &str) {
+    // It sets its TSC to 2^50, and then prints bits 48 to 55 of it as a digit, again and again.
+    let code: [&[u8]; 5] = [
+        // mov ecx, 0x10; xor eax, eax; mov edx, 1 << 18; wrmsr
+        &[
+            0xB9, 0x10, 0, 0, 0, 0x31, 0xC0, 0xBA, 0, 0, 4, 0, 0x0F, 0x30,
+        ],
+        // rdtsc; shr edx, 16; lea eax, [rdx + '0']
+        &[0x0F, 0x31, 0xC1, 0xEA, 16, 0x8D, 0x42, b'0'],
+        // mov dx, 0x3F8; out dx, al
+        &[0x66, 0xBA, 0xF8, 0x03, 0xEE],
+        // mov ecx, 1 << 20; loop $
+        &[0xB9, 0, 0, 0x10, 0, 0xE2, 0xFE],
+        // jmp to the rdtsc
+        &[0xEB, 0xEA],
+    ];
+    fs::write("clock", lab::elf_kernel(&code.concat())).unwrap();
+    let run = ["run", "--kernel=clock", "--memory=4M", "--cpus=2", lock_to];
+    let mut vm = Launch::new(cryptvmm(&run)).start();
+    vm.console.until("4");
+    save(&vm, "/run/");
+    let clone = loader(&[]);
+    clone.ask(
+        "PUT /snapshot/load",
+        with(files("/run/"), "resume_vm", true),
+    );
+    let digits = eventually("three readings", || {
+        Some(clone.console.text()).filter(|it| it.len() > 2)
+    });
+    assert!(digits.starts_with("444"), "{digits}");
 }
 
 #[test]

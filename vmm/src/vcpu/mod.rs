@@ -1,8 +1,8 @@
 //! The vCPUs and their threads.
 
 pub(crate) mod clock;
-mod cpuid;
 mod debug;
+mod model;
 mod persist;
 mod running;
 mod snapshot;
@@ -10,13 +10,14 @@ mod snapshot;
 use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 
-use kvm_ioctls::{Kvm, VcpuExit, VcpuFd, VmFd};
+use kvm_bindings::{CpuId, KVM_CAP_PMU_CAPABILITY, KVM_MAX_CPUID_ENTRIES, kvm_enable_cap};
+use kvm_ioctls::{Cap, Kvm, VcpuExit, VcpuFd, VmFd};
 use parking_lot::MutexGuard;
 
 pub(crate) use persist::MAX_STATE_BYTES;
 use running::RunState;
 pub(crate) use running::{Paused, RunningVcpus};
-pub(crate) use snapshot::{MAX_SAVED_BYTES, SavedVcpu, msr_indices};
+pub(crate) use snapshot::{MAX_SAVED_BYTES, SavedVcpu, msr_indices, restore_all};
 
 use crate::arch::registers::{self, Entry};
 use crate::config::{Dialect, VmConfig};
@@ -42,11 +43,12 @@ impl Vcpu {
         entry: Option<Entry>,
     ) -> Result<Vec<(Self, VcpuFd)>, Error> {
         let count = u8::try_from(config.cpus).expect("the configuration was validated");
-        let template = cpuid::template(kvm).during("read KVM's CPU features")?;
+        let available = available_features(kvm).during("read KVM's CPU features")?;
+        let template = model::for_a_new_guest(&available);
         let spare_debug_registers = debug::host_has_a_master(&config.protection.key_root);
         let create = |index: u8| {
             let (fd, second) = create_vcpu(vm, index)?;
-            fd.set_cpuid2(&cpuid::for_vcpu(&template, index, count, config.smt))?;
+            set_cpuid(&fd, &model::for_vcpu(&template, index, count, config.smt))?;
             registers::set_msrs(&fd)?;
             if spare_debug_registers {
                 debug::keep_off_the_hosts_registers(&fd)?;
@@ -54,7 +56,7 @@ impl Vcpu {
             if let (0, Some(entry)) = (index, entry) {
                 registers::set_entry(&fd, entry)?;
             }
-            let xsave_components = cpuid::xsave_components(&template);
+            let xsave_components = model::xsave_components(&template);
             let thread_name = match config.dialect {
                 // Kata finds the vCPUs by this name, to put them in cgroups.
                 Dialect::Firecracker => format!("fc_vcpu {index}"),
@@ -130,4 +132,27 @@ impl Vcpu {
             }
         }
     }
+}
+
+/// Where KVM can, and before there is a vCPU. CPUID alone does not take AMD's oldest four away.
+pub(crate) fn turn_off_counters(vm: &VmFd) -> io::Result<()> {
+    const DISABLE: u8 = 1;
+    if vm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) & i32::from(DISABLE) != 0 {
+        vm.enable_cap(&kvm_enable_cap {
+            cap: KVM_CAP_PMU_CAPABILITY,
+            args: [DISABLE.into(), 0, 0, 0],
+            ..Default::default()
+        })?;
+    }
+    Ok(())
+}
+
+fn available_features(kvm: &Kvm) -> io::Result<Vec<model::Leaf>> {
+    let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
+    let has_deadline_timer = kvm.check_extension(Cap::TscDeadlineTimer);
+    Ok(model::available(supported.as_slice(), has_deadline_timer))
+}
+
+fn set_cpuid(vcpu: &VcpuFd, leaves: &[model::Leaf]) -> io::Result<()> {
+    Ok(vcpu.set_cpuid2(&CpuId::from_entries(leaves).map_err(io::Error::other)?)?)
 }

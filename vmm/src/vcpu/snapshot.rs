@@ -3,32 +3,20 @@
 use std::io;
 
 use kvm_bindings::{
-    CpuId, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_cpuid_entry2, kvm_debugregs, kvm_lapic_state,
-    kvm_mp_state, kvm_msr_entry, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs,
+    KVM_MAX_CPUID_ENTRIES, Msrs, kvm_cpuid_entry2, kvm_debugregs, kvm_lapic_state, kvm_mp_state,
+    kvm_msr_entry, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs,
 };
 use kvm_ioctls::{Kvm, VcpuFd};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::cpuid;
-use crate::arch::msr::set_msrs;
+use super::model::msrs::{self, TSC};
+use super::{available_features, model, set_cpuid};
+use crate::arch::msr::{get_msrs, set_msrs};
 use crate::parts::{Reader, Writer};
-use crate::sys::set_xsave;
+use crate::sys::{set_tsc_offset, set_xsave, tsc_offset};
 
 /// The most bytes that a saved vCPU takes, with room for 512 MSRs.
 pub(crate) const MAX_SAVED_BYTES: usize = 24 << 10;
-
-const TSC: u32 = 0x10;
-const TSC_DEADLINE: u32 = 0x6E0;
-/// KVM has these, but does not list them.
-const MTRRS: [std::ops::RangeInclusive<u32>; 5] = [
-    0x200..=0x20F,
-    0x250..=0x250,
-    0x258..=0x259,
-    0x268..=0x26F,
-    0x2FF..=0x2FF,
-];
-/// KVM lists Hyper-V's, which the guest is not offered.
-const HYPER_V: std::ops::Range<u32> = 0x4000_0000..0x4000_0200;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -46,12 +34,7 @@ struct Registers {
 
 /// The MSRs that a guest on this host may have.
 pub(crate) fn msr_indices(kvm: &Kvm) -> Result<Vec<u32>, kvm_ioctls::Error> {
-    let mut indices = kvm.get_msr_index_list()?.as_slice().to_vec();
-    indices.retain(|index| !HYPER_V.contains(index));
-    indices.extend(MTRRS.into_iter().flatten());
-    // The deadline means nothing until the TSC is back.
-    indices.sort_by_key(|&index| index == TSC_DEADLINE);
-    Ok(indices)
+    Ok(msrs::to_save(kvm.get_msr_index_list()?.as_slice()))
 }
 
 /// The vCPU must have no instruction half done.
@@ -110,13 +93,12 @@ impl<'state> SavedVcpu<'state> {
         })
     }
 
-    /// Into a new vCPU, which has this host's CPUID.
-    pub(crate) fn restore(&self, vcpu: &VcpuFd) -> io::Result<()> {
-        let features = items::<kvm_cpuid_entry2>(self.cpuid);
-        let ours = vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES)?;
-        cpuid::check_covers(ours.as_slice(), &features).map_err(io::Error::other)?;
-        vcpu.set_cpuid2(&CpuId::from_entries(&features).map_err(io::Error::other)?)?;
+    pub(crate) fn needs_counters(&self) -> bool {
+        msrs::needs_counters(&items(self.cpuid), &items(self.msrs))
+    }
 
+    fn restore(&self, vcpu: &VcpuFd, first_tsc: &mut Option<FirstTsc>) -> io::Result<()> {
+        set_cpuid(vcpu, &items(self.cpuid))?;
         let saved = Registers::read_from_bytes(self.registers).expect("the size was checked");
         // Two hosts of one model measure slightly different rates, which KVM tolerates.
         if saved.tsc_khz != 0 && vcpu.get_tsc_khz().ok() != Some(saved.tsc_khz) {
@@ -136,6 +118,12 @@ impl<'state> SavedVcpu<'state> {
         vcpu.set_debug_regs(&saved.debug)?;
         // This holds the timer's mode, so it precedes the deadline.
         vcpu.set_lapic(&saved.apic)?;
+        restore_tsc(
+            vcpu,
+            msrs::value(&items(self.msrs), TSC),
+            saved.tsc_khz,
+            first_tsc,
+        )?;
         self.restore_msrs(vcpu)?;
         // Last, since setting the registers cancels a pending exception.
         vcpu.set_vcpu_events(&saved.events)?;
@@ -144,26 +132,58 @@ impl<'state> SavedVcpu<'state> {
         Ok(())
     }
 
-    /// Writes only those that differ: some are read-only, and some act on any write.
     fn restore_msrs(&self, vcpu: &VcpuFd) -> io::Result<()> {
         let saved = items::<kvm_msr_entry>(self.msrs);
         let indices: Vec<_> = saved.iter().map(|msr| msr.index).collect();
-        let fresh = read_msrs(vcpu, &indices)?;
-        let value = |list: &[kvm_msr_entry], index| {
-            (list.iter().find(|msr| msr.index == index)).map_or(0, |msr| msr.data)
-        };
-        for &kvm_msr_entry { index, data, .. } in &saved {
-            let data = match (index, data) {
-                // The timer may have fired after the APIC was read. One tick too many is harmless.
-                (TSC_DEADLINE, 0) => value(&saved, TSC),
-                _ if data == value(&fresh, index) => continue,
-                _ => data,
-            };
+        for (index, data) in msrs::to_restore(&saved, &read_msrs(vcpu, &indices)?) {
             set_msrs(vcpu, [index], [data])
                 .map_err(|_| io::Error::other(format!("this CPU refuses its MSR {index:#x}")))?;
         }
         Ok(())
     }
+}
+
+/// Into as many new vCPUs.
+pub(crate) fn restore_all<'a>(
+    kvm: &Kvm,
+    saved: &[SavedVcpu<'_>],
+    vcpus: impl Iterator<Item = &'a VcpuFd>,
+) -> io::Result<()> {
+    let (available, mut first_tsc) = (available_features(kvm)?, None);
+    for (saved, vcpu) in saved.iter().zip(vcpus) {
+        model::check_covers(&available, &items(saved.cpuid)).map_err(io::Error::other)?;
+        saved.restore(vcpu, &mut first_tsc)?;
+    }
+    Ok(())
+}
+
+/// The first vCPU's TSC as it was saved, and the offset from the host's that it now has.
+struct FirstTsc {
+    saved: u64,
+    offset: u64,
+}
+
+/// By its offset, where KVM has that: before Linux 6.7 it takes a write of the MSR that is within a
+/// second of the present value for an attempt to synchronise, and discards it.
+fn restore_tsc(
+    vcpu: &VcpuFd,
+    saved: u64,
+    khz: u32,
+    first: &mut Option<FirstTsc>,
+) -> io::Result<()> {
+    let Ok(offset) = tsc_offset(vcpu) else {
+        return set_msrs(vcpu, [TSC], [saved]);
+    };
+    let [now] = get_msrs(vcpu, [TSC])?;
+    let offset = offset.wrapping_add(saved.wrapping_sub(now));
+    let first = first.get_or_insert(FirstTsc { saved, offset });
+    // With the very same offset, KVM knows that the vCPUs are in step.
+    set_tsc_offset(
+        vcpu,
+        first
+            .offset
+            .wrapping_add(msrs::tsc_lead(saved, first.saved, khz)),
+    )
 }
 
 fn items<T: FromBytes>(bytes: &[u8]) -> Vec<T> {
