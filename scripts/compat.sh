@@ -48,6 +48,8 @@ for library in $LIBRARIES; do
 done
 sed -i -e '/^ *"\(cli\|process\/.*\|signer\/.*\)",$/d' -e 's/^exclude = \[/&"tree", /' Cargo.toml
 ln -s "$tree" tree
+# It leads back up to here, which would trap whatever follows links.
+trap 'rm "$old/tree"' EXIT
 cp "$tree/Cargo.lock" .
 # What the tests take from the product besides its code.
 for part in contrib docs lab/guest; do
