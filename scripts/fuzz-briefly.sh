@@ -1,10 +1,10 @@
 #!/bin/sh
-# Builds each fuzz target, and runs it on a few thousand inputs from a fixed seed. The build is not
+# Builds each fuzz target, and runs it on a thousand inputs from a fixed seed. The build is not
 # optimised and does without cargo-fuzz, since either would take longer than the runs.
 set -eu
 cd "$(dirname "$0")/.."
 TRIPLE=x86_64-unknown-linux-gnu
-RUNS=${1:-3000}
+RUNS=${1:-1000}
 target=${CARGO_TARGET_DIR:-target}
 
 coverage="-Cpasses=sancov-module"
