@@ -12,7 +12,9 @@ use std::io;
 use std::ops::Range;
 use std::time::Duration;
 
-use libc::{EBUSY, EEXIST, EFAULT, EINVAL, ENOENT, ENOMEM, EPERM};
+use libc::{
+    EBUSY, EEXIST, EFAULT, EINVAL, ENOENT, ENOMEM, EPERM, PROT_EXEC, PROT_READ, PROT_WRITE,
+};
 
 use super::headroom::Headroom;
 use crate::sys::foreign::{Private, Program, pages_of};
@@ -117,14 +119,31 @@ impl Frames {
         result
     }
 
-    /// Whether the program may read and write `page`. The kernel checks that before it finds that
-    /// there is nothing to move.
+    /// Whether the program may write to `page`. A move needs the same protection at both ends, which
+    /// the kernel checks before it finds that there is nothing to move.
     pub(super) fn is_writable(&self, page: usize) -> bool {
-        let target = self.program.at(page..page + 1);
-        let result = self
-            .uffd
-            .move_frames((&self.stack, EMPTY..EMPTY + 1), (&target, 0));
-        !result.is_err_and(|partial| is(&partial.error, &[EINVAL]))
+        let (target, empty) = (
+            self.program.at(page..page + 1),
+            pages_of(&self.stack).end - 1,
+        );
+        let protect = |access| {
+            self.program
+                .call_on(libc::SYS_mprotect, &(empty..empty + 1), PROT_WRITE | access)
+        };
+        let is_the_same = || {
+            let result = self
+                .uffd
+                .move_frames((&self.stack, EMPTY..EMPTY + 1), (&target, 0));
+            !result.is_err_and(|partial| is(&partial.error, &[EINVAL]))
+        };
+        if is_the_same() {
+            return true;
+        }
+        let mut others = [0, PROT_EXEC, PROT_READ | PROT_EXEC].into_iter();
+        let is_writable = others.any(|access| protect(access).is_ok() && is_the_same());
+        // If this fails, only the next answer is wrong.
+        let _ = protect(PROT_READ);
+        is_writable
     }
 
     /// `count` frames of zeros, up to a batch.
