@@ -4,7 +4,7 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::{NonNull, without_provenance};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use super::{complain, context, environment, fork};
@@ -16,7 +16,7 @@ type Routine = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
 
 /// How often libc runs a destructor whose key is set again (`PTHREAD_DESTRUCTOR_ITERATIONS`).
 const ROUNDS: usize = 4;
-/// How many milliseconds, at least, a thread waits while no other ends.
+/// How many milliseconds, at least, the first thread in line waits for room.
 const PATIENCE: usize = 30_000;
 
 const THRD_NOMEM: c_int = 3;
@@ -80,19 +80,34 @@ unsafe extern "C" fn at_the_end(round: *mut c_void) {
 }
 
 fn keep_the_id_word() {
-    static KEPT: AtomicUsize = AtomicUsize::new(0);
     let request = Request::Keep(id_word(), Some(sys::thread_id()));
-    let (mut others, mut waits) = (KEPT.load(SeqCst), 0);
-    while context().mailbox.ask(request) != Some(0) {
-        let before = std::mem::replace(&mut others, KEPT.load(SeqCst));
-        waits = if others == before { waits + 1 } else { 0 };
-        if waits == PATIENCE {
-            complain("too many threads wait in their last destructors: use a larger Clear");
-            fork::exit(1);
-        }
-        std::thread::sleep(Duration::from_millis(1));
+    let is_kept = || context().mailbox.ask(request) == Some(0);
+    let has_room = one_at_a_time(|| {
+        (0..PATIENCE).any(|waits| {
+            if waits > 0 {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            is_kept()
+        })
+    });
+    if !has_room {
+        complain("too many threads wait in their last destructors: use a larger Clear");
+        fork::exit(1);
     }
-    KEPT.fetch_add(1, SeqCst);
+}
+
+/// If every thread that waits for room kept asking, those that have it would hardly get to end.
+fn one_at_a_time<T>(work: impl FnOnce() -> T) -> T {
+    /// The process of the thread whose turn it is. A child of `fork` may find its parent's.
+    static TURN: AtomicU32 = AtomicU32::new(0);
+    let process = sys::int(sys::process_id().cast_signed()).cast_unsigned();
+    while TURN.swap(process, SeqCst) == process {
+        sys::wait(&TURN, process);
+    }
+    let result = work();
+    TURN.store(0, SeqCst);
+    sys::wake(&TURN);
+    result
 }
 
 /// Before the system call that ends only the calling thread.
