@@ -228,7 +228,7 @@ fn time_seals_idle_pages_and_locks_when_no_ping_comes() {
             "--api-sock=sock",
             "--lock-to",
             &recipient,
-            "--lock-unless-pinged=300ms",
+            "--lock-unless-pinged=2s",
         ];
         let mut command = under(&flags, "sleep");
         let _program = integration::signer::Daemon::start(command.arg("1000").current_dir(folder));
