@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use lab::Lab;
+use lab::{Lab, Linux};
 
 use crate::Usage;
 
@@ -16,9 +16,11 @@ pub struct Args {
     /// What the lab's clock follows
     #[arg(long, value_enum, default_value = "wall")]
     clock: Clock,
-    /// The lab's kernel
-    #[arg(long, value_enum, value_name = "VERSION", default_value = "newest")]
-    linux: Linux,
+    #[command(flatten)]
+    host: Host,
+    /// Load this module of the lab's kernel too; repeat for more
+    #[arg(long = "module", value_name = "NAME")]
+    modules: Vec<String>,
     /// Give the lab a TPM, simulated outside it by swtpm
     #[arg(long)]
     tpm: bool,
@@ -53,21 +55,48 @@ enum Clock {
     Instructions,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Linux {
-    /// Debian's newest
-    Newest,
-    /// Debian 12's own, which has no UFFDIO_MOVE
-    #[value(name = "6.1")]
-    Old,
+// What all commands that start a lab take.
+#[derive(clap::Args)]
+pub struct Host {
+    /// Whose virtualisation the lab emulates [default: amd]
+    #[arg(long, value_enum)]
+    cpu: Option<Cpu>,
+    /// The lab's kernel: newest (Debian's), a version such as 6.1, a package, a .deb, or a folder with
+    /// packages or with a kernel and its modules [default: newest]
+    #[arg(long, value_name = "KERNEL")]
+    linux: Option<OsString>,
 }
 
-impl From<Linux> for lab::Kernel {
-    fn from(linux: Linux) -> Self {
-        match linux {
-            Linux::Newest => Self::Newest,
-            Linux::Old => Self::Linux6_1,
-        }
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Cpu {
+    /// SVM, in QEMU
+    Amd,
+    /// VT-x, in Bochs, which is many times slower
+    Intel,
+}
+
+impl Host {
+    pub fn is_chosen(&self) -> bool {
+        self.cpu.is_some() || self.linux.is_some()
+    }
+
+    pub fn linux(&self) -> Option<Linux> {
+        self.linux.as_deref().map(Linux::from)
+    }
+
+    pub fn apply_to(&self, lab: &mut Lab) {
+        lab.linux = self.linux();
+        lab.cpu = match self.cpu {
+            Some(Cpu::Intel) => lab::Cpu::Intel,
+            Some(Cpu::Amd) | None => lab::Cpu::Amd,
+        };
+    }
+}
+
+pub fn explain(error: lab::Error) -> anyhow::Error {
+    match error {
+        lab::Error::Usage(message) => Usage(message.into()).into(),
+        error => error.into(),
     }
 }
 
@@ -78,14 +107,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Clock::Wall => lab::Clock::Wall,
         Clock::Instructions => lab::Clock::Instructions,
     };
-    (lab.kernel, lab.tpm) = (args.linux.into(), args.tpm);
+    args.host.apply_to(&mut lab);
+    (lab.modules, lab.tpm) = (args.modules, args.tpm);
     (lab.key_module, lab.cpus) = (args.key_module, args.cpus);
     lab.dump_ram = args.dump_ram;
     lab.memory_mib = (args.memory >> 20) as u64;
     lab.timeout = Duration::from_secs(args.timeout);
     lab.retries = args.retries.into();
-    match lab.run(&mut stdout(), &mut stderr()) {
-        Err(lab::Error::Usage(message)) => Err(Usage(message.into()).into()),
-        result => Ok(result?.into()),
-    }
+    let status = lab.run(&mut stdout(), &mut stderr());
+    Ok(status.map_err(explain)?.into())
 }

@@ -6,13 +6,15 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use lab::{Image, Lab};
+use lab::{Image, Kernel, Lab, Linux};
 
 use crate::stdout_of;
 
 const ROLE: &str = "CRYPTVMM_TEST_ROLE";
 const BINARY: &str = "CRYPTVMM_TEST_BINARY";
 const GUEST: &str = "CRYPTVMM_TEST_GUEST";
+/// As `cryptvmm lab --linux`, for every test that does not choose its own kernel.
+const LINUX: &str = "CRYPTVMM_TEST_LINUX";
 
 /// The things under test.
 pub struct Built {
@@ -145,6 +147,10 @@ fn relaunch(
     let mut lab = lab_for(this_test(), role);
     lab.folder = folder.path().into();
     configure(&mut lab);
+    // The key module needs headers from apt.
+    if lab.kernel == Kernel::Newest && lab.linux.is_none() && !lab.key_module {
+        lab.linux = var_os(LINUX).as_deref().map(Linux::from);
+    }
     let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
     let status = run(&lab, &mut stdout, &mut stderr);
     let [stdout, stderr] = [&stdout, &stderr].map(|bytes| String::from_utf8_lossy(bytes));

@@ -7,8 +7,24 @@ for module in /modules/*.ko; do
     insmod "$module"
 done
 
+# In the Intel lab, the relay gives each stream a FIFO for each direction.
+mkdir /ports
+mount -t tmpfs tmpfs /ports
+if [ -e /relay ]; then
+    mknod /ports/mem c 1 1
+    for name in control stdin stdout stderr outer folder; do
+        mkfifo "/ports/$name.in" "/ports/$name.out"
+    done
+    (cd /ports && exec nice -n -10 /relay) &
+fi
+
 share() {
-    mount -t 9p -o "trans=virtio,version=9p2000.L,msize=512000,$3" "$1" "$2"
+    if [ -e /relay ]; then
+        mount -t 9p -o "trans=fd,rfdno=3,wfdno=4,version=9p2000.L,$3" "$1" "$2" \
+            3<"/ports/$1.in" 4>"/ports/$1.out"
+    else
+        mount -t 9p -o "trans=virtio,version=9p2000.L,msize=512000,$3" "$1" "$2"
+    fi
 }
 mkdir /outer /scratch
 share outer /outer ro,cache=loose
@@ -30,13 +46,14 @@ mount -t tmpfs tmpfs /scratch
 mkdir -m 1777 /scratch/upper /scratch/work
 mount -t overlay -o lowerdir=/outer/tmp,upperdir=/scratch/upper,workdir=/scratch/work overlay /outer/tmp
 
-mkdir /outer/run/lab
+mkdir -p /outer/run/lab/ports
 cp -r /bin/busybox /job/* /modules /supervise /outer/run/lab
 # The dot protects a newline at the end of the name.
 folder=$(cat /job/folder && echo .)
 folder=/outer${folder%.}
 mkdir -p "$folder"
 share folder "$folder" cache=mmap
+mount --move /ports /outer/run/lab/ports
 
 ip link set lo up
 hostname lab

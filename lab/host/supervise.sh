@@ -1,34 +1,41 @@
 #!/bin/sh
-# Runs the job in the lab, with its three streams and a control line on virtio serial ports.
+# Runs the job in the lab, with its three streams and a control line on virtio serial ports, or on
+# the relay's FIFOs.
 cd /run/lab || exit
 mkdir bin
 ./busybox --install -s /run/lab/bin
 export PATH=/run/lab/bin
 
-for name in control stdin stdout stderr; do
-    until port=$(grep -lx "$name" /sys/class/virtio-ports/*/name); do
-        usleep 10000
+if [ -p ports/control.in ]; then
+    exec 3>ports/control.out 6<ports/control.in 7>ports/stdin.out 4<ports/stdin.in
+else
+    for name in control stdin stdout stderr; do
+        until port=$(grep -lx "$name" /sys/class/virtio-ports/*/name); do
+            usleep 10000
+        done
+        ln -s "/dev/$(basename "$(dirname "$port")")" "ports/$name.out"
     done
-    ln -s "/dev/$(basename "$(dirname "$port")")" "$name.port"
-done
+    exec 3<>ports/control.out 6<&3 4<>ports/stdin.out 7>&4
+fi
 mkfifo stdin stdout stderr image-wanted image-taken
 
 # A port reads as ended until the other side has connected; a write waits for that.
-exec 3<>control.port 4<>stdin.port
 echo started >&3
-echo >&4
+echo >&7
+exec 7>&-
 while read -r word; do
     [ "$word" != taken ] || echo >&5
     echo alive
-done <&3 >&3 5<>image-taken &
+done <&6 >&3 5<>image-taken &
 keep=$!
+exec 6<&-
 while read -r label; do echo "image $label"; done <>image-wanted >&3 &
 cat <&4 >stdin &
 exec 4>&-
 
 # The counts tell the other side how much output to wait for.
 for name in stdout stderr; do
-    sh -c "tee $name.port <$name | wc -c >$name.count" &
+    sh -c "tee ports/$name.out <$name | wc -c >$name.count" &
     forwarders="$forwarders $!"
 done
 

@@ -67,11 +67,20 @@ impl Apt {
 
     /// The shared libraries that `package` needs, directly or not.
     pub(crate) fn libraries_of(&self, package: &str) -> Result<Vec<String>, Error> {
+        let is_library = |name: &str| name.starts_with("lib") || name.starts_with("zlib");
+        self.needs_among(package, is_library)
+    }
+
+    /// The packages that `package` needs, directly or through others that are `wanted`.
+    pub(crate) fn needs_among(
+        &self,
+        package: &str,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Result<Vec<String>, Error> {
         let (mut found, mut next) = (vec![package.to_owned()], 0);
         while let Some(package) = found.get(next) {
             for name in self.needs(package)? {
-                let is_library = name.starts_with("lib") || name.starts_with("zlib");
-                if is_library && !found.contains(&name) {
+                if wanted(&name) && !found.contains(&name) {
                     found.push(name);
                 }
             }
@@ -82,9 +91,13 @@ impl Apt {
 
     /// What installing `package` would add to this machine.
     pub(crate) fn missing_for(&self, package: &str) -> Result<Vec<String>, Error> {
+        self.missing_for_all(&[package])
+    }
+
+    pub(crate) fn missing_for_all(&self, packages: &[&str]) -> Result<Vec<String>, Error> {
         let mut install = self.command("apt-get");
-        install.args(["--simulate", "install", "--no-install-recommends", package]);
-        let plan = tool::text(&mut install)?;
+        install.args(["--simulate", "install", "--no-install-recommends"]);
+        let plan = tool::text(install.args(packages))?;
         let names = plan
             .lines()
             .filter_map(|l| l.strip_prefix("Inst ")?.split(' ').next());
@@ -98,10 +111,18 @@ impl Apt {
         let mut download = self.command("apt-get");
         tool::bytes(download.arg("download").args(packages).current_dir(&debs))?;
         for deb in fs::read_dir(&debs).at(&debs)? {
-            let deb = deb.at(&debs)?.path();
-            tool::bytes(Command::new("dpkg-deb").arg("-x").args([&deb, &self.tree]))?;
+            self.unpack_file(&deb.at(&debs)?.path())?;
         }
         Ok(())
+    }
+
+    pub(crate) fn unpack_file(&self, deb: &Path) -> Result<(), Error> {
+        tool::bytes(
+            Command::new("dpkg-deb")
+                .args(["-x", "--"])
+                .args([deb, &self.tree]),
+        )
+        .map(drop)
     }
 
     /// The first regular file in the tree whose path, from the tree's root, is `wanted`. Releases

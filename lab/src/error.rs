@@ -30,6 +30,13 @@ pub enum Error {
          apt sources and the network"
     )]
     NoPackage(String),
+    /// The files that were given are not a whole kernel.
+    #[error(
+        "{} lacks {}. The lab needs a kernel with its modules: if they come in several packages, \
+         give a folder that has them all",
+        .0.display(), .1
+    )]
+    NoKernel(PathBuf, String),
     /// There is no place for the cache.
     #[error("no folder for the image cache: set HOME or CRYPTVMM_CACHE")]
     NoCache,
@@ -43,7 +50,7 @@ pub enum Error {
         reason: &'static str,
         /// Whether the command had started.
         started: bool,
-        /// The end of the lab kernel's console and of QEMU's messages.
+        /// The end of the lab kernel's console and of the emulator's messages.
         console: String,
     },
     /// The lab was alive, but the command did not end in time.

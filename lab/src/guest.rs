@@ -9,7 +9,7 @@ use std::process::Command;
 use crate::apt::Apt;
 use crate::error::At;
 use crate::initramfs::Initramfs;
-use crate::{Error, Image, Kernel, cache, kernel, tool};
+use crate::{Error, Image, cache, kernel, tool};
 
 /// The demo guest's address, in a /24.
 pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(172, 16, 0, 2);
@@ -22,6 +22,7 @@ const MODULES: &[&str] = &[
     "virtio_net",
     "virtio_rng",
     "virtio_balloon",
+    "pvpanic_mmio",
     "vmw_vsock_virtio_transport",
 ];
 /// Each is the name of its package too.
@@ -51,8 +52,8 @@ pub fn demo_guest(refresh: bool) -> Result<Image, Error> {
 fn build(folder: &Path) -> Result<(), Error> {
     tracing::info!("building the demo guest (once; about 50 MB to download)");
     let (apt, image) = (Apt::new(folder)?, Image::in_folder(folder));
-    let mut initramfs =
-        kernel::base_system(&apt, &image, ("cloud-amd64", Kernel::Newest), MODULES)?;
+    let (mut initramfs, busybox) = kernel::for_a_guest(&apt, &image, MODULES)?;
+    initramfs.add_busybox(&busybox)?;
     initramfs.program("init", INIT);
     initramfs.folder("tmp", 0o1777);
     for folder in FOLDERS {

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::io::Write;
 use std::path::Path;
+use std::process::Command;
 
 use cpio::newc;
 
-use crate::Error;
 use crate::error::At;
+use crate::{Error, tool};
 
 const FOLDER: u32 = 0o040_000;
 const FILE: u32 = 0o100_000;
@@ -42,7 +43,20 @@ impl Initramfs {
             .map(|bytes| self.program(path, bytes))
     }
 
-    pub(crate) fn link(&mut self, path: &str, target: &str) {
+    /// Adds `busybox` with a link for each of its programs, and the folders to mount on.
+    pub(crate) fn add_busybox(&mut self, busybox: &Path) -> Result<(), Error> {
+        for folder in ["dev", "proc", "sys"] {
+            self.folder(folder, 0o755);
+        }
+        self.copy_program("bin/busybox", busybox)?;
+        let applets = tool::text(Command::new(busybox).arg("--list"))?;
+        for applet in applets.lines().filter(|applet| *applet != "busybox") {
+            self.link(&format!("bin/{applet}"), "busybox");
+        }
+        Ok(())
+    }
+
+    fn link(&mut self, path: &str, target: &str) {
         self.add(path, LINK | 0o777, target.as_bytes());
     }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::error::At;
 use crate::initramfs::Initramfs;
-use crate::{Error, Kernel, KeyModule, Swtpm, host, qemu, session};
+use crate::{Error, Image, Kernel, KeyModule, Linux, Swtpm, bochs, host, qemu, session};
 
 /// Nothing has run yet when the lab dies while booting, so that is always tried again.
 const BOOT_RETRIES: u32 = 2;
@@ -25,6 +25,17 @@ pub enum Clock {
     Wall,
     /// One nanosecond for each instruction, whatever the load outside: the clock for timing.
     Instructions,
+}
+
+/// Whose virtualisation the lab emulates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cpu {
+    /// SVM, in QEMU.
+    #[default]
+    Amd,
+    /// VT-x, in Bochs. It is many times slower, and has no TPM, no monitor and no real time.
+    Intel,
 }
 
 /// A command, run as root in a fresh emulated KVM host.
@@ -43,6 +54,12 @@ pub struct Lab {
     pub clock: Clock,
     /// The lab's kernel.
     pub kernel: Kernel,
+    /// Any other, in its place.
+    pub linux: Option<Linux>,
+    /// More of its modules to load, such as `dm_crypt`.
+    pub modules: Vec<String>,
+    /// The kind of its CPUs.
+    pub cpu: Cpu,
     /// Whether the lab has a TPM, as `/dev/tpmrm0`. It is simulated outside, so its seeds are not in
     /// the lab's RAM.
     pub tpm: bool,
@@ -72,6 +89,9 @@ impl Lab {
             inherit_stdin: false,
             clock: Clock::Wall,
             kernel: Kernel::Newest,
+            linux: None,
+            modules: Vec::new(),
+            cpu: Cpu::Amd,
             tpm: false,
             key_module: false,
             cpus: 1,
@@ -119,6 +139,8 @@ impl Lab {
             return Err(Error::Usage(
                 "the lab cannot make / writable: change to another folder",
             ));
+        } else if lab.cpu == Cpu::Intel {
+            bochs::check(&lab)?;
         }
         let mut deaths = 0;
         loop {
@@ -134,30 +156,38 @@ impl Lab {
         }
     }
 
+    pub(crate) fn chosen_linux(&self) -> Linux {
+        self.linux.clone().unwrap_or(Linux::Known(self.kernel))
+    }
+
     fn attempt(
         &self,
         outputs: [&mut (dyn Write + Send); 2],
         observer: &mut Option<Observer<'_>>,
     ) -> Result<u8, Error> {
-        let image = host::image(self.kernel)?;
+        let image = host::image_of(&self.chosen_linux())?;
         // The job's file holds the environment, so nobody else may look into this folder.
         let mut private = tempfile::Builder::new();
         private.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
         let work = private.tempdir().at(std::env::temp_dir())?;
         let mut initrd = fs::read(image.initrd()).at(image.initrd())?;
-        initrd.extend(self.job_archive()?);
-        fs::write(work.path().join(qemu::INITRD), initrd).at(&work)?;
+        initrd.extend(self.job_archive(&image)?);
 
-        // The dump is the very file that backs the lab's RAM. It gets its name when it is whole.
+        // A dump gets its name when it is whole.
         let for_observer = (observer.is_some()).then(|| std::env::temp_dir().join("lab-ram"));
         let ram = self.dump_ram.as_deref().or(for_observer.as_deref());
         let ram = ram.map(temporary_beside).transpose()?;
         let tpm = self.tpm.then(Swtpm::for_qemu).transpose()?;
-        let command = qemu::command(self, &image.kernel(), ram.as_deref(), tpm.as_ref())?;
-        let status = session::run(self, command, work, outputs, &mut |label| {
-            if let Some((observer, ram)) = observer.as_mut().zip(ram.as_ref()) {
-                observer(label, ram);
+        let started = match self.cpu {
+            Cpu::Amd => {
+                let command = qemu::command(self, &image.kernel(), ram.as_deref(), tpm.as_ref())?;
+                qemu::start(command, &initrd, work.path())?
             }
+            Cpu::Intel => bochs::start(self, &image.kernel(), &initrd, work.path())?,
+        };
+        let files = (work, ram.as_deref());
+        let status = session::run(self, started, files, outputs, &mut |label, ram| {
+            observer.iter_mut().for_each(|observe| observe(label, ram));
         })?;
         if let Some((ram, path)) = ram.zip(self.dump_ram.as_ref()) {
             ram.persist(path).map_err(|failed| failed.error).at(path)?;
@@ -165,8 +195,8 @@ impl Lab {
         Ok(status)
     }
 
-    /// The files that tell the lab's scripts what to run.
-    fn job_archive(&self) -> Result<Vec<u8>, Error> {
+    /// The lab's scripts and modules, and the files that tell them what to run.
+    fn job_archive(&self, image: &Image) -> Result<Vec<u8>, Error> {
         let mut words: Vec<OsString> = ["/usr/bin/env", "-i", "-C"].map(Into::into).into();
         words.extend([self.folder.clone().into(), "--".into()]);
         for (name, value) in &self.environment {
@@ -182,10 +212,11 @@ impl Lab {
             script.extend(shell_quote(word));
         }
         let mut archive = Initramfs::default();
+        host::complete(self, image, &mut archive)?;
         archive.file("job/command", script);
         archive.file("job/folder", self.folder.as_os_str().as_bytes());
         if self.key_module {
-            let module = KeyModule::for_lab(self.kernel)?.file();
+            let module = KeyModule::for_image(image)?.file();
             archive.file("modules/cryptvmm_key.ko", fs::read(&module).at(&module)?);
         }
         Ok(archive.finish())

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use crate::apt::Apt;
 use crate::error::At;
-use crate::{Error, Kernel, cache, host, tool};
+use crate::{Error, Image, Kernel, cache, host, tool};
 
 macro_rules! source {
     ($($name:literal),*) => {
@@ -36,7 +36,10 @@ pub struct KeyModule {
 impl KeyModule {
     /// Builds them against that kernel's unpacked headers, unless the cache has them.
     pub fn for_lab(kernel: Kernel) -> Result<Self, Error> {
-        let image = host::image(kernel)?;
+        Self::for_image(&host::image(kernel)?)
+    }
+
+    pub(crate) fn for_image(image: &Image) -> Result<Self, Error> {
         let release = release_of(&fs::read(image.kernel()).at(image.kernel())?);
         let folder = cache::entry("key-module", (&release, SOURCE), false, |folder| {
             tracing::info!("building the key module for Linux {release} (once)");

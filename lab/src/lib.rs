@@ -1,13 +1,15 @@
 //! An emulated KVM host, and a demo guest, both made from Debian's packages.
 //!
 //! QEMU's software emulation has AMD SVM with nested paging, and Linux's own `kvm_amd` runs inside
-//! it. So a [`Lab`] gives real KVM on any x86-64 machine, slowly. It sees the outer file system
-//! read-only, but for one folder.
+//! it. Bochs does the same for Intel. So a [`Lab`] gives real KVM on any x86-64 machine, slowly. It
+//! sees the outer file system read-only, but for one folder.
 //!
 //! Packages are downloaded and unpacked into a cache, never installed, so none of this needs root.
 
 mod apt;
+mod bochs;
 mod cache;
+mod emulator;
 mod error;
 mod guest;
 mod host;
@@ -16,6 +18,8 @@ mod initramfs;
 mod job;
 mod kernel;
 mod key_module;
+mod linux;
+mod modules;
 mod monitor;
 mod pattern_guest;
 mod pattern_program;
@@ -30,9 +34,10 @@ pub use error::Error;
 pub use guest::{GUEST_ADDRESS, HOST_ADDRESS, demo_guest};
 pub use host::image as host_image;
 pub use image_request::request_image;
-pub use job::{Clock, Lab, shell_quote};
+pub use job::{Clock, Cpu, Lab, shell_quote};
 pub use kernel::Kernel;
 pub use key_module::KeyModule;
+pub use linux::Linux;
 pub use monitor::debug_registers;
 pub use pattern_guest::{PatternGuest, elf_kernel};
 pub use program::{nginx, sshd};

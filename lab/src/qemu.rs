@@ -1,20 +1,50 @@
-//! Finds QEMU and makes its command line.
+//! The AMD lab: finds QEMU, and starts it.
 
 use std::ffi::OsString;
 use std::fs;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use crate::apt::Apt;
+use crate::emulator::{Emulator, KERNEL_ARGUMENTS, Started};
 use crate::error::At;
 use crate::{Clock, Error, Lab, Swtpm, cache, tool};
 
 const PROGRAM: &str = "qemu-system-x86_64";
 /// The virtio serial ports. Each connects to a socket of the same name in QEMU's folder.
-pub(crate) const PORTS: [&str; 4] = ["control", "stdin", "stdout", "stderr"];
+const PORTS: [&str; 4] = ["control", "stdin", "stdout", "stderr"];
 /// The name of the initramfs in QEMU's folder.
-pub(crate) const INITRD: &str = "initrd";
+const INITRD: &str = "initrd";
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Runs a [`command`] in the folder `work`.
+pub(crate) fn start(command: Command, initrd: &[u8], work: &Path) -> Result<Started, Error> {
+    fs::write(work.join(INITRD), initrd).at(work)?;
+    let listen = |port: &&str| UnixListener::bind(work.join(port)).at(work);
+    let listeners = PORTS.iter().map(listen).collect::<Result<Vec<_>, _>>()?;
+    let (mut emulator, console) = Emulator::spawn(command, Stdio::null(), work)?;
+    Ok(Started {
+        ports: accept(&listeners, &mut emulator),
+        emulator,
+        console: Box::new(console),
+    })
+}
+
+fn accept(listeners: &[UnixListener], qemu: &mut Emulator) -> Option<[UnixStream; 4]> {
+    let (mut streams, start) = (Vec::new(), Instant::now());
+    while let Some(listener) = listeners.get(streams.len()) {
+        match (listener.set_nonblocking(true)).and_then(|()| listener.accept()) {
+            Ok((stream, _)) => streams.push(stream),
+            Err(_) if start.elapsed() > PATIENCE || !qemu.is_running() => return None,
+            Err(_) => thread::sleep(Duration::from_millis(10)),
+        }
+    }
+    streams.try_into().ok()
+}
 
 /// The command that boots the lab. Its standard output is the lab kernel's console.
 pub(crate) fn command(
@@ -36,8 +66,7 @@ pub(crate) fn command(
     qemu.args(["-display", "none", "-serial", "stdio"]);
     qemu.args(["-m", &format!("{}M", lab.memory_mib)]);
     qemu.arg("-kernel").arg(kernel).args(["-initrd", INITRD]);
-    qemu.arg("-append");
-    qemu.arg("console=ttyS0 quiet panic=-1 oops=panic init_on_free=0 mitigations=off");
+    qemu.args(["-append", KERNEL_ARGUMENTS]);
     if lab.clock == Clock::Instructions {
         qemu.args(["-icount", "shift=0,sleep=off"]);
     }
@@ -71,8 +100,6 @@ pub(crate) fn command(
             &format!("virtserialport,chardev={port},name={port}"),
         ]);
     }
-
-    tool::end_with_this_thread(&mut qemu);
     Ok(qemu)
 }
 

@@ -3,24 +3,24 @@
 use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::Shutdown;
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::process::{Child, Command, Stdio};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill};
-use nix::sys::wait::{Id, WaitPidFlag, waitid};
-use nix::unistd::Pid;
 use tempfile::TempDir;
 
+use crate::emulator::Started;
 use crate::error::At;
-use crate::{Error, Lab, monitor, qemu, tool};
+use crate::{Cpu, Error, Lab};
 
 const BEAT: Duration = Duration::from_secs(2);
 /// Beats that may go unanswered before the lab counts as frozen; more while it boots.
 const SILENT_BEATS: u32 = 30;
 const SILENT_BEATS_AT_BOOT: u32 = 90;
+/// How many times as long all takes in Bochs.
+const BOCHS_SLOWDOWN: u32 = 10;
 const CONSOLE_LINES: usize = 80;
 
 enum Event {
@@ -31,60 +31,19 @@ enum Event {
     OutputFailed(io::Error),
 }
 
-/// Kills QEMU when dropped. The job's writes have been synced, and a dump wants RAM as it is.
-struct Qemu(Child);
-
-impl Qemu {
-    /// Runs `work` while the lab is stopped, unless it has ended.
-    fn standing_still(&self, lab: &Lab, work: impl FnOnce()) {
-        // The monitor must go on answering, so there only the CPUs stop.
-        if let Some(socket) = &lab.monitor {
-            if monitor::ask(socket, "stop").is_ok() {
-                work();
-                let _ = monitor::ask(socket, "cont");
-            }
-            return;
-        }
-        let pid = Pid::from_raw(self.0.id().cast_signed());
-        let flags = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
-        if (kill(pid, Signal::SIGSTOP).and_then(|()| waitid(Id::Pid(pid), flags))).is_ok() {
-            work();
-        }
-        let _ = kill(pid, Signal::SIGCONT);
-    }
-}
-
-impl Drop for Qemu {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
+/// `ram` is the file for images of the lab's RAM, if any is wanted.
 pub(crate) fn run(
     lab: &Lab,
-    mut command: Command,
-    work: TempDir,
+    started: Started,
+    (work, ram): (TempDir, Option<&Path>),
     outputs: [&mut (dyn Write + Send); 2],
-    observe: &mut dyn FnMut(&str),
+    observe: &mut dyn FnMut(&str, &Path),
 ) -> Result<u8, Error> {
-    let listen = |port: &&str| UnixListener::bind(work.path().join(port)).at(&work);
-    let listeners = qemu::PORTS
-        .iter()
-        .map(listen)
-        .collect::<Result<Vec<_>, _>>()?;
-    let (console, console_input) = io::pipe().at(&work)?;
-    command.current_dir(&work).stdin(Stdio::null());
-    command
-        .stdout(console_input.try_clone().at(&work)?)
-        .stderr(console_input);
-    let qemu = Qemu(command.spawn().map_err(|e| tool::failed(&command, e))?);
-    drop(command);
-
     thread::scope(|scope| {
-        let last_words = scope.spawn(|| last_lines(console));
-        let mut qemu = qemu;
-        let result = accept(&listeners, &mut qemu).and_then(|[control, stdin, stdout, stderr]| {
+        let last_words = scope.spawn(|| last_lines(started.console));
+        let emulator = started.emulator;
+        let ports = (started.ports).ok_or_else(|| died("its emulator did not start", false));
+        let mut result = ports.and_then(|[control, stdin, stdout, stderr]| {
             let (sender, events) = mpsc::channel();
             for (index, (from, to)) in [stdout, stderr].into_iter().zip(outputs).enumerate() {
                 let sender = sender.clone();
@@ -95,15 +54,20 @@ pub(crate) fn run(
                 let lines = lines.map_while(Result::ok).map(Event::Line);
                 (lines.chain([Event::ControlClosed])).try_for_each(|event| sender.send(event))
             });
-            let on_image = &mut |label: &str| qemu.standing_still(lab, || observe(label));
-            watch(lab, &events, control, on_image, || {
-                // QEMU has read its files, so an interrupt from here on leaves none behind.
+            let on_image = &mut |label: &str| match ram {
+                Some(ram) => emulator.standing_still(lab, ram, || observe(label, ram)),
+                None => Ok(()),
+            };
+            let status = watch(lab, &events, control, on_image, || {
+                // The emulator has read its files, so an interrupt from here on leaves none behind.
                 drop(work);
                 feed(stdin, lab.inherit_stdin);
-            })
+            })?;
+            let mut dump = ram.filter(|_| lab.dump_ram.is_some()).into_iter();
+            dump.try_for_each(|ram| emulator.standing_still(lab, ram, || {}))?;
+            Ok(status)
         });
-        drop(qemu);
-        let mut result = result;
+        drop(emulator);
         if let Err(Error::Died { console, .. }) = &mut result {
             *console = last_words.join().unwrap_or_default();
         }
@@ -111,26 +75,12 @@ pub(crate) fn run(
     })
 }
 
-fn accept(listeners: &[UnixListener], qemu: &mut Qemu) -> Result<[UnixStream; 4], Error> {
-    let mut streams = Vec::new();
-    let start = Instant::now();
-    while let Some(listener) = listeners.get(streams.len()) {
-        match (listener.set_nonblocking(true)).and_then(|()| listener.accept()) {
-            Ok((stream, _)) => streams.push(stream),
-            Err(_) if start.elapsed() > BEAT * SILENT_BEATS => break,
-            Err(_) if matches!(qemu.0.try_wait(), Ok(None)) => thread::sleep(BEAT / 200),
-            Err(_) => break,
-        }
-    }
-    (streams.try_into()).map_err(|_| died("QEMU did not start", false))
-}
-
 /// Follows the lab until the job has ended and all of its output has been passed on.
 fn watch(
     lab: &Lab,
     events: &Receiver<Event>,
     mut control: UnixStream,
-    on_image: &mut dyn FnMut(&str),
+    on_image: &mut dyn FnMut(&str) -> Result<(), Error>,
     on_start: impl FnOnce(),
 ) -> Result<u8, Error> {
     let mut on_start = Some(on_start);
@@ -145,7 +95,7 @@ fn watch(
                     on_start();
                 }
                 if let Some(label) = line.strip_prefix("image ") {
-                    on_image(label);
+                    on_image(label)?;
                     // If this fails, the reader of the same socket says so.
                     let _ = control.write_all(b"taken\n");
                 }
@@ -154,7 +104,7 @@ fn watch(
             Ok(Event::Forwarded(index, bytes)) => forwarded[index] += bytes,
             Ok(Event::OutputFailed(error)) => return Err(Error::Output(error)),
             Ok(Event::ControlClosed) | Err(RecvTimeoutError::Disconnected) => {
-                return Err(died("its kernel or QEMU ended", started.is_some()));
+                return Err(died("its kernel or its emulator ended", started.is_some()));
             }
             Err(RecvTimeoutError::Timeout) => {}
         }
@@ -169,7 +119,15 @@ fn watch(
         if Instant::now() >= next_beat {
             next_beat = Instant::now() + BEAT;
             silent_beats += 1;
-            if silent_beats > started.map_or(SILENT_BEATS_AT_BOOT, |_| SILENT_BEATS) {
+            let allowed = started.map_or(SILENT_BEATS_AT_BOOT, |_| SILENT_BEATS);
+            if silent_beats
+                > allowed
+                    * if lab.cpu == Cpu::Intel {
+                        BOCHS_SLOWDOWN
+                    } else {
+                        1
+                    }
+            {
                 return Err(died("it froze", started.is_some()));
             }
             let _ = control.write_all(b"\n");

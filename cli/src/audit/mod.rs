@@ -12,7 +12,7 @@ use memory_backend::default_clear_pages;
 use vmm::ClearSize;
 
 use crate::Usage;
-use crate::lab::Linux;
+use crate::lab::Host;
 use crate::messages::print;
 use crate::settings::Settings;
 use experiment::Subject;
@@ -35,9 +35,8 @@ pub struct Args {
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
-    /// The lab's kernel
-    #[arg(long, value_enum, value_name = "VERSION", default_value = "newest")]
-    linux: Linux,
+    #[command(flatten)]
+    host: Host,
     #[arg(long, hide = true)]
     inside_the_lab: bool,
     #[arg(long, hide = true)]
@@ -72,7 +71,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     let report = match args.image.as_ref().zip(args.pattern.as_ref()) {
         Some((image, pattern)) => dump::audit(image, pattern, clear_pages)?,
-        None => observer::audit(subject, settings, args.linux.into(), clear_pages)?,
+        None => observer::audit(subject, settings, &args.host, clear_pages)?,
     };
     if args.json {
         print(serde_json::to_string_pretty(&report)?)?;

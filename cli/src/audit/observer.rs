@@ -9,12 +9,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use audit::Expected::{AtLeast, AtMost};
 use audit::{Attack, Bounds, Findings, Report, scan};
-use lab::{Kernel, Lab, PatternGuest};
+use lab::{Kernel, Lab, Linux, PatternGuest};
 use memory_backend::PAGE_SIZE;
 use vmm::VmConfig;
 
 use super::experiment::{self, Subject};
 use crate::Usage;
+use crate::lab::{Host, explain};
 use crate::settings::{KeyRoot, Settings};
 
 /// The lab's RAM for its own kernel and programs.
@@ -26,12 +27,12 @@ const SECTION_PAGES: usize = 128;
 pub fn audit(
     subject: Subject,
     settings: &Settings,
-    kernel: Kernel,
+    host: &Host,
     clear_pages: usize,
 ) -> Result<Report> {
     let (settings, config) = for_the_lab(settings)?;
     if subject == Subject::Program {
-        check_for_a_program(&settings, kernel)?;
+        check_for_a_program(&settings, host)?;
     }
     let guest = PatternGuest::new(settings.size.memory)?;
     let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
@@ -39,7 +40,10 @@ pub fn audit(
     fs::write(file(experiment::KERNEL), guest.kernel())?;
     fs::write(file(experiment::DISK), vec![0; PatternGuest::DISK_BYTES])?;
     let mut lab = lab_for(subject, &settings, clear_pages)?;
-    (lab.folder, lab.kernel) = (folder.path().into(), kernel);
+    lab.folder = folder.path().into();
+    host.apply_to(&mut lab);
+    // So that two vCPUs interleave.
+    lab.cpus = settings.size.cpus.min(2).try_into()?;
 
     tracing::info!(
         "starting the lab, to fill {} MiB with a pattern",
@@ -66,7 +70,8 @@ pub fn audit(
         if let (experiment::SHRUNK, Some(arena)) = (state, &arena) {
             search(ARENA_FILE, arena, None);
         }
-    })?;
+    });
+    let status = status.map_err(explain)?;
     failure?;
     ensure!(status == 0, "the experiment did not run to its end");
 
@@ -157,8 +162,8 @@ fn expectations(config: &VmConfig, clear: usize, filled: usize) -> Vec<(&'static
 }
 
 /// Refuses now what `exec` would refuse in the lab.
-fn check_for_a_program(settings: &Settings, kernel: Kernel) -> Result<()> {
-    if kernel == Kernel::Linux6_1 {
+fn check_for_a_program(settings: &Settings, host: &Host) -> Result<()> {
+    if host.linux() == Some(Linux::Known(Kernel::Linux6_1)) {
         return Err(Usage("--exec needs Linux 6.8 or later: leave out --linux".into()).into());
     }
     let mut flags = settings.clear.clone();

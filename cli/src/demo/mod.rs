@@ -13,6 +13,7 @@ use anyhow::{Context, Result};
 use lab::{Image, Lab};
 use memory_backend::{Config, EncryptedMemory};
 
+use crate::lab::{Host, explain};
 use crate::messages::print;
 
 #[derive(clap::Args)]
@@ -20,6 +21,8 @@ pub struct Args {
     /// Use the guest that `cryptvmm image` wrote to this folder
     #[arg(long, value_name = "DIR")]
     image: Option<PathBuf>,
+    #[command(flatten)]
+    host: Host,
     #[arg(long, hide = true)]
     stage: Option<Stage>,
 }
@@ -39,13 +42,17 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         Some(folder) => Image::in_folder(std::path::absolute(folder)?),
         None => lab::demo_guest(false)?,
     };
-    if args.stage.is_none() {
+    if args.host.is_chosen() {
+        return in_the_lab(&image, &args.host, "--cpu or --linux asks for it");
+    } else if args.stage.is_none() {
         let probe = Command::new(current_exe()?)
             .args(["demo", "--stage=probe"])
             .output()?;
         if !probe.status.success() {
             let said = String::from_utf8_lossy(&probe.stderr);
-            return in_the_lab(&image, said.trim().trim_start_matches("error: "));
+            let said = said.trim().trim_start_matches("error: ");
+            let reason = format!("{said}. `cryptvmm doctor` says more");
+            return in_the_lab(&image, &args.host, &reason);
         }
         print("Using this machine's hardware KVM.")?;
     }
@@ -61,10 +68,10 @@ fn probe() -> Result<()> {
     Ok(())
 }
 
-fn in_the_lab(image: &Image, reason: &str) -> Result<ExitCode> {
+fn in_the_lab(image: &Image, host: &Host, reason: &str) -> Result<ExitCode> {
     print(format_args!(
         "Using the lab, an emulated KVM host that is far slower than real hardware.\n\
-         Why: {reason}. `cryptvmm doctor` says more.\n\
+         Why: {reason}.\n\
          Starting the lab..."
     ))?;
     let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
@@ -75,5 +82,7 @@ fn in_the_lab(image: &Image, reason: &str) -> Result<ExitCode> {
     lab.environment.clear();
     lab.folder = folder.path().into();
     lab.retries = 2;
-    Ok(lab.run(&mut stdout(), &mut stderr())?.into())
+    host.apply_to(&mut lab);
+    let status = lab.run(&mut stdout(), &mut stderr());
+    Ok(status.map_err(explain)?.into())
 }

@@ -1,0 +1,112 @@
+//! Where the lab's kernel comes from.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use walkdir::WalkDir;
+
+use crate::apt::Apt;
+use crate::error::At;
+use crate::{Error, Kernel, kernel};
+
+/// Any kernel for the lab.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Linux {
+    /// One of Debian's that we know.
+    Known(Kernel),
+    /// A package that apt offers, or the start of the version of one, such as `6.12.100`.
+    Package(String),
+    /// A `.deb`, a folder of them, or a folder with a kernel and its modules, such as a build tree.
+    Path(PathBuf),
+}
+
+impl From<&OsStr> for Linux {
+    /// Reads the value of `--linux`.
+    fn from(text: &OsStr) -> Self {
+        let is_a_name = |name: &str| {
+            let is_plain = |c: char| c.is_ascii_alphanumeric() || "+-.~".contains(c);
+            name.chars().all(is_plain) && !name.ends_with(".deb") && !Path::new(name).exists()
+        };
+        match text.to_str() {
+            Some("newest") => Self::Known(Kernel::Newest),
+            Some("6.1") => Self::Known(Kernel::Linux6_1),
+            Some(name) if is_a_name(name) => Self::Package(name.into()),
+            _ => Self::Path(text.into()),
+        }
+    }
+}
+
+impl Linux {
+    /// What tells a changed kernel at the same path from the one in the cache.
+    pub(crate) fn fingerprint(&self) -> Result<Vec<(PathBuf, u64, SystemTime)>, Error> {
+        let Self::Path(path) = self else {
+            return Ok(Vec::new());
+        };
+        let files = WalkDir::new(fs::canonicalize(path).at(path)?).sort_by_file_name();
+        let files = files.into_iter().flatten().map(|file| file.into_path());
+        let describe = |file: PathBuf| {
+            let found = file.metadata().ok()?;
+            Some((file, found.len(), found.modified().ok()?))
+        };
+        let matters = |file: &PathBuf| is_package(file) || kernel::is_kernel(file);
+        let found: Vec<_> = files.filter(matters).filter_map(describe).collect();
+        if found.is_empty() {
+            return Err(Error::NoKernel(path.clone(), "a .deb or a kernel".into()));
+        }
+        Ok(found)
+    }
+
+    /// Returns a folder that has the kernel and its modules somewhere in it.
+    pub(crate) fn unpack(&self, apt: &Apt, flavour: &str) -> Result<PathBuf, Error> {
+        let package = match self {
+            Self::Known(known) => kernel::choose(apt, flavour, known.name(), |v| known.accepts(v))?,
+            Self::Package(name) => match name.split('.').map(str::parse).collect() {
+                Ok::<Vec<u32>, _>(start) => {
+                    let name = format!("Linux {name}");
+                    kernel::choose(apt, flavour, &name, |version| version.starts_with(&start))?
+                }
+                Err(_) if apt.search("^linux-")?.contains(name) => name.clone(),
+                Err(_) => return Err(Error::NoPackage(format!("kernel package {name:?}"))),
+            },
+            Self::Path(path) => {
+                let files = WalkDir::new(path).max_depth(1).into_iter().flatten();
+                let mut packages = files.filter(|file| is_package(file.path())).peekable();
+                if packages.peek().is_none() {
+                    return fs::canonicalize(path).at(path);
+                }
+                packages.try_for_each(|package| apt.unpack_file(package.path()))?;
+                return Ok(apt.tree.clone());
+            }
+        };
+        // A metapackage only names others, and newer kernels come in parts.
+        let parts = ["linux-image-", "linux-binary-", "linux-modules-"];
+        let is_part = |name: &str| parts.iter().any(|start| name.starts_with(start));
+        let mut packages = apt.needs_among(&package, is_part)?;
+        packages.push(package);
+        apt.unpack(&packages).map(|()| apt.tree.clone())
+    }
+}
+
+fn is_package(file: &Path) -> bool {
+    file.extension().is_some_and(|end| end == "deb")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_a_package_unless_it_can_only_be_a_path() {
+        let read = |text: &str| Linux::from(OsStr::new(text));
+        assert_eq!(read("6.1"), Linux::Known(Kernel::Linux6_1));
+        for name in ["6.12.100", "linux-image-6.12.100+deb12-amd64"] {
+            assert_eq!(read(name), Linux::Package(name.into()));
+        }
+        for path in ["a.deb", "src", "./6.1", "a folder, é"] {
+            assert_eq!(read(path), Linux::Path(path.into()));
+        }
+    }
+}
