@@ -11,11 +11,12 @@ done
 mkdir /ports
 mount -t tmpfs tmpfs /ports
 if [ -e /relay ]; then
+    mknod /dev/null c 1 3
     mknod /ports/mem c 1 1
     for name in control stdin stdout stderr outer folder; do
         mkfifo "/ports/$name.in" "/ports/$name.out"
     done
-    (cd /ports && exec nice -n -10 /relay) &
+    (cd /ports && exec /relay) &
 fi
 
 share() {

@@ -83,10 +83,10 @@ pub(crate) fn start(
     let mut console = BufReader::new(console);
     let vector = await_debugger(&mut console).map_err(failed)?;
     let ram = Ram::of(emulator.id(), vector, lab.memory_mib).map_err(failed)?;
-    let arguments = format!(
-        "{KERNEL_ARGUMENTS} {OWN_ARGUMENTS} memmap=1M${:#x}",
-        mailbox::ADDRESS
-    );
+    // The TSC counts instructions, whatever rate the model's CPUID gives.
+    let (khz, reserved) = (instructions_a_second(lab) / 1000, mailbox::ADDRESS);
+    let arguments =
+        format!("{KERNEL_ARGUMENTS} {OWN_ARGUMENTS} tsc_early_khz={khz} memmap=1M${reserved:#x}");
     boot::load(&ram, &fs::read(kernel).at(kernel)?, initrd, &arguments).map_err(failed)?;
     let [ports @ .., outer, folder] = streams(&ram).map_err(failed)?;
     for (share, stream) in [
@@ -124,15 +124,18 @@ fn unpacked() -> Result<PathBuf, Error> {
     program.exists().then_some(tree).ok_or_else(lacking)
 }
 
-fn configuration(lab: &Lab) -> String {
-    let (cpus, mib) = (lab.cpus, lab.memory_mib);
-    // Several idle CPUs cost as much as busy ones, so a slow clock makes sleeps short.
-    let instructions_a_second = match lab.clock {
+fn instructions_a_second(lab: &Lab) -> u32 {
+    match lab.clock {
         Clock::Instructions => 1_000_000_000,
+        // With several CPUs, idle time costs more than work. A slow clock has less of it.
         _ => 100_000_000,
-    };
+    }
+}
+
+fn configuration(lab: &Lab) -> String {
+    let (cpus, mib, ips) = (lab.cpus, lab.memory_mib, instructions_a_second(lab));
     format!(
-        "cpu: model={MODEL}, count={cpus}, ips={instructions_a_second}, quantum=32, \
+        "cpu: model={MODEL}, count={cpus}, ips={ips}, quantum=32, \
               reset_on_triple_fault=0, ignore_bad_msrs=1\n\
          memory: guest={mib}, host={mib}\n\
          clock: sync=none, time0=utc\n\

@@ -17,6 +17,7 @@ const ERROR: u8 = 7;
 const OPEN: u8 = 12;
 const SYMLINK: u8 = 16;
 const MKNOD: u8 = 18;
+const GETATTR: u8 = 24;
 const ATTACH: u8 = 104;
 const WALK: u8 = 110;
 /// statfs, readlink, getattr, xattrwalk, readdir, fsync, lock, getlock, version, flush, read, clunk.
@@ -31,6 +32,8 @@ pub(super) struct Share {
     is_writable: bool,
     /// What each of the client's file IDs names.
     paths: HashMap<u32, PathBuf>,
+    /// A number for each file system, from 0 for the root's.
+    devices: HashMap<u64, usize>,
 }
 
 impl Share {
@@ -43,6 +46,7 @@ impl Share {
             root: root.into(),
             is_writable: true,
             paths: HashMap::new(),
+            devices: [(root.metadata()?.dev(), 0)].into(),
         })
     }
 
@@ -72,6 +76,7 @@ impl Share {
             Ok(None) => {
                 let mut reply = Vec::new();
                 self.server.handle_message(&mut { request }, &mut reply)?;
+                self.tell_file_systems_apart(Fields(&request[7..]), &mut reply)?;
                 return Ok(reply);
             }
             Ok(Some(body)) => (kind + 1, body),
@@ -81,6 +86,33 @@ impl Share {
             }
         };
         Ok([&(7 + body.len()).to_le_bytes()[..4], &[kind], tag, &body].concat())
+    }
+
+    /// The server names a file by its inode's number alone, and the lab would take `/proc` and `/sys`
+    /// for one folder. So the top 16 bits get a number for the file system.
+    fn tell_file_systems_apart(
+        &mut self,
+        mut request: Fields<'_>,
+        reply: &mut [u8],
+    ) -> io::Result<()> {
+        let (id, end) = match reply[4] - 1 {
+            GETATTR => (request.number()?, 28),
+            WALK if reply.len() > 9 => (
+                request.number().and_then(|_| request.number())?,
+                reply.len(),
+            ),
+            _ => return Ok(()),
+        };
+        let found = self
+            .paths
+            .get(&id)
+            .and_then(|path| path.symlink_metadata().ok());
+        if let Some(device) = found.map(|found| found.dev()) {
+            let next = self.devices.len();
+            let number = self.devices.entry(device).or_insert(next).to_le_bytes();
+            (reply[end - 2..end].iter_mut().zip(number)).for_each(|(byte, mask)| *byte ^= mask);
+        }
+        Ok(())
     }
 
     /// The body of the reply, unless the request is for the server.
