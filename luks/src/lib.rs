@@ -1,0 +1,24 @@
+//! LUKS2 disks with AES-256-XTS, as `cryptsetup` makes and reads them.
+//!
+//! A guest can write any header to a plain disk, so every length and every cost in one is bounded.
+//! Section numbers in comments are those of the LUKS2 On-Disk Format Specification.
+//!
+//! Keys pass through the heap, so the program's allocator should wipe what is freed.
+#![forbid(unsafe_code)]
+
+mod create;
+mod error;
+mod header;
+mod metadata;
+mod slot;
+#[cfg(test)]
+mod tests;
+mod xts;
+
+pub use create::{DATA_OFFSET, NewSlot, format};
+pub use error::Error;
+#[cfg(feature = "fuzzing")]
+pub use header::fuzz_header;
+pub use header::{Header, ReadAt, TOKEN_TYPE, Token};
+pub use metadata::Layout;
+pub use xts::{KEY_BYTES, Xts};
