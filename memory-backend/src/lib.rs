@@ -63,4 +63,4 @@ pub use sys::key_page::KeyPage;
 pub use sys::scrub::{scrubbed_deeply, scrubbed_to};
 pub use sys::secret::Secret;
 pub use sys::uffd::Paging;
-pub use units::PAGE_SIZE;
+pub use units::{PAGE_SIZE, key_section};

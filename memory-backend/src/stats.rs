@@ -18,6 +18,10 @@ pub struct Stats {
     pub warm_keys: usize,
     /// Pages in Crypt that the warm keys open.
     pub exposed: usize,
+    /// Pages in Crypt in the [sections for keys](crate::Config::key_sections).
+    pub kept_keys: usize,
+    /// Those of them that the warm keys open.
+    pub exposed_keys: usize,
     /// Faults that brought a page into Clear.
     pub faults: u64,
     /// Pages brought in ahead of a fault.

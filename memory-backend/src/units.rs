@@ -11,6 +11,13 @@ pub(crate) const SECTION_PAGES: usize = 128;
 /// The policy keeps page numbers in 32 bits.
 const MAX_PAGES: usize = 1 << 31;
 
+/// The pages of the section for keys that has `index`, after a memory of `size` bytes. With the
+/// number of such sections, its start is the end of the whole.
+pub fn key_section(size: usize, index: usize) -> std::ops::Range<usize> {
+    let first = (size.div_ceil(SECTION_PAGES * PAGE_SIZE) + index) * SECTION_PAGES;
+    first..first + SECTION_PAGES
+}
+
 /// The number of pages in a memory of `size` bytes.
 pub(crate) fn page_count(size: usize) -> Result<usize, SetupError> {
     let pages = size / PAGE_SIZE;

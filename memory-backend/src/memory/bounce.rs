@@ -146,6 +146,21 @@ impl Loan<'_> {
         }
     }
 
+    /// Spares all of it from a recall, unless one has wiped it already.
+    pub(crate) fn spare(&self) -> Result<(), AccessError> {
+        let mut book = self.reserve.book.lock();
+        let entry = book.loans[self.run.start]
+            .as_mut()
+            .filter(|e| !e.is_recalled);
+        entry.ok_or(AccessError::Locked)?.secret = [0..0, 0..0];
+        Ok(())
+    }
+
+    /// Undoes that, and [`Self::limit_secret`].
+    pub(crate) fn all_is_secret(&self) {
+        self.limit_secret([0..self.len(), 0..0]);
+    }
+
     /// Fails if it has been recalled, and then wipes what its holder may have put in since.
     pub(crate) fn check(&self) -> Result<(), AccessError> {
         match &self.reserve.book.lock().loans[self.run.start] {
@@ -161,8 +176,12 @@ impl Loan<'_> {
     pub(crate) fn wipe(&mut self) {
         let frames = &self.reserve.frames;
         frames.wipe_bytes(self.run.start * PAGE_SIZE, std::mem::take(&mut self.used));
+        self.wipe_last();
+    }
+
+    pub(crate) fn wipe_last(&mut self) {
         if std::mem::take(&mut self.last_is_used) {
-            frames.wipe(self.run.end - 1..self.run.end);
+            self.reserve.frames.wipe(self.run.end - 1..self.run.end);
         }
     }
 }

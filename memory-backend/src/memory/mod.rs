@@ -10,10 +10,14 @@ use std::ops::{Deref, DerefMut, Range};
 
 use crate::memory::bounce::{BounceReserve, Loan};
 use crate::sys::mapping::Mapping;
+use crate::sys::scrub::scrubbed_to;
 use crate::{AccessError, PAGE_SIZE};
 
 /// The longest [`Buffer`]: enough for 64 KiB and a header.
 pub const MAX_BUFFER: usize = 17 * PAGE_SIZE;
+
+/// The stack that [`Buffer::with_key`] scrubs. A test of the block device checks that it is enough.
+const KEY_STACK: usize = if cfg!(debug_assertions) { 256 } else { 32 } << 10;
 
 /// A range of memory, plain or encrypted.
 #[expect(
@@ -147,6 +151,33 @@ impl Buffer<'_> {
         assert!(part.start <= part.end && part.end <= self.len);
         let scratch = self.loan.len() - PAGE_SIZE..self.loan.len();
         self.loan.limit_secret([part, scratch]);
+    }
+
+    /// Runs `work` on the buffer with the key that is at `offset` in the memory, on stack that is then
+    /// scrubbed. All of the buffer counts as secret again.
+    pub fn with_key<const N: usize>(
+        &mut self,
+        offset: usize,
+        work: impl FnOnce(&[u8; N], &mut [u8]),
+    ) -> Result<(), AccessError> {
+        check_range(self.backing, offset, N)?;
+        self.loan.all_is_secret();
+        self.check()?;
+        scrubbed_to::<KEY_STACK, _>(|| {
+            let mut key = [0; N];
+            self.with_scratch(|backing, _, scratch| backing.read(offset, &mut key, scratch))?;
+            // A disk may keep the buffer for long.
+            self.loan.wipe_last();
+            work(&key, self);
+            self.check()
+        })
+    }
+
+    /// Says that it holds only ciphertext until the next [`Self::with_key`], so that no lock or wipe
+    /// changes it on its way to a disk. Fails if one has already.
+    pub fn spare_from_wipes(&mut self) -> Result<(), AccessError> {
+        self.loan.wipe_last();
+        self.loan.spare()
     }
 
     /// Lends out the bytes, and the scratch frame, which needs a wipe unless `copy` denies using it.

@@ -9,6 +9,9 @@ use crate::{Fatal, Policy, Protection, Restore, default_clear_pages};
 pub struct Config {
     /// The size in bytes: a whole number of pages.
     pub size: usize,
+    /// How many sections follow `size`, for keys of the caller's own: see
+    /// [`key_section`](crate::key_section). They are kept as any others are, but never saved.
+    pub key_sections: usize,
     /// The most host frames that may hold plaintext at once.
     pub clear_pages: usize,
     /// How many threads or vCPUs use the memory at once. Each needs its share of Clear.
@@ -33,6 +36,7 @@ impl Config {
     pub fn new(size: usize) -> Self {
         Self {
             size,
+            key_sections: 0,
             clear_pages: default_clear_pages(1),
             threads: 1,
             protection: Protection::default(),

@@ -21,7 +21,7 @@ use crate::memory::{Backing, Sealed, check_range};
 use crate::policy::budget::Budget;
 use crate::sys::exit_now;
 use crate::sys::uffd::Uffd;
-use crate::units::page_count;
+use crate::units::{SECTION_PAGES, key_section, page_count};
 use crate::{
     AccessError, ActionError, Advice, AdviceError, Config, Fatal, LockKey, Memory, PAGE_SIZE,
     Paging, Protection, Recency, ResizeError, Saving, Secret, SetupError, SnapshotError, Stats,
@@ -44,6 +44,8 @@ pub struct EncryptedMemory {
     protection: Protection,
     /// How many threads use the memory at once.
     users: usize,
+    /// Those before the sections for keys.
+    saved_pages: usize,
     is_unswappable: bool,
     /// To the thread that reports a fatal error. `None` dismisses it.
     news: Sender<Option<Fatal>>,
@@ -77,7 +79,11 @@ impl EncryptedMemory {
     }
 
     fn assemble(config: &mut Config, news: Sender<Option<Fatal>>) -> Result<Self, SetupError> {
-        let pages = page_count(config.size)?;
+        let saved_pages = page_count(config.size)?;
+        let pages = match config.key_sections {
+            0 => saved_pages,
+            count => page_count(key_section(config.size, count).start * PAGE_SIZE)?,
+        };
         let restore = config.restore.take();
         if let Some(saved) = restore.as_ref().map(|restore| restore.snapshot.size())
             && saved != config.size
@@ -88,10 +94,8 @@ impl EncryptedMemory {
         let uffd = Arc::new(Uffd::open(config.protection.paging)?);
         let bounce = BounceReserve::new()?;
         let (mover, is_unswappable) = mover::new(&uffd, pages, &bounce.frames)?;
-        let table = match &restore {
-            Some(restore) => PageTable::new(pages, |section| restore.records[section].present()),
-            None => PageTable::new(pages, |_| 0),
-        };
+        let records = restore.as_ref().map_or(&[][..], |restore| &restore.records);
+        let table = PageTable::new(pages, |at| records.get(at).map_or(0, |it| it.present()));
         let clear = Clear::new(table, Pool::new(mover, budget), config.policy);
         let crypt = Crypt::new(pages, &config.protection, restore)?;
         let (trace, reporter) = (Trace::new(config.trace.take()), news.clone());
@@ -105,6 +109,7 @@ impl EncryptedMemory {
             uffd,
             protection: config.protection.clone(),
             users: config.threads,
+            saved_pages,
             is_unswappable,
             news,
             threads: Vec::new(),
@@ -149,7 +154,20 @@ impl EncryptedMemory {
 
     /// Reads the counters.
     pub fn stats(&self) -> Stats {
-        self.engine.stats()
+        let (mut stats, keys) = (self.engine.stats(), &self.engine.crypt.keys);
+        let [first, end] = [self.saved_pages, self.engine.clear.pages.len()];
+        if !self.engine.steps.gate.is_shut() {
+            for section in first.div_ceil(SECTION_PAGES)..end.div_ceil(SECTION_PAGES) {
+                let (pages, is_warm) = keys.usage(section);
+                stats.kept_keys += pages;
+                stats.exposed_keys += if is_warm && !stats.is_locked {
+                    pages
+                } else {
+                    0
+                };
+            }
+        }
+        stats
     }
 
     /// Whether plaintext is locked against swap. It is false only if locking was denied and the
@@ -251,7 +269,13 @@ impl EncryptedMemory {
         wrapped_key: &[u8],
         state: &[u8],
     ) -> Result<Saving<'_>, SnapshotError> {
-        self.engine.saver.begin(key, wrapped_key, state)
+        (self.engine.saver).begin(self.saved_pages, key, wrapped_key, state)
+    }
+
+    /// The bytes of the memory that the snapshot in progress has been through, and all of them.
+    pub fn save_progress(&self) -> Option<(usize, usize)> {
+        let [done, all] = [self.engine.saver.progress()?, self.saved_pages];
+        Some((done.min(all) * PAGE_SIZE, all * PAGE_SIZE))
     }
 
     /// Destroys the keys and Clear. From then on the accessor fails, and a thread that touches the

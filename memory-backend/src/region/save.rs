@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use super::clear::Clear;
 use super::evictor::Evictor;
@@ -25,6 +25,7 @@ pub(super) struct Saver {
     evictor: Arc<Evictor>,
     rekeyer: Arc<Rekeyer>,
     is_saving: AtomicBool,
+    pages_done: AtomicUsize,
 }
 
 /// A snapshot whose state has been sealed, and whose pages are still to be written.
@@ -56,16 +57,23 @@ impl Saver {
             evictor,
             rekeyer,
             is_saving: false.into(),
+            pages_done: 0.into(),
         }
     }
 
+    pub(super) fn progress(&self) -> Option<usize> {
+        (self.is_saving.load(SeqCst)).then(|| self.pages_done.load(SeqCst))
+    }
+
+    /// Of the first so many `pages`.
     pub(super) fn begin(
         &self,
+        pages: usize,
         key: LockKey,
         wrapped_key: &[u8],
         state: &[u8],
     ) -> Result<Saving<'_>, SnapshotError> {
-        let front = Front::new(self.clear.pages.len(), wrapped_key, state.len())?;
+        let front = Front::new(pages, wrapped_key, state.len())?;
         let mut copy = Secret::new(state.len())?;
         if self.is_saving.swap(true, SeqCst) {
             return Err(SnapshotError::Busy);
@@ -110,6 +118,7 @@ impl Saving<'_> {
                 file.write_all_at(run, layout.page_at(first + start))?;
                 present &= !(u128::MAX >> (SECTION_PAGES - end));
             }
+            self.saver.pages_done.store(first + SECTION_PAGES, SeqCst);
         }
         Ok(file.write_all_at(self.front.bytes(), 0)?)
     }
@@ -150,6 +159,7 @@ impl Saving<'_> {
 impl Drop for Saving<'_> {
     fn drop(&mut self) {
         self.saver.crypt.keys.forget_snapshot_key();
+        self.saver.pages_done.store(0, SeqCst);
         self.saver.is_saving.store(false, SeqCst);
     }
 }

@@ -108,6 +108,12 @@ impl Keys {
         self.sections.len()
     }
 
+    /// A section's pages in Crypt, and whether its key is warm.
+    pub(crate) fn usage(&self, index: usize) -> (usize, bool) {
+        let section = self.sections[index].lock();
+        (section.crypt_pages.into(), section.is_warm)
+    }
+
     pub(crate) fn metadata_bytes(&self) -> usize {
         self.vault.len() + self.warm.metadata_bytes() + size_of_val(&*self.sections)
     }
