@@ -68,6 +68,11 @@ impl Throttle {
         self.timeout.is_none()
     }
 
+    pub(crate) fn has_limits(&self) -> bool {
+        let accounts = self.limiter.0.lock();
+        accounts.bytes.is_some() || accounts.ops.is_some()
+    }
+
     /// Pays for one request.
     pub(crate) fn charge(&self, len: usize) {
         let Accounts { bytes, ops } = &mut *self.limiter.0.lock();

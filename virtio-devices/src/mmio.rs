@@ -140,6 +140,11 @@ impl MmioTransport {
         self.shared.kick();
     }
 
+    /// Does what a reset of the machine would. Call it after [`Self::pause`].
+    pub fn reset_from_outside(&self) {
+        self.reset(&mut self.registers.lock());
+    }
+
     /// Ends the worker after the request in hand.
     pub fn stop(&self) {
         self.shared.stop.store(true, SeqCst);

@@ -51,6 +51,12 @@ impl Virtqueue {
         chain.map(|c| Chain::parse(c, &self.ram)).transpose()
     }
 
+    /// The next chain, if there is one already.
+    pub(crate) fn pop_if_offered(&mut self) -> Result<Option<Chain>, Fault> {
+        let chain = self.queue.iter(self.ram.rings())?.next();
+        chain.map(|c| Chain::parse(c, &self.ram)).transpose()
+    }
+
     /// Reads ahead until `peeked` has `room` writable bytes. Returns false if the driver has first to
     /// add more, of which it has been asked to notify us. Half a ring is always enough, as Linux may
     /// add no more before that is used. Do not mix it with [`Self::pop`].
@@ -119,9 +125,19 @@ impl Virtqueue {
     }
 
     pub(crate) fn complete(&mut self, chain: &Chain, written: usize) -> Result<(), Fault> {
+        self.complete_all([(chain, written)])
+    }
+
+    /// With one interrupt at most.
+    pub(crate) fn complete_all<'a>(
+        &mut self,
+        all: impl IntoIterator<Item = (&'a Chain, usize)>,
+    ) -> Result<(), Fault> {
         let rings = self.ram.rings();
-        let written = u32::try_from(written).unwrap_or(u32::MAX);
-        self.queue.add_used(rings, chain.head, written)?;
+        for (chain, written) in all {
+            let written = u32::try_from(written).unwrap_or(u32::MAX);
+            self.queue.add_used(rings, chain.head, written)?;
+        }
         if self.queue.needs_notification(rings)? {
             self.interrupt.raise(VIRTIO_MMIO_INT_VRING);
         }

@@ -1,22 +1,16 @@
-//! The host's side of a disk: a locked file, read and written past the page cache.
+//! The host's side of a disk: an image, which may be encrypted, or bytes that the program supplies.
 
-use std::fs::{File, Metadata, TryLockError};
-use std::io::{self, Seek, SeekFrom};
+use std::fs::File;
+use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use memory_backend::PAGE_SIZE;
-use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_setfl, fstatfs, major, minor, statx};
 
-use super::SECTOR;
-
-/// Image formats that would boot as garbage, by their first bytes.
-const FORMATS: [(&[u8], &str); 3] = [
-    (b"QFI\xfb", "qcow2"),
-    (b"KDMV", "vmdk"),
-    (b"vhdxfile", "vhdx"),
-];
+use super::image::{Image, Problem};
+use super::{Encryption, SECTOR};
+use crate::sys::aio::{Aio, Transfer};
 
 /// Why a disk cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -26,237 +20,221 @@ pub struct DiskError {
     problem: Problem,
 }
 
-#[derive(Debug, thiserror::Error)]
-enum Problem {
-    #[error(transparent)]
-    Io(#[from] io::Error),
-    #[error("it is neither a file nor a block device")]
-    NotADisk,
-    #[error("it is read-only. Add \",ro\" after its name, or make it writable.")]
-    ReadOnly,
-    #[error(
-        "it is in use by another VM, or mounted. A disk can be shared only if all use \",ro\"."
-    )]
-    InUse,
-    #[error(
-        "it is a {0} image, and only raw ones are supported. \
-         Convert it: qemu-img convert -O raw FILE FILE.raw"
-    )]
-    Format(&'static str),
+impl DiskError {
+    /// For a `cause` that is not the file's own.
+    pub fn new(path: &Path, cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        at(path)(io::Error::other(cause).into())
+    }
+}
+
+fn at(path: &Path) -> impl FnOnce(Problem) -> DiskError {
+    let path = path.into();
+    |problem| DiskError { path, problem }
+}
+
+/// The bytes of a read-only disk that is no file. It is called on the device's thread, which may be
+/// in a sandbox.
+pub trait Source: Send + Sync + std::fmt::Debug {
+    /// The length: a whole number of sectors.
+    fn size(&self) -> u64;
+
+    /// Fills `buffer`, which is in the bounce frames and holds zeros.
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+}
+
+enum Medium {
+    Image(Image),
+    Source(Arc<dyn Source>),
 }
 
 /// An open disk. It stays locked against other VMs until it is dropped.
 pub struct Disk {
-    file: File,
+    medium: Medium,
     pub(super) path: PathBuf,
     pub(super) read_only: bool,
-    /// In bytes, with any part of a sector at the end.
-    len: u64,
-    /// What offsets and lengths of I/O must be multiples of.
-    pub(super) alignment: u64,
     /// Without this it has no lock, and cannot be written.
     pub(super) is_claimed: bool,
+    pub(super) encryption: Option<Arc<Encryption>>,
 }
 
 impl Disk {
     /// Opens a raw image or a block device.
     pub fn open(path: &Path, read_only: bool) -> Result<Self, DiskError> {
-        Self::try_open(path, read_only).map_err(|problem| DiskError {
-            path: path.into(),
-            problem,
-        })
+        let image = Image::open(path, read_only).map_err(at(path))?;
+        Ok(Self::new(Medium::Image(image), path, read_only))
     }
 
     /// Only looks at it, so another VM may still have it. It takes no write until
     /// [`Drive::claim_all`](super::Drive::claim_all).
     pub fn open_unclaimed(path: &Path, read_only: bool) -> Result<Self, DiskError> {
-        let open = || {
-            let mut file = metadata_of_disk(path).and_then(|_| Ok(File::open(path)?))?;
-            let disk = Self {
-                len: file.seek(SeekFrom::End(0))?,
-                alignment: bypass_page_cache(&file).unwrap_or(SECTOR),
-                file,
-                path: path.into(),
-                read_only,
-                is_claimed: false,
-            };
-            disk.if_raw()
-        };
-        open().map_err(|problem| DiskError {
-            path: path.into(),
-            problem,
+        let image = Image::open_unclaimed(path).map_err(at(path))?;
+        Ok(Self {
+            is_claimed: false,
+            ..Self::new(Medium::Image(image), path, read_only)
         })
     }
 
-    fn try_open(path: &Path, read_only: bool) -> Result<Self, Problem> {
-        let mut file = open_locked(path, read_only)?;
-        let len = file.seek(SeekFrom::End(0))?;
-        let name = path.display();
-        if len % SECTOR != 0 {
-            let tail = len % SECTOR;
+    /// A disk in `file`, which nobody else has. Messages call it `name`.
+    pub fn in_file(file: File, name: &Path) -> Result<Self, DiskError> {
+        let image = Image::of(file).map_err(at(name))?;
+        Ok(Self::new(Medium::Image(image), name, false))
+    }
+
+    /// A read-only disk with the bytes of `source`.
+    pub fn served(source: Arc<dyn Source>, name: &Path) -> Self {
+        Self::new(Medium::Source(source), name, true)
+    }
+
+    fn new(medium: Medium, path: &Path, read_only: bool) -> Self {
+        Self {
+            medium,
+            path: path.into(),
+            read_only,
+            is_claimed: true,
+            encryption: None,
+        }
+    }
+
+    /// Gives the guest the plaintext of this disk's data.
+    pub fn encrypted(mut self, encryption: Encryption) -> Self {
+        self.encryption = Some(Arc::new(encryption));
+        self
+    }
+
+    /// The same file opened again, and locked.
+    pub(super) fn claimed(&self) -> Result<Self, DiskError> {
+        let new = Self::open(&self.path, self.read_only)?;
+        if self.encryption.is_some() && !self.is_at(&self.path) {
+            return Err(at(&self.path)(Problem::Replaced));
+        }
+        Ok(self.with_medium(new.medium, &self.path, true))
+    }
+
+    /// If `path` is this disk's file, which is still locked: the same disk with its size read again.
+    pub(super) fn measured_again(&self, path: &Path) -> Option<Result<Self, DiskError>> {
+        let again = self.image().filter(|_| self.is_at(path))?.measured_again();
+        let disk = |image| self.with_medium(Medium::Image(image), path, self.is_claimed);
+        Some(again.map(disk).map_err(at(path)))
+    }
+
+    /// Refuses a `successor` that would have the guest write plaintext where it has not so far.
+    pub(super) fn check_successor(&self, successor: &Self) -> Result<(), DiskError> {
+        match (&self.encryption, &successor.encryption) {
+            (Some(_), None) => Err(at(&successor.path)(Problem::NotEncrypted)),
+            _ => Ok(()),
+        }
+    }
+
+    fn with_medium(&self, medium: Medium, path: &Path, is_claimed: bool) -> Self {
+        Self {
+            is_claimed,
+            encryption: self.encryption.clone(),
+            ..Self::new(medium, path, self.read_only)
+        }
+    }
+
+    fn is_at(&self, path: &Path) -> bool {
+        self.image().is_some_and(|image| image.is_at(path))
+    }
+
+    fn image(&self) -> Option<&Image> {
+        match &self.medium {
+            Medium::Image(image) => Some(image),
+            Medium::Source(_) => None,
+        }
+    }
+
+    /// Warns of what the user may not expect.
+    pub(super) fn announce(&self) {
+        let (name, Some(image)) = (self.path.display(), self.image()) else {
+            return;
+        };
+        let tail = image.len % SECTOR;
+        if self.is_claimed && tail != 0 {
             tracing::warn!(
                 "disk {name}: the guest will not see its last {tail} bytes, which are less than a sector"
             );
         }
-        let alignment = bypass_page_cache(&file).unwrap_or_else(|| {
+        if self.is_claimed && image.direct_alignment.is_none() && self.encryption.is_none() {
             tracing::warn!(
                 "disk {name}: its file system has no direct I/O, so what the guest reads and \
                  writes stays in the host's page cache"
             );
-            SECTOR
-        });
-        let disk = Self {
-            file,
-            path: path.into(),
-            read_only,
-            len,
-            alignment,
-            is_claimed: true,
-        };
-        disk.if_raw()
-    }
-
-    fn if_raw(self) -> Result<Self, Problem> {
-        #[repr(align(4096))]
-        struct Aligned([u8; PAGE_SIZE]);
-        let mut start = Aligned([0; PAGE_SIZE]);
-        self.read(&mut start.0, 0)?;
-        match FORMATS.iter().find(|(magic, _)| start.0.starts_with(magic)) {
-            Some((_, format)) => Err(Problem::Format(format)),
-            None => Ok(self),
         }
-    }
-
-    /// The disk to use in place of this one. If `path` is the same file, which is still locked,
-    /// only its size is read again.
-    pub(super) fn successor(&self, path: &Path) -> Result<Self, DiskError> {
-        let identity = |file: io::Result<Metadata>| file.ok().map(|file| (file.dev(), file.ino()));
-        if identity(path.metadata()) != identity(self.file.metadata()) {
-            return Self::open(path, self.read_only);
-        }
-        let again = self.file.try_clone().and_then(|mut file| {
-            Ok(Self {
-                len: file.seek(SeekFrom::End(0))?,
-                file,
-                path: path.into(),
-                ..*self
-            })
-        });
-        let again = again.map_err(Problem::from).and_then(Self::if_raw);
-        again.map_err(|problem| DiskError {
-            path: path.into(),
-            problem,
-        })
     }
 
     pub(super) fn sectors(&self) -> u64 {
-        self.len / SECTOR
+        let len = luks::ReadAt::size(self);
+        self.encryption.as_ref().map_or(len, |it| it.len_in(len)) / SECTOR
+    }
+
+    /// What offsets and lengths of I/O must be multiples of.
+    pub(super) fn alignment(&self) -> u64 {
+        let of_file = self.image().and_then(|image| image.direct_alignment);
+        let of_cipher = self.encryption.as_ref().map(|it| it.layout.sector as u64);
+        of_file.max(of_cipher).unwrap_or(SECTOR)
     }
 
     /// The smallest aligned range around `bytes`.
     pub(super) fn widen(&self, bytes: &Range<u64>) -> Range<u64> {
-        bytes.start - bytes.start % self.alignment..bytes.end.next_multiple_of(self.alignment)
+        let alignment = self.alignment();
+        bytes.start - bytes.start % alignment..bytes.end.next_multiple_of(alignment)
     }
 
-    /// Reads an aligned range, which may reach past the end of the file.
-    pub(super) fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        let mut done = 0;
-        while done < buffer.len() && offset + (done as u64) < self.len {
-            match self.file.read_at(&mut buffer[done..], offset + done as u64) {
-                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-                Ok(count) => done += count,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(())
+    /// Where the guest's `offset` is in the file.
+    pub(super) fn place_of(&self, offset: u64) -> u64 {
+        offset + self.encryption.as_ref().map_or(0, |it| it.layout.offset)
     }
 
-    /// Writes an aligned range, which may reach past the end of the file.
-    pub(super) fn write(&self, buffer: &[u8], offset: u64) -> io::Result<()> {
-        let end = offset + buffer.len() as u64;
-        // The file may have been made longer since it was measured, and must not be cut back.
-        let len = match end > self.len {
-            true => (&self.file).seek(SeekFrom::End(0))?,
-            false => self.len,
-        };
-        let overshoots = end > len;
-        self.file.write_all_at(buffer, offset)?;
-        if overshoots {
-            self.file.set_len(len)?;
+    /// Reads an aligned range of the file as it is, which may reach past its end.
+    pub(super) fn read(&self, buffer: &mut [u8], place: u64) -> io::Result<()> {
+        match &self.medium {
+            Medium::Image(image) => image.read(buffer, place),
+            Medium::Source(source) => source.read_at(buffer, place),
         }
-        Ok(())
+    }
+
+    /// Writes one likewise.
+    pub(super) fn write(&self, buffer: &[u8], place: u64) -> io::Result<()> {
+        let image = self.image().ok_or(io::ErrorKind::ReadOnlyFilesystem)?;
+        image.write(buffer, place)
+    }
+
+    /// Does as many of `transfers` as it can at once. They lie inside the file.
+    pub(super) fn transfer(&self, aio: &mut Aio, transfers: &mut [Transfer<'_>]) {
+        self.image()
+            .inspect(|image| aio.run(&image.file, transfers));
+    }
+
+    /// Whether [`Self::transfer`] would be any faster than one after another.
+    pub(super) fn has_depth(&self) -> bool {
+        self.image().is_some_and(|it| it.direct_alignment.is_some())
     }
 
     pub(super) fn flush(&self) -> io::Result<()> {
-        if self.read_only || !self.is_claimed {
-            return Ok(());
+        match self.image() {
+            Some(image) if !self.read_only && self.is_claimed => image.file.sync_data(),
+            _ => Ok(()),
         }
-        self.file.sync_data()
     }
 }
 
-/// It comes before opening, which would wait for ever on a pipe.
-fn metadata_of_disk(path: &Path) -> Result<Metadata, Problem> {
-    let metadata = path.metadata()?;
-    if !metadata.file_type().is_block_device() && !metadata.is_file() {
-        return Err(Problem::NotADisk);
+/// The file as it is, at any alignment, for its header.
+impl luks::ReadAt for Disk {
+    fn size(&self) -> u64 {
+        match &self.medium {
+            Medium::Image(image) => image.len,
+            Medium::Source(source) => source.size(),
+        }
     }
-    Ok(metadata)
-}
 
-fn open_locked(path: &Path, read_only: bool) -> Result<File, Problem> {
-    let metadata = metadata_of_disk(path)?;
-    let is_device = metadata.file_type().is_block_device();
-    // Root could write in spite of the mode, and a read-only device opens for writing.
-    if !read_only
-        && (metadata.permissions().readonly() || is_device && is_protected(metadata.rdev()))
-    {
-        return Err(Problem::ReadOnly);
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        let skipped = usize::try_from(offset % PAGE_SIZE as u64).expect("less than a page");
+        let len = (skipped + buffer.len()).next_multiple_of(PAGE_SIZE);
+        let mut room = vec![0; len + PAGE_SIZE];
+        let start = room.as_ptr().align_offset(PAGE_SIZE);
+        self.read(&mut room[start..][..len], offset - skipped as u64)?;
+        buffer.copy_from_slice(&room[start + skipped..][..buffer.len()]);
+        Ok(())
     }
-    let mut options = File::options();
-    options.read(true).write(!read_only);
-    // On a block device, O_EXCL fails if it is mounted.
-    options.custom_flags(if is_device && !read_only {
-        libc::O_EXCL
-    } else {
-        0
-    });
-    let file = options
-        .open(path)
-        .map_err(|error| match error.raw_os_error() {
-            Some(libc::EBUSY) => Problem::InUse,
-            Some(libc::EROFS | libc::EACCES | libc::EPERM) if File::open(path).is_ok() => {
-                Problem::ReadOnly
-            }
-            _ => error.into(),
-        })?;
-    match if read_only {
-        file.try_lock_shared()
-    } else {
-        file.try_lock()
-    } {
-        Ok(()) => Ok(file),
-        Err(TryLockError::WouldBlock) => Err(Problem::InUse),
-        Err(TryLockError::Error(error)) => Err(error.into()),
-    }
-}
-
-fn is_protected(device: u64) -> bool {
-    let flag = format!("/sys/dev/block/{}:{}/ro", major(device), minor(device));
-    std::fs::read(flag).is_ok_and(|flag| flag.starts_with(b"1"))
-}
-
-/// Turns on `O_DIRECT` and returns the alignment it needs, unless it would not work.
-fn bypass_page_cache(file: &File) -> Option<u64> {
-    const PAGE: u64 = PAGE_SIZE as u64;
-    let status = statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).ok();
-    let alignment = match status.filter(|s| s.stx_mask & StatxFlags::DIOALIGN.bits() != 0) {
-        Some(status) => status.stx_dio_offset_align.into(),
-        // tmpfs accepts the flag, but its files are nothing but page cache.
-        None if fstatfs(file).is_ok_and(|fs| fs.f_type == libc::TMPFS_MAGIC) => return None,
-        None => PAGE,
-    };
-    let works = (1..=PAGE).contains(&alignment) && fcntl_setfl(file, OFlags::DIRECT).is_ok();
-    works.then(|| alignment.max(SECTOR))
 }

@@ -10,9 +10,12 @@ use virtio_bindings::virtio_blk::{
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
 use super::request::{Failure, Request, Served};
-use super::{Cache, Disk, Drive, DriveOptions};
+use super::{Cache, Disk, Drive, DriveOptions, batch};
+use crate::chain::Chain;
 use crate::device::{Fault, Handler, Turn};
 use crate::limiter::Throttle;
+use crate::queue::Virtqueue;
+use crate::sys::aio::Aio;
 use crate::{Counters, Device};
 
 const FLUSH: u64 = 1 << VIRTIO_BLK_F_FLUSH;
@@ -47,6 +50,7 @@ impl Device {
             handler: Box::new(Block {
                 drive: drive.clone(),
                 throttle: Throttle::new(drive.options.limiter.clone()),
+                aio: None,
                 has_warned: false,
             }),
         }
@@ -56,14 +60,31 @@ impl Device {
 struct Block {
     drive: Drive,
     throttle: Throttle,
+    /// Made when it is first wanted, since its end takes the kernel some time. A host may have none.
+    aio: Option<Option<Aio>>,
     has_warned: bool,
+}
+
+/// Adds to the `first` chain those that are waiting and can go with it.
+fn gather(first: Chain, queue: &mut Virtqueue) -> Result<Vec<Chain>, Fault> {
+    let mut chains = vec![first];
+    while batch::fits(&chains)
+        && let Some(next) = queue.pop_if_offered()?
+    {
+        chains.push(next);
+    }
+    if chains.len() > 1 && !batch::fits(&chains) {
+        chains.pop();
+        queue.put_back();
+    }
+    Ok(chains)
 }
 
 impl Handler for Block {
     fn process(&mut self, turn: Turn<'_>) -> Result<bool, Fault> {
         let queue = &mut turn.queues[0];
         self.throttle.timeout = None;
-        let Some(mut chain) = queue.pop()? else {
+        let Some(first) = queue.pop()? else {
             return Ok(false);
         };
         if !self.throttle.admits() {
@@ -72,6 +93,11 @@ impl Handler for Block {
             return Ok(false);
         }
         let (disk, options) = (self.drive.disk(), &self.drive.options);
+        let mut chains = match self.aio {
+            Some(None) => vec![first],
+            _ if !disk.has_depth() || self.throttle.has_limits() => vec![first],
+            _ => gather(first, queue)?,
+        };
         let request = Request {
             disk: &disk,
             memory: queue.ram.memory(),
@@ -79,19 +105,26 @@ impl Handler for Block {
             write_through: options.cache == Cache::Writeback && turn.features & FLUSH == 0,
             serial: &options.serial,
         };
-        let served = request.serve(&mut chain);
-        let Some(served) = queue.unless_locked(served)? else {
+        let aio = (chains.len() > 1).then(|| self.aio.get_or_insert_with(|| Aio::new().ok()));
+        let served = match aio {
+            Some(Some(aio)) => request.serve_all(&mut chains, aio),
+            _ => chains.iter_mut().map(|it| request.serve(it)).collect(),
+        };
+        let Some(all) = queue.unless_locked(served)? else {
+            (1..chains.len()).for_each(|_| queue.put_back());
             return Ok(true);
         };
-        self.throttle.charge(served.moved);
-        count(&served, turn.counters);
-        if let Some(Failure::Host(error)) = served.failure
-            && !std::mem::replace(&mut self.has_warned, true)
-        {
-            let name = disk.path.display();
-            tracing::warn!("disk {name}: {error}; the guest gets an I/O error");
+        for served in &all {
+            self.throttle.charge(served.moved);
+            count(served, turn.counters);
+            if let Some(Failure::Host(error)) = &served.failure
+                && !std::mem::replace(&mut self.has_warned, true)
+            {
+                let name = disk.path.display();
+                tracing::warn!("disk {name}: {error}; the guest gets an I/O error");
+            }
         }
-        queue.complete(&chain, served.written)?;
+        queue.complete_all(chains.iter().zip(all.iter().map(|served| served.written)))?;
         Ok(true)
     }
 

@@ -43,6 +43,7 @@ pub struct Drive {
 impl Drive {
     /// A drive with `disk` in it.
     pub fn new(disk: Disk, options: DriveOptions) -> Self {
+        disk.announce();
         // A request's header and status take a descriptor each.
         let max_segments = u32::from(QUEUE_SIZE) - 2;
         let (capacity, no_size_max) = (disk.sectors().to_le_bytes(), [0; 4]);
@@ -57,7 +58,21 @@ impl Drive {
     /// Puts in the disk at `path`, which may be the same one with a new size, and tells the guest.
     /// A request in hand ends on the old disk. After an error nothing has changed.
     pub fn swap(&self, path: &Path) -> Result<(), DiskError> {
-        let new = Arc::new(self.disk().successor(path)?);
+        self.swap_with(path, Ok)
+    }
+
+    /// The same, and `prepare` may make another file an [encrypted](Disk::encrypted) disk. It must, if
+    /// the one before was.
+    pub fn swap_with(
+        &self,
+        path: &Path,
+        prepare: impl FnOnce(Disk) -> Result<Disk, DiskError>,
+    ) -> Result<(), DiskError> {
+        let old = self.disk();
+        let another = || prepare(Disk::open(path, old.read_only)?);
+        let new = Arc::new(old.measured_again(path).unwrap_or_else(another)?);
+        old.check_successor(&new)?;
+        new.announce();
         let mut disk = self.disk.lock();
         *disk = new;
         self.link.change(0, &disk.sectors().to_le_bytes());
@@ -70,10 +85,11 @@ impl Drive {
         let mut claimed = Vec::new();
         for (drive, old) in drives.into_iter().map(|drive| (drive, drive.disk())) {
             if !old.is_claimed {
-                claimed.push((drive, Disk::open(&old.path, old.read_only)?));
+                claimed.push((drive, old.claimed()?));
             }
         }
         for (drive, new) in claimed {
+            new.announce();
             let mut disk = drive.disk.lock();
             if std::mem::replace(&mut *disk, Arc::new(new)).sectors() != disk.sectors() {
                 drive.link.change(0, &disk.sectors().to_le_bytes());
@@ -85,6 +101,11 @@ impl Drive {
     /// Makes all that the guest has written durable, as a snapshot needs. It waits for the disk.
     pub fn flush(&self) -> io::Result<()> {
         self.disk().flush()
+    }
+
+    /// Whether its disk is [encrypted](Disk::encrypted).
+    pub fn is_encrypted(&self) -> bool {
+        self.disk().encryption.is_some()
     }
 
     pub(super) fn disk(&self) -> Arc<Disk> {

@@ -1,12 +1,16 @@
 //! The block device (5.2), on a raw image or a host block device.
 
 mod backend;
+mod batch;
 mod device;
 mod drive;
+mod encryption;
+mod image;
 mod request;
 
-pub use backend::{Disk, DiskError};
+pub use backend::{Disk, DiskError, Source};
 pub use drive::{Cache, Drive, DriveOptions};
+pub use encryption::Encryption;
 
 /// The unit of the guest's requests.
 const SECTOR: u64 = 512;

@@ -9,11 +9,12 @@ use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
 };
 
+use super::encryption::Sectors;
 use super::{Disk, SECTOR};
 use crate::chain::{Chain, Segments};
 use crate::device::Fault;
 
-const HEADER: usize = 16;
+pub(super) const HEADER: usize = 16;
 const SERIAL: usize = 20;
 /// Data passes in pieces of this size, so a request may be larger than Clear.
 const CHUNK: u64 = 64 << 10;
@@ -44,37 +45,101 @@ pub(super) enum Failure {
     Device(Fault),
 }
 
-impl Request<'_> {
-    /// Carries out the request and writes its status.
-    pub(super) fn serve(&self, chain: &mut Chain) -> Result<Served, Fault> {
+impl From<Fault> for Failure {
+    fn from(fault: Fault) -> Self {
+        Self::Device(fault)
+    }
+}
+
+/// A chain whose header has been read.
+pub(super) struct Opened<'chain> {
+    pub(super) chain: &'chain mut Chain,
+    pub(super) kind: u32,
+    pub(super) sector: u64,
+    status_offset: usize,
+    /// The bytes that it had to write to, and to write to or read.
+    room: usize,
+    data: usize,
+}
+
+impl<'chain> Opened<'chain> {
+    /// The header passes through `buffer`, from `at`.
+    pub(super) fn new(
+        chain: &'chain mut Chain,
+        buffer: &mut Buffer<'_>,
+        at: usize,
+    ) -> Result<Self, Fault> {
         let status_offset = (chain.writable.pop_last_byte())
             .ok_or(Fault::Driver("a block request with no status byte"))?;
-        let room = chain.writable.len();
-        let (kind, sector) = self.header(&mut chain.readable)?;
-        let data = room + chain.readable.len();
-        let result = match kind {
-            VIRTIO_BLK_T_IN => self.read(sector, &mut chain.writable),
-            VIRTIO_BLK_T_OUT => self.write(sector, &mut chain.readable),
-            VIRTIO_BLK_T_FLUSH => self.disk.flush().map_err(Failure::Host),
-            VIRTIO_BLK_T_GET_ID if !self.serial.is_empty() => {
-                self.identify(&mut chain.writable).map_err(Failure::Device)
-            }
-            _ => Err(Failure::Unsupported),
+        chain.readable.load(buffer, at..at + HEADER)?;
+        let opened = Self {
+            kind: u32::from_le_bytes(std::array::from_fn(|byte| buffer[at + byte])),
+            sector: u64::from_le_bytes(std::array::from_fn(|byte| buffer[at + 8 + byte])),
+            status_offset,
+            room: chain.writable.len(),
+            data: chain.writable.len() + chain.readable.len(),
+            chain,
         };
+        Ok(buffer.check().map(|()| opened)?)
+    }
+
+    /// Writes its status.
+    pub(super) fn finish(
+        self,
+        result: Result<(), Failure>,
+        memory: &dyn Memory,
+    ) -> Result<Served, Fault> {
         let status = match result {
             Ok(()) => VIRTIO_BLK_S_OK,
             Err(Failure::Refused | Failure::Host(_)) => VIRTIO_BLK_S_IOERR,
             Err(Failure::Unsupported) => VIRTIO_BLK_S_UNSUPP,
             Err(Failure::Device(fault)) => return Err(fault),
         };
-        self.memory
-            .write(status_offset, &status.to_le_bytes()[..1])?;
+        memory.write(self.status_offset, &status.to_le_bytes()[..1])?;
+        let Chain {
+            readable, writable, ..
+        } = self.chain;
         Ok(Served {
-            kind,
-            moved: data - chain.writable.len() - chain.readable.len(),
-            written: room - chain.writable.len() + 1,
+            kind: self.kind,
+            moved: self.data - writable.len() - readable.len(),
+            written: self.room - writable.len() + 1,
             failure: result.err(),
         })
+    }
+}
+
+impl Request<'_> {
+    /// Carries out the request and writes its status.
+    pub(super) fn serve(&self, chain: &mut Chain) -> Result<Served, Fault> {
+        let mut opened = Opened::new(chain, &mut self.memory.buffer(HEADER)?, 0)?;
+        let result = self.execute(&mut opened);
+        opened.finish(result, self.memory)
+    }
+
+    pub(super) fn execute(&self, opened: &mut Opened<'_>) -> Result<(), Failure> {
+        match opened.kind {
+            VIRTIO_BLK_T_IN => self.read(opened.sector, &mut opened.chain.writable),
+            VIRTIO_BLK_T_OUT => self.write(opened.sector, &mut opened.chain.readable),
+            VIRTIO_BLK_T_FLUSH => self.disk.flush().map_err(Failure::Host),
+            VIRTIO_BLK_T_GET_ID if !self.serial.is_empty() => {
+                Ok(self.identify(&mut opened.chain.writable)?)
+            }
+            _ => Err(Failure::Unsupported),
+        }
+    }
+
+    /// After this an encrypted disk's buffer holds no secret, so no lock wipes it under a write.
+    pub(super) fn encrypt(&self, buffer: &mut Buffer<'_>, all: &[Sectors]) -> Result<(), Fault> {
+        if let Some(encryption) = &self.disk.encryption {
+            encryption.encrypt(buffer, all)?;
+            buffer.spare_from_wipes()?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn decrypt(&self, buffer: &mut Buffer<'_>, all: &[Sectors]) -> Result<(), Fault> {
+        let mut encryption = self.disk.encryption.iter();
+        Ok(encryption.try_for_each(|it| it.decrypt(buffer, all))?)
     }
 
     fn identify(&self, data: &mut Segments) -> Result<(), Fault> {
@@ -84,20 +149,17 @@ impl Request<'_> {
         data.store(&mut padded, 0..len)
     }
 
-    fn header(&self, readable: &mut Segments) -> Result<(u32, u64), Fault> {
-        let mut header = self.memory.buffer(HEADER)?;
-        readable.load(&mut header, 0..HEADER)?;
-        let kind = u32::from_le_bytes(std::array::from_fn(|at| header[at]));
-        let sector = u64::from_le_bytes(std::array::from_fn(|at| header[8 + at]));
-        header.check()?;
-        Ok((kind, sector))
-    }
-
     fn read(&self, sector: u64, data: &mut Segments) -> Result<(), Failure> {
         self.for_each_chunk(sector, data.len(), |buffer, part, offset| {
-            self.disk.read(buffer, offset).map_err(Failure::Host)?;
-            data.store(buffer, part).map_err(Failure::Device)
+            self.fill(buffer, offset)?;
+            Ok(data.store(buffer, part)?)
         })
+    }
+
+    fn fill(&self, buffer: &mut Buffer<'_>, offset: u64) -> Result<(), Failure> {
+        let (place, all) = (self.disk.place_of(offset), 0..buffer.len());
+        self.disk.read(buffer, place).map_err(Failure::Host)?;
+        Ok(self.decrypt(buffer, &[(all, offset)])?)
     }
 
     fn write(&self, sector: u64, data: &mut Segments) -> Result<(), Failure> {
@@ -108,10 +170,12 @@ impl Request<'_> {
             if part.len() < buffer.len() {
                 // The rest is other sectors, which writing the request again would not repair.
                 buffer.limit_secret(part.clone());
-                self.disk.read(buffer, offset).map_err(Failure::Host)?;
+                self.fill(buffer, offset)?;
             }
-            data.load(buffer, part).map_err(Failure::Device)?;
-            self.disk.write(buffer, offset).map_err(Failure::Host)?;
+            data.load(buffer, part)?;
+            let (place, all) = (self.disk.place_of(offset), 0..buffer.len());
+            self.encrypt(buffer, &[(all, offset)])?;
+            self.disk.write(buffer, place).map_err(Failure::Host)?;
             buffer
                 .check()
                 .map_err(|error| Failure::Device(error.into()))
@@ -122,6 +186,16 @@ impl Request<'_> {
         Ok(())
     }
 
+    /// The bytes of the disk that a request is about, if they exist and are whole sectors.
+    pub(super) fn bytes_of(&self, sector: u64, len: usize) -> Result<Range<u64>, Failure> {
+        let len = len as u64;
+        let end = sector.checked_add(len / SECTOR);
+        if !len.is_multiple_of(SECTOR) || end.is_none_or(|end| end > self.disk.sectors()) {
+            return Err(Failure::Refused);
+        }
+        Ok(sector * SECTOR..sector * SECTOR + len)
+    }
+
     /// Calls `transfer` with a buffer that covers whole blocks of the host's disk, the part of it
     /// that the request is about, and the buffer's offset on the disk.
     fn for_each_chunk(
@@ -130,14 +204,9 @@ impl Request<'_> {
         len: usize,
         mut transfer: impl FnMut(&mut Buffer<'_>, Range<usize>, u64) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        let len = len as u64;
-        let end = sector.checked_add(len / SECTOR);
-        if !len.is_multiple_of(SECTOR) || end.is_none_or(|end| end > self.disk.sectors()) {
-            return Err(Failure::Refused);
-        }
-        let (mut start, end) = (sector * SECTOR, sector * SECTOR + len);
+        let Range { mut start, end } = self.bytes_of(sector, len)?;
         while start < end {
-            let bytes = start..end.min(start - start % self.disk.alignment + CHUNK);
+            let bytes = start..end.min(start - start % self.disk.alignment() + CHUNK);
             let blocks = self.disk.widen(&bytes);
             let within = |offset| usize::try_from(offset - blocks.start).expect("at most a chunk");
             let mut buffer = (self.memory.buffer(within(blocks.end)))

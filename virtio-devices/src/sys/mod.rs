@@ -1,6 +1,7 @@
 //! All of the crate's unsafe code, behind safe functions and types.
 #![allow(unsafe_code)]
 
+pub(crate) mod aio;
 mod descriptors;
 mod rings;
 pub(crate) mod tap;

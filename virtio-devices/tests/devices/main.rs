@@ -5,6 +5,7 @@ mod balloon;
 mod block;
 mod drive;
 mod driver;
+mod encrypted;
 mod entropy;
 mod net;
 mod offload;
