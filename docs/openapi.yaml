@@ -361,6 +361,32 @@ paths:
       responses:
         "204": {$ref: "#/components/responses/Done"}
         "400": {$ref: "#/components/responses/Refused"}
+  /snapshot/save:
+    put:
+      operationId: saveSnapshot
+      summary: Saves the VM in one file, which replaces only a snapshot. Not in Firecracker
+      x-when: paused
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {type: object, required: [path], additionalProperties: false, properties: {path: {type: string}}}
+            example: {"path": "vm.snapshot"}
+      responses:
+        "204": {$ref: "#/components/responses/Done"}
+        "400": {$ref: "#/components/responses/Refused"}
+  /snapshot/progress:
+    get:
+      operationId: getSnapshotProgress
+      summary: How much of the memory a snapshot has been through; zeros if none is being saved. Not in Firecracker
+      x-when: after boot
+      responses:
+        "200":
+          description: The two sizes
+          content:
+            application/json:
+              schema: {type: object, required: [saved_bytes, total_bytes], properties: {saved_bytes: {$ref: "#/components/schemas/Count"}, total_bytes: {$ref: "#/components/schemas/Count"}}}
+        "400": {$ref: "#/components/responses/Refused"}
   /snapshot/load:
     put:
       operationId: loadSnapshot
@@ -517,6 +543,8 @@ components:
         metadata_bytes: {$ref: "#/components/schemas/Count"}
         warm_keys: {$ref: "#/components/schemas/Count"}
         exposed: {$ref: "#/components/schemas/Count"}
+        disk_keys: {$ref: "#/components/schemas/Count"}
+        exposed_disk_keys: {$ref: "#/components/schemas/Count"}
         rekeys: {$ref: "#/components/schemas/Count"}
         key_root: {type: string, enum: [memory, tpm, cpu]}
         can_lock: {type: boolean}

@@ -106,6 +106,30 @@ impl Client {
         self.act(ActionType::Wipe, None)
     }
 
+    /// Stops a VM's vCPUs and devices.
+    pub fn pause(&self) -> Result<(), ClientError> {
+        (self.call("PATCH", "/vm", r#"{"state": "Paused"}"#)).map(drop)
+    }
+
+    /// Undoes [`Self::pause`].
+    pub fn resume(&self) -> Result<(), ClientError> {
+        (self.call("PATCH", "/vm", r#"{"state": "Resumed"}"#)).map(drop)
+    }
+
+    /// Saves a paused VM in one file. A relative `path` is from the VMM's folder.
+    pub fn snapshot(&self, path: &str) -> Result<(), ClientError> {
+        let body = serde_json::json!({ "path": path }).to_string();
+        self.call("PUT", "/snapshot/save", &body).map(drop)
+    }
+
+    /// The bytes of memory that a snapshot in progress has been through, and all of them.
+    pub fn snapshot_progress(&self) -> Result<Option<(u64, u64)>, ClientError> {
+        let reply = self.request("GET /snapshot/progress", "", Some(STATUS_TIMEOUT))?;
+        let reply: serde_json::Value = json(&reply)?;
+        let total = reply["total_bytes"].as_u64().filter(|&bytes| bytes > 0);
+        Ok(reply["saved_bytes"].as_u64().zip(total))
+    }
+
     /// Types Ctrl-Alt-Del, which asks the guest to shut down.
     pub fn send_ctrl_alt_del(&self) -> Result<(), ClientError> {
         (self.call("PUT", "/actions", r#"{"action_type": "SendCtrlAltDel"}"#)).map(drop)

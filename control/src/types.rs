@@ -39,6 +39,12 @@ pub struct ClearStatus {
     pub warm_keys: usize,
     /// Pages in Crypt that the warm keys open.
     pub exposed: usize,
+    /// The keys of encrypted disks. Each is sealed in a section of its own.
+    #[serde(default)]
+    pub disk_keys: usize,
+    /// Those of them that the warm keys open.
+    #[serde(default)]
+    pub exposed_disk_keys: usize,
     /// Section keys that have been replaced.
     pub rekeys: u64,
     /// Whether a lock would be accepted.
@@ -103,6 +109,8 @@ impl ClearStatus {
             key_root: KeyRoot::Memory,
             warm_keys: stats.warm_keys,
             exposed: stats.exposed,
+            disk_keys: stats.kept_keys,
+            exposed_disk_keys: stats.exposed_keys,
             rekeys: stats.rekeys,
             can_lock: false,
             locked: false,

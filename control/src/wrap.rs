@@ -6,7 +6,7 @@
 use std::io::{self, Read, Write};
 
 use age::armor::{ArmoredReader, ArmoredWriter, Format};
-use age::secrecy::SecretString;
+use age::secrecy::{ExposeSecret, SecretString};
 use age::{DecryptError, Decryptor, Encryptor, IdentityFile};
 use memory_backend::scrubbed_deeply;
 
@@ -131,6 +131,13 @@ impl Identity {
         let identity = age::pq::Identity::generate();
         let recipient = identity.to_public().to_string();
         (Self(vec![Box::new(identity)]), recipient)
+    }
+
+    /// The contents of a new identity file, and its recipient.
+    pub fn generate_file() -> (String, String) {
+        let identity = age::pq::Identity::generate();
+        let text = identity.to_string().expose_secret().to_owned();
+        (text, identity.to_public().to_string())
     }
 
     /// Undoes [`Recipients::wrap`].

@@ -18,6 +18,15 @@ pub enum Exit {
     Reboot,
     /// A [`Stopper`] asked, or a [`Controller`](crate::Controller) wiped it.
     Stopped,
+    /// The guest's kernel panicked, under [`OnPanic::Fail`](crate::OnPanic::Fail).
+    Panic,
+}
+
+/// What a guest says of itself that need not end the VM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Signal {
+    Reboot,
+    Panic,
 }
 
 impl fmt::Display for Exit {
@@ -26,6 +35,7 @@ impl fmt::Display for Exit {
             Self::PowerOff => "the guest powered off",
             Self::Reboot => "the guest rebooted",
             Self::Stopped => "the VM was stopped",
+            Self::Panic => "the VM ends after its guest's panic",
         })
     }
 }
@@ -35,6 +45,7 @@ pub(crate) type Outcome = Result<Exit, Error>;
 /// What the thread in [`Vm::run`](crate::Vm::run) waits for.
 pub(crate) enum Event {
     End(Outcome),
+    Guest(Signal),
     Request(Request, Reply),
 }
 

@@ -5,6 +5,9 @@ use std::ops::Range;
 use virtio_devices::Region;
 
 // Below the hole, a guest-physical address is also an offset in the memory.
+/// Where a kernel tells a BIOS, by [`WARM_BOOT`], that the reboot is a warm one.
+pub(crate) const WARM_BOOT_FLAG: usize = 0x472;
+pub(crate) const WARM_BOOT: u16 = 0x1234;
 pub(crate) const GDT: usize = 0x500;
 /// `boot_params`, or PVH's `hvm_start_info` and its lists.
 pub(crate) const BOOT_INFO: usize = 0x7000;
@@ -39,6 +42,7 @@ pub(crate) const KEYBOARD_PORT: u16 = 0x60;
 /// The keyboard controller's command and status port.
 pub(crate) const RESET_PORT: u16 = 0x64;
 pub(crate) const RESET_COMMAND: u8 = 0xFE;
+pub(crate) const PVPANIC_PORT: u16 = 0x505;
 pub(crate) const SLEEP_PORT: u16 = 0x600;
 /// ACPI's fixed registers, of two bytes each, for a guest that needs them.
 pub(crate) const PM_STATUS_PORT: u16 = 0x604;

@@ -18,6 +18,8 @@ mod config;
 #[forbid(unsafe_code)]
 mod devices;
 #[forbid(unsafe_code)]
+pub mod disk;
+#[forbid(unsafe_code)]
 mod error;
 #[forbid(unsafe_code)]
 mod event;
@@ -45,16 +47,17 @@ pub use arch::boot::BootError;
 #[cfg(feature = "fuzzing")]
 pub use arch::boot::fuzz_load;
 pub use arch::kvm;
-pub use config::settings;
+pub use config::settings::{self, OnPanic, OnReboot};
 pub use config::{
-    BalloonConfig, CacheType, ClearSize, ConfigError, Dialect, DiskConfig, EntropyConfig, MAX_CPUS,
-    Mac, MmdsConfig, NetConfig, NotACid, RateLimits, SizeError, TokenBucket, VmConfig, VsockConfig,
-    parse_pages, parse_size,
+    BalloonConfig, CacheType, ClearSize, ConfigError, Dialect, DiskConfig, DiskKeys, EntropyConfig,
+    MAX_CPUS, Mac, MmdsConfig, NetConfig, NotACid, RateLimits, SizeError, TokenBucket, UnwrapError,
+    VmConfig, VsockConfig, parse_pages, parse_size,
 };
 pub use error::{ControlError, ControlError as LockError, Error};
 pub use event::{Exit, Stopper};
 pub use legacy::Console;
 pub use lifecycle::Controller;
 pub use mmds::{Document as Metadata, Version as MmdsVersion};
+pub use virtio_devices::block::Source as DiskSource;
 pub use virtio_devices::net::Publish;
 pub use vm::{Host, Vm};

@@ -51,7 +51,15 @@ const PAGING: &[c_long] = &[
     libc::SYS_pwrite64,
     libc::SYS_read,
 ];
-const DISK: &[c_long] = &[libc::SYS_fdatasync, libc::SYS_ftruncate, libc::SYS_lseek];
+const DISK: &[c_long] = &[
+    libc::SYS_fdatasync,
+    libc::SYS_ftruncate,
+    libc::SYS_io_destroy,
+    libc::SYS_io_getevents,
+    libc::SYS_io_setup,
+    libc::SYS_io_submit,
+    libc::SYS_lseek,
+];
 const PASST: &[c_long] = &[libc::SYS_recvfrom];
 const SOCKETS: &[c_long] = &[
     libc::SYS_accept4,

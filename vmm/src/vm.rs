@@ -16,17 +16,17 @@ use crate::api::Api;
 use crate::arch::boot::Plan;
 use crate::arch::{generation, kvm};
 use crate::config::VmConfig;
-use crate::devices::{BootTimer, Bus, Devices, Handles};
+use crate::devices::{BootTimer, Bus, Devices, Handles, PanicWatch};
 use crate::error::{During, Error};
 use crate::event::{Event, Exit, Stopper};
 use crate::layout;
 use crate::legacy::{Console, Keyboard};
-use crate::lifecycle::{Controller, Supervisor};
+use crate::lifecycle::{Controller, PowerOnState, Supervisor};
 use crate::memory::{Ram, Sizer};
 use crate::sandbox::{Role, Sandbox};
 use crate::snapshot::state::State;
 use crate::snapshot::{SavedVm, SnapshotError};
-use crate::vcpu::{self, RunningVcpus, SavedVcpu, Vcpu};
+use crate::vcpu::{self, FreshVcpus, RunningVcpus, SavedVcpu, Vcpu};
 
 /// How long the end waits for threads, before it leaves behind those that are stuck on a disk.
 const STRAGGLERS: Duration = Duration::from_secs(2);
@@ -68,6 +68,7 @@ pub struct Vm {
     ping_period: Option<Duration>,
     sandbox: Sandbox,
     sizer: Option<Sizer>,
+    power_on: Option<PowerOnState>,
 }
 
 /// Where a VM's memory and registers come from.
@@ -95,7 +96,12 @@ impl Vm {
     /// The same for a guest that goes on from a snapshot. `config` is [`SavedVm::config`], with
     /// this host's settings. Pages are read from the file as they are first used.
     pub fn restore(config: &VmConfig, host: Host, saved: SavedVm) -> Result<Self, Error> {
+        let _keys = config.disk_keys.for_now();
         config.validate()?;
+        if config.can_restart() {
+            // Better now than at the restart.
+            Plan::new(&config.resolved())?;
+        }
         let shape = |config: &VmConfig| (config.memory, config.cpus, config.device_count());
         if !config.encryption {
             return Err(SnapshotError::NotEncrypted.into());
@@ -122,8 +128,9 @@ impl Vm {
                 size, is_paused, ..
             } => (size, is_paused, None),
         };
-        let mut devices = Devices::open_disks(&config, is_paused)?;
-        devices.start_passt(&config)?;
+        let keys = config.disk_keys.for_now();
+        let mut devices = Devices::open_disks_and_ports(&config, is_paused)?;
+        drop(keys);
         let api_socket = config.api_sock.as_deref().map(Socket::bind);
         let api_socket = api_socket.transpose()?.map(Arc::new);
         let vsock = (config.vsock.as_ref()).map(|it| Socket::bind_for("vsock", &it.uds_path));
@@ -141,7 +148,8 @@ impl Vm {
             } => (None, Some(memory), Some((state, advance_clock))),
         };
         let to_remove: Vec<_> = sockets.iter().map(Arc::downgrade).collect();
-        let mut ram = Ram::new(&config, size, restore, move |fatal| {
+        let key_sections = config.disks.len() * usize::from(devices.need_room_for_keys(&config));
+        let mut ram = Ram::new(&config, (size, key_sections), restore, move |fatal| {
             (to_remove.iter().filter_map(Weak::upgrade)).for_each(|socket| socket.unlink());
             (host.on_fatal)(fatal);
         })?;
@@ -166,6 +174,7 @@ impl Vm {
             console,
             keyboard,
             boot_timer,
+            panic: PanicWatch::default(),
             virtio: attached.transports,
         });
         let mut saved_vcpus = saved.iter().flat_map(|(state, _)| &state.vcpus);
@@ -173,6 +182,9 @@ impl Vm {
             vcpu::turn_off_counters(&vm).during("turn off the performance counters")?;
         }
         let vcpus = Vcpu::create_all(&kvm, &vm, &config, entry)?;
+        let msrs = vcpu::msr_indices(&kvm).during("list KVM's MSRs")?;
+        let fresh = || FreshVcpus::of(vcpus.iter().map(|(_, fd)| fd), &msrs);
+        let power_on = PowerOnState::of(&config, &vm, fresh)?;
         if let Some((state, advance_clock)) = saved {
             let restore = || {
                 vcpu::restore_all(&kvm, &state.vcpus, vcpus.iter().map(|(_, fd)| fd))?;
@@ -184,6 +196,9 @@ impl Vm {
 
         let (stopper, events) = Stopper::new();
         let (recipients, handles) = (config.recipients()?, Arc::new(attached.handles));
+        for (disk, handle) in config.disks.iter_mut().zip(&handles.drives) {
+            disk.must_be_encrypted = handle.drive.is_encrypted();
+        }
         let controller = Controller {
             stopper,
             memory: (ram.encrypted.as_ref().map(Arc::downgrade)).unwrap_or_default(),
@@ -210,7 +225,8 @@ impl Vm {
             events,
             controller,
             recipients,
-            msrs: vcpu::msr_indices(&kvm).during("list KVM's MSRs")?,
+            msrs,
+            power_on,
             ping_period: config.lock_unless_pinged,
             sandbox: config.sandbox(),
             sizer: Sizer::new(&config),
@@ -282,6 +298,9 @@ impl Vm {
             cpus,
             locking: self.ram.encrypted.as_ref().zip(self.recipients.as_ref()),
             ping_period: self.ping_period,
+            ram: &self.ram,
+            power_on: self.power_on.as_ref(),
+            life: Default::default(),
         };
         supervisor.watch(&mut running.vcpus)
     }

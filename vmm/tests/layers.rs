@@ -10,6 +10,7 @@ const ORDER: &[&str] = &[
     "parts",
     "sandbox",
     "config",
+    "disk",
     "arch",
     "error",
     "event",

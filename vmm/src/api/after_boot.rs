@@ -9,7 +9,7 @@ use super::bodies::{
     BalloonUpdate, PartialDrive, PartialInterface, StatisticsUpdate, check_same_id,
 };
 use super::refusal::{Outcome, Refusal};
-use crate::config::ConfigError;
+use crate::config::{ConfigError, Medium};
 use crate::devices::{PAGES_PER_MIB, set_limits};
 use crate::lifecycle::Controller;
 
@@ -21,14 +21,17 @@ pub(super) fn patch_drive(vm: &Controller, id: &str, new: PartialDrive) -> Outco
     let devices = vm.devices()?;
     let index = vm.config.lock().disks.iter().position(|disk| disk.id == id);
     let index = index.ok_or_else(|| Refusal::NoDevice("drive", id.into()))?;
-    let (drive, limiter) = &devices.drives[index];
+    let handle = &devices.drives[index];
     let _changing = vm.changing.lock();
     if let Some(path) = new.path_on_host {
-        drive.swap(&path)?;
-        vm.config.lock().disks[index].path = path;
+        let keys = vm.config.lock().disk_keys.clone();
+        handle.swap(&path, &keys)?;
+        let disk = &mut vm.config.lock().disks[index];
+        (disk.path, disk.medium) = (path, Medium::Path);
+        disk.must_be_encrypted = handle.drive.is_encrypted();
     }
     if let Some(limits) = new.rate_limiter {
-        set_limits(limiter, limits);
+        set_limits(&handle.limiter, limits);
         limits.update(&mut vm.config.lock().disks[index].rate_limiter);
     }
     Ok(())

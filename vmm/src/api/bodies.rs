@@ -78,6 +78,12 @@ pub(super) struct SnapshotCreate {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
+pub(super) struct SnapshotSave {
+    pub(super) path: PathBuf,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(super) struct SnapshotLoad {
     pub(super) snapshot_path: PathBuf,
     pub(super) mem_file_path: Option<PathBuf>,

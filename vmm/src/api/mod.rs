@@ -27,7 +27,7 @@ pub use crate::config::{Description, JsonError, Level, LoggerConfig};
 use crate::error::ControlError;
 use crate::lifecycle::Controller;
 use crate::snapshot::SavedVm;
-use bodies::{Action, ActionType, SnapshotCreate, VmState, VmUpdate};
+use bodies::{Action, ActionType, SnapshotCreate, SnapshotSave, VmState, VmUpdate};
 pub use log::{Log, LogError};
 use metrics::Metrics;
 pub use metrics::Startup;
@@ -172,6 +172,16 @@ impl Api {
                 let (to, vm) = (parse::<SnapshotCreate>(body)?, vm()?);
                 let save = || vm.snapshot(&to.snapshot_path, &to.mem_file_path);
                 Ok(self.metrics.time("full_create_snapshot", save).map(done)?)
+            }
+            ("PUT", ["snapshot", "save"]) => {
+                let (to, vm) = (parse::<SnapshotSave>(body)?, vm()?);
+                let save = || vm.snapshot_in_one_file(&to.path);
+                Ok(self.metrics.time("full_create_snapshot", save).map(done)?)
+            }
+            ("GET", ["snapshot", "progress"]) => {
+                let progress = vm()?.memory.upgrade().and_then(|it| it.save_progress());
+                let (saved, total) = progress.unwrap_or_default();
+                to_json(json!({"saved_bytes": saved, "total_bytes": total}))
             }
 
             ("PUT", ["actions"]) => match parse::<Action>(body)?.action_type {

@@ -101,6 +101,7 @@ fn dsdt(virtio_devices: usize) -> Sdt {
         layout::KEYBOARD_IRQ,
     ));
     dsdt.append_slice(&generation_id());
+    dsdt.append_slice(&pvpanic());
     for (index, (address, irq)) in layout::virtio_windows().take(virtio_devices).enumerate() {
         let registers = aml::Memory32Fixed::new(true, address, layout::VIRTIO_SIZE);
         let name = format!("VM{index:02}");
@@ -126,6 +127,17 @@ fn device(
             &Name::new("_HID".into(), hardware),
             &Name::new("_UID".into(), &index),
             &Name::new("_CRS".into(), &resources),
+        ],
+    ))
+}
+
+fn pvpanic() -> Vec<u8> {
+    let port = aml::IO::new(layout::PVPANIC_PORT, layout::PVPANIC_PORT, 1, 1);
+    encode(&Device::new(
+        "\\_SB_.PEVT".into(),
+        vec![
+            &Name::new("_HID".into(), &"QEMU0001"),
+            &Name::new("_CRS".into(), &ResourceTemplate::new(vec![&port])),
         ],
     ))
 }

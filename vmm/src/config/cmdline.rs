@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::VmConfig;
+use super::settings::OnPanic;
+use super::{Medium, VmConfig};
 use crate::layout::{self, LAST_PIC_IRQ, VIRTIO_IRQS, VIRTIO_SIZE};
 
 const SETTING: &str = "cryptvmm.";
@@ -49,6 +50,17 @@ impl VmConfig {
         !self.kernel_words().any(|word| word == "acpi=off")
     }
 
+    /// Whether a panic must be told from a reboot, and the kernel is asked to make only a panic's
+    /// reboot a warm one.
+    pub(crate) fn marks_panics(&self) -> bool {
+        let modes = self
+            .kernel_words()
+            .filter_map(|w| w.strip_prefix("reboot="));
+        let is_chosen = |mode: &str| mode.starts_with('w') || mode.starts_with("panic_");
+        let matters = self.can_restart() || self.on_panic != OnPanic::Exit;
+        matters && !modes.flat_map(|list| list.split(',')).any(is_chosen)
+    }
+
     fn kernel_words(&self) -> impl Iterator<Item = &str> {
         let words = words(&self.cmdline).map(|word| &self.cmdline[word]);
         words.take_while(|&word| word != "--")
@@ -61,8 +73,13 @@ impl VmConfig {
         if !is_firecracker {
             ours.push("console=ttyS0 reboot=k panic=-1".into());
         }
+        if self.marks_panics() {
+            ours.push("reboot=panic_warm".into());
+        }
+        let can_be_root = |disk: &&super::DiskConfig| !matches!(disk.medium, Medium::Scratch(_));
+        let first = self.disks.first().filter(can_be_root);
         let marked = self.disks.iter().find(|disk| disk.is_root);
-        if let Some(root) = marked.or(self.disks.first().filter(|_| !is_firecracker)) {
+        if let Some(root) = marked.or(first.filter(|_| !is_firecracker)) {
             let partition = root.partuuid.as_ref().map(|id| format!("PARTUUID={id}"));
             let device = partition.as_deref().unwrap_or("/dev/vda");
             let mode = if root.read_only { "ro" } else { "rw" };

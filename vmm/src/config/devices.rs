@@ -5,8 +5,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use virtio_devices::block::Source;
 
 /// One disk.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,7 +36,37 @@ pub struct DiskConfig {
     io_engine: IoEngine,
     /// Limits on its requests.
     pub rate_limiter: Option<RateLimits>,
+    /// Whether it is refused, and not passed through, unless it is one that we decrypt.
+    #[serde(skip)]
+    pub must_be_encrypted: bool,
+    /// A restored guest has seen it as it is, whatever its header says now.
+    #[serde(skip)]
+    pub(crate) is_passed_through: bool,
+    #[serde(skip)]
+    pub(crate) medium: Medium,
 }
+
+/// What holds a disk's bytes. Unless that is its path, the path only names it.
+#[derive(Clone, Debug, Default)]
+pub(crate) enum Medium {
+    #[default]
+    Path,
+    Scratch(u64),
+    Served(Arc<dyn Source>),
+}
+
+impl PartialEq for Medium {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Path, Self::Path) => true,
+            (Self::Scratch(one), Self::Scratch(other)) => one == other,
+            (Self::Served(one), Self::Served(other)) => Arc::ptr_eq(one, other),
+            _ => false,
+        }
+    }
+}
+
+impl Eq for Medium {}
 
 impl DiskConfig {
     /// The disk at `path`.
@@ -48,6 +80,27 @@ impl DiskConfig {
             cache_type: CacheType::Writeback,
             io_engine: IoEngine::Sync,
             rate_limiter: None,
+            must_be_encrypted: false,
+            is_passed_through: false,
+            medium: Medium::Path,
+        }
+    }
+
+    /// A disk of so many `bytes` of zeros, under a random key that dies with the VM. Its file has no
+    /// name, and takes room only as it is written.
+    pub fn scratch(bytes: u64) -> Self {
+        Self {
+            medium: Medium::Scratch(bytes),
+            cache_type: CacheType::Unsafe,
+            ..Self::new("(scratch)", false)
+        }
+    }
+
+    /// A read-only disk whose bytes the program supplies.
+    pub fn served(source: Arc<dyn Source>) -> Self {
+        Self {
+            medium: Medium::Served(source),
+            ..Self::new("(served)", true)
         }
     }
 

@@ -3,6 +3,7 @@
 mod cmdline;
 mod description;
 mod devices;
+mod disk_keys;
 pub(crate) mod json;
 mod metadata;
 mod sections;
@@ -23,14 +24,17 @@ pub use cmdline::Dialect;
 pub use description::Description;
 #[cfg(feature = "fuzzing")]
 pub use description::fuzz_description;
+pub(crate) use devices::Medium;
 pub use devices::{
     BalloonConfig, CacheType, DiskConfig, EntropyConfig, Mac, NetConfig, NotACid, RateLimits,
     TokenBucket, VsockConfig,
 };
+pub use disk_keys::{DiskKeys, UnwrapError};
 pub use json::JsonError;
 pub use metadata::{DEFAULT_MMDS_LIMIT, MmdsConfig};
 pub(crate) use sections::{BootSource, MachineConfig, MetricsConfig};
 pub use sections::{Level, LoggerConfig};
+use settings::{OnPanic, OnReboot};
 pub use size::{ClearSize, SizeError, parse_pages, parse_size};
 
 /// The most vCPUs that a VM can have.
@@ -53,6 +57,10 @@ pub struct VmConfig {
     pub dialect: Dialect,
     /// The guest's `/dev/vda`, `/dev/vdb` and so on.
     pub disks: Vec<DiskConfig>,
+    /// What opens those that are encrypted.
+    pub disk_keys: DiskKeys,
+    /// Where scratch disks are kept; by default `/var/tmp`.
+    pub scratch_folder: Option<PathBuf>,
     /// The taps behind the guest's `eth0`, `eth1` and so on.
     pub taps: Vec<String>,
     /// More network interfaces, after those.
@@ -105,6 +113,10 @@ pub struct VmConfig {
     pub lock_to: Vec<String>,
     /// Locks the VM when this long passes with no ping.
     pub lock_unless_pinged: Option<Duration>,
+    /// What follows when the guest reboots.
+    pub on_reboot: OnReboot,
+    /// What follows when its kernel panics.
+    pub on_panic: OnPanic,
     /// Whether the vCPU, device and pager threads run under a seccomp filter.
     pub seccomp: bool,
     /// Whether they run under Landlock, where the kernel has it.
@@ -208,6 +220,8 @@ impl VmConfig {
             cmdline: String::new(),
             dialect: Dialect::Cryptvmm,
             disks: Vec::new(),
+            disk_keys: DiskKeys::default(),
+            scratch_folder: None,
             taps: Vec::new(),
             interfaces: Vec::new(),
             publish: Vec::new(),
@@ -233,6 +247,8 @@ impl VmConfig {
             trace: None,
             lock_to: Vec::new(),
             lock_unless_pinged: None,
+            on_reboot: OnReboot::Exit,
+            on_panic: OnPanic::Exit,
             seccomp: true,
             landlock: true,
         }
@@ -353,6 +369,10 @@ impl VmConfig {
             _ if !self.encryption => Err(ConfigError::Needs("--lock-to", "--encryption on")),
             _ => Ok(Some(Recipients::parse(&self.lock_to)?)),
         }
+    }
+
+    pub(crate) fn can_restart(&self) -> bool {
+        self.on_reboot == OnReboot::Restart || self.on_panic == OnPanic::Restart
     }
 
     pub(crate) fn sandbox(&self) -> Sandbox {

@@ -2,11 +2,11 @@
 
 use virtio_devices::MmioTransport;
 
-use super::BootTimer;
-use crate::event::Exit;
+use super::{BootTimer, PanicWatch, panic};
+use crate::event::Signal;
 use crate::layout::{
-    KEYBOARD_PORT, PM_CONTROL_PORT, PM_ENABLE_PORT, PM_STATUS_PORT, RESET_COMMAND, RESET_PORT,
-    SERIAL_PORTS, SLEEP_PORT, SLEEP_S5, VIRTIO_BASE, VIRTIO_SIZE,
+    KEYBOARD_PORT, PM_CONTROL_PORT, PM_ENABLE_PORT, PM_STATUS_PORT, PVPANIC_PORT, RESET_COMMAND,
+    RESET_PORT, SERIAL_PORTS, SLEEP_PORT, SLEEP_S5, VIRTIO_BASE, VIRTIO_SIZE,
 };
 use crate::legacy::{Console, Keyboard};
 
@@ -17,10 +17,17 @@ const ACPI_IS_ON: u16 = 1;
 /// The one enable bit that a kernel sets and reads back.
 const GLOBAL_LOCK: u16 = 1 << 5;
 
+/// What a write to a port means for the whole VM.
+pub(crate) enum Effect {
+    PowerOff,
+    Signal(Signal),
+}
+
 pub(crate) struct Bus {
     pub(crate) console: Console,
     pub(crate) keyboard: Keyboard,
     pub(crate) boot_timer: Option<BootTimer>,
+    pub(crate) panic: PanicWatch,
     pub(crate) virtio: Vec<MmioTransport>,
 }
 
@@ -32,6 +39,7 @@ impl Bus {
             }
             KEYBOARD_PORT => data.fill_with(|| self.keyboard.read()),
             RESET_PORT => data.fill(self.keyboard.status()),
+            PVPANIC_PORT => data.fill(panic::EVENTS),
             SLEEP_PORT | PM_STATUS_PORT => data.fill(0),
             PM_ENABLE_PORT if data.len() == 2 => data.copy_from_slice(&GLOBAL_LOCK.to_le_bytes()),
             PM_CONTROL_PORT if data.len() == 2 => data.copy_from_slice(&ACPI_IS_ON.to_le_bytes()),
@@ -39,17 +47,22 @@ impl Bus {
         }
     }
 
-    pub(crate) fn write_port(&self, port: u16, data: &[u8]) -> Option<Exit> {
+    pub(crate) fn write_port(&self, port: u16, data: &[u8]) -> Option<Effect> {
         match (port, data) {
-            (RESET_PORT, [RESET_COMMAND]) => return Some(Exit::Reboot),
+            (RESET_PORT, [RESET_COMMAND]) => return Some(Effect::Signal(Signal::Reboot)),
+            (PVPANIC_PORT, &[events]) => return self.panic.report(events).map(Effect::Signal),
             (RESET_PORT, &[command]) => self.keyboard.command(command),
             (KEYBOARD_PORT, &[byte]) => self.keyboard.write(byte),
             (SLEEP_PORT, [POWER_OFF]) | (PM_CONTROL_PORT, [_, POWER_OFF]) => {
-                return Some(Exit::PowerOff);
+                return Some(Effect::PowerOff);
             }
             _ if SERIAL_PORTS.contains(&port) => {
-                data.iter()
-                    .for_each(|&byte| self.console.write(register(port), byte));
+                for &byte in data {
+                    self.console.write(register(port), byte);
+                    if port == SERIAL_PORTS.start {
+                        self.panic.overhear(byte);
+                    }
+                }
             }
             _ => {}
         }

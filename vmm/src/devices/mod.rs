@@ -2,8 +2,11 @@
 
 mod boot_timer;
 mod bus;
+mod drives;
+mod panic;
 mod virtio;
 
 pub(crate) use boot_timer::BootTimer;
-pub(crate) use bus::Bus;
+pub(crate) use bus::{Bus, Effect};
+pub(crate) use panic::PanicWatch;
 pub(crate) use virtio::{Devices, Handles, Label, PAGES_PER_MIB, set_limits};

@@ -8,13 +8,14 @@ use control::Socket;
 use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use mmds::{Endpoint, Store};
 use virtio_devices::balloon::{self, Balloon};
-use virtio_devices::block::{Cache, Disk, Drive, DriveOptions};
 use virtio_devices::net::Tap;
 use virtio_devices::{
     Bucket, Counters, Device, GuestRam, MmioTransport, QUEUE_NOTIFY_OFFSET, RateLimiter, Worker,
 };
 
-use crate::config::{CacheType, RateLimits, TokenBucket, VmConfig};
+use super::drives::DriveHandle;
+use crate::config::{RateLimits, TokenBucket, VmConfig};
+use crate::disk::{self, Opened};
 use crate::error::{During, Error};
 use crate::layout;
 use crate::memory::Ram;
@@ -27,7 +28,7 @@ const PASST_GUEST_MAC: [u8; 6] = [0x06, 0, 172, 16, 0, 2];
 /// interfaces are in the order of the configuration.
 #[derive(Default)]
 pub(crate) struct Handles {
-    pub(crate) drives: Vec<(Drive, RateLimiter)>,
+    pub(crate) drives: Vec<DriveHandle>,
     /// The limiters for receiving and sending.
     pub(crate) interfaces: Vec<[RateLimiter; 2]>,
     pub(crate) balloon: Option<Balloon>,
@@ -51,42 +52,27 @@ pub(crate) struct Attached {
 pub(crate) struct Devices {
     list: Vec<(Label, Device)>,
     handles: Handles,
+    disks: Vec<Opened>,
     passt: Option<Tap>,
 }
 
 impl Devices {
-    /// The disks, which need nothing of the host. A VM that starts paused does not claim them yet,
-    /// so that a clone can be given others while its source runs.
-    pub(crate) fn open_disks(config: &VmConfig, is_paused: bool) -> Result<Self, Error> {
-        let open = if is_paused {
-            Disk::open_unclaimed
-        } else {
-            Disk::open
-        };
-        let mut devices = Self::default();
-        for disk in &config.disks {
-            let limiter = limiter(disk.rate_limiter);
-            let options = DriveOptions {
-                serial: disk.id.clone(),
-                cache: match disk.cache_type {
-                    CacheType::Unsafe => Cache::Unsafe,
-                    CacheType::Writeback => Cache::Writeback,
-                },
-                limiter: limiter.clone(),
-            };
-            let drive = Drive::new(open(&disk.path, disk.read_only)?, options);
-            devices.add("block", Some(&disk.id), Device::drive(&drive));
-            devices.handles.drives.push((drive, limiter));
-        }
-        Ok(devices)
+    /// Those that need nothing of KVM. passt forks, so it comes before any key.
+    pub(crate) fn open_disks_and_ports(config: &VmConfig, is_paused: bool) -> Result<Self, Error> {
+        let passt =
+            (!config.publish.is_empty()).then(|| Tap::passt(&config.publish, PASST_GUEST_MAC));
+        let passt = passt.transpose()?;
+        let open = |disk| disk::open(disk, config, is_paused);
+        Ok(Self {
+            disks: config.disks.iter().map(open).collect::<Result<_, _>>()?,
+            passt,
+            ..Self::default()
+        })
     }
 
-    /// It forks, so it comes before the guest has memory or keys.
-    pub(crate) fn start_passt(&mut self, config: &VmConfig) -> Result<(), Error> {
-        if !config.publish.is_empty() {
-            self.passt = Some(Tap::passt(&config.publish, PASST_GUEST_MAC)?);
-        }
-        Ok(())
+    /// Whether a disk has a key, or one that is put in later may.
+    pub(crate) fn need_room_for_keys(&self, config: &VmConfig) -> bool {
+        config.disk_keys.are_given() || self.disks.iter().any(Opened::has_key)
     }
 
     pub(crate) fn open_the_rest(
@@ -95,6 +81,12 @@ impl Devices {
         vsock: Option<&Socket>,
         ram: &Ram,
     ) -> Result<(), Error> {
+        let disks = config.disks.iter().zip(std::mem::take(&mut self.disks));
+        for (index, (disk, opened)) in disks.enumerate() {
+            let handle = DriveHandle::new((disk, opened), limiter(disk.rate_limiter), ram, index)?;
+            self.add("block", Some(&disk.id), Device::drive(&handle.drive));
+            self.handles.drives.push(handle);
+        }
         self.handles.metadata = ram.metadata_store(config)?;
         for net in &config.interfaces {
             let mut tap = Tap::open(&net.tap)?;

@@ -23,6 +23,9 @@ pub enum ControlError {
     /// The guest would not notice.
     #[error("the VM is paused. PATCH /vm with {{\"state\": \"Resumed\"}} resumes it.")]
     Paused,
+    /// There is no guest just now.
+    #[error("the VM is restarting. Try again in a moment.")]
+    Restarting,
     /// No snapshot was made.
     #[error(transparent)]
     Snapshot(#[from] SnapshotError),

@@ -16,9 +16,12 @@ pub enum SnapshotError {
          one. Give it --lock-to, CRYPTVMM_LOCK_TO or cryptvmm.lock_to= in boot_args."
     )]
     NoRecipient,
-    /// passt's side of the network cannot be saved.
-    #[error("a VM with --publish cannot be saved. Give it a tap instead.")]
+    /// It is never returned: such a VM can be saved.
+    #[error("a VM with --publish cannot be saved")]
     Published,
+    /// A restored guest would miss what it had on that disk.
+    #[error("a VM with a scratch disk cannot be saved, since that disk dies with the VM")]
+    Scratch,
     /// There is no ciphertext to save, or no place for it.
     #[error("snapshots are never plaintext, so there are none with --encryption off")]
     NotEncrypted,

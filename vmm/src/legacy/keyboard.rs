@@ -50,6 +50,14 @@ struct Chip {
 }
 
 impl Chip {
+    fn new() -> Self {
+        Self {
+            config: INTERRUPTS | TRANSLATES,
+            command: 0,
+            output: VecDeque::new(),
+        }
+    }
+
     /// All or nothing.
     fn queue(&mut self, bytes: &[u8]) -> bool {
         let fits = self.output.len() + bytes.len() <= CAPACITY;
@@ -61,13 +69,13 @@ impl Chip {
 impl Keyboard {
     pub(crate) fn new() -> io::Result<Self> {
         Ok(Self {
-            chip: Mutex::new(Chip {
-                config: INTERRUPTS | TRANSLATES,
-                command: 0,
-                output: VecDeque::new(),
-            }),
+            chip: Mutex::new(Chip::new()),
             interrupt: EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK)?,
         })
+    }
+
+    pub(crate) fn reset(&self) {
+        *self.chip.lock() = Chip::new();
     }
 
     /// Keys that the guest has not read yet are as good as new ones.

@@ -150,6 +150,11 @@ impl Console {
         Ok(())
     }
 
+    /// Input that has not reached the chip goes on waiting.
+    pub(crate) fn reset(&self) -> io::Result<()> {
+        self.0.port.lock().replace(&SerialState::default())
+    }
+
     /// Releases any vCPU that waits for the state of a VM that has ended while it was locked.
     pub(crate) fn unplug(&self) {
         // If the port is busy, it is not frozen.

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use virtio_devices::Counters;
 use virtio_devices::block::Drive;
 
-use crate::config::VmConfig;
+use crate::config::{DiskConfig, Medium, VmConfig};
 use crate::devices::{Handles, Label};
 use crate::error::ControlError;
 use crate::event::{Event, Exit, Request, Stopper};
@@ -75,7 +75,7 @@ impl Controller {
         if self.wrapped_key().is_some() {
             return Err(ControlError::Locked);
         }
-        Drive::claim_all(self.devices()?.drives.iter().map(|(drive, _)| drive))?;
+        Drive::claim_all(self.devices()?.drives.iter().map(|it| &it.drive))?;
         self.ask(Request::Resume)
     }
 
@@ -92,21 +92,32 @@ impl Controller {
     /// Saves a paused VM, encrypted to [`VmConfig::lock_to`]. Any snapshot at those paths is
     /// replaced in one step, once the new one is on the disk.
     pub fn snapshot(&self, snapshot_path: &Path, mem_file_path: &Path) -> Result<(), ControlError> {
+        self.save(Some(snapshot_path), mem_file_path)
+    }
+
+    /// The same, with only the memory file, which has everything. No other kind of file is replaced.
+    pub fn snapshot_in_one_file(&self, path: &Path) -> Result<(), ControlError> {
+        files::check_replaceable(path)?;
+        self.save(None, path)
+    }
+
+    fn save(&self, marker_path: Option<&Path>, memory_path: &Path) -> Result<(), ControlError> {
+        let is_lasting = |disk: &DiskConfig| disk.medium == Medium::Path;
         if !self.config.lock().encryption {
             return Err(SnapshotError::NotEncrypted.into());
         } else if !self.can_lock {
             return Err(SnapshotError::NoRecipient.into());
-        } else if !self.config.lock().publish.is_empty() {
-            return Err(SnapshotError::Published.into());
+        } else if !self.config.lock().disks.iter().all(is_lasting) {
+            return Err(SnapshotError::Scratch.into());
         }
         let _changing = self.changing.lock();
-        files::replace((snapshot_path, mem_file_path), |file| {
+        files::replace((marker_path, memory_path), |file| {
             self.save_to(&file)?;
             // The saved guest counts on what it has written.
-            let flushed = (self.devices()?.drives.iter()).try_for_each(|(drive, _)| drive.flush());
+            let flushed = (self.devices()?.drives.iter()).try_for_each(|it| it.drive.flush());
             flushed.map_err(|error| ControlError::from(SnapshotError::Save(error)))
         })?;
-        tracing::info!("the VM is saved in {}", mem_file_path.display());
+        tracing::info!("the VM is saved in {}", memory_path.display());
         Ok(())
     }
 

@@ -7,6 +7,7 @@
 //!             Resume   '-' Save                Unlock, with its key
 //! ```
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io;
 use std::ops::ControlFlow::{self, Break, Continue};
@@ -21,12 +22,14 @@ use kvm_ioctls::VmFd;
 use memory_backend::{EncryptedMemory, LockKey, Secret, scrubbed_deeply};
 use virtio_devices::Frozen;
 
+use super::restart::{Life, PowerOnState};
 use crate::devices::Bus;
 use crate::error::{ControlError, During};
 use crate::event::{Event, Outcome, Reply, Request};
 use crate::legacy;
 use crate::legacy::Console;
 use crate::lifecycle::Controller;
+use crate::memory::Ram;
 use crate::snapshot::{SnapshotError, state};
 use crate::vcpu;
 use crate::vcpu::{Paused, RunningVcpus, clock};
@@ -34,7 +37,7 @@ use crate::vcpu::{Paused, RunningVcpus, clock};
 /// How long a lock waits for the devices to finish their requests in hand.
 const DEVICES: Duration = Duration::from_millis(5);
 /// The same for a pause, and for one try at a snapshot. A lock may be waiting behind either.
-const PAUSING: Duration = Duration::from_millis(100);
+pub(super) const PAUSING: Duration = Duration::from_millis(100);
 /// How long a lock waits for a request that has read the metadata, and still works on its copy.
 const METADATA: Duration = Duration::from_millis(500);
 /// A timeout does not count the host's sleep, so the deadline for a ping is checked this often.
@@ -49,10 +52,21 @@ pub(crate) struct Supervisor<'vm> {
     pub(crate) cpus: usize,
     pub(crate) locking: Option<(&'vm Arc<EncryptedMemory>, &'vm Recipients)>,
     pub(crate) ping_period: Option<Duration>,
+    pub(crate) ram: &'vm Ram,
+    pub(crate) power_on: Option<&'vm PowerOnState>,
+    pub(crate) life: RefCell<Life>,
+}
+
+/// What ends the wait for a request, if none comes.
+#[derive(Clone, Copy)]
+pub(super) enum Until {
+    /// The guest has signalled something.
+    Signal,
+    Deadline(Instant),
 }
 
 /// It breaks when the VM must end.
-type Step<T = ()> = ControlFlow<Outcome, T>;
+pub(super) type Step<T = ()> = ControlFlow<Outcome, T>;
 
 impl Supervisor<'_> {
     pub(crate) fn watch(&self, vcpus: &mut RunningVcpus) -> Outcome {
@@ -60,6 +74,7 @@ impl Supervisor<'_> {
         loop {
             let step = match self.controller.is_paused() {
                 true => self.while_paused(vcpus.pause(), None),
+                false if self.life.borrow().must_restart => self.restart(vcpus),
                 false => self.serve_one(vcpus),
             };
             if let Break(outcome) = step {
@@ -69,7 +84,9 @@ impl Supervisor<'_> {
     }
 
     fn serve_one(&self, vcpus: &mut RunningVcpus) -> Step {
-        let (request, reply) = self.next_request()?;
+        let Some((request, reply)) = self.next_request(Until::Signal)? else {
+            return Continue(());
+        };
         let result = match request {
             Request::Pause => return self.while_paused(vcpus.pause(), reply),
             Request::Lock => match self.prepare_lock() {
@@ -87,6 +104,7 @@ impl Supervisor<'_> {
             Request::Resume => Ok(()),
             Request::Save(_) => Err(SnapshotError::NotPaused.into()),
             Request::CtrlAltDel => {
+                self.life.borrow_mut().is_shutting_down = true;
                 self.bus.keyboard.press_ctrl_alt_del();
                 Ok(())
             }
@@ -102,13 +120,12 @@ impl Supervisor<'_> {
         answer(reply, Ok(()));
         tracing::info!("the VM is paused");
         let reply = loop {
-            let (request, reply) = self.next_request()?;
+            let Some((request, reply)) = self.next_request(Until::Signal)? else {
+                continue;
+            };
             let (reply, result) = match request {
                 Request::Resume => break reply,
-                Request::Lock => match self.prepare_lock() {
-                    Ok(prepared) => self.lock(&mut vcpus, prepared, reply)?,
-                    Err(error) => (reply, Err(error)),
-                },
+                Request::Lock => self.lock_if_possible(&mut vcpus, reply)?,
                 Request::Unlock(_) => (reply, Err(ControlError::NotLocked)),
                 Request::Ping => (reply, self.accept_ping()),
                 Request::Pause => (reply, Ok(())),
@@ -129,36 +146,47 @@ impl Supervisor<'_> {
     }
 
     /// None starts a new request from now. Returns whether all have finished the one in hand.
-    fn pause_devices(&self, patience: Duration) -> bool {
+    pub(super) fn pause_devices(&self, patience: Duration) -> bool {
         let (now, devices) = (Instant::now(), &self.bus.virtio);
         devices.iter().for_each(|device| _ = device.pause(now));
         devices.iter().all(|device| device.pause(now + patience))
     }
 
     /// A lock that nobody waits for, when a ping is overdue.
-    fn next_request(&self) -> Step<(Request, Option<Reply>)> {
-        let event = loop {
-            let Some(period) = self.ping_period else {
-                break self.events.recv().expect("the VM holds a sender");
+    pub(super) fn next_request(&self, until: Until) -> Step<Option<(Request, Option<Reply>)>> {
+        loop {
+            let mut patience = match until {
+                Until::Signal => Duration::MAX,
+                Until::Deadline(deadline) => deadline.saturating_duration_since(Instant::now()),
             };
-            let mut pinged = self.controller.pinged.lock();
-            let Some(left) = period.checked_sub(clock::now().saturating_sub(*pinged)) else {
-                // If the lock fails, the next is a period away.
-                *pinged = clock::now();
-                return Continue((Request::Lock, None));
-            };
-            drop(pinged);
-            if let Ok(event) = self.events.recv_timeout(left.min(CHECK)) {
-                break event;
+            let is_over = patience.is_zero();
+            if let Some(period) = self.ping_period {
+                let mut pinged = self.controller.pinged.lock();
+                let Some(left) = period.checked_sub(clock::now().saturating_sub(*pinged)) else {
+                    // If the lock fails, the next is a period away.
+                    *pinged = clock::now();
+                    return Continue(Some((Request::Lock, None)));
+                };
+                patience = patience.min(left).min(CHECK);
             }
-        };
-        match event {
-            Event::End(outcome) => Break(outcome),
-            Event::Request(request, reply) => Continue((request, Some(reply))),
+            match self.events.recv_timeout(patience) {
+                Ok(Event::End(outcome)) => return Break(outcome),
+                Ok(Event::Request(request, reply)) => {
+                    return Continue(Some((request, Some(reply))));
+                }
+                Ok(Event::Guest(signal)) => {
+                    self.note(signal)?;
+                    if let Until::Signal = until {
+                        return Continue(None);
+                    }
+                }
+                Err(_) if is_over => return Continue(None),
+                Err(_) => {}
+            }
         }
     }
 
-    fn accept_ping(&self) -> Result<(), ControlError> {
+    pub(super) fn accept_ping(&self) -> Result<(), ControlError> {
         self.ping_period.map(drop).ok_or(ControlError::NoDeadline)
     }
 
@@ -193,6 +221,18 @@ impl Supervisor<'_> {
         // It ends with an error when the sender is dropped.
         let _ = sealed.recv();
         Ok(())
+    }
+
+    /// For vCPUs that are paused anyway.
+    pub(super) fn lock_if_possible(
+        &self,
+        vcpus: &mut Paused<'_>,
+        reply: Option<Reply>,
+    ) -> Step<(Option<Reply>, Result<(), ControlError>)> {
+        match self.prepare_lock() {
+            Ok(prepared) => self.lock(vcpus, prepared, reply),
+            Err(error) => Continue((reply, Err(error))),
+        }
     }
 
     /// Returns once the registers are back, with the request that is then to be answered.
@@ -255,6 +295,7 @@ impl Supervisor<'_> {
         loop {
             match self.events.recv().expect("the VM holds a sender") {
                 Event::End(outcome) => return Break(outcome),
+                Event::Guest(signal) => self.note(signal)?,
                 Event::Request(Request::Lock, reply) => answer(Some(reply), Ok(())),
                 Event::Request(Request::Ping, reply) => answer(Some(reply), self.accept_ping()),
                 Event::Request(Request::Unlock(key), reply) => match memory.unlock(&key) {
@@ -277,7 +318,7 @@ fn new_key(recipients: &Recipients) -> io::Result<(LockKey, String)> {
 }
 
 /// With nobody asking, an error goes to the log.
-fn answer(reply: Option<Reply>, result: Result<(), ControlError>) {
+pub(super) fn answer(reply: Option<Reply>, result: Result<(), ControlError>) {
     match (reply, result) {
         // It fails only if the one who asked has gone.
         (Some(reply), result) => drop(reply.send(result)),
@@ -287,7 +328,7 @@ fn answer(reply: Option<Reply>, result: Result<(), ControlError>) {
 }
 
 /// A guest whose state is in doubt must not go on.
-fn or_end(result: io::Result<()>, action: &'static str) -> Step {
+pub(super) fn or_end(result: io::Result<()>, action: &'static str) -> Step {
     (result.during(action)).map_or_else(|error| Break(Err(error)), Continue)
 }
 

@@ -7,6 +7,7 @@ use kvm_bindings::KVM_MEM_LOG_DIRTY_PAGES;
 use kvm_ioctls::VmFd;
 use memory_backend::{
     Config, EncryptedMemory, Fatal, Memory, PAGE_SIZE, PlainMemory, Protection, Recency, Restore,
+    key_section,
 };
 use mmds::Store;
 use virtio_devices::balloon::Discard;
@@ -24,14 +25,17 @@ pub(crate) struct Ram {
     memory: Arc<dyn Memory>,
     pub(crate) discard: Arc<dyn Discard>,
     pub(crate) encrypted: Option<Arc<EncryptedMemory>>,
+    /// Without the sections for keys.
+    size: usize,
     attached: Option<AttachedRam>,
 }
 
 impl Ram {
     /// Of its `size`, the guest has addresses only for `config.memory` bytes. The rest is MMDS's.
+    /// Then come the sections for disks' keys.
     pub(crate) fn new(
         config: &VmConfig,
-        size: usize,
+        (size, key_sections): (usize, usize),
         restore: Option<Restore>,
         on_fatal: impl Fn(&Fatal) + Send + Sync + 'static,
     ) -> Result<Self, Error> {
@@ -40,12 +44,14 @@ impl Ram {
         }
         let encrypted = config
             .encryption
-            .then(|| encrypted(config, size, restore, on_fatal))
+            .then(|| encrypted(config, (size, key_sections), restore, on_fatal))
             .transpose()?;
         let (memory, discard): (Arc<dyn Memory>, Arc<dyn Discard>) = match &encrypted {
             Some(memory) => (memory.clone(), memory.clone()),
             None => {
-                let memory = Arc::new(PlainMemory::new(size)?);
+                let memory = Arc::new(PlainMemory::new(
+                    key_section(size, key_sections).start * PAGE_SIZE,
+                )?);
                 (memory.clone(), memory)
             }
         };
@@ -58,14 +64,19 @@ impl Ram {
             memory,
             discard,
             encrypted,
+            size,
             attached: None,
         })
+    }
+
+    pub(crate) fn key_pages(&self, disk: usize) -> std::ops::Range<usize> {
+        key_section(self.size, disk)
     }
 
     /// The metadata service's store, if the memory has room for one. As in Firecracker, a restored
     /// VM does not inherit the data of the one that was saved.
     pub(crate) fn metadata_store(&self, config: &VmConfig) -> Result<Option<Arc<Store>>, Error> {
-        let area = config.memory..self.memory.size();
+        let area = config.memory..self.size;
         let pages = area.start / PAGE_SIZE..area.end / PAGE_SIZE;
         self.discard.discard(pages).map_err(mmds::Error::from)?;
         let (limit, interfaces) = (config.mmds_limit(), config.mmds_interfaces().count());
@@ -117,12 +128,13 @@ impl Drop for Ram {
 
 fn encrypted(
     config: &VmConfig,
-    size: usize,
+    (size, key_sections): (usize, usize),
     restore: Option<Restore>,
     on_fatal: impl Fn(&Fatal) + Send + Sync + 'static,
 ) -> Result<Arc<EncryptedMemory>, Error> {
     let mut settings = Config::new(size);
     settings.clear_pages = config.boot_clear_pages.unwrap_or(config.clear_pages());
+    settings.key_sections = key_sections;
     settings.threads = config.cpus;
     settings.protection = config.protection.clone();
     settings.restore = restore;

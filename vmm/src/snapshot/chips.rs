@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Chips {
+pub(crate) struct Chips {
     /// The two 8259s and the I/O APIC.
     controllers: [kvm_irqchip; 3],
     timer: kvm_pit_state2,
@@ -19,7 +19,7 @@ pub(super) struct Chips {
 }
 
 impl Chips {
-    pub(super) fn of(vm: &VmFd) -> io::Result<Self> {
+    pub(crate) fn of(vm: &VmFd) -> io::Result<Self> {
         let mut controllers = [kvm_irqchip::default(); 3];
         for (id, controller) in (0..).zip(&mut controllers) {
             controller.chip_id = id;
@@ -33,7 +33,7 @@ impl Chips {
         })
     }
 
-    pub(super) fn restore(&self, vm: &VmFd, advance_clock: bool) -> io::Result<()> {
+    pub(crate) fn restore(&self, vm: &VmFd, advance_clock: bool) -> io::Result<()> {
         let away = now().saturating_sub(self.saved_at);
         vm.set_pit2(&self.timer)?;
         vm.set_clock(&kvm_clock_data {

@@ -48,19 +48,36 @@ pub fn version_of(path: &Path) -> Result<u32, SnapshotError> {
     version.ok_or_else(|| at(path)(io::Error::other(why)))
 }
 
-/// Has `save` fill a new memory file, and then puts both files in place.
+/// Refuses to replace a file that has anything but a snapshot in it.
+pub(crate) fn check_replaceable(path: &Path) -> Result<(), SnapshotError> {
+    let is_empty = |found: fs::Metadata| found.is_file() && found.len() == 0;
+    if path.metadata().map_or(true, is_empty) {
+        return Ok(());
+    }
+    match memory_backend::Snapshot::open(open(path)?) {
+        Err(memory_backend::SnapshotError::NotASnapshot) => Err(at(path)(io::Error::other(
+            "it exists, and is no snapshot. Remove it, or choose another name.",
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// Has `save` fill a new memory file, and then puts that and any marker in place.
 pub(crate) fn replace<E: From<SnapshotError>>(
-    (marker_path, memory_path): (&Path, &Path),
+    (marker_path, memory_path): (Option<&Path>, &Path),
     save: impl FnOnce(File) -> Result<(), E>,
 ) -> Result<(), E> {
-    let (mut small, memory) = (Draft::new(marker_path)?, Draft::new(memory_path)?);
-    if small.target == memory.target {
-        return Err(SnapshotError::SamePath.into());
+    let mut small = marker_path.map(Draft::new).transpose()?.zip(marker_path);
+    let memory = Draft::new(memory_path)?;
+    if let Some((small, path)) = &mut small {
+        if small.target == memory.target {
+            return Err(SnapshotError::SamePath.into());
+        }
+        (small.file.write_all(marker().as_bytes())).map_err(at(path))?;
     }
-    (small.file.write_all(marker().as_bytes())).map_err(at(marker_path))?;
     save(memory.file.as_file().try_clone().map_err(at(memory_path))?)?;
     // The marker first: if that fails, the snapshot before is still there.
-    small.commit().map_err(at(marker_path))?;
+    (small.into_iter()).try_for_each(|(small, path)| small.commit().map_err(at(path)))?;
     Ok(memory.commit().map_err(at(memory_path))?)
 }
 
@@ -104,7 +121,7 @@ mod tests {
     use super::*;
 
     fn save(marker: &Path, memory: &Path, text: &str) -> Result<(), SnapshotError> {
-        replace((marker, memory), |mut file| {
+        replace((Some(marker), memory), |mut file| {
             file.write_all(text.as_bytes()).unwrap();
             let full = || at(memory)(io::ErrorKind::StorageFull.into());
             (text != "fails").then_some(()).ok_or_else(full)

@@ -1,6 +1,7 @@
 //! Snapshots of the whole machine. The memory writes the file, and encrypts our state into it.
 
 mod chips;
+mod description;
 pub(crate) mod files;
 pub(crate) mod state;
 
@@ -11,6 +12,7 @@ use memory_backend::{Restore, Secret, Snapshot, scrubbed_deeply};
 
 use crate::config::VmConfig;
 pub use crate::error::{SnapshotError, VERSION};
+pub(crate) use chips::Chips;
 pub use files::version_of;
 use state::State;
 
@@ -39,6 +41,14 @@ impl SavedVm {
         if let newer @ 2.. = version_of(snapshot_path)? {
             return Err(SnapshotError::Version(newer));
         }
+        Self::open_one_file(mem_file_path, unwrap)
+    }
+
+    /// The same, with only the memory file, which has everything.
+    pub fn open_one_file(
+        mem_file_path: &Path,
+        unwrap: impl FnOnce(&str) -> Result<Vec<u8>, String>,
+    ) -> Result<Self, SnapshotError> {
         let unusable = |error| files::at(mem_file_path)(io::Error::other(error));
         let snapshot = Snapshot::open(files::open(mem_file_path)?).map_err(unusable)?;
         let size = snapshot.size();

@@ -8,8 +8,8 @@ use memory_backend::Secret;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::chips::Chips;
-use super::{SnapshotError, VERSION};
-use crate::config::{Description, VmConfig};
+use super::{SnapshotError, VERSION, description};
+use crate::config::VmConfig;
 use crate::devices::Bus;
 use crate::parts::{Reader, Writer, malformed};
 use crate::vcpu::{MAX_SAVED_BYTES, Paused, SavedVcpu};
@@ -21,7 +21,7 @@ pub(crate) fn capture(
     vcpus: &Paused<'_>,
     bus: &Bus,
 ) -> io::Result<(Secret, usize)> {
-    let description = serde_json::to_vec(&Description::of(config))?;
+    let description = description::write(config)?;
     let room = description.len()
         + 4096
         + config.cpus * MAX_SAVED_BYTES
@@ -60,9 +60,7 @@ impl<'state> State<'state> {
     }
 
     fn parts(mut from: Reader<'state>) -> io::Result<Self> {
-        let description: Description = serde_json::from_slice(from.part()?)?;
-        let config = description.to_config();
-        config.validate().map_err(io::Error::other)?;
+        let config = description::read(from.part()?)?;
         let (cpus, devices) = (0..config.cpus, 0..config.device_count());
         let state = Self {
             config,

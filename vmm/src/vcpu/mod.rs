@@ -17,13 +17,13 @@ use parking_lot::MutexGuard;
 pub(crate) use persist::MAX_STATE_BYTES;
 use running::RunState;
 pub(crate) use running::{Paused, RunningVcpus};
-pub(crate) use snapshot::{MAX_SAVED_BYTES, SavedVcpu, msr_indices, restore_all};
+pub(crate) use snapshot::{FreshVcpus, MAX_SAVED_BYTES, SavedVcpu, msr_indices, restore_all};
 
 use crate::arch::registers::{self, Entry};
 use crate::config::{Dialect, VmConfig};
-use crate::devices::Bus;
+use crate::devices::{Bus, Effect};
 use crate::error::{During, Error};
-use crate::event::Exit;
+use crate::event::{Event, Exit, Signal, Stopper};
 use crate::sys::create_vcpu;
 
 pub(crate) struct Vcpu {
@@ -76,7 +76,15 @@ impl Vcpu {
         vcpus.during("set up a vCPU")
     }
 
-    fn run(mut self, bus: &Bus, state: &RunState) -> Result<Option<Exit>, Error> {
+    /// A vCPU that has reset stays out of the guest until it is resumed.
+    fn pass_on(&mut self, signal: Signal, events: &Stopper) {
+        if signal == Signal::Reboot {
+            self.fd.set_kvm_immediate_exit(1);
+        }
+        events.send(Event::Guest(signal));
+    }
+
+    fn run(mut self, bus: &Bus, state: &RunState, events: &Stopper) -> Result<Option<Exit>, Error> {
         loop {
             let in_kvm = state.in_kvm.lock();
             if state.is_stopped.load(SeqCst) {
@@ -98,18 +106,18 @@ impl Vcpu {
                 // The instruction may have been finished on a wiped page.
                 _ if state.is_stopped.load(SeqCst) => {}
                 Ok(VcpuExit::IoIn(port, data)) => bus.read_port(port, data),
-                Ok(VcpuExit::IoOut(port, data)) => {
-                    if let Some(exit) = bus.write_port(port, data) {
-                        return Ok(Some(exit));
-                    }
-                }
+                Ok(VcpuExit::IoOut(port, data)) => match bus.write_port(port, data) {
+                    Some(Effect::PowerOff) => return Ok(Some(Exit::PowerOff)),
+                    Some(Effect::Signal(signal)) => self.pass_on(signal, events),
+                    None => {}
+                },
                 Ok(VcpuExit::MmioRead(address, data)) => bus.read_memory(address, data),
                 Ok(VcpuExit::MmioWrite(address, data)) => bus.write_memory(address, data),
                 Ok(VcpuExit::Shutdown) => {
                     tracing::warn!(
                         "the guest reset by a triple fault: a crash, unless it uses reboot=t"
                     );
-                    return Ok(Some(Exit::Reboot));
+                    self.pass_on(Signal::Reboot, events);
                 }
                 Ok(VcpuExit::Intr) => {}
                 // A signal, or a vCPU that has just been started by another.

@@ -14,7 +14,8 @@ use parking_lot::{Mutex, MutexGuard};
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler, unblock_signal};
 
 use super::clock::Reading;
-use super::{Vcpu, persist, snapshot};
+use super::{FreshVcpus, Vcpu, persist, snapshot};
+use crate::arch::registers::{self, Entry};
 use crate::devices::Bus;
 use crate::error::{During, Error};
 use crate::event::Stopper;
@@ -65,12 +66,12 @@ impl RunningVcpus {
         extern "C" fn ignore(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
         register_signal_handler(SIGRTMIN(), ignore).during("set up the vCPUs' signal")?;
         let (state, xsave_components) = (Arc::<RunState>::default(), vcpu.xsave_components);
-        let shared = Arc::clone(&state);
+        let (shared, events) = (Arc::clone(&state), stopper.clone());
         let thread = stopper.spawn(vcpu.thread_name.clone(), move || {
             // A parent process may have left it blocked.
             let _ = unblock_signal(SIGRTMIN());
             sandbox.enter(Role::Vcpu).during("confine a vCPU")?;
-            vcpu.run(&bus, &shared)
+            vcpu.run(&bus, &shared, &events)
         })?;
         self.states.push(state);
         self.handles.push(Handle {
@@ -137,6 +138,17 @@ impl Paused<'_> {
     /// Copies all of their state, once they have settled.
     pub(crate) fn save(&self, msrs: &[u32], out: &mut Writer<'_>) -> io::Result<()> {
         (self.handles.iter()).try_for_each(|handle| snapshot::save(&handle.fd, msrs, out))
+    }
+
+    /// Makes them as they were when they were `fresh`, once they have settled.
+    pub(crate) fn reset(&mut self, fresh: &FreshVcpus) -> io::Result<()> {
+        self.take_state(&mut io::sink())?;
+        fresh.restore(self.handles.iter().map(|handle| &handle.fd))
+    }
+
+    /// Has the first start a kernel.
+    pub(crate) fn set_entry(&self, entry: Entry) -> Result<(), kvm_ioctls::Error> {
+        registers::set_entry(&self.handles[0].fd, entry)
     }
 
     pub(crate) fn resume(self) -> io::Result<()> {

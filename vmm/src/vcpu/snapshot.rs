@@ -109,6 +109,24 @@ impl<'state> SavedVcpu<'state> {
                 ))
             })?;
         }
+        let tsc = msrs::value(&items(self.msrs), TSC);
+        self.restore_registers(vcpu, &saved, || {
+            restore_tsc(vcpu, tsc, saved.tsc_khz, first_tsc)
+        })
+    }
+
+    /// For a vCPU that has run. Its CPUID cannot change then, and its TSC goes on.
+    fn reset(&self, vcpu: &VcpuFd) -> io::Result<()> {
+        let saved = Registers::read_from_bytes(self.registers).expect("the size was checked");
+        self.restore_registers(vcpu, &saved, || Ok(()))
+    }
+
+    fn restore_registers(
+        &self,
+        vcpu: &VcpuFd,
+        saved: &Registers,
+        set_tsc: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<()> {
         vcpu.set_mp_state(saved.run_state)?;
         vcpu.set_regs(&saved.general)?;
         // These hold the APIC's mode, so they precede its state.
@@ -118,12 +136,7 @@ impl<'state> SavedVcpu<'state> {
         vcpu.set_debug_regs(&saved.debug)?;
         // This holds the timer's mode, so it precedes the deadline.
         vcpu.set_lapic(&saved.apic)?;
-        restore_tsc(
-            vcpu,
-            msrs::value(&items(self.msrs), TSC),
-            saved.tsc_khz,
-            first_tsc,
-        )?;
+        set_tsc()?;
         self.restore_msrs(vcpu)?;
         // Last, since setting the registers cancels a pending exception.
         vcpu.set_vcpu_events(&saved.events)?;
@@ -140,6 +153,31 @@ impl<'state> SavedVcpu<'state> {
                 .map_err(|_| io::Error::other(format!("this CPU refuses its MSR {index:#x}")))?;
         }
         Ok(())
+    }
+}
+
+/// The state of vCPUs that have never run.
+pub(crate) struct FreshVcpus(Vec<u8>);
+
+impl FreshVcpus {
+    pub(crate) fn of<'a>(
+        vcpus: impl ExactSizeIterator<Item = &'a VcpuFd>,
+        msrs: &[u32],
+    ) -> io::Result<Self> {
+        let mut bytes = vec![0; vcpus.len() * MAX_SAVED_BYTES];
+        let mut out = Writer(&mut bytes);
+        vcpus
+            .into_iter()
+            .try_for_each(|vcpu| save(vcpu, msrs, &mut out))?;
+        Ok(Self(bytes))
+    }
+
+    pub(super) fn restore<'a>(
+        &self,
+        mut vcpus: impl Iterator<Item = &'a VcpuFd>,
+    ) -> io::Result<()> {
+        let mut from = Reader(&self.0);
+        vcpus.try_for_each(|vcpu| SavedVcpu::read(&mut from)?.reset(vcpu))
     }
 }
 

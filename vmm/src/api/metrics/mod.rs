@@ -212,6 +212,8 @@ impl Api {
                 ("crypt", stats.crypt),
                 ("warm_keys", stats.warm_keys),
                 ("exposed", stats.exposed),
+                ("disk_keys", stats.kept_keys),
+                ("exposed_disk_keys", stats.exposed_keys),
                 ("metadata_bytes", stats.metadata_bytes),
                 ("locked", vm.wrapped_key().is_some().into()),
             ];

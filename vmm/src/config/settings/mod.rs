@@ -29,7 +29,9 @@ use memory_backend::Protection;
 
 use super::{ClearSize, VmConfig, parse_pages};
 pub use sources::SettingError;
-pub use values::{KeyRoot, Paging, Policy, Switch, TPM, ValueError, parse_duration};
+pub use values::{
+    KeyRoot, OnPanic, OnReboot, Paging, Policy, Switch, TPM, ValueError, parse_duration,
+};
 
 /// All of our settings for a VM.
 #[derive(Clone, Debug, Default, PartialEq, clap::Args)]
@@ -46,6 +48,15 @@ pub struct Settings {
     /// How long that lasts [default: 1m]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub boot_clear_for: Option<Duration>,
+    /// What follows when the guest reboots [default: exit]
+    #[arg(long, value_enum)]
+    pub on_reboot: Option<OnReboot>,
+    /// What follows when its kernel panics [default: exit]
+    #[arg(long, value_enum)]
+    pub on_panic: Option<OnPanic>,
+    /// Open LUKS2 disks with the first line of this file, unless --identity opens them; - is stdin
+    #[arg(long, value_name = "FILE")]
+    pub disk_passphrase_file: Option<PathBuf>,
     /// Record the number of each page that faults, for the replay tool
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,
@@ -131,7 +142,8 @@ macro_rules! for_each_field {
 }
 
 for_each_field!(Settings {
-    encryption, boot_clear_pages, boot_clear_for, trace, no_seccomp, no_landlock; memory
+    encryption, boot_clear_pages, boot_clear_for, on_reboot, on_panic, disk_passphrase_file, trace,
+    no_seccomp, no_landlock; memory
 });
 for_each_field!(MemorySettings {
     clear_pages,
@@ -166,6 +178,10 @@ impl Settings {
             &mut config.encryption,
             self.encryption.map(|it| it == Switch::On),
         );
+        set(&mut config.on_reboot, self.on_reboot);
+        set(&mut config.on_panic, self.on_panic);
+        let passphrase_file = self.disk_passphrase_file.clone().map(Some);
+        set(&mut config.disk_keys.disk_passphrase_file, passphrase_file);
         set(&mut config.trace, self.trace.clone().map(Some));
         set(&mut config.seccomp, self.no_seccomp.map(|no| !no));
         set(&mut config.landlock, self.no_landlock.map(|no| !no));

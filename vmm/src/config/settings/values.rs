@@ -50,6 +50,28 @@ pub enum Switch {
     Off,
 }
 
+/// What follows when the guest reboots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[non_exhaustive]
+pub enum OnReboot {
+    /// End the VM, with status 0
+    Exit,
+    /// Wipe the guest's memory, and boot it again
+    Restart,
+}
+
+/// What follows when the guest's kernel panics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[non_exhaustive]
+pub enum OnPanic {
+    /// End the VM, with status 0, when the guest then reboots
+    Exit,
+    /// Wipe the guest's memory, and boot it again
+    Restart,
+    /// End the VM, with status 1
+    Fail,
+}
+
 /// Where the root of all keys is kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 #[non_exhaustive]
@@ -261,7 +283,7 @@ macro_rules! choices {
         }
     )*};
 }
-choices!(Switch, KeyRoot, Paging, Policy);
+choices!(Switch, KeyRoot, Paging, Policy, OnReboot, OnPanic);
 
 #[cfg(test)]
 mod tests {

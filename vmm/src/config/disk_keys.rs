@@ -1,0 +1,103 @@
+//! What opens a VM's encrypted disks.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use control::{Identity, IdentityError, IdentityFile, read_passphrase};
+use memory_backend::scrubbed_deeply;
+use parking_lot::Mutex;
+
+/// The files with which encrypted disks are opened. `-` is stdin.
+///
+/// Each is read when a disk first needs it, and forgotten once the VM has been built.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct DiskKeys {
+    /// An age identity file, for disks that have a token of ours.
+    pub identity: Option<PathBuf>,
+    /// The passphrase of that file, if it has one.
+    pub passphrase_file: Option<PathBuf>,
+    /// Asks for that passphrase, if there is no such file.
+    pub ask_for_passphrase: Option<fn() -> io::Result<String>>,
+    /// A passphrase for every LUKS2 disk that the identity does not open.
+    pub disk_passphrase_file: Option<PathBuf>,
+    read: Arc<Mutex<Read>>,
+}
+
+#[derive(Default)]
+struct Read {
+    identity: Option<Identity>,
+    disk_passphrase: Option<String>,
+}
+
+/// Why a wrapped key stays wrapped.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum UnwrapError {
+    /// There is nothing to try.
+    #[error("it is encrypted. Give --identity FILE.")]
+    NoIdentity,
+    /// The identity cannot be read.
+    #[error(transparent)]
+    Identity(#[from] IdentityError),
+    /// It is somebody else's.
+    #[error("it is not encrypted to the identity {}", .0.display())]
+    NotForIt(PathBuf),
+    /// The age file is not one.
+    #[error("its wrapped key is damaged")]
+    Damaged,
+}
+
+impl DiskKeys {
+    /// Decrypts an armoured age file that holds a key, as a token or a snapshot has.
+    pub fn unwrap(&self, wrapped: &str) -> Result<Vec<u8>, UnwrapError> {
+        let path = self.identity.clone().ok_or(UnwrapError::NoIdentity)?;
+        let passphrase = || match (&self.passphrase_file, self.ask_for_passphrase) {
+            (Some(path), _) => read_passphrase(path),
+            (None, Some(ask)) => ask(),
+            (None, None) => Err(io::Error::other("give --passphrase-file")),
+        };
+        scrubbed_deeply(|| {
+            let mut read = self.read.lock();
+            let identity = match &mut read.identity {
+                Some(identity) => identity,
+                none => none.insert(IdentityFile::new(path.clone())?.open(passphrase)?),
+            };
+            identity.unwrap(wrapped).map_err(|error| match error {
+                control::WrapError::WrongIdentity => UnwrapError::NotForIt(path),
+                _ => UnwrapError::Damaged,
+            })
+        })
+    }
+
+    pub(crate) fn disk_passphrase(&self) -> io::Result<Option<String>> {
+        let mut read = self.read.lock();
+        if let (None, Some(path)) = (&read.disk_passphrase, &self.disk_passphrase_file) {
+            read.disk_passphrase = Some(scrubbed_deeply(|| read_passphrase(path))?);
+        }
+        Ok(read.disk_passphrase.clone())
+    }
+
+    pub(crate) fn are_given(&self) -> bool {
+        self.identity.is_some() || self.disk_passphrase_file.is_some()
+    }
+
+    /// Forgets what has been read, when the result is dropped.
+    pub(crate) fn for_now(&self) -> impl Drop + use<> {
+        struct Forget(Arc<Mutex<Read>>);
+        impl Drop for Forget {
+            fn drop(&mut self) {
+                *self.0.lock() = Read::default();
+            }
+        }
+        Forget(Arc::clone(&self.read))
+    }
+}
+
+/// Shows no path, since a user may have given the secret in its place.
+impl std::fmt::Debug for DiskKeys {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "DiskKeys(given: {})", self.are_given())
+    }
+}

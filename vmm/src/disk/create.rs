@@ -1,0 +1,167 @@
+//! Makes a LUKS2 disk.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use control::{Recipients, WrapError};
+use luks::{Layout, NewSlot, ReadAt, Xts};
+use memory_backend::{LockKey, Secret, scrubbed_deeply};
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
+use virtio_devices::block::{Disk, DiskError};
+
+const CHUNK: usize = 1 << 20;
+/// So that the progress is true, and the host's cache stays small.
+const SYNC_EVERY: u64 = 256 << 20;
+
+/// The settings of an encrypted disk that is to be made.
+#[derive(Default)]
+#[non_exhaustive]
+pub struct NewDisk {
+    /// What the guest sees, in bytes. By default, as much as `from` has.
+    pub size: Option<u64>,
+    /// A raw image or a block device to copy. The rest of the disk is zeros.
+    pub from: Option<PathBuf>,
+    /// The age recipients who can open it.
+    pub recipients: Vec<String>,
+    /// A passphrase that opens it too.
+    pub passphrase: Option<String>,
+}
+
+/// Why no disk was made.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum CreateError {
+    /// The settings make no sense.
+    #[error("{0}")]
+    Usage(&'static str),
+    /// A recipient is not one.
+    #[error("--to: {0}")]
+    Recipient(#[from] WrapError),
+    /// The image cannot be read.
+    #[error(transparent)]
+    From(#[from] DiskError),
+    /// The image would be cut short.
+    #[error("--size is smaller than the image, which has {0} bytes")]
+    TooSmall(u64),
+    /// Nothing is ever overwritten.
+    #[error("{} exists. Remove it, or choose another name.", .0.display())]
+    Exists(PathBuf),
+    /// The disk cannot be written.
+    #[error("cannot write {}: {}", .0.display(), .1)]
+    Write(PathBuf, io::Error),
+    /// Its header cannot be made.
+    #[error(transparent)]
+    Header(#[from] luks::Error),
+}
+
+impl NewDisk {
+    /// Writes all of the disk, which appears at `path` only when it is whole. `progress` gets the
+    /// bytes so far, and all of them. Returns the disk's key.
+    pub fn create(
+        &self,
+        path: &Path,
+        progress: impl FnMut(u64, u64),
+    ) -> Result<Secret, CreateError> {
+        let source = self.from.as_deref().map(|from| Disk::open(from, true));
+        let source = source.transpose()?;
+        let size = self.size_for(source.as_ref().map(ReadAt::size))?;
+        let (Some(name), Err(_)) = (path.file_name(), path.symlink_metadata()) else {
+            return Err(CreateError::Exists(path.into()));
+        };
+        let (header, layout, key) = self.header()?;
+
+        let at = |error: io::Error| CreateError::Write(path.into(), error);
+        let absolute = std::path::absolute(path).map_err(at)?;
+        let folder = absolute.parent().unwrap_or(&absolute);
+        let mut draft = tempfile::Builder::new();
+        draft.prefix(name).suffix(".partial").rand_bytes(0);
+        let draft = draft
+            .tempfile_in(folder)
+            .map_err(|error| match error.kind() {
+                io::ErrorKind::AlreadyExists => CreateError::Exists(
+                    [path.as_os_str(), ".partial".as_ref()]
+                        .join("".as_ref())
+                        .into(),
+                ),
+                _ => at(error),
+            })?;
+        let file = draft.as_file();
+        match fallocate(file, FallocateFlags::empty(), 0, layout.offset + size) {
+            Ok(()) | Err(Errno::OPNOTSUPP) => file.write_all_at(&header, 0).map_err(at)?,
+            Err(error) => return Err(at(error.into())),
+        }
+        let from = source.as_ref().zip(self.from.as_deref());
+        scrubbed_deeply(|| fill((file, path), (layout, size), &key, from, progress))?;
+        (draft.persist_noclobber(path)).map_err(|failed| at(failed.error))?;
+        File::open(folder)
+            .and_then(|it| it.sync_all())
+            .map_err(at)?;
+        Ok(key)
+    }
+
+    fn size_for(&self, source: Option<u64>) -> Result<u64, CreateError> {
+        match (self.size, source) {
+            (Some(size), Some(source)) if size < source => Err(CreateError::TooSmall(source)),
+            _ => match self.size.or(source) {
+                None => Err(CreateError::Usage("give --size, or an image with --from")),
+                Some(size @ 1..0x4000_0000_0000_0000) => Ok(size.next_multiple_of(512)),
+                Some(_) => Err(CreateError::Usage("a disk has from 512 bytes to 4 EiB")),
+            },
+        }
+    }
+
+    fn header(&self) -> Result<(Vec<u8>, Layout, Secret), CreateError> {
+        let random = LockKey::generate().map_err(luks::Error::from)?;
+        let (secret, mut slots) = (hex::encode(random.expose()), Vec::new());
+        let wrap = || Recipients::parse(&self.recipients)?.wrap(random.expose());
+        let wrapped = (!self.recipients.is_empty()).then(wrap).transpose()?;
+        if let Some(wrapped) = &wrapped {
+            let secret = secret.as_bytes();
+            slots.push(NewSlot::Token { secret, wrapped });
+        }
+        match self.passphrase.as_deref() {
+            Some("") => return Err(CreateError::Usage("the passphrase is empty")),
+            Some(passphrase) => slots.push(NewSlot::Passphrase(passphrase.as_bytes())),
+            None if slots.is_empty() => {
+                return Err(CreateError::Usage(
+                    "nobody could open the disk: give --to RECIPIENT or --passphrase-file",
+                ));
+            }
+            None => {}
+        }
+        Ok(luks::format(&slots)?)
+    }
+}
+
+/// Zeros are encrypted too, since dm-crypt would read a hole as noise.
+fn fill(
+    (file, path): (&File, &Path),
+    (layout, size): (Layout, u64),
+    key: &[u8],
+    source: Option<(&Disk, &Path)>,
+    mut progress: impl FnMut(u64, u64),
+) -> Result<(), CreateError> {
+    let xts = Xts::new(key.try_into().expect("it has the size"), layout.sector);
+    let at = |error| CreateError::Write(path.into(), error);
+    let mut room = Secret::new(CHUNK).map_err(at)?;
+    let part = |left: u64| usize::try_from(left).unwrap_or(CHUNK).min(CHUNK);
+    for offset in (0..size).step_by(CHUNK) {
+        let chunk = &mut room[..part(size - offset)];
+        chunk.fill(0);
+        if let Some((disk, from)) = source.filter(|(disk, _)| offset < disk.size()) {
+            let read = disk.read_at(&mut chunk[..part(disk.size() - offset)], offset);
+            read.map_err(|error| DiskError::new(from, error))?;
+        }
+        xts.encrypt(chunk, offset / 512);
+        (file.write_all_at(chunk, layout.offset + offset)).map_err(at)?;
+        let done = offset + chunk.len() as u64;
+        if done.is_multiple_of(SYNC_EVERY) || done == size {
+            file.sync_all().map_err(at)?;
+        }
+        progress(done, size);
+    }
+    Ok(())
+}

@@ -1,0 +1,214 @@
+//! What follows a guest's reboot or panic: the VM's end, or a restart.
+//!
+//! A restart keeps the process, and with it the sockets, the disks and the published ports. It resets
+//! the vCPUs and the devices, and destroys every page of the guest's, and so every key that they had.
+
+use std::ops::ControlFlow::{Break, Continue};
+use std::time::{Duration, Instant};
+
+use kvm_ioctls::VmFd;
+use memory_backend::{AccessError, PAGE_SIZE, scrubbed_deeply};
+
+use super::supervisor::{PAUSING, Step, Supervisor, Until, answer, or_end};
+use crate::arch::boot::Plan;
+use crate::arch::generation;
+use crate::config::VmConfig;
+use crate::config::settings::{OnPanic, OnReboot};
+use crate::error::{ControlError, During, Error};
+use crate::event::{Exit, Request, Signal};
+use crate::layout::{WARM_BOOT, WARM_BOOT_FLAG};
+use crate::snapshot::Chips;
+use crate::vcpu::{FreshVcpus, Paused, RunningVcpus};
+
+/// A guest that ends sooner than this after a restart is in a loop.
+const STABLE: Duration = Duration::from_secs(60);
+const FIRST_DELAY: Duration = Duration::from_millis(500);
+const LONGEST_DELAY: Duration = Duration::from_secs(60);
+/// So many pages are destroyed between two looks for a request, such as a lock.
+const SLICE: usize = 4096;
+
+/// What KVM held before any guest ran.
+pub(crate) struct PowerOnState {
+    vcpus: FreshVcpus,
+    chips: Chips,
+}
+
+impl PowerOnState {
+    /// `None` if the VM never restarts.
+    pub(crate) fn of(
+        config: &VmConfig,
+        vm: &VmFd,
+        vcpus: impl FnOnce() -> std::io::Result<FreshVcpus>,
+    ) -> Result<Option<Self>, Error> {
+        let read = || {
+            let (vcpus, chips) = (vcpus()?, Chips::of(vm)?);
+            std::io::Result::Ok(Self { vcpus, chips })
+        };
+        (config.can_restart().then(read).transpose()).during("read the machine's first state")
+    }
+}
+
+/// What is known of the guest since it last started.
+#[derive(Default)]
+pub(crate) struct Life {
+    /// From its reboot or panic until it runs again.
+    pub(super) must_restart: bool,
+    /// It has been asked to shut down, which most guests end with a reboot.
+    pub(super) is_shutting_down: bool,
+    has_panicked: bool,
+    last_restart: Option<Instant>,
+    delay: Duration,
+}
+
+fn next_delay(last: Duration, uptime: Option<Duration>) -> Duration {
+    match uptime {
+        Some(uptime) if uptime < STABLE => (last * 2).clamp(FIRST_DELAY, LONGEST_DELAY),
+        _ => Duration::ZERO,
+    }
+}
+
+impl Supervisor<'_> {
+    /// Notes `signal`, and ends the VM if that is what follows. A restart waits until the VM is neither
+    /// paused nor locked.
+    pub(super) fn note(&self, signal: Signal) -> Step {
+        let mut life = self.life.borrow_mut();
+        if life.must_restart {
+            return Continue(());
+        }
+        let (on_reboot, on_panic) = {
+            let config = self.controller.config.lock();
+            (config.on_reboot, config.on_panic)
+        };
+        if signal == Signal::Panic || self.has_marked_a_panic() {
+            if !std::mem::replace(&mut life.has_panicked, true) {
+                tracing::error!("the guest's kernel has panicked");
+            }
+        } else if self.bus.panic.has_overheard() && !life.has_panicked {
+            tracing::error!("the guest reboots, and its console has told of a kernel panic");
+        }
+        match (life.has_panicked, on_panic, signal) {
+            (true, OnPanic::Fail, _) => return Break(Ok(Exit::Panic)),
+            // Its own `panic=` decides.
+            (true, OnPanic::Exit, Signal::Panic) => return Continue(()),
+            _ if life.is_shutting_down => return Break(Ok(Exit::Reboot)),
+            (true, OnPanic::Restart, _) => {}
+            (false, ..) if on_reboot == OnReboot::Restart => {}
+            _ => return Break(Ok(Exit::Reboot)),
+        }
+        life.must_restart = true;
+        Continue(())
+    }
+
+    /// For a guest with no driver for pvpanic. With `reboot=panic_warm`, Linux sets the BIOS's flag.
+    fn has_marked_a_panic(&self) -> bool {
+        let (mut flag, memory) = ([0; 2], self.ram.guest.memory());
+        self.controller.config.lock().marks_panics()
+            && memory.read(WARM_BOOT_FLAG, &mut flag).is_ok()
+            && flag == WARM_BOOT.to_le_bytes()
+    }
+
+    pub(super) fn restart(&self, vcpus: &mut RunningVcpus) -> Step {
+        let delay = {
+            let mut life = self.life.borrow_mut();
+            life.delay = next_delay(life.delay, life.last_restart.map(|at| at.elapsed()));
+            life.delay
+        };
+        match delay {
+            Duration::ZERO => tracing::info!("the VM restarts"),
+            _ => tracing::warn!("the guest did not last a minute, so the VM restarts in {delay:?}"),
+        }
+        let (mut vcpus, ready_at) = (vcpus.pause(), Instant::now() + delay);
+        while !(vcpus.settle(Instant::now() + PAUSING) && self.pause_devices(PAUSING)) {
+            self.serve_until(&mut vcpus, Instant::now())?;
+        }
+        or_end(
+            scrubbed_deeply(|| self.reset(&mut vcpus)),
+            "reset the machine",
+        )?;
+        let config = self.controller.config.lock().clone();
+        let pages = config.memory / PAGE_SIZE;
+        for first in (0..pages).step_by(SLICE) {
+            let discarded = self.ram.discard.discard(first..pages.min(first + SLICE));
+            self.unless_wiped(discarded, "wipe the guest's memory")?;
+            self.serve_until(&mut vcpus, Instant::now())?;
+        }
+        // Those of the disks' keys and of the metadata are left.
+        if let Some(memory) = &self.ram.encrypted {
+            let rekeyed = memory.rekey().map_err(|_| AccessError::Wiped);
+            self.unless_wiped(rekeyed, "replace the keys")?;
+        }
+        self.serve_until(&mut vcpus, ready_at)?;
+
+        let load = || -> Result<(), Error> {
+            let entry = Plan::new(&config)?.load(&self.ram.guest, &config)?;
+            generation::renew(self.ram.guest.memory()).during("make the generation ID")?;
+            vcpus.set_entry(entry).during("set up a vCPU")
+        };
+        if let Err(error) = load() {
+            // A wipe makes the loading fail too.
+            self.serve_until(&mut vcpus, Instant::now())?;
+            return Break(Err(error));
+        }
+        let mut life = self.life.borrow_mut();
+        (life.has_panicked, life.last_restart) = (false, Some(Instant::now()));
+        life.must_restart = false;
+        self.bus.virtio.iter().for_each(|device| device.resume());
+        or_end(vcpus.resume(), "start the guest")
+    }
+
+    fn reset(&self, vcpus: &mut Paused<'_>) -> std::io::Result<()> {
+        let power_on = self.power_on.expect("the VM can restart");
+        (self.bus.virtio.iter()).for_each(|device| device.reset_from_outside());
+        self.bus.keyboard.reset();
+        self.bus.panic.reset();
+        self.bus.console.reset()?;
+        vcpus.reset(&power_on.vcpus)?;
+        power_on.chips.restore(self.kvm.0, true)
+    }
+
+    fn unless_wiped(&self, result: Result<(), AccessError>, action: &'static str) -> Step {
+        match result {
+            Err(AccessError::Wiped) => Break(Ok(Exit::Stopped)),
+            result => or_end(result.map_err(std::io::Error::other), action),
+        }
+    }
+
+    /// Answers those requests that make sense while there is no guest.
+    fn serve_until(&self, vcpus: &mut Paused<'_>, deadline: Instant) -> Step {
+        while let Some((request, reply)) = self.next_request(Until::Deadline(deadline))? {
+            let (reply, result) = match request {
+                Request::Lock => self.lock_if_possible(vcpus, reply)?,
+                Request::Unlock(_) => (reply, Err(ControlError::NotLocked)),
+                Request::Ping => (reply, self.accept_ping()),
+                Request::Resume => (reply, Ok(())),
+                Request::CtrlAltDel => {
+                    answer(reply, Ok(()));
+                    return Break(Ok(Exit::Reboot));
+                }
+                Request::Pause | Request::Save(_) => (reply, Err(ControlError::Restarting)),
+            };
+            answer(reply, result);
+        }
+        Continue(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_delay_doubles_in_a_loop_up_to_a_minute_and_ends_with_it() {
+        let mut delay = Duration::ZERO;
+        let mut after = |seconds: Option<u64>| {
+            delay = next_delay(delay, seconds.map(Duration::from_secs));
+            delay.as_millis()
+        };
+        assert_eq!(
+            [None, Some(1), Some(59), Some(0)].map(&mut after),
+            [0, 500, 1000, 2000]
+        );
+        assert_eq!([Some(1); 20].map(&mut after)[19], 60_000);
+        assert_eq!([Some(60), Some(1)].map(after), [0, 500]);
+    }
+}

@@ -1,0 +1,47 @@
+//! The machine in a snapshot: Firecracker's configuration file, and what that has no words for.
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::config::{Description, VmConfig};
+
+/// It is left out when there is nothing to say.
+const OUR_KEY: &str = "cryptvmm";
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Ours {
+    publish: Vec<String>,
+    /// The IDs of the drives whose plaintext the guest sees.
+    encrypted_drives: Vec<String>,
+}
+
+pub(super) fn write(config: &VmConfig) -> io::Result<Vec<u8>> {
+    let encrypted = config.disks.iter().filter(|disk| disk.must_be_encrypted);
+    let ours = Ours {
+        publish: config.publish.iter().map(ToString::to_string).collect(),
+        encrypted_drives: encrypted.map(|disk| disk.id.clone()).collect(),
+    };
+    let mut all = serde_json::to_value(Description::of(config))?;
+    if ours != Ours::default() {
+        all[OUR_KEY] = serde_json::to_value(ours)?;
+    }
+    Ok(serde_json::to_vec(&all)?)
+}
+
+pub(super) fn read(json: &[u8]) -> io::Result<VmConfig> {
+    let mut all: Map<String, Value> = serde_json::from_slice(json)?;
+    let ours = all.remove(OUR_KEY).map(Ours::deserialize).transpose()?;
+    let ours = ours.unwrap_or_default();
+    let mut config = Description::deserialize(Value::Object(all))?.to_config();
+    let ports = ours.publish.iter().map(|port| port.parse());
+    config.publish = ports.collect::<Result<_, _>>().map_err(io::Error::other)?;
+    for disk in &mut config.disks {
+        disk.must_be_encrypted = ours.encrypted_drives.contains(&disk.id);
+        disk.is_passed_through = !disk.must_be_encrypted;
+    }
+    config.validate().map_err(io::Error::other)?;
+    Ok(config)
+}
