@@ -5,9 +5,10 @@
 set -eu
 cd "$(dirname "$0")/.."
 RELEASE=dec386b
-# These assert that we lack MMDS, and refuse track_dirty_pages, a program's wipe, and Ed25519, P-384
-# and OpenSSH keys. Their successors have the same names.
-SUPERSEDED="exec::behaviour::the_api_counts_resizes_and_seals_every_process_and_ends_with_the_last
+# These assert that we lack MMDS, and refuse track_dirty_pages, a program's wipe, a snapshot with
+# --publish, and Ed25519, P-384 and OpenSSH keys. Their successors have the same names.
+SUPERSEDED="devices::linux_uses_each_device_and_shuts_down_when_asked
+exec::behaviour::the_api_counts_resizes_and_seals_every_process_and_ends_with_the_last
 firecracker::bad_flags_variables_and_files_are_named
 firecracker::before_the_boot_a_request_is_kept_whole_or_refused_by_name
 openapi::the_server_is_as_the_openapi_file_says

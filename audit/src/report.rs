@@ -67,7 +67,7 @@ pub struct Bounds {
     pub recovered: Option<Expected>,
 }
 
-/// The findings for each image. It displays as two tables.
+/// The findings for each image. It displays as tables.
 #[derive(Debug, Serialize)]
 pub struct Report {
     ok: bool,
@@ -84,7 +84,22 @@ struct Row {
     recovered: usize,
     #[serde(flatten)]
     bounds: Bounds,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    disk_key: Option<DiskKey>,
     ok: bool,
+}
+
+/// Whether an image gave up the key of the guest's encrypted disk.
+#[derive(Clone, Copy, Debug, Serialize)]
+struct DiskKey {
+    found: bool,
+    expected: Option<bool>,
+}
+
+impl DiskKey {
+    fn is_ok(self) -> bool {
+        self.expected.is_none_or(|expected| expected == self.found)
+    }
 }
 
 impl Row {
@@ -123,11 +138,21 @@ impl Report {
             found,
             recovered: both.min(all),
             bounds,
+            disk_key: None,
             ok: true,
         };
         row.ok = row.is_plain_ok() && row.is_recovered_ok();
         self.ok &= row.ok;
         self.images.push(row);
+    }
+
+    /// Adds to the last image whether the disk's key was `found` in it, and whether it had to be.
+    pub fn add_disk_key(&mut self, found: bool, expected: Option<bool>) {
+        let key = DiskKey { found, expected };
+        if let Some(row) = self.images.last_mut() {
+            (row.disk_key, row.ok) = (Some(key), row.ok && key.is_ok());
+            self.ok &= row.ok;
+        }
     }
 }
 
@@ -161,6 +186,23 @@ impl fmt::Display for Report {
             )?;
             let decrypted = row.found.decrypted;
             writeln!(out, "  {decrypted:>9}  {}", verdict(row.is_recovered_ok()))?;
+        }
+        let keys = self
+            .images
+            .iter()
+            .filter_map(|row| Some((&row.state, row.disk_key?)));
+        for (index, (state, key)) in keys.enumerate() {
+            if index == 0 {
+                writeln!(out, "\n{:width$}     Disk's key     Expected", "Image")?;
+            }
+            let word = |is_found| if is_found { "found" } else { "not found" };
+            let (found, expected) = (word(key.found), key.expected.map_or("either", word));
+            writeln!(
+                out,
+                "{state:width$}  {found:>13}  {expected:>11}{:13}{}",
+                "",
+                verdict(key.is_ok())
+            )?;
         }
         writeln!(
             out,
@@ -203,6 +245,20 @@ mod tests {
         assert!(passes((10, 0), AtLeast(10), any) && !passes((9, 1), AtLeast(10), any));
         assert!(passes((10, 5), any, AtMost(15)) && !passes((10, 6), any, AtMost(15)));
         assert!(passes((10, 5), any, AtLeast(15)) && !passes((10, 4), any, AtLeast(15)));
+    }
+
+    #[test]
+    fn a_disks_key_where_none_may_be_or_missing_from_a_control_fails_it() {
+        for (found, expected, is_ok) in [
+            (true, Some(false), false),
+            (false, Some(true), false),
+            (true, None, true),
+        ] {
+            let (mut report, plain, recovered) = (Report::new(1, None), AtMost(0), None);
+            report.add("it", Findings::default(), Bounds { plain, recovered });
+            report.add_disk_key(found, expected);
+            assert_eq!(report.is_ok(), is_ok);
+        }
     }
 
     #[test]

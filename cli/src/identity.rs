@@ -7,6 +7,8 @@ use anyhow::Result;
 use control::Identity;
 pub use control::read_secret as read;
 
+use vmm::DiskKeys;
+
 use crate::Usage;
 
 pub struct IdentityFile {
@@ -37,6 +39,12 @@ impl IdentityFile {
     pub fn open(&self, passphrase: impl FnOnce() -> io::Result<String>) -> Result<Identity> {
         Ok(self.file.open(passphrase)?)
     }
+}
+
+/// Lets a VM open its disks with these.
+pub fn give_to(keys: &mut DiskKeys, identity: Option<PathBuf>, passphrase_file: Option<PathBuf>) {
+    (keys.identity, keys.passphrase_file) = (identity, passphrase_file);
+    keys.ask_for_passphrase = Some(|| passphrase(None, "Passphrase: "));
 }
 
 /// The first line of `file` or, with none, what is typed at the `prompt`.

@@ -9,6 +9,8 @@ mod ctl;
 #[forbid(unsafe_code)]
 mod demo;
 #[forbid(unsafe_code)]
+mod disk;
+#[forbid(unsafe_code)]
 mod doctor;
 mod exec;
 #[forbid(unsafe_code)]
@@ -27,6 +29,8 @@ mod library;
 mod manual;
 #[forbid(unsafe_code)]
 mod messages;
+#[forbid(unsafe_code)]
+mod progress;
 #[forbid(unsafe_code)]
 mod run;
 #[forbid(unsafe_code)]
@@ -66,13 +70,16 @@ struct Cli {
 enum Command {
     /// Boot a Linux guest on encrypted RAM
     Run(Box<run::Args>),
+    /// Make an encrypted disk
+    #[command(subcommand)]
+    Disk(disk::Action),
     /// Run an ordinary program, QEMU for one, with its memory encrypted
     Exec(exec::Args),
     #[command(hide = true)]
     ExecServer(exec::ServerArgs),
     /// Install the C library with which a program encrypts only its secrets
     Library(library::Args),
-    /// Look at a running VM, resize or seal its Clear, or lock, unlock, wipe or shut it down
+    /// Look at a running VM, resize or seal its Clear, or pause, save, lock, wipe or shut it down
     Ctl(ctl::Args),
     /// Predict a running VM's faults at each size of Clear, and recommend one
     Advise(advise::Args),
@@ -116,6 +123,7 @@ fn main() -> ExitCode {
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Run(args) => run::run(*args),
+        Command::Disk(action) => disk::run(action),
         Command::Exec(args) => exec::run(&args),
         Command::ExecServer(args) => exec::serve(&args),
         Command::Library(args) => library::run(&args),

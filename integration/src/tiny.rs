@@ -4,6 +4,7 @@
 //! | Letter | Action |
 //! |---|---|
 //! | `p`, `r`, `t` | power off, reboot, triple fault |
+//! | `n`, `m` | tell pvpanic of a panic; mark the next reboot as a panic's |
 //! | `w` | fill the [`DATA`] pages with the next word: [`PATTERN`], then that plus 1, … |
 //! | `c` | check them, and print `!` for each that is wrong |
 //! | `s` | read [`SCAN`] cold pages, and one of [`HOT`] pages between each two |
@@ -68,6 +69,10 @@ tiny_guest:
     je 27f
     cmp bl, 0x79
     je 28f
+    cmp bl, 0x6E
+    je 32f
+    cmp bl, 0x6D
+    je 33f
     cmp bl, 0x66
     jne 2b
     mov ecx, 5000
@@ -108,6 +113,15 @@ tiny_guest:
     mov bl, 0x21
     jmp 2b
 
+32: mov dx, 0x505
+    mov al, 1
+    out dx, al
+    jmp 2b
+
+33: mov eax, 0x472
+    mov word ptr [rax], 0x1234
+    jmp 2b
+
 4:  mov dx, 0x600
     mov al, 0x34
     out dx, al
@@ -141,7 +155,7 @@ tiny_guest:
     cmp ecx, {scan}
     jb 23b
     jmp 2b
-    .org tiny_guest + 512
+    .org tiny_guest + 640
     .popsection
     "#,
     pattern = const PATTERN,
@@ -155,7 +169,7 @@ tiny_guest:
 // SAFETY: the assembly above defines it, read-only and of this size.
 unsafe extern "C" {
     #[link_name = "tiny_guest"]
-    safe static CODE: [u8; 512];
+    safe static CODE: [u8; 640];
 }
 
 /// The guest as an ELF kernel.

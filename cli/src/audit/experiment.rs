@@ -16,9 +16,11 @@ use tempfile::TempDir;
 use crate::settings::{KeyRoot, Settings};
 
 pub const KERNEL: &str = "kernel";
-pub const DISK: &str = "disk";
+pub const PLAIN_DISK: &str = "disk";
+pub const ENCRYPTED_DISK: &str = "disk.luks";
+pub const IDENTITY: &str = "identity";
 const SOCKET: &str = "api";
-const GUEST: [&str; 5] = ["run", "--kernel", KERNEL, "--disk", DISK];
+const GUEST: [&str; 6] = ["run", "--kernel", KERNEL, "--identity", IDENTITY, "--disk"];
 const PROGRAM: [&str; 2] = ["audit", "--as-the-program"];
 
 pub const RUNNING: &str = "running";
@@ -57,7 +59,7 @@ pub fn run(subject: Subject, settings: &Settings, clear_pages: usize) -> Result<
     let mut settings = settings.clone();
     settings.clear.lock_to = Some(vec![recipient]);
 
-    let mut filled = Filled::encrypted(subject, &settings)?;
+    let mut filled = Filled::encrypted(subject, &settings, ENCRYPTED_DISK)?;
     let api = Client::new(filled.socket());
     for _ in 0..SAMPLES {
         filled.work(4)?;
@@ -79,11 +81,11 @@ pub fn run(subject: Subject, settings: &Settings, clear_pages: usize) -> Result<
     filled.child.wait()?;
     request_image(WIPED)?;
 
-    Filled::encrypted(subject, &settings)?.power_off()?;
+    Filled::encrypted(subject, &settings, PLAIN_DISK)?.power_off()?;
     request_image(POWERED_OFF)?;
 
     if settings.clear.key_root.replace(KeyRoot::Memory) != Some(KeyRoot::Memory) {
-        let filled = Filled::encrypted(subject, &settings)?;
+        let filled = Filled::encrypted(subject, &settings, ENCRYPTED_DISK)?;
         request_image(ROOT_CONTROL)?;
         filled.power_off()?;
     }
@@ -102,11 +104,11 @@ struct Filled {
 }
 
 impl Filled {
-    fn encrypted(subject: Subject, settings: &Settings) -> Result<Self> {
+    fn encrypted(subject: Subject, settings: &Settings, disk: &str) -> Result<Self> {
         let (folder, binary) = (tempfile::tempdir_in("/run")?, current_exe()?);
         let mut command = Command::new(&binary);
         match subject {
-            Subject::Vm => command.args(GUEST),
+            Subject::Vm => command.args(GUEST).arg(disk),
             Subject::Program => command.arg("exec"),
         };
         command.arg("--api-sock").arg(folder.path().join(SOCKET));
@@ -121,7 +123,9 @@ impl Filled {
         let mut command = Command::new(current_exe()?);
         let memory = format!("--memory={}", settings.size.memory >> 20);
         match subject {
-            Subject::Vm => command.args(GUEST).args([&memory, "--encryption=off"]),
+            Subject::Vm => command
+                .args(GUEST)
+                .args([ENCRYPTED_DISK, &memory, "--encryption=off"]),
             Subject::Program => command.args(PROGRAM),
         };
         Self::start(&mut command, tempfile::tempdir_in("/run")?)

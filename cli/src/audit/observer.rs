@@ -10,8 +10,9 @@ use anyhow::{Context, Result, ensure};
 use audit::Expected::{AtLeast, AtMost};
 use audit::{Attack, Bounds, Findings, Report, scan};
 use lab::{Kernel, Lab, Linux, PatternGuest};
-use memory_backend::PAGE_SIZE;
+use memory_backend::{PAGE_SIZE, Secret};
 use vmm::VmConfig;
+use vmm::disk::NewDisk;
 
 use super::experiment::{self, Subject};
 use crate::Usage;
@@ -38,7 +39,11 @@ pub fn audit(
     let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
     let file = |name| folder.path().join(name);
     fs::write(file(experiment::KERNEL), guest.kernel())?;
-    fs::write(file(experiment::DISK), vec![0; PatternGuest::DISK_BYTES])?;
+    fs::write(
+        file(experiment::PLAIN_DISK),
+        vec![0; PatternGuest::DISK_BYTES],
+    )?;
+    let disk_key = encrypted_disk(folder.path())?;
     let mut lab = lab_for(subject, &settings, clear_pages)?;
     lab.folder = folder.path().into();
     host.apply_to(&mut lab);
@@ -49,18 +54,18 @@ pub fn audit(
         "starting the lab, to fill {} MiB with a pattern",
         settings.size.memory >> 20
     );
-    let (mut worst, mut failure) = (BTreeMap::<String, Findings>::new(), Ok(()));
+    let (mut worst, mut failure) = (BTreeMap::<String, (Findings, bool)>::new(), Ok(()));
     let mut search = |state: &str, image: &Path, arena: Option<&Path>| match examine(
         &lab,
         image,
         arena,
-        &guest.pattern(),
+        (&guest.pattern(), &disk_key),
     ) {
-        Ok(found) => {
+        Ok((found, has_key)) => {
             let (pages, decrypted) = (found.plain.pages, found.decrypted);
             tracing::info!("{state}: {pages} pattern pages, and {decrypted} decrypted");
             let so_far = worst.entry(state.into()).or_default();
-            *so_far = so_far.worst(found);
+            *so_far = (so_far.0.worst(found), so_far.1 || has_key);
         }
         Err(error) => failure = Err(error).with_context(|| format!("the image {state:?}")),
     };
@@ -77,14 +82,28 @@ pub fn audit(
 
     let mut report = Report::new(clear_pages, Some(guest.pages()));
     for (state, bounds) in expectations(&config, clear_pages, guest.pages()) {
-        let found = worst.get(state);
-        report.add(
-            state,
-            *found.with_context(|| format!("no image: {state}"))?,
-            bounds,
-        );
+        let &(found, has_key) = (worst.get(state)).with_context(|| format!("no image: {state}"))?;
+        report.add(state, found, bounds);
+        if subject == Subject::Vm {
+            // It is a sealed page like any other: there where all are, and gone where none is.
+            let expected = match (bounds.plain, bounds.recovered) {
+                (AtLeast(_), _) | (_, Some(AtLeast(_))) => Some(true),
+                (_, Some(AtMost(0))) => Some(false),
+                _ => None,
+            };
+            report.add_disk_key(has_key, expected);
+        }
     }
     Ok(report)
+}
+
+/// Makes the guest's encrypted disk and its identity, and returns the disk's key.
+fn encrypted_disk(folder: &Path) -> Result<Secret> {
+    let (identity, recipient) = control::Identity::generate_file();
+    fs::write(folder.join(experiment::IDENTITY), identity)?;
+    let mut disk = NewDisk::default();
+    (disk.size, disk.recipients) = (Some(PatternGuest::DISK_BYTES as u64), vec![recipient]);
+    Ok(disk.create(&folder.join(experiment::ENCRYPTED_DISK), |_, _| {})?)
 }
 
 fn lab_for(subject: Subject, settings: &Settings, clear_pages: usize) -> io::Result<Lab> {
@@ -106,7 +125,12 @@ fn lab_for(subject: Subject, settings: &Settings, clear_pages: usize) -> io::Res
     Ok(lab)
 }
 
-fn examine(lab: &Lab, image: &Path, arena: Option<&Path>, pattern: &[u8]) -> io::Result<Findings> {
+fn examine(
+    lab: &Lab,
+    image: &Path,
+    arena: Option<&Path>,
+    (pattern, disk_key): (&[u8], &[u8]),
+) -> io::Result<(Findings, bool)> {
     let mut attack = Attack::on(File::open(image)?)?;
     // QEMU's PC then leaves a hole below 4 GiB.
     if lab.memory_mib >= 3584 {
@@ -115,10 +139,9 @@ fn examine(lab: &Lab, image: &Path, arena: Option<&Path>, pattern: &[u8]) -> io:
     if let Some(arena) = arena {
         attack = attack.with_arena_file(File::open(arena)?)?;
     }
-    Ok(Findings {
-        plain: scan(File::open(image)?, pattern)?,
-        decrypted: attack.decrypt(pattern)?,
-    })
+    let plain = scan(File::open(image)?, pattern)?;
+    let (decrypted, has_key) = attack.decrypt_and_seek(pattern, disk_key)?;
+    Ok((Findings { plain, decrypted }, has_key))
 }
 
 fn expectations(config: &VmConfig, clear: usize, filled: usize) -> Vec<(&'static str, Bounds)> {

@@ -1,7 +1,9 @@
 //! `cryptvmm ctl`
 
+mod many;
 mod processes;
 mod shutdown;
+mod snapshot;
 mod table;
 mod top;
 mod unlock;
@@ -9,22 +11,68 @@ mod unlock;
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
+use clap::{Arg, ArgAction, ArgMatches, FromArgMatches, Subcommand, value_parser};
 use control::{Client, Report};
 
 use crate::Usage;
 use crate::messages::print;
 pub use table::table;
 
-#[derive(clap::Args)]
+// Under the id of Firecracker's flag, it would take that flag's default.
+const SOCKETS: &str = "vm_sock";
+const TIMEOUT: &str = "timeout_of_each";
+const FOR_MANY: [&str; 4] = ["status", "lock", "unlock", "wipe"];
+
 pub struct Args {
-    /// The API socket of a VM or a program (required)
-    // Under the id of Firecracker's flag, it would take that flag's default.
-    #[arg(id = "vm_sock", long = "api-sock", value_name = "PATH", global = true)]
-    api_sock: Option<PathBuf>,
-    #[command(subcommand)]
+    sockets: Vec<PathBuf>,
+    timeout: Option<Duration>,
     action: Action,
+}
+
+/// Written out, since of a global flag clap keeps only the values on one side of the action.
+impl clap::Args for Args {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        let socket = Arg::new(SOCKETS).long("api-sock").value_name("PATH");
+        let socket = socket.value_parser(value_parser!(PathBuf));
+        let socket = socket.action(ArgAction::Append).help(
+            "The API socket of a VM or a program (required). For status, lock, unlock and wipe: \
+             several, or a folder of them",
+        );
+        let timeout = Arg::new(TIMEOUT).long("timeout").value_name("DURATION");
+        let timeout = timeout.value_parser(crate::settings::duration);
+        let timeout = timeout
+            .help("Count one that has not answered by then as missed [default: 30s for several]");
+        let with_flags = |action: clap::Command| match FOR_MANY.contains(&action.get_name()) {
+            true => action.arg(socket.clone().num_args(1..)).arg(&timeout),
+            false => action.arg(&socket),
+        };
+        let command = Action::augment_subcommands(command).mut_subcommands(with_flags);
+        (command.arg(socket).subcommand_required(true)).arg_required_else_help(true)
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Args {
+    fn from_arg_matches(outer: &ArgMatches) -> Result<Self, clap::Error> {
+        let inner = outer.subcommand().map(|(_, inner)| inner);
+        let sockets = inner.into_iter().chain([outer]);
+        let sockets = sockets.filter_map(|matches| matches.get_many(SOCKETS));
+        Ok(Self {
+            sockets: sockets.flatten().cloned().collect(),
+            timeout: inner.and_then(|it| it.try_get_one(TIMEOUT).ok()?).copied(),
+            action: Action::from_arg_matches(outer)?,
+        })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|new| *self = new)
+    }
 }
 
 #[derive(clap::Subcommand)]
@@ -51,6 +99,12 @@ enum Action {
     Seal,
     /// Replace every section key now
     Rekey,
+    /// Stop the vCPUs and the devices. Unlike a lock, it seals nothing
+    Pause,
+    /// Undo a pause
+    Resume,
+    /// Save the VM in one encrypted file, for `cryptvmm run --restore`
+    Snapshot(snapshot::Args),
     /// Pause the VM, and leave no page and no key in RAM. It needs no secret
     Lock,
     /// Resume a locked VM
@@ -71,9 +125,18 @@ fn describe(report: &Report) -> String {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let missing = || Usage("ctl needs --api-sock PATH, as given to `cryptvmm run`".into());
-    let socket = args.api_sock.as_ref().ok_or_else(missing)?;
-    let client = Client::new(socket);
+    let client = match (&args.sockets[..], args.timeout) {
+        ([], _) => {
+            let missing = "ctl needs --api-sock PATH, as given to `cryptvmm run`";
+            return Err(Usage(missing.into()).into());
+        }
+        ([socket], None) if !socket.is_dir() => Client::new(socket),
+        (paths, timeout) => {
+            let patience = timeout.unwrap_or(Duration::from_secs(30));
+            many::run(&args.action, &many::sockets(paths)?, patience)?;
+            return Ok(ExitCode::SUCCESS);
+        }
+    };
     match &args.action {
         Action::Status { json: true } => print(serde_json::to_string(&client.report()?)?)?,
         Action::Status { json: false } => print(describe(&client.report()?))?,
@@ -81,6 +144,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         Action::Top { lines } => top::run(&client, *lines)?,
         Action::Seal => client.seal()?,
         Action::Rekey => client.rekey()?,
+        Action::Pause => client.pause()?,
+        Action::Resume => client.resume()?,
+        Action::Snapshot(args) => snapshot::run(args, &client)?,
         Action::Lock => client.lock()?,
         Action::Unlock(args) => unlock::run(args, &client)?,
         Action::Ping => client.ping()?,

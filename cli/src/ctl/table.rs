@@ -35,6 +35,12 @@ pub fn counters(status: &ClearStatus) -> String {
         (false, true) => ("ready", "`cryptvmm ctl lock` leaves no page and no key"),
         (false, false) => ("none", "a lock would be refused: there is no --lock-to"),
     };
+    let disk_keys = format!(
+        "sealed as pages are; warm keys open {}",
+        status.exposed_disk_keys
+    );
+    let disk_keys =
+        (status.disk_keys > 0).then(|| count("disk keys", status.disk_keys as u64, &disk_keys));
     [
         size(
             "pages",
@@ -66,14 +72,21 @@ pub fn counters(status: &ClearStatus) -> String {
         word("key root", root),
         word("lock", lock),
     ]
+    .into_iter()
+    .chain(disk_keys)
+    .collect::<Vec<_>>()
     .join("\n")
 }
 
 pub fn in_an_image(status: &ClearStatus) -> String {
-    let within_reach = format!(
+    let mut within_reach = format!(
         "{} pages of plaintext, {} under warm keys and 128 for each key in use",
         status.resident, status.exposed
     );
+    if status.disk_keys > 0 {
+        let exposed = status.exposed_disk_keys;
+        within_reach += &format!(",\nand the keys of {exposed} disks and of any that is in use");
+    }
     match status.key_root {
         _ if status.locked => "no page and no key".into(),
         KeyRoot::Cpu => within_reach,

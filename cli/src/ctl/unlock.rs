@@ -4,11 +4,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use control::Client;
+use control::{Client, ClientError};
 use memory_backend::scrubbed_deeply;
 
 use crate::forbid_core_dumps;
-use crate::identity::IdentityFile;
+use crate::identity::{IdentityFile, passphrase};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,4 +26,20 @@ pub fn run(args: &Args, client: &Client) -> Result<()> {
     // First, so that nobody types a passphrase for a VM that is not locked.
     let wrapped_key = client.wrapped_key()?;
     scrubbed_deeply(|| Ok(client.unlock(&identity.unwrap(&wrapped_key)?)?))
+}
+
+/// Opens the identity once. The result unlocks one VM, and says what became of it.
+pub fn for_many(args: &Args) -> Result<impl Fn(&Client) -> Result<&'static str> + use<>> {
+    let file = IdentityFile::new(args.identity.clone(), args.passphrase_file.clone())?;
+    forbid_core_dumps()?;
+    let ask = || passphrase(args.passphrase_file.as_deref(), "Passphrase: ");
+    let identity = scrubbed_deeply(|| file.open(ask))?;
+    Ok(move |client: &Client| {
+        let wrapped_key = match client.wrapped_key() {
+            Err(ClientError::Refused(_)) if !client.status()?.locked => return Ok("not locked"),
+            wrapped_key => wrapped_key?,
+        };
+        scrubbed_deeply(|| anyhow::Ok(client.unlock(&identity.unwrap(&wrapped_key)?)?))?;
+        Ok("unlocked")
+    })
 }

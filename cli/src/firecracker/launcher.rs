@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use vmm::api::{FIRECRACKER_VERSION, Log, LoggerConfig};
 use vmm::settings::Settings;
 use vmm::snapshot::SavedVm;
-use vmm::{Controller, Vm, VmConfig};
+use vmm::{Controller, DiskKeys, Vm, VmConfig};
 
 use crate::identity::IdentityFile;
 use crate::run;
@@ -19,6 +19,7 @@ pub struct Launcher {
     pub settings: Settings,
     pub boot_timer: bool,
     pub identity: Option<IdentityFile>,
+    pub disk_keys: DiskKeys,
     pub socket: Weak<Socket>,
     /// `None` ends the process with no VM.
     pub to_main: Sender<Option<Vm>>,
@@ -28,7 +29,7 @@ pub struct Launcher {
 
 impl vmm::api::Launcher for Launcher {
     fn configure(&self, config: &mut VmConfig) -> Result<(), String> {
-        config.boot_timer = self.boot_timer;
+        (config.boot_timer, config.disk_keys) = (self.boot_timer, self.disk_keys.clone());
         Settings::from_boot_args(config)
             .and_then(|weakest| self.settings.clone().over(weakest).apply_to(config))
             .map_err(|error| error.to_string())

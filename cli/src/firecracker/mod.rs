@@ -19,7 +19,7 @@ use vmm::api::{
 };
 use vmm::settings::Settings;
 
-use crate::identity::IdentityFile;
+use crate::identity::{self, IdentityFile};
 use crate::run::{Signals, run_to_the_end};
 use crate::{Usage, forbid_core_dumps, messages};
 use launcher::Launcher;
@@ -86,7 +86,7 @@ pub struct Args {
     /// Print the version of this snapshot's format
     #[arg(long, value_name = "FILE")]
     describe_snapshot: Option<PathBuf>,
-    /// The age identity file that opens a snapshot; - is stdin [env: CRYPTVMM_IDENTITY]
+    /// The age identity file that opens snapshots and encrypted disks; - is stdin [env: CRYPTVMM_IDENTITY]
     #[arg(long, value_name = "FILE")]
     identity: Option<PathBuf>,
     /// Read its passphrase from this file, and do not ask on the terminal
@@ -171,6 +171,12 @@ pub fn run(args: Args, log: Log) -> Result<ExitCode> {
     let settings = args.settings.clone().over(variables).over(in_file);
     let variable = env::var_os("CRYPTVMM_IDENTITY").filter(|path| !path.is_empty());
     let identity = args.identity.clone().or(variable.map(Into::into));
+    let mut disk_keys = vmm::DiskKeys::default();
+    identity::give_to(
+        &mut disk_keys,
+        identity.clone(),
+        args.passphrase_file.clone(),
+    );
     let identity = identity.map(|path| IdentityFile::new(path, args.passphrase_file.clone()));
     let identity = identity.transpose()?;
     let socket = (!args.no_api).then(|| Socket::bind(&args.api_sock));
@@ -183,6 +189,7 @@ pub fn run(args: Args, log: Log) -> Result<ExitCode> {
         settings,
         boot_timer: args.boot_timer,
         identity,
+        disk_keys,
         socket: socket.as_ref().map(Arc::downgrade).unwrap_or_default(),
         to_main: to_main.clone(),
         vm: None.into(),

@@ -1,5 +1,6 @@
 //! `cryptvmm run`
 
+mod restore;
 mod signals;
 mod terminal;
 
@@ -11,9 +12,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use vmm::settings::{SettingError, Settings};
+use vmm::settings::Settings;
 use vmm::{DiskConfig, Exit, Host, Publish, Vm, VmConfig, VsockConfig};
 
+use crate::identity::{self, IdentityFile};
 use crate::settings::GuestSize;
 use crate::{Usage, forbid_core_dumps};
 pub use signals::{Signals, Watcher};
@@ -27,17 +29,32 @@ const LAST_OUTPUT: Duration = Duration::from_secs(1);
 )]
 pub struct Args {
     /// The kernel: a bzImage, or an ELF vmlinux with or without PVH
-    #[arg(long, value_name = "FILE")]
-    kernel: PathBuf,
+    #[arg(long, value_name = "FILE", required_unless_present = "restore")]
+    kernel: Option<PathBuf>,
+    /// Go on from this snapshot. --disk, --tap, --publish and --vsock replace those that it had
+    #[arg(long, value_name = "FILE", requires = "identity", conflicts_with_all = ["kernel", "initrd", "cmdline", "scratch", "entropy", "balloon", "memory", "cpus"])]
+    restore: Option<PathBuf>,
     /// The initial RAM disk
     #[arg(long, value_name = "FILE")]
     initrd: Option<PathBuf>,
     /// Kernel arguments. They follow ours: console=ttyS0 reboot=k panic=-1, and root= with a disk
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     cmdline: Option<String>,
-    /// A raw image or block device; repeat for more
+    /// A raw image, an encrypted disk or a block device; repeat for more
     #[arg(long = "disk", value_name = "FILE[,ro]")]
     disks: Vec<PathBuf>,
+    /// Add a disk of this size, under a random key that dies with the VM; repeat for more
+    #[arg(long, value_name = "SIZE", value_parser = vmm::parse_size)]
+    scratch: Vec<usize>,
+    /// Where scratch disks are kept [default: /var/tmp]
+    #[arg(long, value_name = "DIR", requires = "scratch")]
+    scratch_folder: Option<PathBuf>,
+    /// The age identity file that opens encrypted disks and snapshots; - is stdin
+    #[arg(long, value_name = "FILE")]
+    identity: Option<PathBuf>,
+    /// Read its passphrase from this file, and do not ask on the terminal. With no --identity, it is --disk-passphrase-file
+    #[arg(long, value_name = "FILE")]
+    passphrase_file: Option<PathBuf>,
     /// A tap for a network interface; repeat for more
     #[arg(long = "tap", value_name = "NAME")]
     taps: Vec<String>,
@@ -62,8 +79,9 @@ pub struct Args {
     settings: Settings,
 }
 
-fn config(args: Args) -> Result<VmConfig, SettingError> {
-    let mut config = VmConfig::new(args.kernel);
+/// All but the settings.
+fn machine(args: Args) -> VmConfig {
+    let mut config = VmConfig::new(args.kernel.unwrap_or_default());
     config.initrd = args.initrd;
     config.cmdline = args.cmdline.unwrap_or_default();
     config.disks = args
@@ -71,6 +89,16 @@ fn config(args: Args) -> Result<VmConfig, SettingError> {
         .iter()
         .map(|text| DiskConfig::from_argument(text))
         .collect();
+    for (index, bytes) in args.scratch.into_iter().enumerate() {
+        let mut disk = DiskConfig::scratch(bytes as u64);
+        disk.id = format!("scratch{index}");
+        config.disks.push(disk);
+    }
+    config.scratch_folder = args.scratch_folder;
+    match args.identity {
+        None => config.disk_keys.disk_passphrase_file = args.passphrase_file,
+        identity => identity::give_to(&mut config.disk_keys, identity, args.passphrase_file),
+    }
     config.taps = args.taps;
     config.publish = args.publish;
     config.vsock = args.vsock;
@@ -79,15 +107,31 @@ fn config(args: Args) -> Result<VmConfig, SettingError> {
     (config.balloon.iter_mut()).for_each(|balloon| balloon.stats_polling_interval_s = 5);
     config.api_sock = args.api_sock;
     (config.memory, config.cpus) = (args.size.memory, args.size.cpus);
-    args.settings.apply_to(&mut config).map(|()| config)
+    config
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let config = config(args)?;
+    let (settings, snapshot) = (args.settings.clone(), args.restore.clone());
+    if let Some(path) = args.identity.clone() {
+        IdentityFile::new(path, args.passphrase_file.clone())?;
+    }
+    let mut config = machine(args);
+    settings.apply_to(&mut config)?;
     forbid_core_dumps()?;
     let signals = Signals::block().context("cannot block signals")?;
-    let vm = Vm::new(&config, host(|| {})?).map_err(explain)?;
-    if config.initrd.is_none() && config.disks.is_empty() {
+    let vm = match &snapshot {
+        None => Vm::new(&config, host(|| {})?).map_err(explain)?,
+        Some(path) => {
+            let saved;
+            (config, saved) = restore::open(path, config)?;
+            settings.apply_to(&mut config)?;
+            let vm = Vm::restore(&config, host(|| {})?, saved).map_err(explain)?;
+            let name = path.display();
+            tracing::info!("the VM is restored. Its pages are read from {name} as they are used.");
+            vm
+        }
+    };
+    if snapshot.is_none() && config.initrd.is_none() && config.disks.is_empty() {
         tracing::info!(
             "no --initrd or --disk, so the kernel must bring its own root file system. \
              `cryptvmm image` builds a guest that has one."

@@ -33,6 +33,11 @@ fn assert_audit_of(mib: u64, clear: u64, more: &[&str]) -> Value {
     let with_the_root = ["running", "control, root in memory"][usize::from(has_other_root)];
     assert!(figure(&report, with_the_root, "recovered") >= filled * 99 / 100);
     assert!(figure(&report, with_the_root, "decrypted") >= (filled - clear) * 99 / 100);
+    if !more.contains(&"--exec") {
+        let states = [with_the_root, "control, unencrypted", "locked", "wiped"];
+        let found = states.map(|state| image(&report, state)["disk_key"]["found"].as_bool());
+        assert_eq!(found, [true, true, false, false].map(Some));
+    }
     assert_eq!(report["ok"], true);
     report
 }
@@ -42,9 +47,12 @@ fn pages(report: &Value, state: &str) -> u64 {
 }
 
 fn figure(report: &Value, state: &str, name: &str) -> u64 {
+    image(report, state)[name].as_u64().unwrap()
+}
+
+fn image<'a>(report: &'a Value, state: &str) -> &'a Value {
     let mut images = report["images"].as_array().unwrap().iter();
-    let image = images.find(|image| image["state"] == state).unwrap();
-    image[name].as_u64().unwrap()
+    images.find(|image| image["state"] == state).unwrap()
 }
 
 #[test]

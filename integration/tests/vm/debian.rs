@@ -2,21 +2,33 @@
 
 use std::process::Command;
 
-use integration::{Launch, cryptvmm, eventually, role, run_in_lab, sh, stdout_of};
+use integration::{Launch, built, cryptvmm, eventually, role, run_in_lab, sh, stdout_of};
 
 use crate::devices::{ctl, published_page};
+use crate::encrypted_disks::secret_of;
 
 #[test]
 #[ignore = "slow: debootstrap, which needs root, and a boot of systemd"]
-fn a_disk_from_debootstrap_boots_serves_a_published_port_and_shuts_down_cleanly() {
+fn an_encrypted_disk_from_debootstrap_boots_serves_a_published_port_and_shuts_down_cleanly() {
     if role().is_none() {
         return run_in_lab("lab", |lab| {
             let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../contrib/debian-disk.sh");
             stdout_of(Command::new(script).arg(lab.folder.join("debian")));
+            let encrypt = "cd debian; age-keygen -o identity
+                \"$0\" disk create root.luks --from root.ext4 --to $(age-keygen -y identity); rm root.ext4";
+            let mut shell = Command::new("sh");
+            shell.args(["-ec", encrypt]).arg(&built().binary);
+            stdout_of(shell.current_dir(&lab.folder));
+            lab.modules = ["dm_crypt", "ecb", "xts"].map(String::from).into();
         });
     }
     let mut command = cryptvmm(&["run", "--kernel=bzImage", "--initrd=initrd"]);
-    command.args(["--disk=root.ext4", "--memory=512M", "--publish=8080:80"]);
+    command.args([
+        "--disk=root.luks",
+        "--identity=identity",
+        "--memory=512M",
+        "--publish=8080:80",
+    ]);
     command.args(["--entropy", "--balloon", "--clear-pages=65536"]);
     command.current_dir("debian");
     let mut guest = Launch::new(command).start();
@@ -37,6 +49,11 @@ fn a_disk_from_debootstrap_boots_serves_a_published_port_and_shuts_down_cleanly(
     guest.shell("echo kept >/root/note");
     stdout_of(&mut ctl(&guest, &["shutdown", "--timeout=15m"]));
     assert_eq!(guest.wait(), Some(0));
-    assert_eq!(sh("debugfs -R 'cat /root/note' debian/root.ext4"), "kept\n");
-    assert!(!sh("dumpe2fs -h debian/root.ext4").contains("needs_recovery"));
+    std::env::set_current_dir("debian").unwrap();
+    let secret = secret_of("root.luks");
+    sh(&format!(
+        "{secret} | DM_DISABLE_UDEV=1 cryptsetup open --key-file - root.luks root"
+    ));
+    assert_eq!(sh("debugfs -R 'cat /root/note' /dev/mapper/root"), "kept\n");
+    assert!(!sh("dumpe2fs -h /dev/mapper/root").contains("needs_recovery"));
 }

@@ -38,7 +38,7 @@ fn linux_uses_each_device_and_shuts_down_when_asked() {
         command.current_dir("/run/vm");
         let mut guest = Launch::new(command).start().booted();
 
-        a_port_is_published_on_the_loopback_only(&guest);
+        a_port_is_published_on_the_loopback_only();
         vsock_carries_streams_both_ways_and_through_a_lock(&mut guest);
         entropy_comes_from_the_host(&mut guest);
         an_empty_drive_gets_a_disk(&mut guest);
@@ -64,11 +64,9 @@ pub fn published_page() -> String {
     page
 }
 
-fn a_port_is_published_on_the_loopback_only(guest: &Guest) {
+fn a_port_is_published_on_the_loopback_only() {
     assert!(published_page().contains("Hello from the cryptvmm demo guest"));
     assert!(TcpStream::connect((OUTER, 8080)).is_err());
-    let files = json!({"snapshot_path": "state", "mem_file_path": "memory"});
-    guest.refuses("PUT /snapshot/create", files, "--publish");
 }
 
 /// It leaves the guest without a loopback of its own.

@@ -1,0 +1,126 @@
+//! `cryptvmm ctl` on several sockets at once.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::channel;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use control::Client;
+use serde_json::{Value, json};
+
+use super::{Action, describe};
+use crate::Usage;
+use crate::messages::print;
+
+/// What is done to one socket. It returns what to print.
+type Work = Arc<dyn Fn(&Client) -> Result<Value> + Send + Sync>;
+
+/// Each of `paths`, or for a folder the sockets in it, once.
+pub fn sockets(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let mut all = Vec::new();
+    for path in paths {
+        match path.is_dir() {
+            true => all.extend(in_folder(path).with_context(|| format!("{path:?}"))?),
+            false => all.push(path.clone()),
+        }
+    }
+    all.sort();
+    all.dedup();
+    Ok(all)
+}
+
+fn in_folder(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
+    let paths = fs::read_dir(folder)?.map(|entry| entry.map(|entry| entry.path()));
+    let mut paths = paths.collect::<Result<Vec<_>, _>>()?;
+    paths.retain(|path| path.metadata().is_ok_and(|it| it.file_type().is_socket()));
+    Ok(paths)
+}
+
+pub fn run(action: &Action, sockets: &[PathBuf], patience: Duration) -> Result<()> {
+    let done = |word: &'static str| move |()| json!(word);
+    let (work, as_json): (Work, _) = match action {
+        Action::Status { json: true } => (Arc::new(|vm| Ok(json!(vm.report()?))), true),
+        Action::Status { json: false } => {
+            let table = |vm: &Client| Ok(json!(format!("\n{}\n", describe(&vm.report()?))));
+            (Arc::new(table), false)
+        }
+        Action::Lock => (
+            Arc::new(move |vm| Ok(vm.lock().map(done("locked"))?)),
+            false,
+        ),
+        Action::Wipe => (Arc::new(move |vm| Ok(vm.wipe().map(done("wiped"))?)), false),
+        Action::Unlock(args) => {
+            let unlock = super::unlock::for_many(args)?;
+            (
+                Arc::new(move |vm| unlock(vm).map(|word| json!(word))),
+                false,
+            )
+        }
+        _ => {
+            let refusal = "only status, lock, unlock and wipe take several sockets or a folder";
+            return Err(Usage(refusal.into()).into());
+        }
+    };
+    let mut replies = BTreeMap::new();
+    let missed = on_all(sockets, &work, patience, |socket, outcome| {
+        let name = socket.display().to_string();
+        let reply = match outcome {
+            Ok(Value::String(text)) if !as_json => return print(format!("{name}: {text}")),
+            Ok(reply) => reply,
+            Err(error) => {
+                tracing::error!("{name}: {error:#}");
+                json!({"fault_message": format!("{error:#}")})
+            }
+        };
+        replies.insert(name, reply);
+        Ok(())
+    })?;
+    if as_json {
+        print(json!(replies))?;
+    } else if sockets.is_empty() {
+        tracing::info!("there is no socket there");
+    }
+    ensure!(missed == 0, "{missed} of {} were missed", sockets.len());
+    Ok(())
+}
+
+/// Gives each socket a thread, and reports the outcomes as they come. Returns how many failed.
+fn on_all(
+    sockets: &[PathBuf],
+    work: &Work,
+    patience: Duration,
+    mut report: impl FnMut(&Path, Result<Value>) -> std::io::Result<()>,
+) -> Result<usize> {
+    let ((sender, outcomes), start) = (channel(), Instant::now());
+    for (index, socket) in sockets.iter().enumerate() {
+        let (work, client, to_main) = (Arc::clone(work), Client::new(socket), sender.clone());
+        let thread = thread::Builder::new().spawn(move || to_main.send((index, work(&client))));
+        if let Err(error) = thread {
+            sender.send((index, Err(error.into())))?;
+        }
+    }
+    drop(sender);
+    let (mut silent, mut missed) = (vec![true; sockets.len()], 0);
+    // A failure to print must not end the process before all have been reached.
+    let mut printed = Ok(());
+    while let Ok((index, outcome)) = outcomes.recv_timeout(patience.saturating_sub(start.elapsed()))
+    {
+        (silent[index], missed) = (false, missed + usize::from(outcome.is_err()));
+        printed = printed.and(report(&sockets[index], outcome));
+    }
+    for (socket, _) in sockets
+        .iter()
+        .zip(silent)
+        .filter(|(_, is_silent)| *is_silent)
+    {
+        let patience = humantime::format_duration(patience);
+        report(socket, Err(anyhow!("no answer after {patience}")))?;
+        missed += 1;
+    }
+    Ok(printed.map(|()| missed)?)
+}

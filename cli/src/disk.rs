@@ -1,0 +1,59 @@
+//! `cryptvmm disk`
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use vmm::disk::{CreateError, NewDisk};
+
+use crate::progress::Progress;
+use crate::{Usage, forbid_core_dumps};
+
+#[derive(clap::Subcommand)]
+pub enum Action {
+    /// Make an encrypted disk: LUKS2 with AES-256-XTS
+    Create(CreateArgs),
+}
+
+#[derive(clap::Args)]
+pub struct CreateArgs {
+    /// The file to make. It must not exist
+    file: PathBuf,
+    /// What the guest sees, such as 10G; the file has 16 MiB more [default: the size of --from]
+    #[arg(long, value_name = "SIZE", value_parser = vmm::parse_size)]
+    size: Option<usize>,
+    /// Copy this raw image or block device into it
+    #[arg(long, value_name = "IMAGE")]
+    from: Option<PathBuf>,
+    /// An age recipient (age1…) who can open it; repeat for more
+    #[arg(long, value_name = "RECIPIENT")]
+    to: Vec<String>,
+    /// Let the first line of this file open it too; - is stdin
+    #[arg(long, value_name = "FILE")]
+    passphrase_file: Option<PathBuf>,
+}
+
+pub fn run(Action::Create(args): Action) -> Result<ExitCode> {
+    forbid_core_dumps()?;
+    let passphrase = args
+        .passphrase_file
+        .as_deref()
+        .map(control::read_passphrase);
+    let mut disk = NewDisk::default();
+    disk.passphrase = passphrase
+        .transpose()
+        .context("cannot read the passphrase")?;
+    (disk.size, disk.recipients) = (args.size.map(|bytes| bytes as u64), args.to);
+    disk.from = args.from;
+    let mut progress = Progress::of("encrypting");
+    match disk.create(&args.file, |done, all| progress.show(done, all)) {
+        Err(error @ (CreateError::Usage(_) | CreateError::Recipient(_))) => {
+            return Err(Usage(error.to_string()).into());
+        }
+        result => drop(result?),
+    }
+    if let Some(from) = &disk.from {
+        tracing::info!("done. {} is still there, in plaintext.", from.display());
+    }
+    Ok(ExitCode::SUCCESS)
+}
