@@ -49,6 +49,8 @@ const SHORTEST_PERIOD: Duration = Duration::from_millis(20);
 pub struct VmConfig {
     /// A bzImage, or an ELF kernel with or without a PVH entry point.
     pub kernel: PathBuf,
+    /// Whether a bzImage is unpacked on the host, where it can be.
+    pub unpack_kernel: bool,
     /// An initial RAM disk.
     pub initrd: Option<PathBuf>,
     /// The kernel's arguments.
@@ -216,6 +218,7 @@ impl VmConfig {
     pub fn new(kernel: impl Into<PathBuf>) -> Self {
         Self {
             kernel: kernel.into(),
+            unpack_kernel: true,
             initrd: None,
             cmdline: String::new(),
             dialect: Dialect::Cryptvmm,

@@ -1,5 +1,4 @@
-//! Reads a bzImage's setup header (Linux: `arch/x86/boot`). The kernel unpacks itself, so its
-//! compression does not matter.
+//! Reads a bzImage's setup header (Linux: `arch/x86/boot`), for a kernel that unpacks itself.
 
 use linux_loader::bootparam::{XLF_KERNEL_64, setup_header};
 

@@ -1,7 +1,7 @@
 //! A kernel or initrd file.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -16,8 +16,13 @@ const CHUNK: usize = 16 * PAGE_SIZE;
 pub(super) struct BootFile {
     role: &'static str,
     path: PathBuf,
-    file: File,
+    contents: Contents,
     len: u64,
+}
+
+enum Contents {
+    File(File),
+    Unpacked(Vec<u8>),
 }
 
 impl BootFile {
@@ -34,7 +39,7 @@ impl BootFile {
             Ok((file, len)) => Ok(Self {
                 role,
                 path,
-                file,
+                contents: Contents::File(file),
                 len,
             }),
             Err(problem) => Err(BootError {
@@ -42,6 +47,16 @@ impl BootFile {
                 path,
                 problem,
             }),
+        }
+    }
+
+    /// What was packed inside it, under its name.
+    pub(super) fn with_contents(&self, bytes: Vec<u8>) -> Self {
+        Self {
+            role: self.role,
+            path: self.path.clone(),
+            len: bytes.len() as u64,
+            contents: Contents::Unpacked(bytes),
         }
     }
 
@@ -60,8 +75,15 @@ impl BootFile {
 
     /// The first page, or all there is.
     pub(super) fn start(&self) -> Result<Vec<u8>, Problem> {
-        let mut bytes = vec![0; low(self.len.min(PAGE_SIZE as u64))];
-        self.read(&mut bytes, 0).map(|()| bytes)
+        self.bytes(0..self.len.min(PAGE_SIZE as u64))
+    }
+
+    pub(super) fn bytes(&self, part: Range<u64>) -> Result<Vec<u8>, Problem> {
+        if part.start > part.end || part.end > self.len {
+            return Err(Problem::Truncated);
+        }
+        let mut bytes = vec![0; low(part.end - part.start)];
+        self.read(&mut bytes, part.start).map(|()| bytes)
     }
 
     pub(super) fn structure<T: ByteValued>(&self, offset: u64) -> Result<T, Problem> {
@@ -76,10 +98,22 @@ impl BootFile {
         to: &dyn Memory,
         address: u64,
     ) -> Result<(), BootError> {
+        self.stream_patched(part, to, address, |_, _| Ok(()))
+    }
+
+    /// The same, and `patch` gets each chunk on its way, with its offset in the file.
+    pub(super) fn stream_patched(
+        &self,
+        part: Range<u64>,
+        to: &dyn Memory,
+        address: u64,
+        patch: impl Fn(&mut [u8], u64) -> Result<(), Problem>,
+    ) -> Result<(), BootError> {
         let copy = |offset| {
             let len = low(part.end - offset).min(CHUNK);
             let mut buffer = to.buffer(len)?;
             self.read(&mut buffer, offset)?;
+            patch(&mut buffer, offset)?;
             Ok(buffer.store(0..len, low(address + (offset - part.start)))?)
         };
         let copied = part.clone().step_by(CHUNK).try_for_each(copy);
@@ -90,12 +124,14 @@ impl BootFile {
         if offset > self.len {
             return Err(Problem::Truncated);
         }
-        self.file
-            .read_exact_at(into, offset)
-            .map_err(|error| match error.kind() {
-                io::ErrorKind::UnexpectedEof => Problem::Truncated,
-                _ => error.into(),
-            })
+        let read = match &self.contents {
+            Contents::File(file) => file.read_exact_at(into, offset),
+            Contents::Unpacked(bytes) => (&bytes[low(offset)..]).read_exact(into),
+        };
+        read.map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => Problem::Truncated,
+            _ => error.into(),
+        })
     }
 }
 

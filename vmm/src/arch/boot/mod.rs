@@ -8,16 +8,21 @@ mod elf;
 mod error;
 mod file;
 mod info;
+mod relocations;
+#[cfg(test)]
+mod tests;
+mod unpack;
 
 use std::ops::Range;
 
 use linux_loader::bootparam::setup_header;
-use memory_backend::PAGE_SIZE;
+use memory_backend::{Memory, PAGE_SIZE};
 use virtio_devices::GuestRam;
 
 pub use error::BootError;
 use error::Problem;
 use file::BootFile;
+use unpack::Unpacked;
 
 use crate::arch::registers::{self, Entry};
 use crate::arch::{acpi, mp_table};
@@ -89,15 +94,12 @@ impl Plan {
 
     pub(crate) fn load(self, ram: &GuestRam, config: &VmConfig) -> Result<Entry, BootError> {
         let memory = ram.memory();
-        for (part, address) in &self.kernel.segments {
-            self.file.stream(part.clone(), memory, *address)?;
-        }
+        let (entry, header) = self.load_kernel(memory, config)?;
         if let Some(initrd) = &self.initrd {
             initrd.stream(0..initrd.len(), memory, self.initrd_at.start)?;
         }
-        let entry = self.kernel.entry;
         let boot_info = match entry {
-            Entry::Linux64(_) => info::linux(self.kernel.header, &self.initrd_at, ram.regions()),
+            Entry::Linux64(_) => info::linux(header, &self.initrd_at, ram.regions()),
             Entry::Pvh(_) => info::pvh(&self.initrd_at, ram.regions()),
         };
         for (address, bytes) in [
@@ -112,6 +114,27 @@ impl Plan {
             (memory.write(address, bytes)).map_err(|error| self.file.error(error.into()))?;
         }
         Ok(entry)
+    }
+
+    fn load_kernel(
+        &self,
+        to: &dyn Memory,
+        config: &VmConfig,
+    ) -> Result<(Entry, setup_header), BootError> {
+        // Only the kernel knows which addresses such words leave it.
+        let limits_memory = |word: &str| word.starts_with("mem=") || word.starts_with("memmap=");
+        let words = || self.cmdline.split_ascii_whitespace();
+        if config.unpack_kernel
+            && !words().any(limits_memory)
+            && let Some(unpacked) = Unpacked::of(&self.file, &self.kernel)
+        {
+            let may_move = !words().any(|word| word == "nokaslr");
+            return unpacked.load(to, self.initrd_at.start, may_move);
+        }
+        for (part, address) in &self.kernel.segments {
+            self.file.stream(part.clone(), to, *address)?;
+        }
+        Ok((self.kernel.entry, self.kernel.header))
     }
 }
 

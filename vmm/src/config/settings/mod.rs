@@ -48,6 +48,9 @@ pub struct Settings {
     /// How long that lasts [default: 1m]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub boot_clear_for: Option<Duration>,
+    /// Unpack a bzImage on the host, which spares the guest half of its boot's faults [default: on]
+    #[arg(long, value_enum)]
+    pub unpack_kernel: Option<Switch>,
     /// What follows when the guest reboots [default: exit]
     #[arg(long, value_enum)]
     pub on_reboot: Option<OnReboot>,
@@ -143,7 +146,7 @@ macro_rules! for_each_field {
 
 for_each_field!(Settings {
     encryption, boot_clear_pages, boot_clear_for, on_reboot, on_panic, disk_passphrase_file, trace,
-    no_seccomp, no_landlock; memory
+    unpack_kernel, no_seccomp, no_landlock; memory
 });
 for_each_field!(MemorySettings {
     clear_pages,
@@ -178,6 +181,8 @@ impl Settings {
             &mut config.encryption,
             self.encryption.map(|it| it == Switch::On),
         );
+        let unpack_kernel = self.unpack_kernel.map(|it| it == Switch::On);
+        set(&mut config.unpack_kernel, unpack_kernel);
         set(&mut config.on_reboot, self.on_reboot);
         set(&mut config.on_panic, self.on_panic);
         let passphrase_file = self.disk_passphrase_file.clone().map(Some);

@@ -1,0 +1,147 @@
+//! Does on the host what a bzImage's decompressor would: unpacks the kernel, and picks its addresses.
+//!
+//! In a small Clear the decompressor's references to its own output are half of a boot's faults.
+//! Whatever is not exactly as Linux builds it (`arch/x86/boot/compressed`) is left to unpack itself.
+
+use std::io::{self, Read};
+use std::ops::Range;
+
+use linux_loader::bootparam::{KASLR_FLAG, setup_header};
+use linux_loader::elf::Elf64_Ehdr;
+use memory_backend::Memory;
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use super::relocations::Relocations;
+use super::{BootError, BootFile, Entry, Kernel, elf};
+
+/// The virtual addresses that a kernel with KASLR keeps for its image.
+const IMAGE_SPACE: u64 = 1 << 30;
+const LARGE_PAGE: u64 = 2 << 20;
+
+/// The ELF kernel inside a bzImage.
+pub(super) struct Unpacked {
+    file: BootFile,
+    segments: Vec<(Range<u64>, u64)>,
+    entry: u64,
+    /// Only a kernel with KASLR has any.
+    relocations: Option<Relocations>,
+    header: setup_header,
+}
+
+/// How far a kernel is moved from where it was linked.
+#[derive(Clone, Copy, Default)]
+struct Shift {
+    physical: u64,
+    r#virtual: u64,
+}
+
+impl Unpacked {
+    /// `packed` is what was read from the headers of the bzImage in `file`.
+    pub(super) fn of(file: &BootFile, packed: &Kernel) -> Option<Self> {
+        let (header, (code, _)) = (packed.header, packed.segments.first()?);
+        let start = code.start + u64::from(header.payload_offset);
+        let payload = file.bytes(start..start + u64::from(header.payload_length));
+        let file = file.with_contents(decompress(&payload.ok()?, header.init_size)?);
+
+        let elf: Elf64_Ehdr = file.structure(0).ok()?;
+        let kernel = elf
+            .e_ident
+            .starts_with(elf::MAGIC)
+            .then(|| elf::read(&file));
+        let Kernel { segments, end, .. } = kernel?.ok()?;
+        let place =
+            header.pref_address..header.pref_address.checked_add(header.init_size.into())?;
+        let fits =
+            |(part, address): &(Range<u64>, u64)| part.end <= file.len() && *address >= place.start;
+        let alignment = u64::from(header.kernel_alignment);
+        let is_usual = segments.iter().all(fits)
+            && end <= place.end
+            && place.contains(&elf.e_entry)
+            && place.start >= LARGE_PAGE
+            && place.end <= IMAGE_SPACE
+            && alignment >= LARGE_PAGE
+            && alignment.is_power_of_two();
+        is_usual.then_some(())?;
+
+        // They follow the table of sections, with which the ELF file ends.
+        let table = u64::from(elf.e_shnum) * u64::from(elf.e_shentsize);
+        let lists = file
+            .bytes(elf.e_shoff.checked_add(table)?..file.len())
+            .ok()?;
+        let relocations = match lists.is_empty() {
+            true => None,
+            false => Some(Relocations::parse(&lists, &segments)?),
+        };
+        Some(Self {
+            file,
+            segments,
+            entry: elf.e_entry,
+            relocations,
+            header,
+        })
+    }
+
+    /// Loads it below `top`, at random addresses if it `may_move`. Returns its entry, and the header
+    /// to give it.
+    pub(super) fn load(
+        mut self,
+        to: &dyn Memory,
+        top: u64,
+        may_move: bool,
+    ) -> Result<(Entry, setup_header), BootError> {
+        let relocations = self.relocations.take().filter(|_| may_move);
+        let shift = match relocations {
+            Some(_) => self
+                .random_shift(top)
+                .map_err(|error| self.file.error(error.into()))?,
+            None => Shift::default(),
+        };
+        // The addresses are the guest's secret, so only the bounce frames get them.
+        let patch = |chunk: &mut [u8], offset| match &relocations {
+            Some(all) => all.apply(shift.r#virtual, &self.file, chunk, offset),
+            None => Ok(()),
+        };
+        for (part, address) in &self.segments {
+            (self.file).stream_patched(part.clone(), to, address + shift.physical, patch)?;
+        }
+        // On this the kernel also moves its other regions.
+        let flag = u8::try_from(KASLR_FLAG).expect("it is a flag of this byte");
+        self.header.loadflags &= !flag;
+        self.header.loadflags |= if relocations.is_some() { flag } else { 0 };
+        Ok((Entry::Linux64(self.entry + shift.physical), self.header))
+    }
+
+    fn random_shift(&self, top: u64) -> io::Result<Shift> {
+        let header = self.header;
+        let end = (header.pref_address + u64::from(header.init_size)).next_multiple_of(LARGE_PAGE);
+        let below = |top: u64| {
+            let (mut random, step) = ([0; 8], u64::from(header.kernel_alignment));
+            getrandom(&mut random, GetRandomFlags::empty())?;
+            let slots = top.saturating_sub(end) / step + 1;
+            io::Result::Ok(u64::from_le_bytes(random) % slots * step)
+        };
+        Ok(Shift {
+            physical: below(top)?,
+            r#virtual: below(IMAGE_SPACE)?,
+        })
+    }
+}
+
+/// The last four bytes are the unpacked size. Only for gzip are they a part of the stream.
+fn decompress(payload: &[u8], most: u32) -> Option<Vec<u8>> {
+    let (stream, size) = payload.split_last_chunk()?;
+    let size = Some(u32::from_le_bytes(*size)).filter(|&size| size <= most)?;
+    let read = |decoder: &mut dyn Read| {
+        let mut bytes = Vec::with_capacity(size as usize);
+        let read = decoder.take(size.into()).read_to_end(&mut bytes);
+        read.map(|_| bytes)
+    };
+    let bytes = match stream {
+        [0x28, 0xB5, 0x2F, 0xFD, ..] => zstd::bulk::decompress(stream, size as usize),
+        [0x02, 0x21, 0x4C, 0x18, ..] => read(&mut lz4_flex::frame::FrameDecoder::new(stream)),
+        [0xFD, b'7', b'z', b'X', ..] => read(&mut lzma_rust2::XzReader::new(stream, false)),
+        [0x1F, 0x8B, ..] => read(&mut flate2::read::GzDecoder::new(payload)),
+        _ => return None,
+    };
+    bytes.ok().filter(|bytes| bytes.len() == size as usize)
+}
