@@ -5,10 +5,12 @@ mod cpu_root;
 mod fixes;
 mod readiness;
 mod safety;
+mod self_test;
 
 use serde::Serialize;
 
 pub use fixes::quick_fix;
+pub use self_test::{Finding, LinuxGuest, self_test};
 
 /// The key module's name and version, as DKMS takes them.
 pub const KEY_MODULE: &str = concat!("cryptvmm-key/", env!("CARGO_PKG_VERSION"));
@@ -29,6 +31,16 @@ pub enum Verdict {
     Warn,
     /// No VM will start.
     Fail,
+}
+
+impl Verdict {
+    fn word(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Warn => "WARN",
+            Self::Fail => "FAIL",
+        }
+    }
 }
 
 /// One finding.
@@ -101,11 +113,7 @@ impl Report {
     pub fn text(&self) -> String {
         let rows = |checks: &[Check]| -> String {
             let row = |check: &Check| {
-                let status = match check.status {
-                    Verdict::Ok => "ok",
-                    Verdict::Warn => "WARN",
-                    Verdict::Fail => "FAIL",
-                };
+                let status = check.status.word();
                 let detail = check.detail.replace('\n', &format!("\n{:21}", ""));
                 format!("  {status:<5}{:<14}{detail}\n", check.name)
             };

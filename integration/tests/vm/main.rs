@@ -29,6 +29,7 @@ mod metadata;
 mod old_kernel;
 mod openapi;
 mod sandbox;
+mod self_test;
 mod signer;
 mod sizing;
 mod snapshots;
