@@ -511,11 +511,12 @@ components:
         key: {type: string, description: "For Unlock: the decrypted wrapped_key"}
     ClearAdvice:
       type: object
-      required: [pages, recommended, pages_seen, milliseconds, sizes]
+      required: [pages, recommended, pages_seen, still_growing, milliseconds, sizes]
       properties:
         pages: {$ref: "#/components/schemas/Count"}
         recommended: {$ref: "#/components/schemas/Count"}
         pages_seen: {$ref: "#/components/schemas/Count"}
+        still_growing: {type: boolean}
         milliseconds: {$ref: "#/components/schemas/Count"}
         sizes: {type: array, items: {$ref: "#/components/schemas/ClearForecast"}}
     ClearForecast:

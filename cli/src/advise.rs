@@ -12,20 +12,25 @@ use crate::messages::print;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The VM's API socket
+    /// The API socket of the VM or the program
     #[arg(long, value_name = "PATH")]
     api_sock: PathBuf,
-    /// How long to watch: twice the longest cycle of the workload, or more. The guest is slower meanwhile
-    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = crate::settings::duration)]
-    watch: Duration,
+    /// How long to watch: twice the longest cycle of the workload, or more. It is slower meanwhile
+    /// [default: 10s, then 40s and 160s while it keeps using new pages]
+    #[arg(long, value_name = "TIME", value_parser = crate::settings::duration)]
+    watch: Option<Duration>,
     /// Print JSON, as PUT /clear/advice does
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    tracing::info!("watching the guest for up to {:?}", args.watch);
-    let advice = Client::new(&args.api_sock).advise(args.watch)?;
+    let client = Client::new(&args.api_sock);
+    let announce = |period| tracing::info!("watching for up to {period:?}");
+    let advice = match args.watch.inspect(|&period| announce(period)) {
+        Some(period) => client.advise(period)?,
+        None => client.advise_until_settled(Duration::from_secs(10), announce)?,
+    };
     if args.json {
         print(serde_json::to_string(&advice)?)?;
     } else {
@@ -54,12 +59,12 @@ fn table(advice: &Advice) -> String {
     }
     let (pages, seconds) = (advice.recommended, advice.milliseconds as f64 / 1e3);
     lines.push(format!(
-        "\nThe guest used {} pages in {seconds:.1} s. Use --clear-pages {pages}, or `cryptvmm ctl \
+        "\nIt used {} pages in {seconds:.1} s. Use --clear-pages {pages}, or `cryptvmm ctl \
          resize {pages}`:\nup to {:.1} MiB may then be plaintext.",
         advice.pages_seen,
         mib(pages),
     ));
-    if (advice.sizes.last()).is_some_and(|largest| largest.time_lost > 0.1) {
+    if advice.still_growing {
         lines.push(
             "It kept using pages that had not been seen, so a far larger Clear may do better. \
              Watch for longer to find out."

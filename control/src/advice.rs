@@ -34,6 +34,9 @@ pub struct Advice {
     pub recommended: usize,
     /// The different pages that were used.
     pub pages_seen: usize,
+    /// Whether it was still using new pages, so that a longer watch may find that it needs more.
+    #[serde(default)]
+    pub still_growing: bool,
     /// For how long the workload was watched.
     pub milliseconds: u64,
     /// In rising order.
@@ -63,6 +66,7 @@ impl From<memory_backend::Advice> for Advice {
             pages: advice.pages,
             recommended: advice.recommended,
             pages_seen: advice.pages_seen,
+            still_growing: !advice.is_settled,
             milliseconds: advice.watched.as_millis().try_into().unwrap_or(u64::MAX),
             sizes: advice.sizes.iter().map(forecast).collect(),
         }

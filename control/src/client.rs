@@ -70,6 +70,24 @@ impl Client {
         json(&self.request("PUT /clear/advice", &body, None)?)
     }
 
+    /// The same for a `first` period, and twice more, each four times as long, while the work keeps
+    /// using new pages. `announce` is told of each.
+    pub fn advise_until_settled(
+        &self,
+        first: Duration,
+        announce: impl Fn(Duration),
+    ) -> Result<Advice, ClientError> {
+        let mut period = first;
+        loop {
+            announce(period);
+            let advice = self.advise(period)?;
+            if !advice.still_growing || period >= 16 * first {
+                return Ok(advice);
+            }
+            period *= 4;
+        }
+    }
+
     /// Empties Clear.
     pub fn seal(&self) -> Result<(), ClientError> {
         self.act(ActionType::Seal, None)

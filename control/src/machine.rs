@@ -1,6 +1,7 @@
 //! What the routes need from the owner of the memory.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use memory_backend::{EncryptedMemory, Stats};
 
@@ -47,6 +48,11 @@ pub trait Clear: Send + Sync {
 
     /// Does any other action. By default all are refused.
     fn act(&self, _action: KeyAction<'_>) -> Result<(), String> {
+        Err(ONLY_A_CLEAR.into())
+    }
+
+    /// Watches for `period`, and predicts what other sizes would cost. By default it refuses.
+    fn advise(&self, _period: Duration) -> Result<memory_backend::Advice, String> {
         Err(ONLY_A_CLEAR.into())
     }
 

@@ -17,7 +17,7 @@ use crate::body::read_body;
 use crate::machine::{Here, Place};
 use crate::threads::{Group, Threads};
 use crate::types::{Action, ActionType, Fault, Lock, Resize};
-use crate::{Advice, ClearStatus, KeyAction, Reply, Report, Routes, Target};
+use crate::{Advice, Clear, ClearStatus, KeyAction, Reply, Report, Routes, Target};
 
 type Shared = Arc<dyn Routes>;
 type OnThreads = Extension<Threads>;
@@ -43,15 +43,6 @@ impl FromRequest<Shared> for Bounded {
             return Err(refusal());
         }
         to_bytes(body, limit).await.map(Self).map_err(|_| refusal())
-    }
-}
-
-impl Target {
-    fn here(self) -> Result<Here, Fault> {
-        match self.0 {
-            Place::Here(here) => Ok(here),
-            Place::Elsewhere(_) => Err(fault("a program under `cryptvmm exec` gets no advice")),
-        }
     }
 }
 
@@ -129,34 +120,39 @@ async fn act(
         ActionType::Lock | ActionType::Unlock | ActionType::Ping => Group::Locking,
         ActionType::Wipe => Group::Wiping,
     };
-    let work = move || {
-        if let Place::Elsewhere(clear) = &target.0 {
-            let result = match action.action_type {
-                ActionType::Seal => clear.seal(),
-                ActionType::Rekey => clear.act(KeyAction::Rekey),
-                ActionType::Lock => clear.act(KeyAction::Lock),
-                ActionType::Unlock => clear.act(KeyAction::Unlock(&action.key().map_err(fault)?)),
-                ActionType::Ping => clear.act(KeyAction::Ping),
-                ActionType::Wipe => clear.act(KeyAction::Wipe),
-            };
-            return result.map_err(fault);
-        }
-        let target = target.here()?;
-        let (memory, machine) = (target.memory()?, &target.machine);
-        match action.action_type {
-            ActionType::Seal => memory.seal().map_err(fault),
-            ActionType::Rekey => memory.rekey().map_err(fault),
-            ActionType::Lock => machine.lock().map_err(fault),
-            ActionType::Unlock => machine.unlock(&action.key().map_err(fault)?).map_err(fault),
-            ActionType::Ping => machine.ping().map_err(fault),
-            ActionType::Wipe => {
-                machine.wipe();
-                Ok(())
-            }
-        }
+    let work = move || match target.0 {
+        Place::Here(here) => act_here(&here, &action),
+        Place::Elsewhere(clear) => act_elsewhere(&*clear, &action),
     };
     threads.run(group, work).await.map_err(fault)??;
     Ok(StatusCode::NO_CONTENT)
+}
+
+fn act_here(here: &Here, action: &Action) -> Result<(), Fault> {
+    let (memory, machine) = (here.memory()?, &here.machine);
+    match action.action_type {
+        ActionType::Seal => memory.seal().map_err(fault),
+        ActionType::Rekey => memory.rekey().map_err(fault),
+        ActionType::Lock => machine.lock().map_err(fault),
+        ActionType::Unlock => machine.unlock(&action.key().map_err(fault)?).map_err(fault),
+        ActionType::Ping => machine.ping().map_err(fault),
+        ActionType::Wipe => {
+            machine.wipe();
+            Ok(())
+        }
+    }
+}
+
+fn act_elsewhere(clear: &dyn Clear, action: &Action) -> Result<(), Fault> {
+    let result = match action.action_type {
+        ActionType::Seal => clear.seal(),
+        ActionType::Rekey => clear.act(KeyAction::Rekey),
+        ActionType::Lock => clear.act(KeyAction::Lock),
+        ActionType::Unlock => clear.act(KeyAction::Unlock(&action.key().map_err(fault)?)),
+        ActionType::Ping => clear.act(KeyAction::Ping),
+        ActionType::Wipe => clear.act(KeyAction::Wipe),
+    };
+    result.map_err(fault)
 }
 
 async fn advise(
@@ -166,7 +162,10 @@ async fn advise(
 ) -> Result<Json<Advice>, Fault> {
     let watch: Watch = read_body(&body).map_err(fault)?;
     let period = watch.period().map_err(fault)?;
-    let work = move || target.here()?.memory()?.advise(period).map_err(fault);
+    let work = move || match target.0 {
+        Place::Here(here) => here.memory()?.advise(period).map_err(fault),
+        Place::Elsewhere(clear) => clear.advise(period).map_err(fault),
+    };
     let advice = threads.run(Group::Ordinary, work).await.map_err(fault)??;
     Ok(Json(advice.into()))
 }

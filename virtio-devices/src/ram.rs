@@ -5,6 +5,7 @@ use std::sync::Arc;
 use memory_backend::Memory;
 use vm_memory::GuestMemoryMmap;
 
+use crate::chain::Chain;
 use crate::sys::{Region, Rings};
 
 /// A guest's RAM, as devices see it.
@@ -12,6 +13,7 @@ use crate::sys::{Region, Rings};
 pub struct GuestRam {
     rings: Rings,
     regions: Vec<Region>,
+    expects_packets: bool,
 }
 
 impl GuestRam {
@@ -23,6 +25,22 @@ impl GuestRam {
         Self {
             rings: Rings::new(memory, regions),
             regions: regions.to_vec(),
+            expects_packets: false,
+        }
+    }
+
+    /// Lets the page that the next packet will start in enter Clear first. A guest reads every
+    /// packet's headers at once, so that spares it a fault.
+    pub fn expecting_packets(mut self) -> Self {
+        self.expects_packets = true;
+        self
+    }
+
+    pub(crate) fn expect_packet_in(&self, chain: &Chain) {
+        let first = chain.writable.ranges().find(|range| !range.is_empty());
+        if let Some(first) = first.filter(|_| self.expects_packets) {
+            // After a lock or a wipe, the packet itself fails too.
+            let _ = self.memory().prefetch(first.start);
         }
     }
 

@@ -149,10 +149,17 @@ fn filter(role: Role) -> Result<BpfProgram, BackendError> {
                 KVM_SET_GUEST_DEBUG,
             ],
         ),
-        // A device that finds a bad tag wipes Clear itself, and so moves frames.
+        // A device moves frames for a packet, and to wipe Clear if it finds a bad tag.
         Role::Device => (
             &[ANY_THREAD, PAGING, DISK, PASST],
-            &[UFFDIO_MOVE, UFFDIO_WAKE, DERIVE_KEY, TUNSETOFFLOAD],
+            &[
+                UFFDIO_MOVE,
+                UFFDIO_CONTINUE,
+                UFFDIO_COPY,
+                UFFDIO_WAKE,
+                DERIVE_KEY,
+                TUNSETOFFLOAD,
+            ],
         ),
         Role::Vsock => (
             &[ANY_THREAD, PAGING, SOCKETS],

@@ -1,4 +1,4 @@
-//! The calls to KVM that its crate lacks, or marks as unsafe. No other module may have any.
+//! The calls that safe crates lack, most of them to KVM. No other module may have any `unsafe`.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -106,4 +106,10 @@ fn access_tsc_offset(vcpu: &VcpuFd, request: libc::Ioctl, offset: &mut u64) -> i
         return Err(io::Error::last_os_error());
     }
     Ok(())
+}
+
+/// Gives the heap's free pages back to the kernel.
+pub(crate) fn trim_heap() {
+    // SAFETY: it touches nothing that is allocated.
+    unsafe { libc::malloc_trim(0) };
 }

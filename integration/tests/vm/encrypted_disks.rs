@@ -216,7 +216,6 @@ fn linux_and_cryptsetup_read_what_the_other_wrote() {
     );
 
     // What was flushed outlasts a kill in the middle of other writes.
-
     let written = || fs::metadata("ours").unwrap().modified().unwrap();
     let flushed_at = written();
     guest.send("while :; do dd if=/tmp/data of=/dev/vda bs=1M seek=1 oflag=direct; done\n");
@@ -239,10 +238,8 @@ fn linux_and_cryptsetup_read_what_the_other_wrote() {
     ] {
         let mut vm = Guest::tiny(&arguments).start();
         vm.console.until(">");
-        assert_eq!(
-            (vm.status().disk_keys, &*vm.messages_but_thrashing()),
-            (keys, "")
-        );
+        assert_eq!(vm.status().disk_keys, keys);
+        assert_eq!(vm.messages.text().contains("page cache"), keys == 0);
     }
     firecrackers_mode_opens_and_swaps_them(&recipient);
 }

@@ -1,5 +1,5 @@
-//! What a locked memory keeps besides Crypt: Clear, the vault and the caller's own state, sealed on
-//! the heap under the key of the lock.
+//! What a locked memory keeps besides Crypt: Clear, the vault and the caller's own state, sealed
+//! under the key of the lock.
 //!
 //! Clear does not go to the arena. So a lock needs neither the TPM nor the arena's disk, and after
 //! it the working set is back at once.
@@ -9,6 +9,7 @@ use super::key::{ExpandedKey, LockKey, Seal};
 use super::keys::Keys;
 use super::nonce::Nonces;
 use super::pages::Unmapped;
+use crate::sys::mapping::Mapping;
 use crate::sys::scrub::Scrubbed;
 use crate::{Fatal, PAGE_SIZE};
 
@@ -36,7 +37,7 @@ impl Label {
 }
 
 /// Up to a page of ciphertext.
-pub(crate) struct Part {
+struct Part {
     label: Label,
     ciphertext: Box<[u8]>,
     seal: Seal,
@@ -44,7 +45,7 @@ pub(crate) struct Part {
 
 impl Part {
     /// Fills the start of `into`.
-    pub(crate) fn open(&self, key: &ExpandedKey<'_>, into: &mut [u8]) -> Result<(), Fatal> {
+    fn open(&self, key: &ExpandedKey<'_>, into: &mut [u8]) -> Result<(), Fatal> {
         let into = &mut into[..self.ciphertext.len()];
         into.copy_from_slice(&self.ciphertext);
         let is_sound = key.open(&self.seal, &self.label.aad(), into);
@@ -60,8 +61,36 @@ impl Drop for Part {
     }
 }
 
+/// The pages that were in Clear. They may be many, so they lie in one mapping, of huge pages.
+struct Shelf {
+    ciphertext: Mapping,
+    /// Their numbers, in the order of the mapping.
+    pages: Vec<(usize, Seal)>,
+}
+
+impl Shelf {
+    fn wipe(&self) {
+        self.ciphertext.zero(0..self.pages.len());
+    }
+}
+
+impl Default for Shelf {
+    fn default() -> Self {
+        let (ciphertext, pages) = (Mapping::empty(), Vec::new());
+        Self { ciphertext, pages }
+    }
+}
+
+/// As for a [`Part`].
+impl Drop for Shelf {
+    fn drop(&mut self) {
+        self.wipe();
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Locked {
+    clear: Shelf,
     /// The proof comes first.
     parts: Vec<Part>,
     pub(crate) state_len: usize,
@@ -103,14 +132,27 @@ impl Locked {
             .iter_mut()
             .for_each(|part| part.ciphertext.fill(0));
         std::hint::black_box(&self.parts);
+        self.clear.wipe();
     }
 
-    /// The pages that were in Clear, by their numbers, with the last to be sealed first.
-    pub(crate) fn pages(&self) -> impl Iterator<Item = (usize, &Part)> {
-        self.parts.iter().rev().filter_map(|part| match part.label {
-            Label::Clear(number) => Some((number, part)),
-            _ => None,
-        })
+    /// The place and the number of each page that was in Clear, with the last to be sealed first.
+    pub(crate) fn pages(&self) -> impl ExactSizeIterator<Item = (usize, usize)> {
+        (self.clear.pages.iter().map(|page| page.0))
+            .enumerate()
+            .rev()
+    }
+
+    /// Fills `frame` with the page at one of those places.
+    pub(crate) fn open_page(
+        &self,
+        key: &ExpandedKey<'_>,
+        place: usize,
+        frame: &mut [u8],
+    ) -> Result<(), Fatal> {
+        let (number, seal) = &self.clear.pages[place];
+        self.clear.ciphertext.read(place * PAGE_SIZE, frame);
+        let is_sound = key.open(seal, &Label::Clear(*number).aad(), frame);
+        is_sound.then_some(()).ok_or(Fatal::BadParcel)
     }
 }
 
@@ -132,13 +174,25 @@ impl<'s> Locking<'s> {
         locking.seal(Label::Proof, &mut []).map(|()| locking)
     }
 
+    /// Call it once, before [`Self::seal_page`].
+    pub(crate) fn make_room(&mut self, pages: usize) -> Result<(), Fatal> {
+        let failed = Fatal::during("make room for a lock");
+        let shelf = &mut self.locked.clear;
+        shelf.ciphertext = Mapping::anonymous(pages.max(1)).map_err(&failed)?;
+        shelf.pages.reserve(pages);
+        (shelf.ciphertext.prefer(libc::MADV_HUGEPAGE)).map_err(failed)
+    }
+
     /// Leaves ciphertext in `frame`. The page counts as zeros, and nobody can look before it is back.
     pub(crate) fn seal_page(
         &mut self,
         page: &mut Unmapped<'_>,
         frame: &mut [u8],
     ) -> Result<(), Fatal> {
-        self.seal(Label::Clear(page.number()), frame)?;
+        let (shelf, aad) = (&mut self.locked.clear, Label::Clear(page.number()).aad());
+        let seal = self.key.seal(self.nonces.next(), &aad, frame)?;
+        shelf.ciphertext.write(shelf.pages.len() * PAGE_SIZE, frame);
+        shelf.pages.push((page.number(), seal));
         page.set_zero();
         Ok(())
     }

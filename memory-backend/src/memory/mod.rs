@@ -71,6 +71,13 @@ pub trait Memory: Sealed + Send + Sync {
         Ok(read.map(|_| buffer))
     }
 
+    /// Says that the page at `offset` is about to be used, so that it may enter Clear with no fault.
+    /// That may wait for an eviction: hold no [`Buffer`] meanwhile.
+    fn prefetch(&self, offset: usize) -> Result<(), AccessError> {
+        check_range(self.backing(), offset, 1)?;
+        self.backing().prefetch(offset / PAGE_SIZE)
+    }
+
     /// Copies from the memory into `out`, which is outside the budget. No page enters Clear.
     fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), AccessError> {
         check_range(self.backing(), offset, out.len())?;
@@ -97,6 +104,9 @@ pub(crate) trait Backing: Sync {
     fn bounce(&self) -> &BounceReserve;
     fn read(&self, offset: usize, out: &mut [u8], scratch: &mut [u8]) -> Result<bool, AccessError>;
     fn write(&self, offset: usize, data: &[u8], scratch: &mut [u8]) -> Result<bool, AccessError>;
+    fn prefetch(&self, _page: usize) -> Result<(), AccessError> {
+        Ok(())
+    }
     fn lent(&self, _frames: usize) {}
     fn returned(&self, _frames: usize) {}
 }

@@ -1,9 +1,12 @@
 //! Predicts the faults of the running workload at other sizes of Clear, and changes no size to do so.
 //!
-//! It makes a trace of samples of hits, and replays that at each size. The first half of the trace
-//! only warms the replay up. Faults slow the workload down, so a rate is the faults of the second half
-//! over the time that it would then have taken.
+//! A trace is replayed at each size. Its first half only warms the replay up. Faults slow the workload
+//! down, so a rate is the faults of the second half over the time that it would then have taken.
+//!
+//! A page that is first used in the second half is either new, as in a stream, or part of a longer
+//! cycle. Unless many are new, the work is taken to repeat, and the second half also comes before the first.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
 use super::Policy;
@@ -25,6 +28,8 @@ pub struct Advice {
     pub recommended: usize,
     /// The different pages that were used.
     pub pages_seen: usize,
+    /// Whether it had stopped using new pages. If not, a longer watch may find that it needs more.
+    pub is_settled: bool,
     /// For how long the workload was watched.
     pub watched: Duration,
     /// From the floor to a size that holds every page that was seen.
@@ -41,6 +46,49 @@ pub struct Forecast {
     pub faults_per_second: f64,
     /// The share of the time, from 0 to 1, that paging would take.
     pub time_lost: f64,
+}
+
+impl Forecast {
+    /// One with these fields.
+    pub fn new(pages: usize, faults_per_second: f64, time_lost: f64) -> Self {
+        Self {
+            pages,
+            faults_per_second,
+            time_lost,
+        }
+    }
+}
+
+/// The pages that a watch has seen in use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Seen {
+    /// How many different ones.
+    pub pages: usize,
+    /// As [`Advice::is_settled`].
+    pub is_settled: bool,
+}
+
+impl Advice {
+    /// Asks for the `forecast` of each size worth knowing, from the `floor` up, and picks one.
+    pub fn of<E>(
+        seen: Seen,
+        watched: Duration,
+        [floor, current]: [usize; 2],
+        forecast: impl FnMut(usize) -> Result<Forecast, E>,
+    ) -> Result<Self, E> {
+        let sizes = sizes(floor, current, seen.pages).into_iter().map(forecast);
+        let sizes = sizes.collect::<Result<Vec<_>, _>>()?;
+        let least = sizes.iter().map(|size| size.time_lost).fold(1.0, f64::min);
+        let enough = sizes.iter().find(|s| s.time_lost <= least + TOLERANCE);
+        Ok(Self {
+            pages: current,
+            recommended: enough.map_or(current, |size| size.pages),
+            pages_seen: seen.pages,
+            is_settled: seen.is_settled,
+            watched,
+            sizes,
+        })
+    }
 }
 
 /// The totals at the end of one sample.
@@ -63,59 +111,95 @@ pub(crate) struct Watched {
 /// The memory that it ran in.
 pub(crate) struct Setting {
     pub(crate) policy: Policy,
-    pub(crate) clear_pages: usize,
+    pub(crate) is_a_process: bool,
     pub(crate) total_pages: usize,
     pub(crate) threads: usize,
     /// Seconds to open and map a page, if that has been measured.
     pub(crate) opening: Option<f64>,
 }
 
-/// Returns `None` if no page was used.
-pub(crate) fn advise(Watched { trace, middle, end }: Watched, setting: &Setting) -> Option<Advice> {
-    let mut seen = trace.clone();
-    seen.sort_unstable();
-    seen.dedup();
-    if seen.is_empty() {
-        return None;
+/// A trace that is ready to be replayed.
+pub(crate) struct Study {
+    pub(crate) seen: Seen,
+    trace: Vec<u32>,
+    /// Where its second half starts, and the seconds which that would take with no faults.
+    middle: usize,
+    running: f64,
+    watched: Duration,
+    setting: Setting,
+}
+
+impl Setting {
+    /// Sealing a page costs about as much as opening it, and so does each way of a fault's trip
+    /// through the kernel.
+    fn paging(&self, faults: f64, prefetched: f64) -> f64 {
+        self.opening.unwrap_or(USUAL_OPENING) * (4.0 * faults + 2.0 * prefetched)
+    }
+}
+
+impl Study {
+    /// Returns `None` if no page was used.
+    pub(crate) fn new(Watched { trace, middle, end }: Watched, setting: Setting) -> Option<Self> {
+        let mut is_seen = vec![false; setting.total_pages];
+        let mut count_new = |part: &[u32]| {
+            let is_new = |page: &&u32| !std::mem::replace(&mut is_seen[**page as usize], true);
+            part.iter().filter(is_new).count()
+        };
+        let (first, second) = trace.split_at(middle.accesses);
+        let (early, late) = (count_new(first), count_new(second));
+        let [faults, prefetched] = [
+            end.faults - middle.faults,
+            end.prefetched - middle.prefetched,
+        ];
+        let seen = Seen {
+            pages: early + late,
+            is_settled: late <= early / 8,
+        };
+
+        // The soft fault of a sampled hit costs about a fortieth of a real one.
+        let overhead = (end.sampling - middle.sampling).as_secs_f64()
+            + setting.paging(
+                second.len() as f64 / 40.0 + faults as f64,
+                prefetched as f64,
+            );
+        let elapsed = (end.elapsed - middle.elapsed).as_secs_f64();
+        (seen.pages > 0).then(|| Self {
+            seen,
+            trace,
+            middle: middle.accesses,
+            running: (elapsed - overhead).max(elapsed / 20.0).max(1e-6),
+            watched: end.elapsed,
+            setting,
+        })
     }
 
-    // Sealing a page costs about as much as opening it, and so does each way of a fault's trip
-    // through the kernel. The soft fault of a sampled hit costs about a tenth.
-    let opening = setting.opening.unwrap_or(USUAL_OPENING);
-    let paging = |faults: f64, prefetched: f64| opening * (4.0 * faults + 2.0 * prefetched);
-    let elapsed = (end.elapsed - middle.elapsed).as_secs_f64();
-    let overhead = (end.sampling - middle.sampling).as_secs_f64()
-        + (end.accesses - middle.accesses) as f64 * opening / 10.0
-        + paging(
-            (end.faults - middle.faults) as f64,
-            (end.prefetched - middle.prefetched) as f64,
-        );
-    let running = (elapsed - overhead).max(elapsed / 20.0);
-
-    let (pages, total, threads) = (setting.clear_pages, setting.total_pages, setting.threads);
-    let forecast = |budget: Budget| {
+    /// Returns `None` for a size below the floor.
+    pub(crate) fn forecast(&self, pages: usize) -> Option<Forecast> {
+        let (setting, total) = (&self.setting, self.setting.total_pages);
+        let budget = match setting.is_a_process {
+            true => Budget::for_a_process(pages),
+            false => Budget::new(pages, setting.threads, total),
+        };
+        let before = if self.seen.is_settled {
+            &self.trace[self.middle..]
+        } else {
+            &[]
+        };
+        let (trace, warm_up) = (before.iter().chain(&self.trace), before.len() + self.middle);
         let Replay {
             faults, prefetched, ..
-        } = replay_in(setting.policy, budget, total, &trace, middle.accesses);
-        let lost = paging(faults as f64, prefetched as f64);
-        Forecast {
-            pages: budget.pages,
-            faults_per_second: faults as f64 / (running + lost),
-            time_lost: lost / (running + lost),
-        }
-    };
-    let budgets = sizes(min_clear_pages(threads), pages, seen.len()).into_iter();
-    let budgets = budgets.flat_map(|size| Budget::new(size, threads, total));
-    let sizes: Vec<_> = budgets.map(forecast).collect();
-    let least = sizes.iter().map(|size| size.time_lost).fold(1.0, f64::min);
-    let enough = sizes.iter().find(|s| s.time_lost <= least + TOLERANCE);
-    Some(Advice {
-        pages,
-        recommended: enough.map_or(pages, |size| size.pages),
-        pages_seen: seen.len(),
-        watched: end.elapsed,
-        sizes,
-    })
+        } = replay_in(setting.policy, budget.ok()?, total, trace, warm_up);
+        let lost = setting.paging(faults as f64, prefetched as f64);
+        let time = self.running + lost;
+        Some(Forecast::new(pages, faults as f64 / time, lost / time))
+    }
+
+    pub(crate) fn advice(&self, current: usize) -> Advice {
+        let sizes = [min_clear_pages(self.setting.threads), current];
+        let forecast = |pages| Ok::<_, Infallible>(self.forecast(pages).expect("it is no smaller"));
+        let Ok(advice) = Advice::of(self.seen, self.watched, sizes, forecast);
+        advice
+    }
 }
 
 /// Adds one sample, whose order is unknown, to the trace. Long runs of pages are taken to have been

@@ -43,6 +43,8 @@ pub(crate) struct Budget {
     is_ample: bool,
     /// This many of the latest faults are never evicted, so every instruction gets to finish.
     pub(crate) guarded: usize,
+    /// Its threads are many, and its hits cannot be seen.
+    pub(crate) is_for_a_process: bool,
 }
 
 impl Budget {
@@ -59,6 +61,7 @@ impl Budget {
             pace: SLOWEST_PACE,
             is_ample: frames >= total,
             guarded: min / 2,
+            is_for_a_process: false,
         })
     }
 
@@ -66,6 +69,7 @@ impl Budget {
     /// move interrupts the program's cores to flush their TLBs.
     pub(crate) fn for_a_process(pages: usize) -> Result<Self, ResizeError> {
         let mut budget = Self::new(pages, 1, usize::MAX)?;
+        budget.is_for_a_process = true;
         if pages >= 16 * MAX_RUN {
             budget.batch = MAX_RUN;
         }
@@ -114,6 +118,7 @@ mod tests {
                 pace: batch,
                 is_ample: false,
                 guarded: 1,
+                is_for_a_process: false,
             }
         }
     }

@@ -8,6 +8,7 @@ mod plan;
 mod replay;
 mod runs;
 mod successors;
+pub(crate) mod thrashing;
 
 use crate::policy::budget::{Budget, SLOWEST_PACE};
 pub(crate) use lists::IDLE_SWEEPS;
@@ -45,7 +46,11 @@ pub(crate) struct Chooser {
 
 impl Chooser {
     pub(crate) fn new(policy: Policy, pages: usize, budget: Budget) -> Self {
-        let prefetch = || (ReadAhead::default(), Successors::new(pages));
+        let runs = match budget.is_for_a_process {
+            true => ReadAhead::for_many_threads(),
+            false => ReadAhead::default(),
+        };
+        let prefetch = || (runs, Successors::new(pages));
         Self {
             lists: Lists::new(policy, pages, budget),
             prefetch: (policy == Policy::Adaptive).then(prefetch),
@@ -67,9 +72,19 @@ impl Chooser {
                 successors: Guesses::new(),
             };
         };
-        let successors = successors.guess(page, max - 1, |other| !self.lists.contains(other));
-        let run = runs.window(page, max);
-        let run = if successors.is_empty() { run } else { 1 };
+        let (window, is_wanted) = (runs.window(page, max), |other| !self.lists.contains(other));
+        // The history mixes the threads of a process, so there a run is the better guess.
+        let mut successors = match self.lists.budget.is_for_a_process && window.len > 1 {
+            true => Guesses::new(),
+            false => successors.guess(page, max - 1, is_wanted),
+        };
+        let mut run = 1;
+        if successors.is_empty() && window.is_falling {
+            let below = (page + 1).saturating_sub(window.len)..page;
+            successors.extend(below.rev().filter(|&other| is_wanted(other)));
+        } else if successors.is_empty() {
+            run = window.len;
+        }
         self.planned = self.planned - self.planned / MEMORY + run + successors.len();
         self.lists.budget.pace = (self.planned / MEMORY).clamp(SLOWEST_PACE, max);
         Plan { run, successors }

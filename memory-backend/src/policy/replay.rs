@@ -25,11 +25,11 @@ pub fn replay(policy: Policy, trace: &[u32], clear_pages: usize) -> Result<Repla
 }
 
 /// The same in a memory of `pages`, counting nothing for the first `warm_up` accesses.
-pub(crate) fn replay_in(
+pub(crate) fn replay_in<'a>(
     policy: Policy,
     budget: Budget,
     pages: usize,
-    trace: &[u32],
+    trace: impl IntoIterator<Item = &'a u32>,
     warm_up: usize,
 ) -> Replay {
     let mut chooser = Chooser::new(policy, pages, budget);
@@ -38,7 +38,7 @@ pub(crate) fn replay_in(
         ..Replay::default()
     };
     let (mut is_used, mut used, mut unsampled) = (vec![false; pages], Vec::new(), 0);
-    for (now, page) in trace.iter().map(|&page| page as usize).enumerate() {
+    for (now, page) in trace.into_iter().map(|&page| page as usize).enumerate() {
         if !std::mem::replace(&mut is_used[page], true) {
             used.push(page);
         }
@@ -58,7 +58,7 @@ pub(crate) fn replay_in(
 
         let budget = lists.budget;
         if lists.len() > budget.frames - budget.low() {
-            if unsampled >= budget.sample_interval(pages) {
+            if !budget.is_for_a_process && unsampled >= budget.sample_interval(pages) {
                 unsampled = 0;
                 used.sort_unstable();
                 for page in used.drain(..) {

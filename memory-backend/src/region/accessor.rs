@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::clear::Clear;
 use super::gate::{Gated, IfLocked};
+use super::pager::Pager;
 use super::steps::Steps;
 use crate::crypt::cipher::{Cipher, Crypt};
 use crate::crypt::pages::{Mapped, Page, Unmapped};
@@ -23,6 +24,7 @@ pub(super) struct Accessor {
     clear: Arc<Clear>,
     crypt: Arc<Crypt>,
     bounce: Arc<BounceReserve>,
+    pager: Arc<Pager>,
     bounced: AtomicU64,
 }
 
@@ -44,12 +46,14 @@ impl Accessor {
         clear: Arc<Clear>,
         crypt: Arc<Crypt>,
         bounce: Arc<BounceReserve>,
+        pager: Arc<Pager>,
     ) -> Self {
         Self {
             steps,
             clear,
             crypt,
             bounce,
+            pager,
             bounced: AtomicU64::new(0),
         }
     }
@@ -144,6 +148,10 @@ impl Backing for Accessor {
                 }
             }
         })
+    }
+
+    fn prefetch(&self, page: usize) -> Result<(), AccessError> {
+        self.pager.guess(page)
     }
 
     fn lent(&self, frames: usize) {

@@ -76,7 +76,7 @@ impl Engine {
         let rekeyer = Arc::new(Rekeyer::new(steps(), clear(), crypt(), bounce()));
         let rekeyer = || rekeyer.clone();
         Self {
-            accessor: Accessor::new(steps(), clear(), crypt(), bounce()),
+            accessor: Accessor::new(steps(), clear(), crypt(), bounce(), pager.clone()),
             resizer: Resizer::new(steps(), clear(), evictor()),
             keeper: Keeper {
                 steps: steps(),

@@ -70,6 +70,7 @@ impl Locker {
         mut locking: Locking<'_>,
         state: &[u8],
     ) -> Result<Option<Locked>, Fatal> {
+        locking.make_room(self.clear.pool.usage().frames)?;
         let is_empty = self.evictor.empty_clear(gated, |mut frames| {
             frames.for_each(|page, frame| locking.seal_page(page, frame))
         })?;
@@ -79,7 +80,7 @@ impl Locker {
         }
         locking.seal_keys_and_state(&self.crypt.keys, state)?;
         let (locked, _) = locking.finish();
-        self.pages.store(locked.pages().count(), Relaxed);
+        self.pages.store(locked.pages().len(), Relaxed);
         Ok(Some(locked))
     }
 
@@ -116,12 +117,12 @@ impl Locker {
         locked: &Locked,
     ) -> Result<(), Fatal> {
         let is_wiped = || self.steps.gate.is_shut();
-        for (number, part) in locked.pages() {
+        for (place, number) in locked.pages() {
             let mut page = Batch::from_iter([self.clear.pages.lock_unmapped(number)]);
             let Some(mut frames) = self.evictor.make_room(gated, &mut page, is_wiped)? else {
                 break;
             };
-            frames.for_each(|_, frame| part.open(key, frame))?;
+            frames.for_each(|_, frame| locked.open_page(key, place, frame))?;
             self.clear.readmit(number);
             frames.map(&self.crypt)?;
         }

@@ -13,8 +13,9 @@ use super::trace::Trace;
 use crate::crypt::cipher::Crypt;
 use crate::crypt::pages::{Batch, Page, Unmapped};
 use crate::policy::Run;
+use crate::sys::spin::Spinner;
 use crate::sys::uffd::Uffd;
-use crate::{AccessError, Fatal, Stats};
+use crate::{AccessError, Fatal, Policy, Stats};
 
 pub(super) struct Pager {
     steps: Steps,
@@ -54,8 +55,10 @@ impl Pager {
 
     /// The body of a pager thread.
     pub(super) fn run(&self, uffd: &Uffd) {
+        let mut spinner = Spinner::default();
         loop {
-            match uffd.next_fault() {
+            let next = spinner.find(|| uffd.read_fault()).transpose();
+            match next.map_or_else(|| uffd.next_fault(), |found| found.map(Some)) {
                 // After a wipe the fault stays unanswered, and its thread waits for ever.
                 Ok(Some(address)) => drop(self.answer(address)),
                 Ok(None) => return,
@@ -77,6 +80,22 @@ impl Pager {
         while !self.steps.run(IfLocked::Wait, attempt)? {}
         self.evictor.top_up();
         Ok(())
+    }
+
+    /// Brings in a page that nobody waits for yet, unless it is busy. The baselines never do.
+    pub(super) fn guess(&self, number: usize) -> Result<(), AccessError> {
+        let run = Run {
+            pages: number..number + 1,
+            is_awaited: false,
+        };
+        self.steps.run(IfLocked::Fail, |gated| {
+            match self.clear.pages.try_lock(number).and_then(Page::unmapped) {
+                Some(page) if self.clear.policy() == Policy::Adaptive => {
+                    (self.bring_in(gated, &run, &mut Batch::from_iter([page]))).map(drop)
+                }
+                _ => Ok(()),
+            }
+        })
     }
 
     /// Returns false if it had to make way for a lock or the like.

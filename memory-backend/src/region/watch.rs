@@ -8,7 +8,7 @@ use super::gate::IfLocked;
 use super::pager::Pager;
 use super::recency::Sampler;
 use super::steps::Steps;
-use crate::policy::advice::{Mark, Setting, Watched, advise, append};
+use crate::policy::advice::{Mark, Setting, Study, Watched, append};
 use crate::sys::sync::Mutex;
 use crate::{AccessError, ActionError, Advice};
 
@@ -72,12 +72,13 @@ impl Watcher {
         self.sampler.record_hits(false);
         let setting = Setting {
             policy: self.clear.policy(),
-            clear_pages: self.clear.pool.usage().budget.pages,
+            is_a_process: false,
             total_pages: self.clear.pages.len(),
             threads,
             opening: self.pager.opening_time(),
         };
-        advise(watched?, &setting).ok_or(AdviceError::Idle)
+        let study = Study::new(watched?, setting).ok_or(AdviceError::Idle)?;
+        Ok(study.advice(self.clear.pool.usage().budget.pages))
     }
 
     fn watch(&self, period: Duration) -> Result<Watched, AdviceError> {

@@ -11,6 +11,7 @@ use super::Space;
 use super::frames::{Frames, Pulled};
 use super::store::{Slot, shard_of};
 use super::table::Entry;
+use super::waiting::Waiting;
 use crate::{Fatal, Stats};
 
 impl Space {
@@ -76,6 +77,8 @@ impl Space {
         // The parent's descriptors and frames are not here to be closed.
         forget(replace(&mut self.frames, frames));
         self.stats = Stats::default();
+        self.waiting = Waiting::default();
+        self.forget_watch();
         self.set_aside.clear();
         for page in self.pages.clear() {
             self.pages.set_sealed(page, self.pages.table.get(page).slot);

@@ -20,6 +20,10 @@ struct Keep {
 pub(super) struct Kept(Vec<Keep>);
 
 impl Kept {
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub(super) fn has(&self, page: usize) -> bool {
         self.0.iter().any(|keep| keep.address / PAGE_SIZE == page)
     }

@@ -26,7 +26,10 @@ mod paging;
 mod regions;
 mod store;
 mod table;
+mod waiting;
+mod watch;
 
+use std::io;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
@@ -34,6 +37,7 @@ use crate::policy::IDLE_SWEEPS;
 use crate::policy::budget::Budget;
 use crate::sys::foreign::{Program, wait_for};
 use crate::sys::mapping::Mapping;
+use crate::sys::spin::Spinner;
 use crate::{Fatal, KeyRoot, PAGE_SIZE, Protection, SetupError, Stats};
 pub use calls::{Answer, Source};
 use frames::Frames;
@@ -43,6 +47,8 @@ use lock::LockedKeys;
 use pages::Pages;
 use regions::Regions;
 use store::Store;
+use waiting::Waiting;
+use watch::Watch;
 
 /// The advice with which a pager marks its own mappings, so that the kernel's accounts tell them
 /// from the program's.
@@ -69,6 +75,9 @@ pub struct Space {
     locked: Vec<LockedKeys>,
     headroom: Headroom,
     request_page: Mapping,
+    waiting: Waiting,
+    watch: Watch,
+    spinner: Spinner,
     stats: Stats,
     born: Instant,
     last_tick: Instant,
@@ -126,6 +135,9 @@ impl Space {
             locked: Vec::new(),
             headroom: Headroom::new(program).map_err(failed)?,
             request_page,
+            waiting: Waiting::default(),
+            watch: Watch::None,
+            spinner: Spinner::default(),
             stats: Stats::default(),
             born: now,
             last_tick: now,
@@ -158,31 +170,65 @@ impl Space {
             let Some(left) = tick.checked_sub(self.last_tick.elapsed()) else {
                 return self.keep_house().map(|()| Wake::Tick);
             };
-            let timeout = if self.frames.needs_flush() {
-                IDLE.min(left)
-            } else {
-                left
+            let has_work = !self.waiting.is_empty() && !self.is_locked();
+            let timeout = match self.frames.needs_flush() {
+                _ if has_work => Duration::ZERO,
+                true => IDLE.min(left),
+                false => left,
             };
-            let faults = (!self.is_locked()).then(|| self.frames.uffd.faults());
-            let files = [faults, other];
-            let address = match wait_for(files, timeout).map_err(&failed)? {
+            match self.wait(other, timeout).map_err(&failed)? {
                 [_, true] => return Ok(Wake::Readable),
-                [true, _] => self.frames.uffd.read_fault().map_err(&failed)?,
-                _ => {
-                    self.frames.flush();
-                    None
+                [true, _] if self.take_faults()? => return Ok(Wake::Request),
+                [false, _] if !has_work => self.frames.flush(),
+                _ => {}
+            }
+            if !self.is_locked()
+                && let Some(page) = self.waiting.pop()
+            {
+                // Its thread may have got the page with another's, and have unmapped it since.
+                match self.regions.get(page) {
+                    Some(traits) if !traits.is_plugin => self.answer(page)?,
+                    _ => self.wake(page)?,
                 }
-            };
-            if let Some(address) = address {
-                if self.request_page.page_at(address).is_some() {
-                    return Ok(Wake::Request);
-                }
-                let start = Instant::now();
-                self.fault(address / PAGE_SIZE)?;
-                self.stats.fault_nanoseconds += start.elapsed().as_nanos().try_into().unwrap_or(0);
-                self.top_up()?;
             }
         }
+    }
+
+    /// Returns whether there are faults to read, and whether `other` is readable.
+    fn wait(&mut self, other: Option<BorrowedFd<'_>>, timeout: Duration) -> io::Result<[bool; 2]> {
+        let files = [
+            (!self.is_locked()).then(|| self.frames.uffd.faults()),
+            other,
+        ];
+        let glance = || {
+            let ready = wait_for(files, Duration::ZERO)?;
+            Ok(ready.contains(&true).then_some(ready))
+        };
+        let ready = (!timeout.is_zero()).then(|| self.spinner.find(glance).transpose());
+        ready.flatten().unwrap_or_else(|| wait_for(files, timeout))
+    }
+
+    /// Queues the faults that have come. Returns whether a request is among them.
+    fn take_faults(&mut self) -> Result<bool, Fatal> {
+        let (addresses, mut has_request) = (self.frames.uffd.read_faults::<32>(), false);
+        for address in addresses.map_err(Fatal::during("read the next fault"))? {
+            let page = address / PAGE_SIZE;
+            match self.regions.get(page) {
+                _ if self.request_page.page_at(address).is_some() => has_request = true,
+                Some(traits) if !traits.is_plugin => self.waiting.push(page),
+                // These mappings change unseen, so they cannot wait.
+                _ => self.answer(page)?,
+            }
+        }
+        Ok(has_request)
+    }
+
+    fn answer(&mut self, page: usize) -> Result<(), Fatal> {
+        let start = Instant::now();
+        self.fault(page)?;
+        self.stats.fault_nanoseconds += start.elapsed().as_nanos().try_into().unwrap_or(0);
+        self.keep_small_while_watching()?;
+        self.top_up()
     }
 
     fn sweep_period(&self) -> Duration {

@@ -41,7 +41,7 @@ impl Pages {
         }
     }
 
-    fn index(&mut self, page: usize) -> usize {
+    pub(super) fn index(&mut self, page: usize) -> usize {
         let index = self.table.index(page);
         if index >= self.capacity {
             self.capacity = 2 * self.table.indices();

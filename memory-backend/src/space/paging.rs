@@ -39,6 +39,9 @@ impl Space {
             // The program has dropped it by a system call of its own.
             self.pages.set_sealed(page, None);
         }
+        if self.record_fault(page)? {
+            return Ok(());
+        }
         let may_guess = |page| {
             self.regions
                 .get(page)
@@ -73,7 +76,7 @@ impl Space {
         has_frame
     }
 
-    fn wake(&self, page: usize) -> Result<(), Fatal> {
+    pub(super) fn wake(&self, page: usize) -> Result<(), Fatal> {
         let woken = self.frames.uffd.wake(&self.program.at(page..page + 1), 0);
         woken.map_err(Fatal::during("wake a thread"))
     }

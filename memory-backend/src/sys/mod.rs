@@ -11,6 +11,7 @@ mod numa;
 pub(crate) mod scrub;
 pub(crate) mod secret;
 pub(crate) mod slots;
+pub(crate) mod spin;
 pub(crate) mod sync;
 pub(crate) mod uffd;
 

@@ -6,6 +6,7 @@ use std::mem::offset_of;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
+use arrayvec::ArrayVec;
 use linux_raw_sys::general::{
     UFFD_FEATURE_MINOR_SHMEM, UFFD_FEATURE_MISSING_SHMEM, UFFD_FEATURE_MOVE,
     UFFD_FEATURE_PAGEFAULT_FLAG_WP, UFFD_FEATURE_WP_HUGETLBFS_SHMEM, UFFDIO_REGISTER_MODE_MINOR,
@@ -154,17 +155,23 @@ impl Uffd {
 
     /// The address of a fault, if one is waiting.
     pub(crate) fn read_fault(&self) -> io::Result<Option<usize>> {
+        Ok(self.read_faults::<1>()?.pop())
+    }
+
+    /// The same for up to `N`, the oldest first.
+    pub(crate) fn read_faults<const N: usize>(&self) -> io::Result<ArrayVec<usize, N>> {
         const ADDRESS: usize = offset_of!(uffd_msg, arg.pagefault.address);
-        let mut message = [0; size_of::<uffd_msg>()];
-        match (&self.file).read(&mut message) {
-            // No other event was asked for, so every message is a fault.
-            Ok(_) => {
-                let address = std::array::from_fn(|byte| message[ADDRESS + byte]);
-                Ok(Some(usize::from_ne_bytes(address)))
-            }
-            Err(error) if is_transient(&error) => Ok(None),
-            Err(error) => Err(error),
-        }
+        let mut messages = [[0; size_of::<uffd_msg>()]; N];
+        let count = match (&self.file).read(messages.as_flattened_mut()) {
+            Ok(len) => len / size_of::<uffd_msg>(),
+            Err(error) if is_transient(&error) => 0,
+            Err(error) => return Err(error),
+        };
+        // No other event was asked for, so every message is a fault.
+        let address = |message: &[u8; size_of::<uffd_msg>()]| {
+            usize::from_ne_bytes(std::array::from_fn(|byte| message[ADDRESS + byte]))
+        };
+        Ok(messages[..count].iter().map(address).collect())
     }
 
     pub(crate) fn stop(&self) -> io::Result<()> {

@@ -227,3 +227,23 @@ fn faults_allocate_nothing() {
     assert!(ALLOCATIONS.load(Relaxed) - before < 10);
     assert!(memory.stats().faults > 10_000);
 }
+
+#[test]
+fn a_page_that_is_announced_comes_in_with_no_fault_and_inside_the_bound() {
+    let memory = memory(1024, 128, 1);
+    for page in 0..1024 {
+        memory.write(page * PAGE_SIZE, &page.to_le_bytes()).unwrap();
+    }
+    for page in (0..1024).rev() {
+        memory.prefetch(page * PAGE_SIZE + 100).unwrap();
+        assert_eq!(words(&memory)[page * WORDS].load(Relaxed), page as u64);
+    }
+    let stats = memory.stats();
+    assert!(
+        stats.faults < 64 && stats.prefetched >= 1024 && stats.peak <= 128,
+        "{stats:?}"
+    );
+    assert!(memory.prefetch(memory.size()).is_err());
+    crate::lock(&memory, &[]);
+    assert_eq!(memory.prefetch(0), Err(AccessError::Locked));
+}

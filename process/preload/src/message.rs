@@ -46,8 +46,16 @@ impl Line {
 
     /// An error of this process, with its newline.
     pub fn error(cause: impl Display) -> Self {
+        Self::complaint("error", cause)
+    }
+
+    pub fn warning(cause: impl Display) -> Self {
+        Self::complaint("warning", cause)
+    }
+
+    fn complaint(kind: &str, cause: impl Display) -> Self {
         let id = sys::process_id();
-        let mut line = Self::of(format_args!("{COMPLAINT}error: process {id}: {cause}"));
+        let mut line = Self::of(format_args!("{COMPLAINT}{kind}: process {id}: {cause}"));
         line.bytes[line.len] = b'\n';
         line.len += 1;
         line

@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 use std::io;
+use std::time::Duration;
 
 use control::{Clear, KeyAction, Report};
-use memory_backend::{ResizeError, Stats, min_clear_pages};
+use memory_backend::{Advice, ResizeError, Stats, min_clear_pages};
 use process::launch::link::Order;
 use process::launch::tasks::Task;
 
@@ -25,6 +26,8 @@ pub(crate) enum ActionError {
     Size(#[from] ResizeError),
     #[error(transparent)]
     Memory(#[from] memory_backend::ActionError),
+    #[error(transparent)]
+    Advice(#[from] memory_backend::AdviceError),
     #[error("the program was started without --lock-to, so nobody could unlock it")]
     NoRecipient,
     #[error("the program was started without --lock-unless-pinged")]
@@ -188,6 +191,10 @@ impl Clear for Program {
             _ => return Err("a program does not have this action".into()),
         };
         result.map_err(|error| error.to_string())
+    }
+
+    fn advise(&self, period: Duration) -> Result<Advice, String> {
+        self.advice(period).map_err(|error| error.to_string())
     }
 
     fn wrapped_key(&self) -> Option<String> {

@@ -8,6 +8,7 @@
 
 mod accounts;
 mod actions;
+mod advice;
 mod census;
 mod links;
 mod locking;

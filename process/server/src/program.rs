@@ -79,6 +79,8 @@ pub(crate) struct Program {
     command: Mutex<Option<Process>>,
     /// Held by a resize, so that two do not undo each other.
     pub(crate) resizing: Mutex<()>,
+    /// Held by the one request for advice.
+    pub(crate) watching: Mutex<()>,
     /// Held by a wipe, so that the server does not end before it has answered.
     pub(crate) wiping: Mutex<()>,
     pub(crate) locking: Option<Locking>,
@@ -106,6 +108,7 @@ impl Program {
             tag: highest / 2 + random % (highest / 2).max(1),
             command: Mutex::new(Process::with_id(application.process)),
             resizing: Mutex::new(()),
+            watching: Mutex::new(()),
             wiping: Mutex::new(()),
             locking,
             first: application.clone(),

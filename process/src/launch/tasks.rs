@@ -1,5 +1,9 @@
 //! All that passes over a [`link`](super::link): its orders, and what is not about Clear's size.
 
+use std::time::Duration;
+
+use memory_backend::{Forecast, Seen};
+
 use super::link::{self, BYTES, Order, Reply, Request, decode, encode, size};
 
 /// The most bytes that a pager sends at once.
@@ -28,6 +32,36 @@ pub enum Task {
     Unlock(u64),
     /// Wipe, and end the process.
     Wipe,
+    /// Record the pages in use, for at most this long.
+    Watch(Duration),
+    /// End that. The answer is for [`seen_of`].
+    StopWatching,
+    /// Replay the record in a Clear of this size. The answer is for [`forecast_of`].
+    Forecast(usize),
+    /// Free the record.
+    ForgetWatch,
+}
+
+/// The answer to [`Task::StopWatching`].
+pub fn count_of_seen(seen: Seen) -> usize {
+    seen.pages << 1 | usize::from(seen.is_settled)
+}
+
+/// Undoes that.
+pub fn seen_of(count: usize) -> Seen {
+    let (pages, is_settled) = (count >> 1, count & 1 == 1);
+    Seen { pages, is_settled }
+}
+
+/// The answer to [`Task::Forecast`]: faults a second above, and millionths of the time below.
+#[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss)]
+pub fn count_of_forecast(forecast: Forecast) -> usize {
+    (forecast.faults_per_second.round() as usize) << 32 | (forecast.time_lost * 1e6) as usize
+}
+
+/// The faults a second, and the share of the time that is lost.
+pub fn forecast_of(count: usize) -> [f64; 2] {
+    [(count >> 32) as f64, (count & 0xFFFF_FFFF) as f64 / 1e6]
 }
 
 /// What a pager says first.
@@ -72,6 +106,10 @@ impl Task {
             Self::Lock(offer) => encode(&[serial, 5, offer]),
             Self::Unlock(offer) => encode(&[serial, 6, offer]),
             Self::Wipe => encode(&[serial, 7]),
+            Self::Watch(time) => encode(&[serial, 8, time.as_secs(), time.subsec_nanos().into()]),
+            Self::StopWatching => encode(&[serial, 9]),
+            Self::Forecast(pages) => encode(&[serial, 10, pages as u64]),
+            Self::ForgetWatch => encode(&[serial, 11]),
         }
     }
 
@@ -87,6 +125,12 @@ impl Task {
             5 => Self::Lock(first),
             6 => Self::Unlock(first),
             7 => Self::Wipe,
+            8 => {
+                Self::Watch(Duration::from_secs(first).saturating_add(Duration::from_nanos(second)))
+            }
+            9 => Self::StopWatching,
+            10 => Self::Forecast(size(first)),
+            11 => Self::ForgetWatch,
             _ => Self::Order(Request::from_bytes(bytes).order),
         };
         (serial, task)
@@ -154,9 +198,16 @@ mod tests {
             Task::Lock(3),
             Task::Unlock(4),
             Task::Wipe,
+            Task::Watch(Duration::from_millis(1500)),
+            Task::StopWatching,
+            Task::Forecast(1280),
+            Task::ForgetWatch,
         ] {
             assert_eq!(Task::from_bytes(&task.to_bytes(serial)), (serial, task));
         }
+        assert_eq!(count_of_seen(seen_of(77)), 77);
+        let forecast = count_of_forecast(Forecast::new(128, 5e4, 0.25));
+        assert_eq!(forecast_of(forecast), [5e4, 0.25]);
         let outcome = |result| News::Outcome { serial, result };
         let result = Ok(Default::default());
         for news in [

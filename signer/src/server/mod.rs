@@ -12,6 +12,7 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use memory_backend::Spinner;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{getsockopt, sockopt};
@@ -35,6 +36,7 @@ struct Client {
     stream: UnixStream,
     caller: Caller,
     served_at: Mutex<Instant>,
+    spinner: Mutex<Spinner>,
 }
 
 /// Serves the PKCS#11 module on `listener`, which must block, for ever.
@@ -83,15 +85,22 @@ impl Client {
                 pid: peer.pid(),
             },
             served_at: Mutex::new(Instant::now()),
+            spinner: Mutex::default(),
         })
     }
 
     /// A thread that waited in `read` would also be woken, for nothing, when its last reply is read.
     fn wait_for_request(&self) -> io::Result<()> {
-        let mut wanted = [PollFd::new(self.stream.as_fd(), PollFlags::POLLIN)];
-        match poll(&mut wanted, PollTimeout::NONE) {
-            Ok(_) | Err(Errno::EINTR) => Ok(()),
-            Err(error) => Err(error.into()),
+        let look = |timeout| {
+            let mut wanted = [PollFd::new(self.stream.as_fd(), PollFlags::POLLIN)];
+            match poll(&mut wanted, timeout) {
+                Ok(0) | Err(Errno::EINTR) => Ok(None),
+                ready => Ok(ready.map(Some)?),
+            }
+        };
+        match self.spinner.lock().find(|| look(PollTimeout::ZERO))? {
+            Some(_) => Ok(()),
+            None => look(PollTimeout::NONE).map(drop),
         }
     }
 

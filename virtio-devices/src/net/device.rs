@@ -171,6 +171,7 @@ impl Net {
                 self.is_out_of_buffers = true;
                 break;
             }
+            queue.ram.expect_packet_in(&queue.peeked[0]);
             match request::receive(&self.tap, self.offloads, queue.ram.memory(), &queue.peeked) {
                 Ok(Received::Frame(len)) => {
                     self.rx.charge(len - HEADER);

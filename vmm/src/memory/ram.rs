@@ -55,10 +55,8 @@ impl Ram {
                 (memory.clone(), memory)
             }
         };
-        let guest = Arc::new(GuestRam::new(
-            memory.clone(),
-            &layout::regions(config.memory),
-        ));
+        let guest = GuestRam::new(memory.clone(), &layout::regions(config.memory));
+        let guest = Arc::new(guest.expecting_packets());
         Ok(Self {
             guest,
             memory,

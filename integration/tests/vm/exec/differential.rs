@@ -26,6 +26,7 @@ fn transcript(folder: &Path, flags: &[&str], seed: u32, steps: u32) -> (String, 
         said,
         counts
             .lines()
+            .filter(|line| !super::is_about_thrashing(line))
             .map(|count| count.parse().unwrap())
             .max()
             .unwrap(),

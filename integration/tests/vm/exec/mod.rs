@@ -1,5 +1,6 @@
 //! `cryptvmm exec` and the C library. They need no KVM, so they run natively where they can.
 
+mod advice;
 mod behaviour;
 mod differential;
 mod dumps;
@@ -28,4 +29,9 @@ fn on_a_fit_host(body: impl FnOnce(&Path)) {
         lab::nginx().unwrap();
         run_in_lab("lab", |_| {});
     }
+}
+
+/// Any busy program gets that warning on a slow enough machine.
+fn is_about_thrashing(line: &str) -> bool {
+    line.contains("it is thrashing")
 }

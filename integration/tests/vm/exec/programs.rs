@@ -159,7 +159,11 @@ fn nginx_with_two_workers_through_a_reload() {
         }
         nginx.daemon.signal(Signal::SIGQUIT);
         assert!(nginx.daemon.child.wait().unwrap().success());
-        assert_eq!(nginx.daemon.messages.text(), "");
+        let messages = nginx.daemon.messages.text();
+        assert!(
+            messages.lines().all(super::is_about_thrashing),
+            "{messages}"
+        );
     });
 }
 

@@ -19,9 +19,10 @@ use std::os::fd::AsFd;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::SeqCst};
+use std::time::Instant;
 
-use memory_backend::Fatal;
 use memory_backend::space::{Space, Wake};
+use memory_backend::{Fatal, Thrashing};
 use process::launch::tasks::{News, Task};
 use process::launch::{LinkAddress, Settings};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -196,11 +197,28 @@ fn explain_for_a_child(fatal: &Fatal) {
     }
 }
 
+/// It warns once. A process that is watched for advice has been made to thrash.
+fn warn_if_thrashing(thrashing: &mut Option<Thrashing>, space: &Space) {
+    let Some(record) = thrashing else { return };
+    let stats = space.stats();
+    if space.is_watching() {
+        *record = Thrashing::default();
+    } else if let Some(rate) = record.observe(stats, Instant::now()) {
+        *thrashing = None;
+        report::show(&Line::warning(format_args!(
+            "it is thrashing: {rate:.0} faults a second, in a Clear of {} pages. With --api-sock \
+             PATH, `cryptvmm advise --api-sock PATH` shows what size it needs.",
+            stats.pages
+        )));
+    }
+}
+
 fn serve(mut link: Option<Link>, watch: &Watch) -> Result<Infallible, Fatal> {
     let mailbox = &shared().mailbox;
     // Borrowed anew for each step, so that all of it is in memory when another thread forks.
     // SAFETY: only this thread uses the space while it lives, and no borrow outlives a statement.
     let space = || unsafe { &mut *SPACE.load(SeqCst) };
+    let mut thrashing = Some(Thrashing::default());
     loop {
         match space().serve_until(link.as_ref().map(Link::as_fd))? {
             Wake::Request => {
@@ -244,6 +262,7 @@ fn serve(mut link: Option<Link>, watch: &Watch) -> Result<Infallible, Fatal> {
                 }
             },
             _ => {
+                warn_if_thrashing(&mut thrashing, space());
                 report::pass_on();
                 if let Some(status) = watch.outcome() {
                     requests::exit(space(), status);

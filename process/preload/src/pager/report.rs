@@ -132,9 +132,13 @@ fn takes(relay: &Relay, state: u32) -> bool {
 /// Passes on a `line` that has been written to the program's stderr.
 pub fn tell(line: &Line, user_has_seen_it: bool) {
     line.write_to(LINK.load(SeqCst));
-    if user_has_seen_it {
-        return;
+    if !user_has_seen_it {
+        show(line);
     }
+}
+
+/// Gets a `line` to the user's stderr and to syslog.
+pub fn show(line: &Line) {
     let is_logged = log(line);
     if !line.write_to(USERS_STDERR.load(SeqCst))
         && let Some(relay) = relay().filter(|relay| takes(relay, EMPTY))

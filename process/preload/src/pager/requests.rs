@@ -3,7 +3,7 @@
 use memory_backend::space::{Answer, Space};
 use memory_backend::{ActionError, Fatal, ResizeError};
 use process::launch::link::{Order, Reply};
-use process::launch::tasks::{News, Task};
+use process::launch::tasks::{News, Task, count_of_forecast, count_of_seen};
 
 use super::link::KEY_PAGE;
 use super::{report, shared, wiper};
@@ -95,6 +95,16 @@ pub fn obey(space: &mut Space, serial: u64, task: Task) -> Result<News, Fatal> {
         Task::Lock(offer) => with_key(offer, |key| space.lock(key))?,
         Task::Unlock(_) if !space.is_locked() => Ok(0),
         Task::Unlock(offer) => with_key(offer, |key| space.unlock(key))?,
+        Task::Watch(period) => {
+            (space.start_watching(period)?.map(|()| 0)).map_err(|error| error.to_string())
+        }
+        // One that has used no page costs nothing at any size.
+        Task::StopWatching => Ok(space.stop_watching().map_or(0, count_of_seen)),
+        Task::Forecast(pages) => Ok(space.forecast(pages).map_or(0, count_of_forecast)),
+        Task::ForgetWatch => {
+            space.forget_watch();
+            Ok(0)
+        }
         _ => Err("its pager does not know how".into()),
     };
     Ok(News::Outcome { serial, result })

@@ -95,6 +95,8 @@ impl Plan {
     pub(crate) fn load(self, ram: &GuestRam, config: &VmConfig) -> Result<Entry, BootError> {
         let memory = ram.memory();
         let (entry, header) = self.load_kernel(memory, config)?;
+        // Unpacking leaves megabytes.
+        crate::sys::trim_heap();
         if let Some(initrd) = &self.initrd {
             initrd.stream(0..initrd.len(), memory, self.initrd_at.start)?;
         }

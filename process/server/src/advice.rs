@@ -1,0 +1,60 @@
+//! Advice on the size of Clear, which is the same for all of a program's processes.
+
+use std::time::{Duration, Instant};
+
+use memory_backend::{Advice, AdviceError, Forecast, Seen, min_clear_pages};
+use process::launch::tasks::{Task, forecast_of, seen_of};
+
+use crate::actions::ActionError;
+use crate::census::Process;
+use crate::program::Program;
+
+impl Program {
+    /// Only the processes that live through all of the `period` count.
+    pub(crate) fn advice(&self, period: Duration) -> Result<Advice, ActionError> {
+        let _one_at_a_time = self.watching.try_lock().ok_or(AdviceError::Busy)?;
+        let (linked, mut processes) = (self.links.processes(), self.processes()?);
+        processes.retain(|process| linked.contains(&process.id));
+        let advice = self.study(&processes, period);
+        self.links.tell_all(Task::ForgetWatch);
+        advice
+    }
+
+    fn study(&self, processes: &[Process], period: Duration) -> Result<Advice, ActionError> {
+        let refuse_if_locked = || match self.wrapped() {
+            Some(_) => Err(memory_backend::ActionError::Locked),
+            None => Ok(()),
+        };
+        refuse_if_locked()?;
+        let start = Instant::now();
+        self.counts(processes, Task::Watch(period))?;
+        std::thread::sleep(period);
+        refuse_if_locked()?;
+        let all = self.counts(processes, Task::StopWatching)?;
+        let largest = (all.into_iter().map(seen_of)).max_by_key(|seen| seen.pages);
+        let seen: Seen = (largest.filter(|seen| seen.pages > 0)).ok_or(AdviceError::Idle)?;
+        let sizes = [min_clear_pages(1), self.links.clear_pages()];
+        // The slowest process sets the pace of the work.
+        Advice::of(seen, start.elapsed(), sizes, |pages| {
+            let all = self.counts(processes, Task::Forecast(pages))?.into_iter();
+            let add = |[faults, lost]: [f64; 2], [own_faults, own_lost]: [f64; 2]| {
+                [faults + own_faults, lost.max(own_lost)]
+            };
+            let [faults, lost] = all.map(forecast_of).fold([0.0; 2], add);
+            Ok(Forecast::new(pages, faults, lost))
+        })
+    }
+
+    fn counts(&self, processes: &[Process], task: Task) -> Result<Vec<usize>, ActionError> {
+        let (mut outcomes, mut counts) = (self.links.ask(processes, task), Vec::new());
+        let mut missed = Vec::new();
+        for process in processes {
+            match outcomes.remove(&process.id) {
+                Some(Ok(count)) => counts.push(count),
+                Some(Err(miss)) => missed.push((process.clone(), miss)),
+                None => {}
+            }
+        }
+        ActionError::unless_none("there is no advice", missed).map(|()| counts)
+    }
+}
