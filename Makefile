@@ -1,6 +1,6 @@
 # Each target first installs what it lacks, from Debian's packages.
 .PHONY: build demo test test-full lint compat fuzz fuzz-briefly soak replay reproduce dist
-.PHONY: bench bench-cpu-root bench-exec bench-faults bench-guest bench-keys bench-memeater bench-nginx bench-signer bench-startup
+.PHONY: bench bench-cpu-root bench-disk bench-exec bench-faults bench-guest bench-keys bench-memeater bench-nginx bench-placement bench-signer bench-startup
 
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/usr/local/go/bin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
@@ -63,12 +63,20 @@ soak:
 		"$(TARGET)/soak.txt" "$$(git describe --always --dirty 2>/dev/null || echo unknown)" $(SOAK_SECONDS)
 
 # Each writes JSON to $RESULTS, which is bench/ in the target folder by default.
-bench: bench-memeater bench-faults bench-keys bench-guest bench-startup bench-signer bench-exec
+bench: bench-memeater bench-faults bench-placement bench-disk bench-keys bench-guest bench-startup bench-signer bench-exec
 
 # On hardware KVM it needs the key module. PARTS="faults nginx" chooses the parts.
 bench-cpu-root:
 	$(NEED) $(FOR_GUEST_BENCHES)
 	cargo bench --locked --package benches --bench cpu_root -- $(PARTS)
+
+bench-disk:
+	$(NEED) fio
+	cargo bench --locked --package benches --bench disk
+
+bench-placement:
+	$(NEED)
+	cargo bench --locked --package benches --bench placement
 
 bench-exec:
 	$(NEED) $(FOR_EXEC)
@@ -87,7 +95,7 @@ bench-memeater:
 	$(NEED)
 	cargo bench --locked --package benches --bench memeater
 
-# PARTS="nginx work boot" chooses the parts, and SIZES="1024 512" nginx's sizes of Clear.
+# PARTS="nginx qemu advice work boot" chooses the parts, and SIZES="1024 512" nginx's sizes of Clear.
 bench-guest:
 	$(NEED) $(FOR_GUEST_BENCHES)
 	cargo bench --locked --package benches --bench guest -- $(PARTS) $(SIZES)

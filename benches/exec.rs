@@ -179,6 +179,15 @@ fn programs(folder: &Path) {
     compare("Start and end `true`", &|flags| {
         timed(&mut under(flags, "true"))
     });
+    let touch = compile(folder, "touch", &["-O2"]);
+    let streams = |flags: &[&str], threads: &str| -> f64 {
+        let seconds = stdout_of(under(flags, &touch).args(["streams", threads]));
+        seconds.trim().parse().expect("seconds")
+    };
+    for threads in ["10", "100"] {
+        let name = format!("{threads} threads pass over a MiB each");
+        compare(&name, &|flags| streams(flags, threads));
+    }
     let forks = ["-c", "for n in $(seq 100); do (:); done"];
     compare("A shell forks 100 times", &|flags| {
         timed(under(flags, "sh").args(forks))

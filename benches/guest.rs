@@ -1,14 +1,15 @@
 //! The demo guest at work, at several sizes of Clear, beside `--encryption off` and `--policy fifo`.
 //!
-//! Arguments choose the parts (`nginx`, `work`, `boot`; all by default) and nginx's sizes.
+//! Arguments choose the parts (`nginx`, `qemu`, `advice`, `work`, `boot`; all by default) and nginx's sizes.
 
 use benches::chart::{Series, svg};
 use benches::guest::{self, Outcome, Ram, Trial, Work};
 use benches::{Cell, Samples, Table, hypercrypt, result_path};
 
 const SIZES: [usize; 7] = [4096, 1536, 1024, 896, 768, 512, 384];
-/// The sizes at which `advise` is asked, if they are among nginx's.
+/// The sizes at which `advise` is asked.
 const ADVISED: [usize; 3] = [4096, 1024, 512];
+const AMPLE: usize = 8192;
 const ROUNDS: usize = 3;
 
 /// The trials of one part, and what each took.
@@ -21,10 +22,7 @@ impl Results {
             (plan.into_iter().flat_map(repeat).collect(), vec![]);
         guest::run(&trials, |trial, outcome| {
             let (done, all) = (results.len() + 1, trials.len());
-            eprintln!(
-                "{done}/{all}: {trial:?}: {} faults, {:.3} s",
-                outcome.faults, outcome.seconds
-            );
+            eprintln!("{done}/{all}: {trial:?}: {outcome:?}");
             results.push((trial, outcome));
         });
         Self(results)
@@ -70,7 +68,7 @@ fn main() {
         .collect();
     let (sizes, parts): (Vec<_>, Vec<_>) = words.iter().partition(|w| w.parse::<usize>().is_ok());
     let sizes: Vec<usize> = sizes.iter().flat_map(|word| word.parse()).collect();
-    let all = ["nginx", "work", "boot"].map(String::from);
+    let all = ["nginx", "qemu", "advice", "work", "boot"].map(String::from);
     if let Some(unknown) = parts.iter().find(|part| !all.contains(part)) {
         eprintln!("error: {unknown} is neither a number of pages nor one of {all:?}");
         std::process::exit(2);
@@ -81,6 +79,8 @@ fn main() {
     {
         match part.as_str() {
             "nginx" => nginx(if sizes.is_empty() { &SIZES } else { &sizes }),
+            "qemu" => qemu(),
+            "advice" => advice(),
             "work" => work(),
             _ => boot(),
         }
@@ -89,19 +89,9 @@ fn main() {
 
 fn nginx(sizes: &[usize]) {
     let mut plan = vec![(Work::Http, Ram::Plain, ROUNDS)];
-    for &pages in sizes {
-        plan.push((Work::Http, Ram::Adaptive(pages), ROUNDS));
-        plan.push((
-            Work::Advise,
-            Ram::Adaptive(pages),
-            ADVISED.contains(&pages).into(),
-        ));
+    for ram in [Ram::Adaptive, Ram::Fifo] {
+        plan.extend(sizes.iter().map(|&pages| (Work::Http, ram(pages), ROUNDS)));
     }
-    plan.extend(
-        sizes
-            .iter()
-            .map(|&pages| (Work::Http, Ram::Fifo(pages), ROUNDS)),
-    );
     let results = Results::of(plan);
     let each = |ram, what| Cell::from(results.each(Work::Http, ram, what));
     let method = format!(
@@ -140,7 +130,6 @@ fn nginx(sizes: &[usize]) {
             share.unwrap_or("".into()),
         ]);
     }
-    advice(&results, sizes);
 
     let series = |name: &str, ram: fn(usize) -> Ram| Series {
         name: name.into(),
@@ -168,36 +157,57 @@ fn nginx(sizes: &[usize]) {
     );
 }
 
-/// What `advise` predicted at some sizes, beside what the real resizes gave.
-fn advice(results: &Results, sizes: &[usize]) {
-    let asked: Vec<_> = results
-        .0
-        .iter()
-        .filter_map(|(_, outcome)| outcome.advice.as_ref())
-        .collect();
-    let heading =
-        |a: &&control::Advice| format!("Predicted at {} (advice: {})", a.pages, a.recommended);
-    let headings: Vec<_> = asked.iter().map(heading).collect();
-    let mut columns = vec!["Clear", "Measured"];
-    columns.extend(headings.iter().map(String::as_str));
-    let mut table = Table::new(
-        "advice",
-        &format!("{}; faults per second", guest::place()),
-        &columns,
-    );
-    for &pages in sizes {
-        let rounds = results.outcomes(Work::Http, Ram::Adaptive(pages));
-        let measured: Samples = rounds
-            .map(|(_, round)| FAULTS(round) / round.seconds)
-            .collect();
-        let mut row = vec![pages.into(), measured.into()];
-        row.extend(asked.iter().map(|advice| {
-            let forecast = advice.sizes.iter().find(|size| size.pages == pages);
-            forecast.map_or("".into(), |size| {
-                Samples::from_iter([size.faults_per_second]).into()
-            })
-        }));
-        table.row(row);
+fn qemu() {
+    let ours = Ram::Adaptive(1536);
+    let results = Results::of([Ram::Qemu, ours].map(|ram| (Work::Http, ram, ROUNDS)));
+    let method = format!("{}; nginx, {ROUNDS} rounds", guest::place());
+    let columns = ["microvm, requests/s", "1536 pages, requests/s", "Time"];
+    Table::new("qemu", &method, &columns).row([
+        results.rate(Work::Http, Ram::Qemu),
+        results.rate(Work::Http, ours),
+        (results.against(Work::Http, [ours, Ram::Qemu], SECONDS)).into(),
+    ]);
+}
+
+/// What `advise` recommends from some sizes, beside the smallest size that really costs under 1.1x.
+fn advice() {
+    let columns = ["Work", "Smallest", "From 4096", "From 1024", "From 512"];
+    let mut table = Table::new("advice", guest::place(), &columns);
+    let kinds = [
+        (Work::Advise, "nginx", &[1536, 1280, 1152, 1024, 960][..]),
+        (
+            Work::AdviseSqlite,
+            "SQLite",
+            &[3072, 2560, 2048, 1792, 1536, 1280],
+        ),
+        (
+            Work::AdviseBzip2,
+            "bzip2",
+            &[3072, 2560, 2048, 1792, 1536, 1280],
+        ),
+    ];
+    let plan = kinds.iter().flat_map(|&(advise, _, sizes)| {
+        let work = advise.watched().expect("it is advice");
+        let tried = [&[AMPLE], sizes]
+            .concat()
+            .into_iter()
+            .map(move |pages| (work, pages));
+        tried.chain(ADVISED.map(|pages| (advise, pages)))
+    });
+    let results = Results::of(plan.map(|(work, pages)| (work, Ram::Adaptive(pages), 1)));
+    for (advise, name, sizes) in kinds {
+        let work = advise.watched().expect("it is advice");
+        let is_cheap = |pages: &&usize| {
+            let rams = [**pages, AMPLE].map(Ram::Adaptive);
+            results.against(work, rams, SECONDS).median() < 1.1
+        };
+        let smallest = sizes.iter().take_while(is_cheap).last().unwrap_or(&AMPLE);
+        let advised = ADVISED.map(|pages| {
+            let mut outcomes = results.outcomes(advise, Ram::Adaptive(pages));
+            let advice = outcomes.find_map(|(_, outcome)| outcome.advice.as_ref());
+            advice.expect("advice").recommended.into()
+        });
+        table.row([&[name.into(), (*smallest).into()][..], &advised].concat());
     }
 }
 
@@ -251,14 +261,14 @@ fn work() {
 }
 
 fn boot() {
-    // In the lab a round takes a quarter of an hour.
-    let rounds = if *guest::IS_NATIVE { ROUNDS } else { 2 };
+    // In the lab a round takes ten minutes, and the next would give nearly the same.
+    let rounds = if *guest::IS_NATIVE { ROUNDS } else { 1 };
     let (ours, fifo) = (Ram::Adaptive(1024), Ram::Fifo(1024));
     let results = Results::of([Ram::Plain, ours, fifo].map(|ram| (Work::Boot, ram, rounds)));
     let mut table = Table::new(
         "boot",
         &format!(
-            "{}; to the first process, a Clear of 1024 pages, {rounds} rounds",
+            "{}; to nginx's first answer, a Clear of 1024 pages, {rounds} rounds",
             guest::place()
         ),
         &[

@@ -7,6 +7,7 @@ use control::{Identity, Recipients};
 use lab::Swtpm;
 use memory_backend::{Config, EncryptedMemory, KeyRoot, LockKey, Memory, PAGE_SIZE};
 use nix::sys::prctl::set_thp_disable;
+use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 
 const ROUNDS: usize = 5;
 const SECTION: usize = 512 << 10;
@@ -54,6 +55,35 @@ fn lock_and_wipe() {
     }
 }
 
+fn large_lock() {
+    const PAGES: usize = 65_536;
+    let method = format!("native, 256 MiB in Clear, {ROUNDS} rounds");
+    let columns = ["One pass of the cipher, ms", "Lock, ms", "Ratio"];
+    let mut table = Table::new("large-lock", &method, &columns);
+    let mut config = Config::new(PAGES * PAGE_SIZE);
+    config.clear_pages = 2 * PAGES;
+    let memory = EncryptedMemory::new(config).expect("encrypted memory");
+    (0..PAGES).for_each(|page| touch(&memory, page));
+    let key = LessSafeKey::new(UnboundKey::new(&AES_256_GCM, &[1; 32]).expect("a key"));
+    let mut bytes = vec![1; PAGES * PAGE_SIZE];
+    let round = || {
+        let [mut pass, mut lock] = <[Samples; 2]>::default();
+        milliseconds(&mut pass, || {
+            for page in bytes.chunks_mut(PAGE_SIZE) {
+                let nonce = Nonce::assume_unique_for_key([0; 12]);
+                let tag = key.seal_in_place_separate_tag(nonce, Aad::empty(), page);
+                let _ = std::hint::black_box(tag);
+            }
+        });
+        let key = LockKey::generate().expect("a key");
+        let copy = key.expose().to_vec();
+        milliseconds(&mut lock, || memory.lock(key, &[]).expect("lock"));
+        memory.unlock(&copy).expect("unlock");
+        (pass.median(), lock.median())
+    };
+    table.row(Samples::paired(ROUNDS, round).map(Into::into));
+}
+
 fn roots() {
     const PAGES: usize = 65_536;
     const FAULTS: usize = 20_000;
@@ -92,6 +122,7 @@ fn roots() {
 }
 
 fn main() {
+    large_lock();
     // With huge pages, one page in each section would give the arena its whole size in RAM.
     set_thp_disable(true).expect("prctl");
     lock_and_wipe();

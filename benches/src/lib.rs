@@ -2,6 +2,7 @@
 
 pub mod ab;
 pub mod bare;
+pub mod block;
 pub mod chart;
 pub mod guest;
 pub mod hypercrypt;

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use integration::{Guest, Launch, fetch, role, stdout_of};
+use integration::{Guest, Launch, built, fetch, role, stdout_of};
 use lab::{GUEST_ADDRESS, HOST_ADDRESS};
 
 use super::tools::{ARCHIVE, RUN};
@@ -54,15 +54,30 @@ fn launch(ram: Ram, clear_pages: usize, more: &[&str]) -> Launch {
         Ram::Adaptive(_) => vec![&clear, "--key-root=memory"],
         Ram::Fifo(_) => vec![&clear, "--key-root=memory", "--policy=fifo"],
         Ram::CpuRoot(_) => vec![&clear, "--key-root=cpu"],
+        Ram::Qemu => return qemu(),
     };
     Guest::linux(&[&flags, more].concat())
 }
 
+/// The same guest on the same tap, without vhost. It has no disks, so it can only serve HTTP.
+fn qemu() -> Launch {
+    let (mut qemu, image) = (Command::new("qemu-system-x86_64"), &built().guest);
+    let machine = "-M microvm,rtc=off -accel kvm -cpu host -m 256 -nodefaults -display none \
+        -serial stdio -global virtio-mmio.force-legacy=false -device virtio-net-device,netdev=net \
+        -netdev tap,id=net,ifname=tap0,script=no,downscript=no -append";
+    qemu.args(machine.split(' ')).arg("console=ttyS0 quiet");
+    qemu.arg("-kernel").arg(image.kernel());
+    qemu.arg("-initrd").arg(image.initrd());
+    drop(Guest::linux(&[]).with_tap());
+    Launch::at(qemu, "".as_ref())
+}
+
 fn boot(ram: Ram) -> Outcome {
-    let first = r#"--cmdline=quiet rdinit=/bin/sh -- -c "echo STARTED; read line""#;
+    let launch = launch(ram, ram.pages().unwrap_or(0), &[]).with_tap();
     let start = Instant::now();
-    let mut guest = launch(ram, ram.pages().unwrap_or(0), &[first]).start();
-    guest.console.until("STARTED");
+    let mut guest = launch.start();
+    guest.console.until("nginx serves");
+    fetch("/").expect("nginx's answer");
     outcome(&guest, ram, (0, 0), start.elapsed().as_secs_f64())
 }
 
@@ -116,7 +131,12 @@ impl Bench {
         (0..64).for_each(|_| (&disk).write_all(&noise).expect("room for a disk"));
         let disks = [format!("{ARCHIVE},ro"), disk.path().display().to_string()];
         let flags = ["--disk", &disks[0], "--disk", &disks[1]];
-        let launch = launch(ram, BOOT_CLEAR, &flags).with_tap();
+        let launch = launch(ram, BOOT_CLEAR, &flags);
+        if ram == Ram::Qemu {
+            let guest = launch.start().booted();
+            return Self { guest, _disk: disk };
+        }
+        let launch = launch.with_tap();
         let mut guest = launch.start().booted();
         let set_up = "tar -xf /dev/vda -C / && nginx -c /opt/nginx.conf && sleep 5 && echo ready";
         assert_eq!(guest.shell(set_up), "ready");
@@ -136,7 +156,7 @@ impl Bench {
             self.prepare(trial);
             for _ in rounds {
                 let before = counters(&self.guest, trial.ram);
-                let advice = (trial.work == Work::Advise).then(|| self.advise(trial.amount));
+                let advice = (trial.work.watched()).map(|work| self.advise(work, trial));
                 let seconds = self.time(trial);
                 let outcome = outcome(&self.guest, trial.ram, before, seconds);
                 report(Outcome { advice, ..outcome });
@@ -149,7 +169,8 @@ impl Bench {
         let fill = match work {
             Work::Bzip2 => format!("cat /opt/lib* /lib/lib* | head -c {}", amount << 10),
             Work::Send => format!("head -c {} /dev/vdb", amount * MIB),
-            Work::Advise => return,
+            Work::AdviseBzip2 => return self.prepare(Trial::new(Work::Bzip2, trial.ram)),
+            Work::Advise | Work::AdviseSqlite => return,
             _ => "true".into(),
         };
         self.guest.shell(&format!("{fill} >/srv/data"));
@@ -161,12 +182,7 @@ impl Bench {
         match work {
             Work::Http => requests(amount, "http"),
             Work::Https => requests(amount, "https"),
-            Work::Sqlite => self.in_the_guest(&format!(
-                "rm -f /tmp/db && {RUN}sqlite3 /tmp/db 'create table t(a, b); \
-                 create index i on t(b); insert into t \
-                 select value, hex(randomblob(16)) from generate_series(1, {amount})'"
-            )),
-            Work::Bzip2 => self.in_the_guest(&format!("{RUN}bzip2 -9 </srv/data >/dev/null")),
+            Work::Sqlite | Work::Bzip2 => self.in_the_guest(&job(work, amount)),
             Work::Disk => self.in_the_guest(&format!(
                 "dd if=/dev/vdb of=/dev/vdb bs=256k count={0} seek={0} conv=fsync 2>/dev/null",
                 4 * amount
@@ -192,7 +208,7 @@ impl Bench {
                 assert_eq!(fetch("/data").expect("the file").len(), amount * MIB);
                 start.elapsed().as_secs_f64()
             }
-            Work::Boot | Work::Advise => 0.0,
+            Work::Boot | Work::Advise | Work::AdviseSqlite | Work::AdviseBzip2 => 0.0,
         }
     }
 
@@ -209,14 +225,37 @@ impl Bench {
         }
     }
 
-    fn advise(&self, milliseconds: usize) -> control::Advice {
-        let mut load = ab(1_000_000, "http");
-        let mut load = load.stdout(Stdio::null()).spawn().expect("ab");
-        let period = Duration::from_millis(milliseconds as u64);
+    fn advise(&mut self, work: Work, trial: Trial) -> control::Advice {
+        let spawn = || ab(1_000_000, "http").stdout(Stdio::null()).spawn();
+        let load = (work == Work::Http).then(|| spawn().expect("ab"));
+        if load.is_none() {
+            let job = job(work, Trial::new(work, trial.ram).amount);
+            self.guest
+                .shell(&format!("(while {job}; do :; done & echo $! >/run/job)"));
+        }
+        let period = Duration::from_millis(trial.amount as u64);
         thread::sleep(period / 4);
-        let advice = self.guest.api().advise(period);
-        let _ = load.kill().and_then(|()| load.wait());
+        let advice = self.guest.api().advise_until_settled(period, drop);
+        match load {
+            Some(mut load) => drop(load.kill().and_then(|()| load.wait())),
+            None => drop(
+                self.guest
+                    .shell("kill $(cat /run/job) $(pidof ld-linux-x86-64.so.2)"),
+            ),
+        }
         advice.expect("advice")
+    }
+}
+
+/// The guest's command for [`Work::Sqlite`] or [`Work::Bzip2`].
+fn job(work: Work, amount: usize) -> String {
+    match work {
+        Work::Sqlite => format!(
+            "rm -f /tmp/db && {RUN}sqlite3 /tmp/db 'create table t(a, b); \
+             create index i on t(b); insert into t \
+             select value, hex(randomblob(16)) from generate_series(1, {amount})'"
+        ),
+        _ => format!("{RUN}bzip2 -9 </srv/data >/dev/null"),
     }
 }
 

@@ -48,10 +48,26 @@ pub enum Work {
     Receive,
     /// MiB that its nginx sends from a file.
     Send,
-    /// A boot, as far as the first process.
+    /// A boot, as far as nginx's first answer.
     Boot,
-    /// Milliseconds for which `advise` watches [`Work::Http`].
+    /// Milliseconds for which `advise` first watches [`Work::Http`].
     Advise,
+    /// The same for [`Work::Sqlite`], done over and over.
+    AdviseSqlite,
+    /// And for [`Work::Bzip2`].
+    AdviseBzip2,
+}
+
+impl Work {
+    /// The work that it watches, if it is advice.
+    pub fn watched(self) -> Option<Self> {
+        match self {
+            Self::Advise => Some(Self::Http),
+            Self::AdviseSqlite => Some(Self::Sqlite),
+            Self::AdviseBzip2 => Some(Self::Bzip2),
+            _ => None,
+        }
+    }
 }
 
 /// A guest's RAM.
@@ -65,13 +81,15 @@ pub enum Ram {
     Fifo(usize),
     /// The default policy, with the root in the CPU and not in memory.
     CpuRoot(usize),
+    /// Plain RAM in QEMU's `microvm`, and not in our monitor.
+    Qemu,
 }
 
 impl Ram {
     /// The size of Clear.
     pub fn pages(self) -> Option<usize> {
         match self {
-            Self::Plain => None,
+            Self::Plain | Self::Qemu => None,
             Self::Adaptive(pages) | Self::Fifo(pages) | Self::CpuRoot(pages) => Some(pages),
         }
     }
@@ -101,14 +119,14 @@ impl Trial {
             (Work::Bzip2, _) => 300,
             (Work::Disk | Work::Receive | Work::Send, _) => 8,
             (Work::Boot, _) => 1,
-            (Work::Advise, _) => 500,
+            (Work::Advise | Work::AdviseSqlite | Work::AdviseBzip2, _) => 500,
         };
         let scale = match work {
             _ if !*IS_NATIVE => 1,
             Work::Boot => 1,
             Work::Http | Work::Https => 100,
-            Work::Sqlite | Work::Bzip2 | Work::Advise => 20,
             Work::Disk | Work::Receive | Work::Send => 4,
+            _ => 20,
         };
         let amount = in_the_lab * scale;
         Self { work, ram, amount }
