@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::assert_refused;
 
 /// Holds the figures against the bounds itself, and does not take the audit's word.
-fn assert_audit(clear: u64, more: &[&str]) -> Value {
+pub fn assert_audit(clear: u64, more: &[&str]) -> Value {
     assert_audit_of(32, clear, more)
 }
 
@@ -46,7 +46,7 @@ fn pages(report: &Value, state: &str) -> u64 {
     figure(report, state, "pages")
 }
 
-fn figure(report: &Value, state: &str, name: &str) -> u64 {
+pub fn figure(report: &Value, state: &str, name: &str) -> u64 {
     image(report, state)[name].as_u64().unwrap()
 }
 

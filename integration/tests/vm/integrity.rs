@@ -79,21 +79,23 @@ fn a_guest_in_the_smallest_clear_reads_what_it_wrote() {
 /// KVM does not promise this, and the policy is much worse without it.
 #[test]
 fn the_dirty_log_shows_reads_of_pages_that_are_already_in_clear() {
-    in_lab(|| {
-        let mut guest = Guest::tiny(&[]).start();
-        guest.order('s');
-        let before = guest.status();
-        guest.order('s');
-        let after = guest.status();
-        let (faults, hits) = (
-            after.faults - before.faults,
-            after.hits_seen - before.hits_seen,
-        );
-        // Each scanned page shows once. A sample, every 256 faults or so, adds the hot pages.
-        assert!(faults <= tiny::SCAN + tiny::HOT, "{faults}");
-        assert!(
-            hits > tiny::SCAN + tiny::HOT * (faults / 256) / 2,
-            "{faults} faults, {hits} hits"
-        );
-    });
+    in_lab(assert_hits_are_seen);
+}
+
+pub fn assert_hits_are_seen() {
+    let mut guest = Guest::tiny(&[]).start();
+    guest.order('s');
+    let before = guest.status();
+    guest.order('s');
+    let after = guest.status();
+    let (faults, hits) = (
+        after.faults - before.faults,
+        after.hits_seen - before.hits_seen,
+    );
+    // Each scanned page shows once. A sample, every 256 faults or so, adds the hot pages.
+    assert!(faults <= tiny::SCAN + tiny::HOT, "{faults}");
+    assert!(
+        hits > tiny::SCAN + tiny::HOT * (faults / 256) / 2,
+        "{faults} faults, {hits} hits"
+    );
 }

@@ -18,6 +18,7 @@ mod firecracker;
 mod go_sdk;
 mod install;
 mod integrity;
+mod intel;
 mod jail;
 mod keys;
 mod lab_command;

@@ -4,6 +4,8 @@ mod module;
 mod outside;
 mod vm;
 
+pub use vm::stepping_guest;
+
 use std::fs::File;
 
 const DEVICE: &str = "/dev/cryptvmm-key";

@@ -73,11 +73,15 @@ fn status_of(vm: &Guest) -> String {
     stdout_of(cryptvmm(&["ctl", "status", "--api-sock"]).arg(vm.socket()))
 }
 
-fn our_guests_leave_the_master_alone_whatever_their_own_root() {
+/// Writes that guest, and returns the arguments that run it.
+pub fn stepping_guest() -> [&'static str; 3] {
     fs::write("stepping", lab::elf_kernel(&STEPPING_GUEST)).unwrap();
+    ["run", "--kernel=stepping", "--memory=8M"]
+}
+
+fn our_guests_leave_the_master_alone_whatever_their_own_root() {
     for flag in ["--key-root=cpu", "--encryption=off"] {
-        let mut run = cryptvmm(&["run", "--kernel=stepping", "--memory=8M", flag]);
-        assert_eq!(stdout_of(&mut run), "rs.");
+        assert_eq!(stdout_of(cryptvmm(&stepping_guest()).arg(flag)), "rs.");
         assert_eq!(registers(), "A");
     }
 }
