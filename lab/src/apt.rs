@@ -44,6 +44,8 @@ impl Apt {
             setting.push(self.work.path().join(folder));
             command.arg("-o").arg(setting);
         }
+        // Docker's images turn this cache off, and each query then reads all the lists again.
+        command.args(["-o", "Dir::Cache::pkgcache=pkgcache.bin"]);
         command.args(["-o", "APT::Sandbox::User=root", "-o", "Acquire::Retries=3"]);
         command
     }
@@ -61,7 +63,8 @@ impl Apt {
         let mut depends = self.command("apt-cache");
         let listed = tool::text(depends.args(["depends", "--important", package]))?;
         let names = listed.lines().map(str::trim);
-        let names = names.filter_map(|line| line.strip_prefix("Depends: "));
+        let names =
+            names.filter_map(|line| line.trim_start_matches("Pre").strip_prefix("Depends: "));
         Ok(names.map(String::from).collect())
     }
 

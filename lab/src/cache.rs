@@ -81,7 +81,8 @@ fn root() -> Result<PathBuf, Error> {
     let set = |name| var_os(name).filter(|v| !v.is_empty()).map(PathBuf::from);
     let root = set("CRYPTVMM_CACHE")
         .or_else(|| Some(set("XDG_CACHE_HOME")?.join("cryptvmm")))
-        .or_else(|| Some(set("HOME")?.join(".cache/cryptvmm")))
+        // A service, such as containerd, has no HOME. Its user's is then looked up.
+        .or_else(|| Some(std::env::home_dir()?.join(".cache/cryptvmm")))
         .ok_or(Error::NoCache)?;
     std::path::absolute(&root).at(&root)
 }

@@ -1,15 +1,14 @@
 //! The demo guest: Debian's cloud kernel, a busybox shell, nginx and socat, all in an initramfs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs;
 use std::net::Ipv4Addr;
 use std::path::Path;
-use std::process::Command;
 
 use crate::apt::Apt;
 use crate::error::At;
 use crate::initramfs::Initramfs;
-use crate::{Error, Image, cache, kernel, tool};
+use crate::{Error, Image, cache, kernel, linked};
 
 /// The demo guest's address, in a /24.
 pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(172, 16, 0, 2);
@@ -40,7 +39,6 @@ const FILES: &[(&str, &str)] = &[
     ),
 ];
 const FOLDERS: &[&str] = &["mnt", "root", "run", "var/lib/nginx", "var/log/nginx"];
-const LOADER: &str = "ld-linux-x86-64.so.2";
 
 /// The demo guest, from the cache if it is there. With `refresh` it is built again from the
 /// newest packages.
@@ -67,13 +65,8 @@ fn build(folder: &Path) -> Result<(), Error> {
 }
 
 fn add_programs(apt: &Apt, initramfs: &mut Initramfs) -> Result<(), Error> {
-    let mut packages = BTreeSet::new();
-    for &name in PROGRAMS {
-        packages.extend(apt.libraries_of(name)?.into_iter().chain([name.into()]));
-    }
-    apt.unpack(&Vec::from_iter(packages))?;
-    let loader = apt.find("the dynamic loader", |path| path.ends_with(LOADER))?;
-    let mut files = BTreeMap::from([(format!("lib64/{LOADER}"), loader.clone())]);
+    linked::unpack(apt, PROGRAMS)?;
+    let mut files = BTreeMap::new();
     for name in PROGRAMS {
         // Debian 13's socat is a link to socat1.
         let names = [
@@ -82,20 +75,7 @@ fn add_programs(apt: &Apt, initramfs: &mut Initramfs) -> Result<(), Error> {
             format!("bin/{name}1"),
         ];
         let program = apt.find(name, |path| names.iter().any(|name| path.ends_with(name)))?;
-
-        // The unpacked loader tells which of the unpacked libraries the program really uses.
-        let search = "lib/x86_64-linux-gnu:usr/lib/x86_64-linux-gnu";
-        let mut list = Command::new(&loader);
-        list.current_dir(&apt.tree).env_clear();
-        list.args(["--inhibit-cache", "--library-path", search]);
-        list.arg("--list").arg(&program);
-        for line in tool::text(&mut list)?.lines() {
-            if let [name, "=>", path, ..] = line.split_whitespace().collect::<Vec<_>>()[..]
-                && name.starts_with("lib")
-            {
-                files.insert(format!("lib/{name}"), apt.tree.join(path));
-            }
-        }
+        files.extend(linked::libraries(apt, &program)?);
         files.insert(format!("usr/sbin/{name}"), program);
     }
     (files.iter()).try_for_each(|(path, from)| initramfs.copy_program(path, from))

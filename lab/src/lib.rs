@@ -9,7 +9,10 @@
 mod apt;
 mod bochs;
 mod cache;
+mod container_guest;
+mod container_images;
 mod emulator;
+mod engines;
 mod error;
 mod guest;
 mod host;
@@ -18,6 +21,7 @@ mod initramfs;
 mod job;
 mod kernel;
 mod key_module;
+mod linked;
 mod linux;
 mod modules;
 mod monitor;
@@ -30,6 +34,9 @@ mod swtpm;
 mod tool;
 
 pub use cache::Image;
+pub use container_guest::container_guest;
+pub use container_images::container_images;
+pub use engines::{ENGINE_MODULES, engines};
 pub use error::Error;
 pub use guest::{GUEST_ADDRESS, HOST_ADDRESS, demo_guest};
 pub use host::image as host_image;
