@@ -1,12 +1,26 @@
-//! For build scripts: builds shared libraries for a program to carry, since `cargo install` installs
-//! only programs.
+//! For build scripts: builds shared libraries and programs for a program to carry, since
+//! `cargo install` installs only that one.
+#![allow(dead_code, reason = "each build script uses a part")]
 
 use std::env::{var, vars};
 use std::path::PathBuf;
 use std::process::Command;
 
+type Outcome = Result<(), Box<dyn std::error::Error>>;
+
 /// Builds `packages` into `OUT_DIR`, and again whenever their `sources` in the workspace change.
-pub fn libraries(packages: &[&str], sources: &[&str]) -> Result<(), Box<dyn std::error::Error>> {
+pub fn libraries(packages: &[&str], sources: &[&str]) -> Outcome {
+    let file_of = |package: &str| format!("lib{}.so", package.replace('-', "_"));
+    build(packages, sources, "", file_of)
+}
+
+/// The same for a program that needs no library.
+pub fn static_program(package: &str, sources: &[&str]) -> Outcome {
+    let flags = "-Ctarget-feature=+crt-static -Cpanic=abort -Copt-level=s";
+    build(&[package], sources, flags, str::to_owned)
+}
+
+fn build(packages: &[&str], sources: &[&str], flags: &str, file_of: fn(&str) -> String) -> Outcome {
     for source in sources.iter().chain(&["Cargo.lock", "Cargo.toml"]) {
         println!("cargo::rerun-if-changed=../{source}");
     }
@@ -27,6 +41,9 @@ pub fn libraries(packages: &[&str], sources: &[&str]) -> Result<(), Box<dyn std:
     for (name, _) in vars().filter(|(name, _)| outer.iter().any(|start| name.starts_with(start))) {
         cargo.env_remove(name);
     }
+    if !flags.is_empty() {
+        cargo.env("RUSTFLAGS", flags);
+    }
     let status = cargo
         .env("CARGO_BUILD_BUILD_DIR", &folder)
         .args([
@@ -43,12 +60,12 @@ pub fn libraries(packages: &[&str], sources: &[&str]) -> Result<(), Box<dyn std:
     status
         .success()
         .then_some(())
-        .ok_or("cannot build the libraries")?;
+        .ok_or("cannot build what is to be carried")?;
     for package in packages {
-        let library = format!("lib{}.so", package.replace('-', "_"));
+        let file = file_of(package);
         std::fs::copy(
-            folder.join(&target).join("carried").join(&library),
-            out.join(&library),
+            folder.join(&target).join("carried").join(&file),
+            out.join(&file),
         )?;
     }
     Ok(())

@@ -30,6 +30,8 @@ mod manual;
 #[forbid(unsafe_code)]
 mod messages;
 #[forbid(unsafe_code)]
+mod oci;
+#[forbid(unsafe_code)]
 mod progress;
 #[forbid(unsafe_code)]
 mod run;
@@ -77,6 +79,8 @@ enum Command {
     Exec(exec::Args),
     #[command(hide = true)]
     ExecServer(exec::ServerArgs),
+    /// Run containers on encrypted RAM, as the runtime of podman or containerd
+    Oci(oci::Args),
     /// Install the C library with which a program encrypts only its secrets
     Library(library::Args),
     /// Look at a running VM, resize or seal its Clear, or pause, save, lock, wipe or shut it down
@@ -105,10 +109,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let matches = firecracker::named(Cli::command()).get_matches();
+    let matches = firecracker::named(Cli::command()).get_matches_from(oci::arguments());
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let log = Log::default();
-    tracing_subscriber::registry().with(log.clone()).init();
+    if !matches!(cli.command, Some(Command::Oci(_))) {
+        tracing_subscriber::registry().with(log.clone()).init();
+    }
     let result = match cli.command {
         Some(command) => run(command),
         None => firecracker::run(cli.firecracker, log),
@@ -126,6 +132,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Disk(action) => disk::run(action),
         Command::Exec(args) => exec::run(&args),
         Command::ExecServer(args) => exec::serve(&args),
+        Command::Oci(args) => Ok(oci::main(args)),
         Command::Library(args) => library::run(&args),
         Command::Ctl(args) => ctl::run(&args),
         Command::Advise(args) => advise::run(&args),

@@ -23,11 +23,13 @@ pub use table::table;
 
 // Under the id of Firecracker's flag, it would take that flag's default.
 const SOCKETS: &str = "vm_sock";
+const CONTAINERS: &str = "container";
 const TIMEOUT: &str = "timeout_of_each";
 const FOR_MANY: [&str; 4] = ["status", "lock", "unlock", "wipe"];
 
 pub struct Args {
     sockets: Vec<PathBuf>,
+    containers: Vec<String>,
     timeout: Option<Duration>,
     action: Action,
 }
@@ -38,9 +40,12 @@ impl clap::Args for Args {
         let socket = Arg::new(SOCKETS).long("api-sock").value_name("PATH");
         let socket = socket.value_parser(value_parser!(PathBuf));
         let socket = socket.action(ArgAction::Append).help(
-            "The API socket of a VM or a program (required). For status, lock, unlock and wipe: \
-             several, or a folder of them",
+            "The API socket of a VM or a program. For status, lock, unlock and wipe: several, or a \
+             folder of them",
         );
+        let container = Arg::new(CONTAINERS).long("container").value_name("ID");
+        let container = container.action(ArgAction::Append);
+        let container = container.help("A container's id or the start of it, in place of a socket");
         let timeout = Arg::new(TIMEOUT).long("timeout").value_name("DURATION");
         let timeout = timeout.value_parser(crate::settings::duration);
         let timeout = timeout
@@ -50,7 +55,9 @@ impl clap::Args for Args {
             false => action.arg(&socket),
         };
         let command = Action::augment_subcommands(command).mut_subcommands(with_flags);
-        (command.arg(socket).subcommand_required(true)).arg_required_else_help(true)
+        let command = command.mut_subcommands(|action| action.arg(&container));
+        let command = command.args([socket, container]).subcommand_required(true);
+        command.arg_required_else_help(true)
     }
 
     fn augment_args_for_update(command: clap::Command) -> clap::Command {
@@ -61,10 +68,12 @@ impl clap::Args for Args {
 impl FromArgMatches for Args {
     fn from_arg_matches(outer: &ArgMatches) -> Result<Self, clap::Error> {
         let inner = outer.subcommand().map(|(_, inner)| inner);
-        let sockets = inner.into_iter().chain([outer]);
-        let sockets = sockets.filter_map(|matches| matches.get_many(SOCKETS));
+        let sides = || inner.into_iter().chain([outer]);
+        let sockets = sides().filter_map(|matches| matches.get_many(SOCKETS));
+        let containers = sides().filter_map(|matches| matches.get_many(CONTAINERS));
         Ok(Self {
             sockets: sockets.flatten().cloned().collect(),
+            containers: containers.flatten().cloned().collect(),
             timeout: inner.and_then(|it| it.try_get_one(TIMEOUT).ok()?).copied(),
             action: Action::from_arg_matches(outer)?,
         })
@@ -125,9 +134,14 @@ fn describe(report: &Report) -> String {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let client = match (&args.sockets[..], args.timeout) {
+    let mut sockets = args.sockets.clone();
+    for id in &args.containers {
+        sockets.push(container::api_socket_of(id)?);
+    }
+    let client = match (&sockets[..], args.timeout) {
         ([], _) => {
-            let missing = "ctl needs --api-sock PATH, as given to `cryptvmm run`";
+            let missing =
+                "ctl needs --api-sock PATH, as given to `cryptvmm run`, or --container ID";
             return Err(Usage(missing.into()).into());
         }
         ([socket], None) if !socket.is_dir() => Client::new(socket),

@@ -1,0 +1,63 @@
+//! The lists of containers and of processes.
+
+use anyhow::Result;
+use container::{Runtime, State};
+
+use crate::messages::print;
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+pub enum Format {
+    #[default]
+    Table,
+    Json,
+}
+
+pub fn list(states: &[State], format: Format, only_ids: bool) -> Result<()> {
+    if only_ids {
+        return Ok(states.iter().try_for_each(|state| print(&state.id))?);
+    } else if let Format::Json = format {
+        return Ok(print(serde_json::to_string(states)?)?);
+    }
+    let width = states
+        .iter()
+        .map(|state| state.id.len())
+        .max()
+        .unwrap_or(0)
+        .max(2);
+    print(format_args!(
+        "{:width$}  {:7}  {:8}  {:30}  BUNDLE",
+        "ID", "PID", "STATUS", "CREATED"
+    ))?;
+    for State {
+        id,
+        pid,
+        status,
+        created,
+        bundle,
+        ..
+    } in states
+    {
+        print(format_args!(
+            "{id:width$}  {pid:<7}  {status:8}  {created:30}  {}",
+            bundle.display()
+        ))?;
+    }
+    Ok(())
+}
+
+pub fn processes(runtime: &Runtime, id: &str, format: Format) -> Result<()> {
+    // Engines take these for pids of the host.
+    if let Format::Json = format {
+        let pid = Some(runtime.state(id)?.pid).filter(|&pid| pid != 0);
+        return Ok(print(serde_json::to_string(pid.as_slice())?)?);
+    }
+    let processes = runtime.processes(id)?;
+    print(format_args!("{:7}  {:7}  CMD", "UID", "PID"))?;
+    for process in processes {
+        print(format_args!(
+            "{:<7}  {:<7}  {}",
+            process.uid, process.pid, process.name
+        ))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,121 @@
+//! Paths, copies and mounts.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{MetadataExt, lchown, symlink};
+use std::path::{Component, Path, PathBuf};
+
+use rustix::mount::{self, MountFlags};
+
+use crate::error::{Answer, During};
+
+/// Where `path` leads for a process whose root is `root`. It need not exist.
+pub fn resolve(root: &Path, path: &Path) -> io::Result<PathBuf> {
+    let (mut found, mut rest, mut links) = (root.to_owned(), path.to_owned(), 0);
+    loop {
+        let mut parts = rest.components();
+        let mut start = PathBuf::new();
+        match parts.next() {
+            None => return Ok(found),
+            Some(Component::RootDir) => found = root.into(),
+            Some(Component::ParentDir) if found != root => _ = found.pop(),
+            Some(Component::Normal(name)) => match fs::read_link(found.join(name)) {
+                Ok(_) if links == 40 => return Err(rustix::io::Errno::LOOP.into()),
+                Ok(target) => (start, links) = (target, links + 1),
+                Err(_) => found.push(name),
+            },
+            Some(_) => {}
+        }
+        rest = start.join(parts.as_path());
+    }
+}
+
+/// Gives `to` the owner and mode of `from`.
+pub fn copy_ownership(from: &Path, to: &Path) -> io::Result<()> {
+    let about = fs::symlink_metadata(from)?;
+    lchown(to, Some(about.uid()), Some(about.gid()))?;
+    match about.is_symlink() {
+        true => Ok(()),
+        false => fs::set_permissions(to, about.permissions()),
+    }
+}
+
+/// Copies the folders, files and links in `from` into the folder `to`.
+pub fn copy_contents(from: &Path, to: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        let (from, to, kind) = (entry.path(), to.join(entry.file_name()), entry.file_type()?);
+        if kind.is_dir() {
+            fs::create_dir(&to)?;
+            copy_contents(&from, &to)?;
+        } else if kind.is_symlink() {
+            symlink(fs::read_link(&from)?, &to)?;
+        } else if kind.is_file() {
+            fs::copy(&from, &to)?;
+            let file = File::options().write(true).open(&to)?;
+            file.set_modified(entry.metadata()?.modified()?)?;
+        } else {
+            continue;
+        }
+        copy_ownership(&from, &to)?;
+    }
+    Ok(())
+}
+
+/// Mounts a file system on a folder, which is made if it is missing.
+pub fn mount_new(
+    kind: &str,
+    source: &str,
+    path: impl AsRef<Path>,
+    flags: MountFlags,
+    data: &str,
+) -> Answer<()> {
+    let path = path.as_ref();
+    let attempt = || -> io::Result<()> {
+        fs::create_dir_all(path)?;
+        Ok(mount::mount(
+            source,
+            path,
+            kind,
+            flags,
+            &*CString::new(data)?,
+        )?)
+    };
+    attempt().during(format_args!("mount {kind} ({data}) from {source}"))
+}
+
+/// Shows `source` at `path` too, which is made if it is missing.
+pub fn bind(source: &Path, path: &Path, flags: MountFlags) -> io::Result<()> {
+    if source.is_dir() {
+        fs::create_dir_all(path)?;
+    } else if !path.exists() {
+        fs::create_dir_all(path.parent().unwrap_or(path))?;
+        File::create(path)?;
+    }
+    mount::mount_bind_recursive(source, path)?;
+    Ok(mount::mount_remount(path, MountFlags::BIND | flags, "")?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_link_leads_out_of_the_root() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path();
+        fs::create_dir(root.join("etc")).unwrap();
+        for (link, target) in [("abs", "/run"), ("up", "../../../run/x"), ("self", "self")] {
+            symlink(target, root.join("etc").join(link)).unwrap();
+        }
+        for (path, end) in [
+            ("/etc/abs/a", "run/a"),
+            ("etc/up", "run/x"),
+            ("/../a/./b", "a/b"),
+        ] {
+            assert_eq!(resolve(root, path.as_ref()).unwrap(), root.join(end));
+        }
+        assert!(resolve(root, "/etc/self".as_ref()).is_err());
+    }
+}

@@ -1,0 +1,37 @@
+//! The first process of a container's VM. It makes the container that the host describes, and runs
+//! its processes. Started again by itself, it becomes one of them.
+
+#[forbid(unsafe_code)]
+mod cgroup;
+#[forbid(unsafe_code)]
+mod disks;
+#[forbid(unsafe_code)]
+mod enter;
+#[forbid(unsafe_code)]
+mod error;
+#[forbid(unsafe_code)]
+mod files;
+#[forbid(unsafe_code)]
+mod machine;
+#[forbid(unsafe_code)]
+mod network;
+#[forbid(unsafe_code)]
+mod processes;
+#[forbid(unsafe_code)]
+mod root;
+#[forbid(unsafe_code)]
+mod streams;
+mod sys;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    if std::env::args().nth(1).as_deref() == Some(enter::ARGUMENT) {
+        enter::run();
+    } else if std::process::id() != 1 {
+        eprintln!("this program only runs as the first process of a container's VM");
+    } else if let Err(error) = machine::run() {
+        eprintln!("agent: {error}");
+    }
+    ExitCode::FAILURE
+}

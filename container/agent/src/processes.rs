@@ -1,0 +1,166 @@
+//! Starts the container's processes, and stands between each and the host.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread;
+
+use container_protocol::{Container, Control, Exited, Process, Started, receive, send};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::thread::move_into_link_name_space;
+
+use crate::enter::{self, Task};
+use crate::{cgroup, streams, sys};
+
+/// The far end of each stream that the host has yet to attach to, with its process's pidfd.
+type Waiting = HashMap<(u32, u8), (OwnedFd, Arc<OwnedFd>)>;
+
+pub struct Processes {
+    container: Container,
+    /// The pid of the container's own process.
+    first: OnceLock<i32>,
+    waiting: Mutex<Waiting>,
+}
+
+impl Processes {
+    pub fn new(container: Container) -> Self {
+        Self {
+            container,
+            first: OnceLock::new(),
+            waiting: Mutex::default(),
+        }
+    }
+
+    fn waiting(&self) -> MutexGuard<'_, Waiting> {
+        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Runs `process` to its end. It is killed if `host` closes.
+    pub fn run(&self, process: Process, host: &UnixStream) {
+        let first = self.first.get().copied();
+        let failed = |error| Started::Failed(format!("cannot start a process: {error}"));
+        let (mut child, link) = match spawn(first) {
+            Ok(spawned) => spawned,
+            Err(error) => return drop(send(host, &failed(error))),
+        };
+        let refusal = match await_program(&link, &(process, self.container.clone(), first)) {
+            Ok(Ok(ends)) => self.supervise(&mut child, ends, host).err().map(failed),
+            Ok(Err(refusal)) => Some(refusal),
+            Err(error) => Some(failed(error)),
+        };
+        let _ = child.kill();
+        let _ = child.wait();
+        if let Some(refusal) = refusal {
+            let _ = send(host, &refusal);
+        }
+    }
+
+    fn supervise(
+        &self,
+        child: &mut Child,
+        mut ends: Vec<OwnedFd>,
+        host: &UnixStream,
+    ) -> io::Result<()> {
+        let (number, pid) = (child.id(), Pid::from_child(child));
+        let process = Arc::new(pidfd_open(pid, PidfdFlags::empty())?);
+        self.first.get_or_init(|| pid.as_raw_pid());
+        let terminal = match &ends[..] {
+            [master] => Some(master.try_clone()?),
+            _ => None,
+        };
+        ends.extend(terminal.as_ref().map(OwnedFd::try_clone).transpose()?);
+        let ends = (0..).zip(ends);
+        let ends = ends.map(|(stream, end)| ((number, stream), (end, Arc::clone(&process))));
+        self.waiting().extend(ends);
+
+        let result = thread::scope(|scope| {
+            let obeying = || obey(host, &process, terminal.as_ref());
+            thread::Builder::new().spawn_scoped(scope, obeying)?;
+            let ended = send(host, &Started::Running(number)).and_then(|()| child.wait());
+            let told = ended.and_then(|status| {
+                let status = status.code().or(status.signal().map(|signal| 128 + signal));
+                let status = status.and_then(|status| status.try_into().ok());
+                send(host, &Exited(status.unwrap_or(u8::MAX)))
+            });
+            told.inspect_err(|_| _ = host.shutdown(Shutdown::Both))
+        });
+        self.waiting().retain(|&(owner, _), _| owner != number);
+        result
+    }
+
+    pub fn attach(&self, number: u32, stream: u8, host: UnixStream) {
+        let Some((end, process)) = self.waiting().remove(&(number, stream)) else {
+            return;
+        };
+        // Either side may close at any time. The other then sees the end of its stream.
+        let _ = match stream {
+            0 => streams::copy_input(host, end.into()),
+            _ => streams::copy_output(end.into(), &process, host),
+        };
+    }
+}
+
+/// Starts [`enter`] in the pid namespace of `first`, or in a new one.
+fn spawn(first: Option<i32>) -> io::Result<(Child, UnixStream)> {
+    // A thread whose children go to another pid namespace can start no more threads.
+    let on_its_own_thread = move || {
+        match first {
+            Some(first) => {
+                let namespace = File::open(format!("/proc/{first}/ns/pid"))?;
+                move_into_link_name_space(namespace.as_fd(), None)?;
+            }
+            None => sys::unshare(libc::CLONE_NEWPID)?,
+        }
+        let (ours, theirs) = UnixStream::pair()?;
+        let mut command = Command::new("/init");
+        command.arg(enter::ARGUMENT).stdin(OwnedFd::from(theirs));
+        Ok((command.spawn()?, ours))
+    };
+    let thread = thread::Builder::new().spawn(on_its_own_thread)?;
+    thread.join().unwrap_or(Err(io::ErrorKind::Other.into()))
+}
+
+/// The far ends of the program's streams once it runs, or why it does not.
+fn await_program(link: &UnixStream, task: &Task) -> io::Result<Result<Vec<OwnedFd>, Started>> {
+    send(link, task)?;
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let (mut attached, mut byte) = (RecvAncillaryBuffer::new(&mut space), [0]);
+    let flags = RecvFlags::CMSG_CLOEXEC;
+    if recvmsg(
+        link,
+        &mut [IoSliceMut::new(&mut byte)],
+        &mut attached,
+        flags,
+    )?
+    .bytes
+        == 0
+    {
+        return Err(io::Error::other(
+            "it was killed, perhaps for want of memory",
+        ));
+    }
+    let ends = match attached.drain().next() {
+        Some(RecvAncillaryMessage::ScmRights(ends)) => ends.collect(),
+        _ => Vec::new(),
+    };
+    Ok(receive(link).map_or(Ok(ends), Err))
+}
+
+fn obey(host: &UnixStream, process: &OwnedFd, terminal: Option<&OwnedFd>) {
+    while let Ok(control) = receive(host) {
+        match control {
+            Control::Signal(number) => sys::signal(process, number),
+            Control::SignalAll(number) => cgroup::signal_all(number),
+            Control::Resize(size) => terminal.iter().for_each(|it| streams::resize(it, size)),
+        }
+    }
+    sys::signal(process, libc::SIGKILL);
+}

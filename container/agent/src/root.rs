@@ -1,0 +1,120 @@
+//! Makes the container's mounts, and its root the caller's.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use container_protocol::{Container, Mount, Source};
+use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
+use rustix::mount::{self, MountFlags};
+
+use crate::disks;
+use crate::error::{Answer, During};
+use crate::files::{self, bind, mount_new, resolve};
+
+const DEVICES: [(&str, u32, u32); 6] = [
+    ("/dev/null", 1, 3),
+    ("/dev/zero", 1, 5),
+    ("/dev/full", 1, 7),
+    ("/dev/random", 1, 8),
+    ("/dev/urandom", 1, 9),
+    ("/dev/tty", 5, 0),
+];
+const LINKS: [(&str, &str); 5] = [
+    ("fd", "/proc/self/fd"),
+    ("stdin", "/proc/self/fd/0"),
+    ("stdout", "/proc/self/fd/1"),
+    ("stderr", "/proc/self/fd/2"),
+    ("ptmx", "pts/ptmx"),
+];
+
+/// The caller has a mount namespace of its own. `cwd` is made if the image lacks it.
+pub fn make(container: &Container, cwd: &Path) -> Answer<()> {
+    let root = disks::root();
+    rustix::process::umask(Mode::from_raw_mode(0o022));
+    for mount in &container.mounts {
+        add(&root, mount).during(format_args!("make {}", mount.destination.display()))?;
+    }
+    let made = resolve(&root, cwd).and_then(fs::create_dir_all);
+    made.during(format_args!("make {}", cwd.display()))?;
+    add_devices(&root, container).during("fill /dev")?;
+    restrict(&root, container).during("hide or protect a path")?;
+    // The initramfs cannot be unmounted, so it is covered.
+    rustix::process::chdir(&root)
+        .and_then(|()| mount::mount_move(".", "/"))
+        .and_then(|()| rustix::process::chroot("."))
+        .during("enter the root")
+}
+
+fn add(root: &Path, mount: &Mount) -> Answer<()> {
+    let path = resolve(root, &mount.destination).during("follow its links")?;
+    let flags = MountFlags::from_bits_retain(mount.flags);
+    match &mount.source {
+        Source::Kernel {
+            kind,
+            data,
+            copy_up,
+        } if *copy_up && path.is_dir() => {
+            let aside = Path::new("/aside");
+            mount_new(kind, kind, aside, flags - MountFlags::RDONLY, data)?;
+            let fill = || -> io::Result<()> {
+                files::copy_contents(&path, aside)?;
+                if !data.contains("mode=") {
+                    fs::set_permissions(aside, path.metadata()?.permissions())?;
+                }
+                mount::mount_move(aside, &path)?;
+                Ok(mount::mount_remount(&path, MountFlags::BIND | flags, "")?)
+            };
+            fill().during("copy what it covers")
+        }
+        Source::Kernel { kind, data, .. } => mount_new(kind, kind, path, flags, data),
+        source => {
+            let source = disks::path_of(source).ok_or("it is not on the served disk")?;
+            bind(&source, &path, flags).during("bind it")
+        }
+    }
+}
+
+fn unless_it_exists(result: io::Result<()>) -> io::Result<()> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        result => result,
+    }
+}
+
+fn add_devices(root: &Path, container: &Container) -> io::Result<()> {
+    rustix::process::umask(Mode::empty());
+    let usual = DEVICES.map(|(path, major, minor)| (path.into(), major, minor));
+    for (path, major, minor) in usual.iter().chain(&container.devices) {
+        let (path, mode) = (resolve(root, path)?, Mode::from_raw_mode(0o666));
+        fs::create_dir_all(path.parent().unwrap_or(root))?;
+        let number = makedev(*major, *minor);
+        let made = mknodat(CWD, path, FileType::CharacterDevice, mode, number);
+        unless_it_exists(made.map_err(Into::into))?;
+    }
+    let dev = resolve(root, "/dev".as_ref())?;
+    let link = |(name, target)| unless_it_exists(symlink(target, dev.join(name)));
+    LINKS.into_iter().try_for_each(link)
+}
+
+fn restrict(root: &Path, container: &Container) -> io::Result<()> {
+    for path in &container.read_only_paths {
+        let path = resolve(root, path)?;
+        if path.exists() {
+            bind(&path, &path, MountFlags::RDONLY)?;
+        }
+    }
+    for path in &container.masked_paths {
+        let path = resolve(root, path)?;
+        if path.is_dir() {
+            mount::mount("tmpfs", path, "tmpfs", MountFlags::RDONLY, None)?;
+        } else if path.exists() {
+            mount::mount_bind("/dev/null", path)?;
+        }
+    }
+    if container.read_only {
+        mount::mount_remount(root, MountFlags::BIND | MountFlags::RDONLY, "")?;
+    }
+    Ok(())
+}

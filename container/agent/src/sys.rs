@@ -1,0 +1,86 @@
+//! The system calls that `rustix` has no safe form of.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use container_protocol::PORT;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+
+type Call = unsafe extern "C" fn(i32, *const libc::sockaddr, libc::socklen_t) -> i32;
+
+fn checked(result: i32) -> io::Result<()> {
+    match result {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(()),
+    }
+}
+
+fn vsock(cid: u32, bind_or_connect: Call) -> io::Result<OwnedFd> {
+    let family = AddressFamily::VSOCK;
+    let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    // A `struct sockaddr_vm`.
+    let address = [family.as_raw().into(), PORT, cid, 0];
+    // SAFETY: either call reads the 16 bytes of `address`.
+    checked(unsafe { bind_or_connect(socket.as_raw_fd(), address.as_ptr().cast(), 16) })?;
+    Ok(socket)
+}
+
+/// A vsock stream, in the type that has the same calls.
+pub fn connect_to_host() -> io::Result<UnixStream> {
+    vsock(libc::VMADDR_CID_HOST, libc::connect).map(Into::into)
+}
+
+pub struct Listener(OwnedFd);
+
+impl Listener {
+    pub fn bind() -> io::Result<Self> {
+        let socket = vsock(libc::VMADDR_CID_ANY, libc::bind)?;
+        net::listen(&socket, 1024)?;
+        Ok(Self(socket))
+    }
+
+    /// The next connection from the host. Those from inside the guest are dropped.
+    pub fn accept(&self) -> io::Result<UnixStream> {
+        loop {
+            let socket = net::accept_with(&self.0, SocketFlags::CLOEXEC)?;
+            let (mut peer, mut len) = ([0_u32; 4], 16);
+            let (fd, address) = (socket.as_raw_fd(), peer.as_mut_ptr().cast());
+            // SAFETY: the call writes at most `len` bytes, which `peer` has.
+            let named = unsafe { libc::getpeername(fd, address, &raw mut len) };
+            if named == 0 && peer[2] == libc::VMADDR_CID_HOST {
+                return Ok(socket.into());
+            }
+        }
+    }
+}
+
+/// Gives this thread new `namespaces`.
+pub fn unshare(namespaces: i32) -> io::Result<()> {
+    // SAFETY: it takes a number, and the descriptors stay shared.
+    checked(unsafe { libc::unshare(namespaces & !libc::CLONE_FILES) })
+}
+
+/// Sends any signal, also a real-time one. The process may have ended.
+pub fn signal(process: &OwnedFd, number: i32) {
+    // SAFETY: with no `siginfo_t`, the call takes only numbers.
+    unsafe {
+        libc::syscall(
+            libc::SYS_pidfd_send_signal,
+            process.as_raw_fd(),
+            number,
+            0_usize,
+            0,
+        )
+    };
+}
+
+pub fn set_limit(resource: u32, soft: u64, hard: u64) -> io::Result<()> {
+    let limit = libc::rlimit {
+        rlim_cur: soft,
+        rlim_max: hard,
+    };
+    // SAFETY: the call reads one `rlimit`.
+    checked(unsafe { libc::setrlimit(resource, &raw const limit) })
+}

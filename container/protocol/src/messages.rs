@@ -1,0 +1,179 @@
+//! The messages. Whatever needs a decision has been decided on the host.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// A result, or why there is none.
+pub type Answer<T> = Result<T, String>;
+
+/// All of a container but its processes.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Container {
+    /// Its host name.
+    pub hostname: String,
+    /// Its NIS domain.
+    pub domainname: Option<String>,
+    /// Whether its root takes no writes.
+    pub read_only: bool,
+    /// In order.
+    pub mounts: Vec<Mount>,
+    /// Nodes for devices of the guest's own: the path, the major and the minor.
+    pub devices: Vec<(PathBuf, u32, u32)>,
+    /// Paths to hide.
+    pub masked_paths: Vec<PathBuf>,
+    /// Paths to make read-only.
+    pub read_only_paths: Vec<PathBuf>,
+    /// Files under `/proc/sys`, and their values.
+    pub sysctls: Vec<(String, String)>,
+    /// Files of its cgroup, and their values.
+    pub limits: Vec<(String, String)>,
+    /// In the order of the VM's network devices.
+    pub interfaces: Vec<Interface>,
+}
+
+/// One mount.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mount {
+    /// Where, in the container.
+    pub destination: PathBuf,
+    /// What.
+    pub source: Source,
+    /// The flags of `mount(2)`.
+    pub flags: u32,
+}
+
+/// What is mounted.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Source {
+    /// A file system of the guest's kernel.
+    Kernel {
+        /// Its type.
+        kind: String,
+        /// Its options.
+        data: String,
+        /// Whether it starts with a copy of what it covers.
+        copy_up: bool,
+    },
+    /// This entry of the served disk.
+    Served(String),
+    /// The same, with writes going to the scratch disk.
+    Ephemeral(String),
+    /// The volume that is this disk of the VM, counting from 0.
+    Volume(u8),
+}
+
+/// A network interface, with the bodies of the netlink messages that describe it on the host.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Interface {
+    /// Its name.
+    pub name: String,
+    /// Its MTU.
+    pub mtu: u32,
+    /// For `RTM_NEWADDR`.
+    pub addresses: Vec<Vec<u8>>,
+    /// For `RTM_NEWNEIGH`.
+    pub neighbours: Vec<Vec<u8>>,
+    /// For `RTM_NEWROUTE`, without the interface, in an order in which they can be added.
+    pub routes: Vec<Vec<u8>>,
+}
+
+/// The last message to the agent: end all processes, and write out the volumes.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Stop;
+
+/// A process to start.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Process {
+    /// The program and its arguments.
+    pub args: Vec<String>,
+    /// Each is `NAME=VALUE`.
+    pub env: Vec<String>,
+    /// Its working directory.
+    pub cwd: PathBuf,
+    /// Its user.
+    pub uid: u32,
+    /// Its group.
+    pub gid: u32,
+    /// Its other groups.
+    pub groups: Vec<u32>,
+    /// Its umask.
+    pub umask: u32,
+    /// Its capabilities.
+    pub capabilities: Capabilities,
+    /// The kernel's number of each limit, its soft value and its hard one.
+    pub rlimits: Vec<(u32, u64, u64)>,
+    /// Whether it can gain no privileges.
+    pub no_new_privileges: bool,
+    /// How readily the guest's kernel kills it for memory.
+    pub oom_score_adj: i32,
+    /// The first size of its terminal, if it has one.
+    pub terminal: Option<Size>,
+}
+
+/// The five sets, as the kernel's bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Capabilities {
+    pub bounding: u64,
+    pub effective: u64,
+    pub permitted: u64,
+    pub inheritable: u64,
+    pub ambient: u64,
+}
+
+/// A terminal's size.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Size {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+/// The first message on a connection to the agent.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Starts a process. The first is the container's own. The answer is a [`Started`].
+    Run(Process),
+    /// Makes the connection a stream, 0 to 2, of the process with this number.
+    Attach(u32, u8),
+    /// Asks for a [`Listed`] of each process.
+    List,
+}
+
+/// What came of [`Request::Run`].
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Started {
+    /// It runs, under this number. An [`Exited`] follows.
+    Running(u32),
+    /// The program cannot be run: the status that a shell would give, and the reason.
+    NotExecuted(u8, String),
+    /// Its surroundings could not be made.
+    Failed(String),
+}
+
+/// For a process that runs.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Control {
+    /// Sends it this signal.
+    Signal(i32),
+    /// Sends this signal to every process of the container.
+    SignalAll(i32),
+    /// Resizes its terminal.
+    Resize(Size),
+}
+
+/// A process's exit status, or 128 plus the signal that ended it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Exited(pub u8);
+
+/// A process, as the container sees it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Listed {
+    /// Its number.
+    pub pid: u32,
+    /// Its user.
+    pub uid: u32,
+    /// Its program's name.
+    pub name: String,
+}

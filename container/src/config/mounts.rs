@@ -1,0 +1,235 @@
+//! Decides what each mount becomes in the guest. None lets a write be lost without a word.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use container_protocol::{Mount, Source};
+use oci_spec::runtime::Mount as Wanted;
+use rustix::mount::MountFlags as Flags;
+
+use super::operator::Choices;
+use crate::error::{Error, Result};
+
+/// The disks before the first volume: the served one and the scratch one.
+const FIRST_VOLUME: u8 = 2;
+const OF_THE_KERNEL: [&str; 7] = [
+    "proc", "sysfs", "tmpfs", "devpts", "mqueue", "cgroup", "cgroup2",
+];
+/// Engines mount these as writable without being asked. Here they are read-only.
+const OF_THE_ENGINE: [&str; 9] = [
+    "/dev/termination-log",
+    "/etc/group",
+    "/etc/hostname",
+    "/etc/hosts",
+    "/etc/localtime",
+    "/etc/passwd",
+    "/etc/resolv.conf",
+    "/run/.containerenv",
+    "/run/secrets",
+];
+/// Each flag, with the option that sets it and the one that clears it.
+pub(super) const FLAGS: [(Flags, &str, &str); 10] = [
+    (Flags::RDONLY, "ro", "rw"),
+    (Flags::RDONLY, "rro", "rrw"),
+    (Flags::NOSUID, "nosuid", "suid"),
+    (Flags::NODEV, "nodev", "dev"),
+    (Flags::NOEXEC, "noexec", "exec"),
+    (Flags::NOATIME, "noatime", "atime"),
+    (Flags::NODIRATIME, "nodiratime", "diratime"),
+    (Flags::RELATIME, "relatime", "norelatime"),
+    (Flags::STRICTATIME, "strictatime", "nostrictatime"),
+    (Flags::SYNCHRONOUS, "sync", "async"),
+];
+/// Options that need nothing done, since no mount passes between the host and the guest.
+pub(super) const WITHOUT_EFFECT: [&str; 9] = [
+    "bind",
+    "rbind",
+    "defaults",
+    "private",
+    "rprivate",
+    "slave",
+    "rslave",
+    "unbindable",
+    "runbindable",
+];
+pub(super) const COPY_UP: &str = "tmpcopyup";
+
+#[derive(Default)]
+pub(super) struct Mounts {
+    pub(super) for_guest: Vec<Mount>,
+    pub(super) served: Vec<(String, PathBuf)>,
+}
+
+pub(super) fn plan(wanted: &[Wanted], bundle: &Path, choices: &Choices) -> Result<Mounts> {
+    let mut mounts = Mounts::default();
+    for one in wanted {
+        let destination = Path::new("/").join(one.destination());
+        if !choices
+            .volumes
+            .iter()
+            .any(|volume| volume.destination == destination)
+        {
+            let refused =
+                |why| Error::Refused(format!("the mount at {destination:?} is refused: {why}"));
+            mounts
+                .add(one, &destination, bundle, choices)
+                .map_err(refused)?;
+        }
+    }
+    for (disk, volume) in (FIRST_VOLUME..u8::MAX).zip(&choices.volumes) {
+        // After those that it lies in, and before those that lie in it.
+        let inside = |mount: &Mount| mount.destination.starts_with(&volume.destination);
+        let at = mounts.for_guest.iter().position(inside);
+        let mount = Mount {
+            destination: volume.destination.clone(),
+            source: Source::Volume(disk),
+            flags: if volume.read_only {
+                Flags::RDONLY.bits()
+            } else {
+                0
+            },
+        };
+        mounts
+            .for_guest
+            .insert(at.unwrap_or(mounts.for_guest.len()), mount);
+    }
+    Ok(mounts)
+}
+
+impl Mounts {
+    fn add(
+        &mut self,
+        wanted: &Wanted,
+        destination: &Path,
+        bundle: &Path,
+        choices: &Choices,
+    ) -> Result<(), String> {
+        let options: Vec<_> = wanted
+            .options()
+            .iter()
+            .flatten()
+            .map(String::as_str)
+            .collect();
+        let (mut flags, mut data) = (Flags::empty(), Vec::new());
+        for &option in &options {
+            match FLAGS
+                .iter()
+                .find(|(_, on, off)| [*on, *off].contains(&option))
+            {
+                Some(&(flag, on, _)) => flags.set(flag, option == on),
+                None if ["shared", "rshared", "idmap", "ridmap"].contains(&option) => {
+                    return Err(format!(
+                        "the option {option} cannot reach from a VM to its host"
+                    ));
+                }
+                // The host's SELinux labels mean nothing in the guest.
+                None if option.contains("context=") || option == COPY_UP => {}
+                None if WITHOUT_EFFECT.contains(&option) => {}
+                None => data.push(option),
+            }
+        }
+        let kind = wanted.typ().as_deref().unwrap_or_default();
+        let kernels = |kind: &str, data: String| Source::Kernel {
+            kind: kind.into(),
+            data,
+            copy_up: options.contains(&COPY_UP),
+        };
+        let is_bind = kind == "bind"
+            || options
+                .iter()
+                .any(|option| ["bind", "rbind"].contains(option));
+        let source = if is_bind && destination == Path::new("/dev/shm") {
+            kernels("tmpfs", "mode=1777".into())
+        } else if is_bind {
+            let path = bundle.join(wanted.source().as_ref().ok_or("it has no source")?);
+            let is_ephemeral = choices.ephemeral.iter().any(|chosen| chosen == destination);
+            if is_the_engines(destination, &path) && !is_ephemeral {
+                flags |= Flags::RDONLY;
+            }
+            self.serve(path, destination, flags, is_ephemeral)?
+        } else if kind.starts_with("cgroup") && OF_THE_KERNEL.contains(&kind) {
+            kernels("cgroup2", String::new())
+        } else if OF_THE_KERNEL.contains(&kind) {
+            kernels(kind, data.join(","))
+        } else {
+            return Err(format!(
+                "a VM cannot have the host's file system of type {kind:?}"
+            ));
+        };
+        let (destination, flags) = (destination.into(), flags.bits());
+        self.for_guest.push(Mount {
+            destination,
+            source,
+            flags,
+        });
+        Ok(())
+    }
+
+    fn serve(
+        &mut self,
+        path: PathBuf,
+        destination: &Path,
+        flags: Flags,
+        is_ephemeral: bool,
+    ) -> Result<Source, String> {
+        let about = fs::metadata(&path).map_err(|error| format!("{path:?}: {error}"))?;
+        if !about.is_dir() && !about.is_file() {
+            return Err(format!(
+                "{path:?} is a socket, a pipe or a device, which a VM cannot share"
+            ));
+        }
+        let made_up = [
+            libc::PROC_SUPER_MAGIC,
+            libc::SYSFS_MAGIC,
+            libc::CGROUP2_SUPER_MAGIC,
+        ];
+        if rustix::fs::statfs(&path).is_ok_and(|system| made_up.contains(&system.f_type)) {
+            return Err(format!(
+                "{path:?} is a view of the host's kernel, which a VM cannot share"
+            ));
+        }
+        let name = format!("mount{}", self.served.len());
+        let source = if flags.contains(Flags::RDONLY) {
+            Source::Served(name.clone())
+        } else if is_ephemeral {
+            Source::Ephemeral(name.clone())
+        } else if is_anonymous_volume(&path) {
+            tracing::warn!(
+                "what is written to {destination:?} ends with the container. To keep it, use the \
+                 annotation cryptvmm.volume.NAME."
+            );
+            Source::Ephemeral(name.clone())
+        } else {
+            return Err(format!(
+                "it is writable, and writes would reach {path:?} in plaintext. Mount it read-only, \
+                 keep the writes with the annotation cryptvmm.volume.NAME={place}, or let them end with \
+                 the container with cryptvmm.ephemeral={place}.",
+                place = destination.display()
+            ));
+        };
+        self.served.push((name, path));
+        Ok(source)
+    }
+}
+
+/// The last are podman's `--secret`, which can be anywhere.
+fn is_the_engines(destination: &Path, source: &Path) -> bool {
+    OF_THE_ENGINE.iter().any(|own| destination.starts_with(own))
+        || source
+            .parent()
+            .is_some_and(|folder| folder.ends_with("userdata/secrets"))
+}
+
+/// What an engine makes for an image's `VOLUME`: it is named by 64 random hexadecimal digits.
+fn is_anonymous_volume(path: &Path) -> bool {
+    let folder = path
+        .parent()
+        .filter(|_| path.ends_with("_data"))
+        .unwrap_or(path);
+    let name = folder.file_name().unwrap_or_default().as_encoded_bytes();
+    name.len() == 64
+        && name.iter().all(u8::is_ascii_hexdigit)
+        && folder
+            .parent()
+            .is_some_and(|parent| parent.ends_with("volumes"))
+}

@@ -1,0 +1,239 @@
+//! The operator's file, and what it makes of a container's annotations.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use serde_json::Value;
+use vmm::settings::{Settings, ValueError};
+
+use super::read_json;
+use crate::error::{Error, Result, refuse};
+
+const USUAL_FILE: &str = "/etc/cryptvmm/oci.json";
+const PREFIX: &str = "cryptvmm.";
+const VOLUME: &str = "volume.";
+/// What a container may set unless the operator says otherwise: nothing that names a host path, or
+/// turns off the encryption or the sandbox.
+const USUALLY_ALLOWED: [&str; 18] = [
+    "boot_clear_for",
+    "boot_clear_pages",
+    "clear_pages",
+    "cpus",
+    "drop_keys_after",
+    "ephemeral",
+    "key_root",
+    "lock_to",
+    "lock_unless_pinged",
+    "memory",
+    "paging",
+    "policy",
+    "rekey_after",
+    "rekey_after_seals",
+    "scratch_size",
+    "seal_idle_after",
+    "volume.*",
+    "warm_keys",
+];
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Operator {
+    #[serde(skip)]
+    file: PathBuf,
+    defaults: BTreeMap<String, Value>,
+    fixed: BTreeMap<String, Value>,
+    allow: Option<Vec<String>>,
+    pub(super) volumes: Option<Volumes>,
+    pub(super) scratch_folder: Option<PathBuf>,
+    pub(super) guest: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Volumes {
+    folder: PathBuf,
+    pub(super) identity: Option<PathBuf>,
+    pub(super) passphrase_file: Option<PathBuf>,
+}
+
+/// The settings of one container.
+#[derive(Default)]
+pub(super) struct Choices {
+    pub(super) settings: Settings,
+    pub(super) memory: Option<usize>,
+    pub(super) cpus: Option<usize>,
+    pub(super) scratch_size: Option<usize>,
+    /// The writable mounts whose writes need not last.
+    pub(super) ephemeral: Vec<PathBuf>,
+    pub(super) volumes: Vec<Volume>,
+}
+
+pub(super) struct Volume {
+    pub(super) file: PathBuf,
+    pub(super) destination: PathBuf,
+    pub(super) read_only: bool,
+}
+
+/// One spelling for each setting, so that no other gets past `allow` or `fixed`.
+fn canonical(name: &str) -> String {
+    let name = name.strip_prefix(PREFIX).unwrap_or(name);
+    match name.to_ascii_lowercase().replace('-', "_") {
+        _ if name.starts_with(VOLUME) => name.into(),
+        lowered if lowered == "pages" => "clear_pages".into(),
+        lowered if lowered.starts_with(VOLUME) => format!("{VOLUME}{}", &name[VOLUME.len()..]),
+        lowered => lowered,
+    }
+}
+
+fn text(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Array(values) => values.iter().map(text).collect::<Vec<_>>().join(","),
+        other => other.to_string(),
+    }
+}
+
+impl Operator {
+    pub(super) fn load(chosen: Option<&Path>) -> Result<Self> {
+        let file = chosen.unwrap_or(USUAL_FILE.as_ref());
+        let is_absent = chosen.is_none()
+            && file
+                .symlink_metadata()
+                .is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound);
+        let mut operator: Self = if is_absent {
+            Self::default()
+        } else {
+            read_json(file)?
+        };
+        operator.file = file.into();
+        let mut paths = vec![operator.scratch_folder.as_ref(), operator.guest.as_ref()];
+        if let Some(volumes) = &operator.volumes {
+            paths.extend([
+                Some(&volumes.folder),
+                volumes.identity.as_ref(),
+                volumes.passphrase_file.as_ref(),
+            ]);
+        }
+        if let Some(path) = paths.into_iter().flatten().find(|path| path.is_relative()) {
+            return refuse(format_args!(
+                "{}: {path:?} must be an absolute path",
+                file.display()
+            ));
+        }
+        Ok(operator)
+    }
+
+    fn allows(&self, name: &str) -> bool {
+        let matches = |pattern: &str| match pattern.strip_suffix('*') {
+            Some(start) => name.starts_with(&canonical(start)),
+            None => name == canonical(pattern),
+        };
+        match &self.allow {
+            Some(patterns) => patterns.iter().any(|pattern| matches(pattern)),
+            None => USUALLY_ALLOWED.into_iter().any(matches),
+        }
+    }
+
+    pub(super) fn settle(&self, annotations: &BTreeMap<String, String>) -> Result<Choices> {
+        let file = self.file.display();
+        let section = |title: &str, values: &BTreeMap<String, Value>| -> BTreeMap<_, _> {
+            let placed = |(name, value): (&String, _)| {
+                (
+                    canonical(name),
+                    (text(value), format!("{file}: {title}.{name}")),
+                )
+            };
+            values.iter().map(placed).collect()
+        };
+        let (mut all, fixed) = (
+            section("defaults", &self.defaults),
+            section("fixed", &self.fixed),
+        );
+        for (key, value) in annotations
+            .iter()
+            .filter(|(key, _)| key.starts_with(PREFIX))
+        {
+            let (name, place) = (canonical(key), format!("annotation {key:?}"));
+            // A misspelt name is told as that, and not as one that is forbidden.
+            self.set(&mut Choices::default(), &name, value, &place)?;
+            match fixed.get(&name) {
+                Some((theirs, _)) if theirs == value => {}
+                Some(_) => return refuse(format_args!("{place}: {file} fixes this setting")),
+                None if self.allows(&name) => _ = all.insert(name, (value.clone(), place)),
+                None => {
+                    return refuse(format_args!(
+                        "{place}: a container may not set this. The operator can add it to \"allow\" in {file}."
+                    ));
+                }
+            }
+        }
+        all.extend(fixed);
+        let mut choices = Choices::default();
+        for (name, (value, place)) in &all {
+            self.set(&mut choices, name, value, place)?;
+        }
+        Ok(choices)
+    }
+
+    fn set(&self, choices: &mut Choices, name: &str, value: &str, place: &str) -> Result<()> {
+        let size = || vmm::parse_size(value).map_err(|error| error.to_string());
+        let mut attempt = || {
+            match name {
+                "memory" => choices.memory = Some(size()?),
+                "scratch_size" => choices.scratch_size = Some(size()?),
+                "cpus" => {
+                    choices.cpus = Some(value.parse().map_err(|_| "it takes a whole number")?)
+                }
+                "ephemeral" => {
+                    choices.ephemeral = value.split([':', ',']).map(Into::into).collect()
+                }
+                _ if name.starts_with(VOLUME) => choices
+                    .volumes
+                    .push(self.volume(&name[VOLUME.len()..], value)?),
+                _ => match choices
+                    .settings
+                    .set(name, (!value.is_empty()).then_some(value.as_ref()))
+                {
+                    Err(ValueError::Unknown(mut names)) => {
+                        names.extend([
+                            "memory",
+                            "cpus",
+                            "scratch_size",
+                            "ephemeral",
+                            "volume.NAME",
+                        ]);
+                        return Err(ValueError::Unknown(names).to_string());
+                    }
+                    set => set.map_err(|error| error.to_string())?,
+                },
+            }
+            Ok(())
+        };
+        attempt().map_err(|problem: String| Error::Refused(format!("{place}: {problem}")))
+    }
+
+    fn volume(&self, name: &str, value: &str) -> Result<Volume, String> {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
+        if name.is_empty() || name.starts_with('.') || !name.chars().all(is_plain) {
+            return Err("a volume's name has letters, digits and _-., with no dot first".into());
+        }
+        let read_only = value.strip_suffix(":ro");
+        let destination = PathBuf::from(read_only.or(value.strip_suffix(":rw")).unwrap_or(value));
+        if destination.is_relative() || destination.parent().is_none() {
+            return Err("it takes a folder of the container, such as /data or /data:ro".into());
+        }
+        let lacking = || {
+            format!(
+                "{} has no \"volumes\", which says where they are",
+                self.file.display()
+            )
+        };
+        let folder = &self.volumes.as_ref().ok_or_else(lacking)?.folder;
+        Ok(Volume {
+            file: folder.join(format!("{name}.img")),
+            destination,
+            read_only: read_only.is_some(),
+        })
+    }
+}

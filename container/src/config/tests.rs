@@ -1,0 +1,307 @@
+use container_protocol::Source;
+use serde_json::{Value, json};
+
+use super::*;
+
+/// The plan for a small bundle with `changes`, each at its path, under an operator's file. `@` in
+/// any of them is a folder that has the file `v.img`.
+fn plan(changes: &[(&str, Value)], operator: Value) -> Result<Plan, String> {
+    let folder = tempfile::tempdir().unwrap();
+    let mut spec = json!({
+        "ociVersion": "1.0.2-dev",
+        "root": {"path": "."},
+        "process": {"args": ["x"], "cwd": "/", "user": {"uid": 0, "gid": 0}},
+        "linux": {"namespaces": [{"type": "network"}]},
+    });
+    for (path, value) in changes {
+        *path.split('/').fold(&mut spec, |at, key| &mut at[key]) = value.clone();
+    }
+    for (name, json) in [
+        ("config.json", spec),
+        ("oci.json", operator),
+        ("v.img", json!(0)),
+    ] {
+        let text = format!("\u{feff}{json:#}\r\n").replace('@', folder.path().to_str().unwrap());
+        fs::write(folder.path().join(name), text).unwrap();
+    }
+    fs::create_dir_all(
+        folder
+            .path()
+            .join("volumes")
+            .join("0".repeat(64))
+            .join("_data"),
+    )
+    .unwrap();
+    Plan::new(folder.path(), Some(&folder.path().join("oci.json")))
+        .map_err(|error| error.to_string())
+}
+
+#[track_caller]
+fn assert_refused(result: Result<Plan, String>, words: &[&str]) {
+    let error = result.err().expect("a refusal");
+    assert!(words.iter().all(|word| error.contains(word)), "{error}");
+}
+
+fn bind(destination: &str, source: &str, option: &str) -> Value {
+    json!({"destination": destination, "type": "bind", "source": source, "options": ["rbind", option]})
+}
+
+#[test]
+fn the_limits_size_the_vm_and_hold_inside_it() {
+    let sized = |resources| {
+        let plan = plan(&[("linux/resources", resources)], json!({})).unwrap();
+        (
+            plan.vm.memory >> 20,
+            plan.vm.cpus,
+            plan.container.limits.len(),
+        )
+    };
+    assert_eq!(
+        sized(json!({"memory": {"limit": -1}, "cpu": {"quota": -1}})),
+        (1024, 1, 0)
+    );
+    let limits =
+        json!({"memory": {"limit": 64 << 20}, "cpu": {"quota": 150_000, "period": 100_000}});
+    assert_eq!(sized(limits), (226, 2, 2));
+    assert_eq!(
+        sized(json!({"cpu": {"cpus": "0-2,7"}, "pids": {"limit": 5}})),
+        (1024, 4, 1)
+    );
+    assert_eq!(
+        sized(json!({"cpu": {"quota": i64::MAX, "period": 1}})),
+        (1024, 32, 1)
+    );
+    let huge = [("linux/resources/memory/limit", json!(i64::MAX))];
+    assert_refused(plan(&huge, json!({})), &["out of range"]);
+}
+
+#[test]
+fn what_a_vm_cannot_give_is_refused_by_name() {
+    let device = json!([{"path": "/dev/sda", "type": "b", "major": 8, "minor": 0}]);
+    for (path, value, words) in [
+        ("ociVersion", json!("2.0"), &["ociVersion"][..]),
+        ("root/path", json!("absent"), &["root.path", "absent"]),
+        ("process/args", json!([]), &["process.args"]),
+        ("process/args", json!(7), &["config.json", "process.args"]),
+        ("process/env", json!(["A=1", "B"]), &["process.env[1]"]),
+        ("process/cwd", json!("here"), &["process.cwd"]),
+        ("linux/namespaces", json!([]), &["host's network"]),
+        (
+            "linux/namespaces",
+            json!([{"type": "user"}]),
+            &["user namespace"],
+        ),
+        ("linux/devices", device, &["/dev/sda"]),
+        ("linux/resources/cpu/cpus", json!("3-1"), &["3-1"]),
+        (
+            "hooks/startContainer",
+            json!([{"path": "/x"}]),
+            &["startContainer"],
+        ),
+        (
+            "mounts",
+            json!([bind("/data", "@", "rw")]),
+            &["/data", "plaintext", "cryptvmm.volume"],
+        ),
+        (
+            "mounts",
+            json!([bind("/s", "/dev/null", "ro")]),
+            &["\"/s\"", "device"],
+        ),
+        (
+            "mounts",
+            json!([bind("/p", "/proc", "ro")]),
+            &["\"/p\"", "kernel"],
+        ),
+        (
+            "mounts",
+            json!([bind("/a", "@/absent", "ro")]),
+            &["\"/a\"", "No such"],
+        ),
+        ("mounts", json!([bind("/a", "@", "rshared")]), &["rshared"]),
+        (
+            "mounts",
+            json!([{"destination": "/n", "type": "nfs"}]),
+            &["\"/n\"", "nfs"],
+        ),
+    ] {
+        assert_refused(plan(&[(path, value)], json!({})), words);
+    }
+}
+
+#[test]
+fn each_mount_is_read_only_ephemeral_or_a_volume() {
+    let mounts = json!([
+        bind("/etc/hosts", "v.img", "rw"),
+        bind("/dev/shm", "@", "rw"),
+        bind("/data", "@", "rw"),
+        bind("/data/conf", "@", "ro"),
+        bind("cache/", "@", "rw"),
+        bind(
+            "/anonymous",
+            &format!("@/volumes/{}/_data", "0".repeat(64)),
+            "rw"
+        ),
+    ]);
+    let annotations = json!({"cryptvmm.volume.v": "/data/", "cryptvmm.ephemeral": "/x:/cache"});
+    let changes = [("mounts", mounts), ("annotations", annotations)];
+    let plan = plan(&changes, json!({"volumes": {"folder": "@"}})).unwrap();
+    let kinds = plan
+        .container
+        .mounts
+        .iter()
+        .map(|mount| match mount.source {
+            Source::Served(_) if mount.flags == 1 => "read-only",
+            Source::Kernel { .. } => "guest's",
+            Source::Ephemeral(_) => "ephemeral",
+            Source::Volume(2) => "volume",
+            _ => "wrong",
+        });
+    let expected = [
+        "read-only",
+        "guest's",
+        "volume",
+        "read-only",
+        "ephemeral",
+        "ephemeral",
+    ];
+    assert_eq!(Vec::from_iter(kinds), expected);
+    assert!(plan.vm.disks[1].must_be_encrypted && plan.vm.disks[1].path.ends_with("v.img"));
+}
+
+#[test]
+fn the_operator_has_the_last_word_however_a_setting_is_spelt() {
+    let clear = |annotations, operator| {
+        plan(&[("annotations", annotations)], operator).map(|plan| plan.vm.clear_pages.unwrap())
+    };
+    let (defaults, fixed) = (
+        json!({"defaults": {"clear_pages": "8MiB"}}),
+        json!({"fixed": {"pages": 600}}),
+    );
+    assert_eq!(
+        clear(json!({"other.clear_pages": "1"}), json!({})),
+        Ok(16384)
+    );
+    assert_eq!(clear(json!({}), defaults.clone()), Ok(2048));
+    assert_eq!(
+        clear(json!({"cryptvmm.clear-pages": "500"}), defaults),
+        Ok(500)
+    );
+    assert_eq!(
+        clear(json!({"cryptvmm.clear_pages": "600"}), fixed.clone()),
+        Ok(600)
+    );
+    for name in ["clear_pages", "CLEAR-pages", "pages", "cryptvmm.pages"] {
+        let annotations = json!({format!("cryptvmm.{name}"): "9000"});
+        assert!(
+            clear(annotations.clone(), fixed.clone())
+                .unwrap_err()
+                .contains("fixes")
+        );
+        assert!(
+            clear(annotations, json!({"allow": ["policy"]}))
+                .unwrap_err()
+                .contains("may not")
+        );
+    }
+}
+
+#[test]
+fn by_default_no_annotation_names_a_host_path_or_turns_protection_off() {
+    let annotated = |name: &str, value: &str, operator| {
+        plan(
+            &[("annotations", json!({format!("cryptvmm.{name}"): value}))],
+            operator,
+        )
+    };
+    for (name, value) in [
+        ("trace", "/x"),
+        ("arena_file", "/x"),
+        ("tpm", "/x"),
+        ("disk_passphrase_file", "/x"),
+        ("encryption", "off"),
+        ("no_seccomp", "true"),
+    ] {
+        assert_refused(
+            annotated(name, value, json!({})),
+            &[name, "allow", "oci.json"],
+        );
+        assert!(annotated(name, value, json!({"allow": [name]})).is_ok());
+    }
+    let volumes = || json!({"volumes": {"folder": "@"}});
+    assert_refused(annotated("volume.v", "/d", json!({})), &["\"volumes\""]);
+    assert_refused(annotated("volume.../v", "/d", volumes()), &["name"]);
+    assert_refused(annotated("volume.v", "d", volumes()), &["/data"]);
+    assert_refused(
+        annotated("volume.w", "/d", volumes()),
+        &["w.img", "disk create"],
+    );
+    assert_refused(
+        annotated("claer_pages", "1", json!({})),
+        &["claer_pages", "clear_pages"],
+    );
+    assert_refused(annotated("clear_pages", "1", json!({})), &["too small"]);
+    assert_refused(plan(&[], json!({"alow": []})), &["oci.json", "alow"]);
+    assert_refused(plan(&[], json!({"guest": "here"})), &["absolute"]);
+    assert_refused(plan(&[], json!({"fixed": {"cpus": "x"}})), &["fixed.cpus"]);
+}
+
+#[test]
+fn capabilities_limits_and_signals_have_the_kernels_numbers() {
+    let all = features()["linux"]["capabilities"].clone();
+    let changes = [
+        (
+            "process/capabilities",
+            json!({"bounding": all, "ambient": ["CAP_SYS_ADMIN", "CAP_BPF"]}),
+        ),
+        (
+            "process/rlimits",
+            json!([{"type": "RLIMIT_NOFILE", "soft": 1, "hard": 2}]),
+        ),
+    ];
+    let process = plan(&changes, json!({})).unwrap().process;
+    assert_eq!(process.capabilities.bounding, (1 << 41) - 1);
+    assert_eq!(process.capabilities.ambient, 1 << 21 | 1 << 39);
+    assert_eq!(process.rlimits, [(libc::RLIMIT_NOFILE, 1, 2)]);
+    let signals =
+        ["15", "term", "SIGKILL", "37", "65", "-1", "SIG"].map(|text| parse_signal(text).ok());
+    assert_eq!(
+        signals,
+        [Some(15), Some(15), Some(9), Some(37), None, None, None]
+    );
+}
+
+#[test]
+fn no_value_in_any_place_panics() {
+    let mut rng = fastrand::Rng::with_seed(17);
+    let places = "root process/user/uid process/consoleSize/width process/env mounts hostname \
+                  linux/resources/memory/limit linux/resources/cpu/period linux/resources/cpu/cpus \
+                  annotations/cryptvmm.memory annotations/cryptvmm.cpus annotations/cryptvmm.volume.v \
+                  annotations/cryptvmm.scratch_size annotations/cryptvmm.VOLUME.é annotations/cryptvmm.";
+    let places: Vec<_> = places.split(' ').collect();
+    let values = json!([
+        null,
+        0,
+        -1,
+        i64::MAX,
+        u64::MAX,
+        "",
+        "0",
+        "é",
+        "/:ro",
+        "99999999999T",
+        [],
+        [{}],
+        {}
+    ]);
+    let values = values.as_array().unwrap();
+    let mut accepted = 0;
+    for _ in 0..500 {
+        let change = [(
+            *rng.choice(&places).unwrap(),
+            rng.choice(values).unwrap().clone(),
+        )];
+        accepted += usize::from(plan(&change, json!({"volumes": {"folder": "@"}})).is_ok());
+    }
+    assert!((20..400).contains(&accepted), "{accepted}");
+}

@@ -1,0 +1,286 @@
+//! The process that has a container's VM. However the container ends, it wipes.
+//!
+//! On its link to the proxy it sends an [`Answer`] when it is ready, and waits for the word to
+//! start. It sends another when the container is made, and a last one when the VM is gone.
+
+mod boot;
+mod network;
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use container_protocol::{Answer, Container, PORT, ROOT, Source, Stop, receive, send};
+use lab::Image;
+use nix::sys::signal::Signal;
+use parking_lot::Mutex;
+use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
+use vmm::{Controller, DiskConfig, Exit, Host, Vm, VmConfig, VsockConfig};
+
+use crate::config::Plan;
+use crate::error::{During, Error, Result, printable};
+use crate::served::ServedDisk;
+use crate::store::{API_SOCKET, Folder, MONITOR_LOCK, VSOCK};
+use boot::BootConsole;
+use network::Network;
+
+/// Clear while the guest holds only Debian's kernel and the agent.
+const BOOT_CLEAR_PAGES: usize = 32768;
+/// How long a guest may take to write out its volumes, before it is wiped all the same.
+const WRITE_OUT: Duration = Duration::from_secs(60);
+/// The last answer if the VM was wiped under a running container.
+pub(crate) const WIPED: &str = "the container's VM was wiped";
+
+/// The whole life of the process. All signals are blocked.
+pub(crate) fn run(plan: &Plan, image: &Image, folder: &Folder, link: UnixStream) -> u8 {
+    let (_held, outcome) =
+        match detach().and_then(|()| Ok((network::claim()?, folder.hold(MONITOR_LOCK)?))) {
+            Ok((claim, lock)) => {
+                let started = send(&link, &Answer::Ok(())).and_then(|()| receive::<()>(&link));
+                let outcome = started.map_or(Ok(()), |()| run_vm(plan, image, folder, &link));
+                let _ = fs::remove_file(folder.link());
+                drop(claim);
+                (Some(lock), outcome)
+            }
+            Err(error) => (None, Err(error)),
+        };
+    if let Err(error) = &outcome
+        && send(&link, &Answer::<()>::Err(error.to_string())).is_err()
+    {
+        tracing::error!("{error}");
+    }
+    let _ = send(&link, &Answer::Ok(()));
+    // The lock lasts as long as the process, so that `delete` leaves none behind.
+    std::process::exit(outcome.is_err().into())
+}
+
+fn detach() -> Result<()> {
+    let no_core = Rlimit {
+        current: Some(0),
+        maximum: Some(0),
+    };
+    let null = File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/null")
+        .during("open /dev/null")?;
+    process::setsid()
+        .and_then(|_| rustix::stdio::dup2_stdin(&null))
+        .and_then(|()| rustix::stdio::dup2_stdout(&null))
+        .and_then(|()| process::setrlimit(Resource::Core, no_core))
+        .and_then(|()| process::set_dumpable_behavior(DumpableBehavior::NotDumpable))
+        .during("set up the VM's process")
+}
+
+fn run_vm(plan: &Plan, image: &Image, folder: &Folder, link: &UnixStream) -> Result<()> {
+    let (mut network, mut container) = (Network::find()?, plan.container.clone());
+    container.interfaces = network.for_guest()?;
+    container.hostname = rustix::system::uname().nodename().to_string_lossy().into();
+    let (mut config, console) = (plan.vm.clone(), BootConsole::new());
+    let (initrd, path) =
+        boot::initrd(image).during(format_args!("read {}", image.initrd().display()))?;
+    (config.kernel, config.initrd) = (image.kernel(), Some(path));
+    config.interfaces = network.devices();
+    config
+        .disks
+        .insert(0, DiskConfig::served(Arc::new(served_disk(plan)?)));
+    config.vsock = Some(VsockConfig::new(folder.file(VSOCK), 3));
+    config.api_sock = Some(folder.file(API_SOCKET));
+    announce(&config);
+    let final_clear = enlarge_for_boot(&mut config);
+
+    let listener = UnixListener::bind(folder.file(&format!("{VSOCK}_{PORT}")))
+        .during("listen for the agent")?;
+    let mut host = Host::default();
+    host.console = Box::new(console.clone());
+    host.on_fatal = Box::new(|fatal| tracing::error!("{fatal}. The VM was stopped, and wiped."));
+    let vm = Vm::new(&config, host).map_err(|error| match doctor::quick_fix(&error) {
+        Some(fix) => Error::Failed(format!("{error} {fix}")),
+        None => Error::Failed(error.to_string()),
+    })?;
+    drop(initrd);
+    network.join()?;
+    folder.publish_api()?;
+
+    let guest = Arc::new(Guest {
+        vm: vm.controller(),
+        api: folder.api(),
+        console,
+        has_volumes: container
+            .mounts
+            .iter()
+            .any(|mount| matches!(mount.source, Source::Volume(_))),
+        agent: Mutex::new(None),
+        outcome: Mutex::new(None),
+    });
+    let proxy = || link.try_clone().during("copy a socket");
+    let (to_proxy, from_proxy) = (proxy()?, proxy()?);
+    guest.on_thread("agent", move |guest| {
+        match guest.make(&listener, &container, final_clear) {
+            Ok(()) => _ = send(&to_proxy, &Answer::Ok(())),
+            Err(error) => guest.end_with(Err(error)),
+        }
+    })?;
+    guest.on_thread("proxy", move |guest| {
+        let _ = (&from_proxy).read(&mut [0]);
+        guest.stop();
+    })?;
+    guest.on_thread("signals", Guest::obey_signals)?;
+
+    let serial = vm.console();
+    let exit = vm.run().during("run the VM")?;
+    let outcome = guest.outcome.lock().take();
+    match (exit, outcome) {
+        (Exit::Stopped, outcome) => outcome.unwrap_or(Err(Error::Failed(WIPED.into()))),
+        (exit, _) => {
+            serial.drain(Duration::from_secs(1));
+            let said = guest.console.close();
+            Err(Error::Failed(
+                format!("the container has ended, since {exit}. {said}")
+                    .trim()
+                    .into(),
+            ))
+        }
+    }
+}
+
+fn served_disk(plan: &Plan) -> Result<ServedDisk> {
+    let mounts = plan
+        .served
+        .iter()
+        .map(|(name, path)| (name.as_str(), path.as_path()));
+    ServedDisk::new(
+        &[(ROOT, Path::new(&plan.rootfs))],
+        &mounts.collect::<Vec<_>>(),
+    )
+}
+
+fn announce(config: &VmConfig) {
+    let clear = match (config.clear_share, config.clear_pages.unwrap_or(0)) {
+        _ if !config.encryption => {
+            return tracing::warn!("this container's memory is not encrypted");
+        }
+        (Some(share), _) => format!("{}% of the pages in use", share * 100.0),
+        (None, pages) => format!("{pages} pages ({} KiB)", pages * 4),
+    };
+    let (mib, cpus) = (config.memory >> 20, config.cpus);
+    tracing::info!("starting a VM of {mib} MiB and {cpus} vCPU, with a Clear of {clear}");
+}
+
+/// Returns the size to shrink to. A share, or a boot size that was asked for, is left to the VM.
+fn enlarge_for_boot(config: &mut VmConfig) -> Option<usize> {
+    let is_fixed =
+        config.encryption && config.clear_share.is_none() && config.boot_clear_pages.is_none();
+    let pages = config
+        .clear_pages
+        .filter(|&pages| is_fixed && pages < BOOT_CLEAR_PAGES)?;
+    config.clear_pages = Some(BOOT_CLEAR_PAGES);
+    Some(pages)
+}
+
+/// What the threads beside the VM share.
+struct Guest {
+    vm: Controller,
+    api: control::Client,
+    console: BootConsole,
+    has_volumes: bool,
+    /// The agent's connection, once the container is made. It is held while the guest stops.
+    agent: Mutex<Option<UnixStream>>,
+    /// Why this process has wiped the VM, if it has.
+    outcome: Mutex<Option<Result<()>>>,
+}
+
+impl Guest {
+    fn on_thread(
+        self: &Arc<Self>,
+        name: &str,
+        body: impl FnOnce(&Arc<Self>) + Send + 'static,
+    ) -> Result<()> {
+        let (guest, thread) = (Arc::clone(self), thread::Builder::new().name(name.into()));
+        thread
+            .spawn(move || body(&guest))
+            .map(drop)
+            .during("start a thread")
+    }
+
+    fn make(
+        &self,
+        listener: &UnixListener,
+        container: &Container,
+        final_clear: Option<usize>,
+    ) -> Result<()> {
+        let (agent, _) = listener.accept().during("hear from the agent")?;
+        self.console.close();
+        if let Some(pages) = final_clear {
+            self.api.resize(pages).during("shrink Clear")?;
+        }
+        let made: Answer<()> = send(&agent, container)
+            .and_then(|()| receive(&agent))
+            .during("reach the agent")?;
+        made.map_err(|reason| Error::Failed(printable(&reason)))?;
+        *self.agent.lock() = Some(agent);
+        Ok(())
+    }
+
+    fn end_with(&self, outcome: Result<()>) {
+        self.outcome.lock().get_or_insert(outcome);
+        self.vm.wipe();
+    }
+
+    /// Wipes, once any volumes have been written out.
+    fn stop(&self) {
+        let mut agent = self.agent.lock();
+        let with_volumes = agent.take().filter(|_| self.has_volumes);
+        let written = with_volumes.map_or(Ok(()), |agent| self.write_out(&agent));
+        self.end_with(written.map_err(|why| {
+            Error::Failed(format!(
+                "writes to a volume that were not synced may be lost: {why}"
+            ))
+        }));
+    }
+
+    fn write_out(&self, agent: &UnixStream) -> Answer<()> {
+        if self.vm.wrapped_key().is_some() {
+            return Err("the VM was locked".into());
+        } else if self.vm.is_paused() {
+            self.vm.resume().map_err(|error| error.to_string())?;
+        }
+        // Each byte of a slow answer could start the socket's own timeout again.
+        let (answered, answer) = std::sync::mpsc::channel::<Answer<()>>();
+        let agent = agent.try_clone().map_err(|error| error.to_string())?;
+        let ask = move || {
+            send(&agent, &Stop)
+                .and_then(|()| receive(&agent))
+                .map(|it| answered.send(it))
+        };
+        thread::Builder::new()
+            .spawn(ask)
+            .map_err(|error| error.to_string())?;
+        let answer = answer
+            .recv_timeout(WRITE_OUT)
+            .map_err(|_| "the guest did not answer")?;
+        answer.map_err(|reason| printable(&reason))
+    }
+
+    /// As under `cryptvmm run`. A wipe waits behind neither a lock nor a stop.
+    fn obey_signals(self: &Arc<Self>) {
+        let signals = Signal::SIGTERM | Signal::SIGINT | Signal::SIGHUP | Signal::SIGQUIT;
+        let signals = signals | Signal::SIGUSR1 | Signal::SIGUSR2;
+        while let Ok(signal) = signals.wait() {
+            let done = match signal {
+                Signal::SIGUSR1 => self.on_thread("lock", |guest| {
+                    if let Err(error) = guest.vm.lock() {
+                        tracing::error!("SIGUSR1 did not lock: {error}");
+                    }
+                }),
+                Signal::SIGUSR2 => Err(Error::Failed(WIPED.into())),
+                _ => self.on_thread("stop", |guest| guest.stop()),
+            };
+            done.unwrap_or_else(|error| self.end_with(Err(error)));
+        }
+    }
+}

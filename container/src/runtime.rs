@@ -1,0 +1,311 @@
+//! The operations of the runtime specification, and runc's additions.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use container_protocol::{Control, Listed, Process, Request, receive, send};
+use lab::Image;
+use nix::sys::signal::{SigSet, SigmaskHow};
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
+
+use crate::config::{self, Changes, Plan};
+use crate::error::{During, Error, Result, printable, refuse};
+use crate::proxy::session::{self, Session, ask_agent};
+use crate::proxy::{self, KILLED, Order, terminal};
+use crate::store::{
+    self, Folder, LOG, MONITOR_LOCK, PROXY_LOCK, PROXY_SOCKET, Record, State, Status,
+};
+use crate::{hooks, log, sys};
+
+/// The containers whose state is kept in one folder.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Runtime {
+    /// That folder.
+    pub root: PathBuf,
+    /// The operator's file, if it is not `/etc/cryptvmm/oci.json`.
+    pub config: Option<PathBuf>,
+}
+
+/// How an engine gets hold of a new process.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Handover {
+    /// A file for its pid.
+    pub pid_file: Option<PathBuf>,
+    /// A Unix socket that is sent the master of its terminal.
+    pub console_socket: Option<PathBuf>,
+}
+
+impl Handover {
+    fn terminal(&self, process: &Process) -> Result<Option<OwnedFd>> {
+        match (&self.console_socket, process.terminal) {
+            (None, None) => Ok(None),
+            (None, Some(_)) => refuse("a process with a terminal needs --console-socket"),
+            (Some(_), None) => refuse("--console-socket needs a process with a terminal"),
+            (Some(socket), Some(size)) => terminal::hand_over(socket, size)
+                .map(Some)
+                .during(format_args!("send a terminal to {}", socket.display())),
+        }
+    }
+
+    fn write_pid(&self, pid: Pid) -> Result<()> {
+        // containerd takes no newline.
+        let text = pid.as_raw_pid().to_string();
+        self.pid_file.iter().try_for_each(|file| {
+            store::replace(file, text.as_bytes()).during(format_args!("write {}", file.display()))
+        })
+    }
+}
+
+/// Forks a process that has all signals blocked, and returns once that has said that it is ready.
+fn fork_proxy(body: impl FnOnce(UnixStream) -> u8) -> Result<Pid> {
+    let (ours, theirs) = UnixStream::pair().during("make a socket")?;
+    let earlier = SigSet::all()
+        .thread_swap_mask(SigmaskHow::SIG_SETMASK)
+        .during("block signals")?;
+    let forked = sys::fork(ours, move || body(theirs));
+    earlier.thread_set_mask().during("unblock signals")?;
+    let (pid, link) = forked.during("fork")?;
+    proxy::hear(&link, "the container's process").map(|()| pid)
+}
+
+impl Runtime {
+    /// With the state in `root`.
+    pub fn new(root: impl Into<PathBuf>) -> Self {
+        Self {
+            root: root.into(),
+            config: None,
+        }
+    }
+
+    /// Checks the bundle and starts the container's processes on the host. They take over this
+    /// process's streams. The VM boots at [`Self::start`], since the network may come in between.
+    pub fn create(&self, id: &str, bundle: &Path, handover: &Handover) -> Result<()> {
+        let bundle = fs::canonicalize(bundle)
+            .during(format_args!("find the bundle {}", bundle.display()))?;
+        let plan = Plan::new(&bundle, self.config.as_deref())?;
+        let folder = Folder::create(&self.root, id)?;
+        create_in(&folder, &plan, bundle, handover).inspect_err(|_| _ = destroy(&folder))
+    }
+
+    /// Boots the VM, and returns when the container's command runs.
+    pub fn start(&self, id: &str) -> Result<()> {
+        let (folder, mut record) = self.in_status(id, Status::Created, "start")?;
+        proxy::hear(&order(&folder, &Order::Start)?, "the container")?;
+        record.state.status = Status::Running;
+        hooks::run_all(record.hooks.poststart(), &record.state);
+        Ok(())
+    }
+
+    /// The container's state.
+    pub fn state(&self, id: &str) -> Result<State> {
+        Ok(Folder::open(&self.root, id)?.load()?.state)
+    }
+
+    /// The state of each container, by id.
+    pub fn list(&self) -> Result<Vec<State>> {
+        let entries = match fs::read_dir(&self.root) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.during(format_args!("list {}", self.root.display()))?,
+        };
+        let state = |entry: fs::DirEntry| self.state(entry.file_name().to_str()?).ok();
+        let mut states: Vec<_> = entries.flatten().filter_map(state).collect();
+        states.sort_by(|a, b| a.id.cmp(&b.id));
+        Ok(states)
+    }
+
+    /// Sends `signal` to the container's first process, or to `all` of them. SIGKILL ends the VM.
+    pub fn kill(&self, id: &str, signal: i32, all: bool) -> Result<()> {
+        let folder = Folder::open(&self.root, id)?;
+        match (folder.load()?.state, signal) {
+            // All of no processes have had it. Engines ask so after the container has ended.
+            (state, _) if state.status == Status::Stopped && all => Ok(()),
+            (state, _) if state.status == Status::Stopped => Err(Error::Stopped(id.into())),
+            (_, 0) => Ok(()),
+            (state, libc::SIGKILL) => kill_proxy(&folder, &state),
+            _ if all => order(&folder, &Order::Pass(Control::SignalAll(signal))).map(drop),
+            _ => order(&folder, &Order::Pass(Control::Signal(signal))).map(drop),
+        }
+    }
+
+    /// Removes a container that is not running, or with `force` any. It returns after the wipe.
+    pub fn delete(&self, id: &str, force: bool) -> Result<()> {
+        let folder = match Folder::open(&self.root, id) {
+            Err(Error::Missing(_)) if force => return Ok(()),
+            folder => folder?,
+        };
+        match folder.load().map(|record| record.state.status) {
+            Ok(status @ (Status::Running | Status::Paused)) if !force => refuse(format_args!(
+                "container {id} is {status}. Stop it first, or use --force."
+            )),
+            _ => destroy(&folder),
+        }
+    }
+
+    /// Runs another process in the container, and returns its exit status. With `detach` it returns
+    /// 0 once the process runs, and a process of the host stands for it.
+    pub fn exec(
+        &self,
+        id: &str,
+        changes: &Changes,
+        handover: &Handover,
+        detach: bool,
+    ) -> Result<u8> {
+        let (folder, record) = self.in_status(id, Status::Running, "exec in")?;
+        if !folder.is_held(MONITOR_LOCK) {
+            return refuse(format_args!("container {id} has no VM to run a process in"));
+        }
+        let process = config::for_exec(&record.state.bundle, changes)?;
+        let start = || {
+            let session = Session::start(&folder, &process)?;
+            session::watch_signals(process.terminal.is_some(), session.controller())
+                .map(|()| session)
+        };
+        if !detach {
+            if handover.console_socket.is_some() {
+                return refuse("--console-socket needs --detach");
+            }
+            SigSet::all().thread_block().during("block signals")?;
+            let _raw = process
+                .terminal
+                .and_then(|_| terminal::Raw::if_a_terminal());
+            handover.write_pid(rustix::process::getpid())?;
+            return Ok(start()?.wait().unwrap_or(KILLED));
+        }
+        let terminal = handover.terminal(&process)?;
+        let pid = fork_proxy(|parent| {
+            let session = terminal::start_session(terminal)
+                .during("start a session")
+                .and_then(|()| start());
+            proxy::tell(Some(parent), &session);
+            session.ok().and_then(Session::wait).unwrap_or(KILLED)
+        })?;
+        handover
+            .write_pid(pid)
+            .inspect_err(|_| _ = kill_process(pid, Signal::KILL))?;
+        Ok(0)
+    }
+
+    /// Stops the VM's vCPUs and devices. It seals nothing.
+    pub fn pause(&self, id: &str) -> Result<()> {
+        set_vm_state(&self.in_status(id, Status::Running, "pause")?.0, "Paused")
+    }
+
+    /// Undoes [`Self::pause`].
+    pub fn resume(&self, id: &str) -> Result<()> {
+        set_vm_state(&self.in_status(id, Status::Paused, "resume")?.0, "Resumed")
+    }
+
+    /// The container's processes, as its guest reports them.
+    pub fn processes(&self, id: &str) -> Result<Vec<Listed>> {
+        let (folder, _) = self.in_status(id, Status::Running, "list the processes of")?;
+        let listed = ask_agent(&folder, &Request::List).and_then(receive);
+        let mut listed: Vec<Listed> = listed.during("reach the agent")?;
+        listed
+            .iter_mut()
+            .for_each(|process| process.name = printable(&process.name));
+        Ok(listed)
+    }
+
+    fn in_status(&self, id: &str, wanted: Status, action: &str) -> Result<(Folder, Record)> {
+        let folder = Folder::open(&self.root, id)?;
+        let record = folder.load()?;
+        match record.state.status {
+            status if status == wanted => Ok((folder, record)),
+            Status::Stopped => Err(Error::Stopped(id.into())),
+            Status::Paused => refuse(format_args!(
+                "cannot {action} container {id}: it is paused or locked"
+            )),
+            status => refuse(format_args!(
+                "cannot {action} container {id}: it is {status}"
+            )),
+        }
+    }
+}
+
+fn create_in(folder: &Folder, plan: &Plan, bundle: PathBuf, handover: &Handover) -> Result<()> {
+    log::also_to(&folder.file(LOG))?;
+    let image = match &plan.guest {
+        _ if plan.is_sandbox => None,
+        Some(chosen) => Some(Image::in_folder(chosen)),
+        None => Some(lab::container_guest(false).during("get the guest's kernel")?),
+    };
+    let terminal = handover.terminal(&plan.process)?;
+    let pid = fork_proxy(|creator| proxy::run(plan, image.as_ref(), folder, terminal, creator))?;
+    let state = State {
+        oci_version: store::OCI_VERSION.into(),
+        id: folder.id.clone(),
+        status: Status::Creating,
+        pid: pid.as_raw_pid(),
+        bundle,
+        rootfs: plan.rootfs.clone(),
+        created: humantime::format_rfc3339_nanos(SystemTime::now()).to_string(),
+        annotations: plan.annotations.clone(),
+    };
+    let mut record = Record {
+        state,
+        hooks: plan.hooks.clone(),
+        link: folder.link(),
+    };
+    folder
+        .save(&record)
+        .inspect_err(|_| _ = kill_process(pid, Signal::KILL))?;
+    #[allow(deprecated, reason = "Docker sets up its network with one")]
+    hooks::run(plan.hooks.prestart(), &record.state)?;
+    hooks::run(plan.hooks.create_runtime(), &record.state)?;
+    record.state.status = Status::Created;
+    folder.save(&record)?;
+    handover.write_pid(pid)
+}
+
+fn order(folder: &Folder, order: &Order) -> Result<UnixStream> {
+    let proxy = UnixStream::connect(folder.file(PROXY_SOCKET));
+    let sent = proxy.and_then(|proxy| send(&proxy, order).map(|()| proxy));
+    sent.map_err(|_| Error::Stopped(folder.id.clone()))
+}
+
+fn kill_proxy(folder: &Folder, state: &State) -> Result<()> {
+    let proxy = Pid::from_raw(state.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+    // While the lock is held, the pid has not gone to another process.
+    match proxy
+        .filter(|_| folder.is_held(PROXY_LOCK))
+        .map(|proxy| pidfd_send_signal(proxy, Signal::KILL))
+    {
+        None | Some(Err(rustix::io::Errno::SRCH)) => Ok(()),
+        Some(sent) => sent.during("kill the container's process"),
+    }
+}
+
+fn destroy(folder: &Folder) -> Result<()> {
+    let record = folder.load().ok();
+    if let Some(record) = &record {
+        kill_proxy(folder, &record.state)?;
+        folder.await_release(PROXY_LOCK);
+        folder.await_release(MONITOR_LOCK);
+        let _ = fs::remove_file(&record.link);
+    }
+    folder.remove()?;
+    if let Some(mut record) = record {
+        (record.state.status, record.state.pid) = (Status::Stopped, 0);
+        hooks::run_all(record.hooks.poststop(), &record.state);
+    }
+    Ok(())
+}
+
+fn set_vm_state(folder: &Folder, state: &str) -> Result<()> {
+    if !folder.is_held(MONITOR_LOCK) {
+        // A pod's sandbox has nothing that runs.
+        return Ok(());
+    }
+    let body = serde_json::json!({"state": state}).to_string();
+    folder
+        .api()
+        .call("PATCH", "/vm", &body)
+        .map(drop)
+        .during("change the VM's state")
+}

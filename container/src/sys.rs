@@ -1,0 +1,28 @@
+//! The system calls that have no safe form elsewhere.
+#![allow(unsafe_code)]
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{fs, io};
+
+use nix::unistd::{self, ForkResult};
+use rustix::process::Pid;
+
+/// Runs `child` in a copy of this process, which drops `parents` first and ends with the status that
+/// `child` returns. The caller gets the pid, and `parents` back.
+pub(crate) fn fork<T>(parents: T, child: impl FnOnce() -> u8) -> io::Result<(Pid, T)> {
+    if fs::read_dir("/proc/self/task")?.count() != 1 {
+        return Err(io::Error::other("this process has more than one thread"));
+    }
+    // SAFETY: the only thread is this one, so the copy has no lock that another holds.
+    match unsafe { unistd::fork() }? {
+        ForkResult::Parent { child } => {
+            let pid = Pid::from_raw(child.as_raw()).ok_or(io::ErrorKind::InvalidData)?;
+            Ok((pid, parents))
+        }
+        ForkResult::Child => {
+            drop(parents);
+            let status = catch_unwind(AssertUnwindSafe(child)).unwrap_or(u8::MAX);
+            std::process::exit(status.into())
+        }
+    }
+}

@@ -1,0 +1,13 @@
+# A pod with "runtimeClassName: cryptvmm" runs on a node that has contrib/containerd.toml, and the
+# label below. It can have one container at a time.
+apiVersion: node.k8s.io/v1
+kind: RuntimeClass
+metadata:
+  name: cryptvmm
+handler: cryptvmm
+overhead:
+  podFixed:
+    memory: 192Mi
+scheduling:
+  nodeSelector:
+    cryptvmm: "true"
