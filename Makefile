@@ -1,6 +1,6 @@
 # Each target first installs what it lacks, from Debian's packages.
-.PHONY: build demo test test-full lint compat fuzz fuzz-briefly soak replay reproduce dist
-.PHONY: bench bench-cpu-root bench-disk bench-exec bench-faults bench-guest bench-keys bench-memeater bench-nginx bench-placement bench-signer bench-startup
+.PHONY: build demo demo-container test test-full lint compat fuzz fuzz-briefly soak replay reproduce dist
+.PHONY: bench bench-container bench-cpu-root bench-disk bench-exec bench-faults bench-guest bench-keys bench-memeater bench-nginx bench-placement bench-signer bench-startup
 
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/usr/local/go/bin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
@@ -14,7 +14,7 @@ NEED := scripts/install-deps.sh
 GO := $(shell PATH="$(PATH)"; command -v go >/dev/null || echo golang-go)
 FOR_SIGNER := age openssl libengine-pkcs11-openssl opensc openssh-client rsakeyfind
 FOR_EXEC := apache2-utils curl openssl pkgconf python3 redis-tools sqlite3 strace xz-utils
-FOR_TESTS := $(FOR_EXEC) $(FOR_SIGNER) qemu-system-x86 iproute2 zstd git swtpm aeskeyfind cryptsetup-bin jq e2fsprogs passt $(GO)
+FOR_TESTS := $(FOR_EXEC) $(FOR_SIGNER) qemu-system-x86 iproute2 zstd git swtpm aeskeyfind cryptsetup-bin jq e2fsprogs erofs-utils passt $(GO)
 FOR_GUEST_BENCHES := qemu-system-x86 iproute2 apache2-utils openssl sqlite3 bzip2
 
 build:
@@ -24,6 +24,10 @@ build:
 demo: build
 	$(NEED) qemu-system-x86
 	$(BINARY) demo
+
+demo-container:
+	$(NEED) qemu-system-x86 curl
+	cargo run --release --locked --package integration --example demo-container
 
 test:
 	$(NEED) $(FOR_TESTS)
@@ -39,7 +43,7 @@ lint:
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) -- -D warnings
-	shellcheck .ci/run contrib/*.sh scripts/*.sh lab/*/*.sh integration/go-sdk/*/*.sh
+	shellcheck .ci/run contrib/*.sh scripts/*.sh lab/*/*.sh integration/src/*.sh integration/go-sdk/*/*.sh
 	cc -fsyntax-only -Wall -Wextra -Werror -Iprocess/capi/include process/capi/examples/*.c integration/programs/*.c
 	cd integration/go-sdk && go vet ./... && test -z "$$(gofmt -l .)"
 
@@ -63,7 +67,11 @@ soak:
 		"$(TARGET)/soak.txt" "$$(git describe --always --dirty 2>/dev/null || echo unknown)" $(SOAK_SECONDS)
 
 # Each writes JSON to $RESULTS, which is bench/ in the target folder by default.
-bench: bench-memeater bench-faults bench-placement bench-disk bench-keys bench-guest bench-startup bench-signer bench-exec
+bench: bench-memeater bench-faults bench-placement bench-disk bench-keys bench-guest bench-startup bench-signer bench-exec bench-container
+
+bench-container:
+	$(NEED) qemu-system-x86
+	cargo bench --locked --package benches --bench container
 
 # On hardware KVM it needs the key module. PARTS="faults nginx" chooses the parts.
 bench-cpu-root:
@@ -131,6 +139,7 @@ dist: build
 	cp -r README.md docs contrib "$(BINARY)" "$(STAGE)"
 	cp "$(TARGET)/$(TRIPLE)/release/cryptvmm" "$(STAGE)/firecracker-cryptvmm"
 	cp "$(STAGE)/firecracker-cryptvmm" "$(STAGE)/firecracker"
+	ln -s cryptvmm "$(STAGE)/cryptvmm-oci"
 	"$(BINARY)" library --prefix "$(STAGE)"
 	"$(BINARY)" key-module --out "$(STAGE)/module"
 	"$(BINARY)" man --out "$(STAGE)/man/man1"

@@ -6,6 +6,7 @@ mod audit;
 mod bad_input;
 mod boot;
 mod console;
+mod containers;
 mod cpu_root;
 mod debian;
 mod devices;
