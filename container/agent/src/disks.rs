@@ -69,7 +69,9 @@ pub fn mount_all(container: &Container) -> Answer<()> {
             about.is_ok_and(|about| about.is_file() && about.len() <= SMALL)
         };
         match &mount.source {
-            Source::Served(name) if is_small(name) => make_writable(name),
+            Source::Served(name) if is_small(name) || holds_another(container, mount) => {
+                make_writable(name)
+            }
             Source::Ephemeral(name) => make_writable(name),
             Source::Volume(disk) => mount_volume(*disk, mount),
             _ => Ok(()),
@@ -77,6 +79,12 @@ pub fn mount_all(container: &Container) -> Answer<()> {
         .during(format_args!("provide {}", mount.destination.display()))?;
     }
     Ok(())
+}
+
+/// Whether `mount` may need a mount point made in it.
+pub fn holds_another(container: &Container, mount: &Mount) -> bool {
+    let mut places = container.mounts.iter().map(|other| &other.destination);
+    places.any(|place| *place != mount.destination && place.starts_with(&mount.destination))
 }
 
 /// Copies a served file to the scratch disk, or lays that disk over a served folder.

@@ -1,11 +1,12 @@
 //! Makes the container's mounts, and its root the caller's.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use container_protocol::{Container, Mount, Source};
+use container_protocol::{Container, Source};
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use rustix::mount::{self, MountFlags};
 
@@ -33,9 +34,7 @@ const LINKS: [(&str, &str); 5] = [
 pub fn make(container: &Container, cwd: &Path) -> Answer<()> {
     let root = disks::root();
     rustix::process::umask(Mode::from_raw_mode(0o022));
-    for mount in &container.mounts {
-        add(&root, mount).during(format_args!("make {}", mount.destination.display()))?;
-    }
+    add_mounts(&root, container)?;
     let made = resolve(&root, cwd).and_then(fs::create_dir_all);
     made.during(format_args!("make {}", cwd.display()))?;
     add_devices(&root, container).during("fill /dev")?;
@@ -47,10 +46,30 @@ pub fn make(container: &Container, cwd: &Path) -> Answer<()> {
         .during("enter the root")
 }
 
-fn add(root: &Path, mount: &Mount) -> Answer<()> {
-    let path = resolve(root, &mount.destination).during("follow its links")?;
-    let flags = MountFlags::from_bits_retain(mount.flags);
-    match &mount.source {
+/// A served folder turns read-only once the mounts in it have their places.
+fn add_mounts(root: &Path, container: &Container) -> Answer<()> {
+    let mut still_writable = Vec::new();
+    for mount in &container.mounts {
+        let flags = MountFlags::from_bits_retain(mount.flags);
+        let mut attempt = || {
+            let path = resolve(root, &mount.destination).during("follow its links")?;
+            if matches!(mount.source, Source::Served(_)) && disks::holds_another(container, mount) {
+                add(&mount.source, &path, flags - MountFlags::RDONLY)?;
+                still_writable.push((File::open(path).during("open it")?, flags));
+                return Ok(());
+            }
+            add(&mount.source, &path, flags)
+        };
+        attempt().during(format_args!("make {}", mount.destination.display()))?;
+    }
+    still_writable.iter().try_for_each(|(folder, flags)| {
+        let path = format!("/proc/self/fd/{}", folder.as_raw_fd());
+        mount::mount_remount(path, MountFlags::BIND | *flags, "").during("make a mount read-only")
+    })
+}
+
+fn add(source: &Source, path: &Path, flags: MountFlags) -> Answer<()> {
+    match source {
         Source::Kernel {
             kind,
             data,
@@ -59,19 +78,19 @@ fn add(root: &Path, mount: &Mount) -> Answer<()> {
             let aside = Path::new("/aside");
             mount_new(kind, kind, aside, flags - MountFlags::RDONLY, data)?;
             let fill = || -> io::Result<()> {
-                files::copy_contents(&path, aside)?;
+                files::copy_contents(path, aside)?;
                 if !data.contains("mode=") {
                     fs::set_permissions(aside, path.metadata()?.permissions())?;
                 }
-                mount::mount_move(aside, &path)?;
-                Ok(mount::mount_remount(&path, MountFlags::BIND | flags, "")?)
+                mount::mount_move(aside, path)?;
+                Ok(mount::mount_remount(path, MountFlags::BIND | flags, "")?)
             };
             fill().during("copy what it covers")
         }
         Source::Kernel { kind, data, .. } => mount_new(kind, kind, path, flags, data),
         source => {
             let source = disks::path_of(source).ok_or("it is not on the served disk")?;
-            bind(&source, &path, flags).during("bind it")
+            bind(&source, path, flags).during("bind it")
         }
     }
 }
