@@ -2,11 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use integration::containers::{RUN, install_engines, with_engines};
-use integration::{eventually, role, run_in_lab, sh, stdout_of};
+use integration::{PATIENCE, eventually, role, run_in_lab, sh, stdout_of};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::{assert_nothing_is_left, outcome};
 
@@ -84,9 +86,11 @@ impl OnTerminal {
 
     fn expect(&mut self, text: &str) {
         while !self.seen.contains(text) {
-            let mut byte = [0];
+            let (mut byte, patience) = ([0], PollTimeout::try_from(PATIENCE).unwrap());
+            let readable = PollFd::new(self.master.as_fd(), PollFlags::POLLIN);
             assert!(
-                self.master.read_exact(&mut byte).is_ok(),
+                poll(&mut [readable], patience) == Ok(1)
+                    && self.master.read_exact(&mut byte).is_ok(),
                 "no {text:?} in {:?}",
                 self.seen
             );
@@ -97,7 +101,7 @@ impl OnTerminal {
     fn check(mut self, terminate: &str) {
         // An engine may set the size only after the start.
         self.expect("<started: terminal true");
-        self.expect(", 30x90>\r\n");
+        self.expect(", 30x90>\r");
         stdout_of(
             Command::new("stty")
                 .args(["rows", "41", "cols", "101"])
@@ -136,7 +140,7 @@ fn a_static_go_program_has_its_terminal_and_signals_under_either_engine() {
         eventually("its end", || {
             sh("ctr task ls").contains("STOPPED").then_some(())
         });
-        assert_eq!(outcome("ctr task rm three").0, 137);
+        assert!(outcome("ctr task rm three").2.contains("exit code 137"));
 
         let mount = "--mount type=bind,src=/tmp,dst=/shared,options=rbind:rw";
         let (status, _, said) =

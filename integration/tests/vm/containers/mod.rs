@@ -3,6 +3,7 @@
 mod command_line;
 mod containerd;
 mod dumps;
+mod failures;
 mod lifecycle;
 mod podman;
 mod pods;

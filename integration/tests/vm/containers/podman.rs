@@ -27,6 +27,7 @@ fn nginx_serves_a_published_port_and_is_found_by_name() {
         sh("printf hidden | podman secret create word -");
         let script = "wget -qO- http://web/; cat /run/secrets/word; echo; nproc; ip -6 route | grep -c default; \
                       touch /tmp/a && ! touch /a 2>/dev/null && ! touch /run/secrets/word 2>/dev/null && \
+                      ! touch /run/secrets/new 2>/dev/null && \
                       cat && echo bad >&2; exit 3";
         let flags = "--rm -i --network sites --secret word --read-only --cpus 1.5 --memory 100m";
         let seen = outcome(&format!(
