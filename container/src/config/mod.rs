@@ -21,11 +21,14 @@ use operator::Operator;
 pub(crate) use process::for_exec;
 pub use process::{Changes, parse_signal};
 
-/// How containerd, and podman or CRI-O, mark the container that only holds a pod's namespaces.
+/// How containerd and CRI-O mark the container that only holds a pod's namespaces.
 const SANDBOX_MARKS: [&str; 2] = [
     "io.kubernetes.cri.container-type",
     "io.kubernetes.cri-o.ContainerType",
 ];
+
+/// podman 4 marks none, but its own has this command, which only waits for a signal.
+const PODMANS_PAUSE: [&str; 2] = ["/catatonit", "-P"];
 
 /// All that is needed to run a container.
 pub(crate) struct Plan {
@@ -79,7 +82,8 @@ impl Plan {
         }
         let annotations = BTreeMap::from_iter(spec.annotations().clone().unwrap_or_default());
         let is_marked = |mark: &&str| annotations.get(*mark).is_some_and(|kind| kind == "sandbox");
-        let is_sandbox = SANDBOX_MARKS.iter().any(is_marked);
+        let only_pauses = process.args().iter().flatten().eq(PODMANS_PAUSE);
+        let is_sandbox = only_pauses || SANDBOX_MARKS.iter().any(is_marked);
         let hooks = spec.hooks().clone().unwrap_or_default();
         check_features(linux, &hooks)?;
 
