@@ -13,7 +13,8 @@ const USERS: &str = "root:x:0:0::/root:/bin/sh\nwww-data:x:33:33::/srv:/bin/fals
                      postgres:x:70:70::/var/lib/postgresql:/bin/sh\n";
 const GROUPS: &str = "root:x:0:\nwww-data:x:33:\npostgres:x:70:\n";
 const NGINX_CONF: &str = "daemon off;\nuser www-data;\nerror_log stderr notice;\npid /tmp/nginx.pid;\n\
-                          events {}\nhttp { access_log /dev/stdout; server { listen 80; root /srv; } }\n";
+                          events {}\nhttp { access_log /dev/stdout;\n\
+                          server { listen 80; listen [::]:80; root /srv; } }\n";
 const PAGE: &str = "Served by nginx, in a container on encrypted RAM.\n";
 
 /// A folder with the root file systems `busybox`, `nginx`, `redis` and `postgres`. Each has

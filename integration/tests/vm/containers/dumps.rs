@@ -34,7 +34,11 @@ fn a_secret_is_within_clear_and_nowhere_once_locked_or_killed() {
         return inside();
     }
     let mut seen = BTreeMap::new();
-    observe_in_lab(with_engines, |label, ram, folder| {
+    let with_a_disk = |lab: &mut lab::Lab| {
+        with_engines(lab);
+        lab.modules.push("ext4".into());
+    };
+    observe_in_lab(with_a_disk, |label, ram, folder| {
         let pattern = sh(&secret(if label == "crun" { "control" } else { "ours" }));
         let scan =
             |image: &Path| audit::scan(File::open(image).unwrap(), pattern.as_bytes()).unwrap();
