@@ -160,6 +160,11 @@ impl Operator {
             match fixed.get(&name) {
                 Some((theirs, _)) if theirs == value => {}
                 Some(_) => return refuse(format_args!("{place}: {file} fixes this setting")),
+                None if name == "boot_clear_pages" && fixed.contains_key("clear_pages") => {
+                    return refuse(format_args!(
+                        "{place}: {file} fixes clear_pages, which this would override"
+                    ));
+                }
                 None if self.allows(&name) => _ = all.insert(name, (value.clone(), place)),
                 None => {
                     return refuse(format_args!(

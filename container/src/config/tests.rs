@@ -191,7 +191,14 @@ fn the_operator_has_the_last_word_however_a_setting_is_spelt() {
         clear(json!({"cryptvmm.clear_pages": "600"}), fixed.clone()),
         Ok(600)
     );
-    for name in ["clear_pages", "CLEAR-pages", "pages", "cryptvmm.pages"] {
+    for (name, words) in [
+        ("cryptvmm.cryptvmm.pages", "cryptvmm.pages"),
+        ("cryptvmm.boot_clear_pages", "fixes clear_pages"),
+    ] {
+        let refusal = clear(json!({name: "9000"}), fixed.clone()).unwrap_err();
+        assert!(refusal.contains(words), "{refusal}");
+    }
+    for name in ["clear_pages", "CLEAR-pages", "pages"] {
         let annotations = json!({format!("cryptvmm.{name}"): "9000"});
         assert!(
             clear(annotations.clone(), fixed.clone())
@@ -226,7 +233,8 @@ fn by_default_no_annotation_names_a_host_path_or_turns_protection_off() {
             annotated(name, value, json!({})),
             &[name, "allow", "oci.json"],
         );
-        assert!(annotated(name, value, json!({"allow": [name]})).is_ok());
+        let allowing = json!({"allow": [name], "defaults": {"key_root": "tpm"}});
+        assert_eq!(annotated(name, value, allowing).err(), None);
     }
     let volumes = || json!({"volumes": {"folder": "@"}});
     assert_refused(annotated("volume.v", "/d", json!({})), &["\"volumes\""]);
