@@ -46,9 +46,9 @@ fn seconds_to_first_output(runtime: &str, flags: &[&str]) -> f64 {
 
 fn measure() {
     install_engines();
-    set_operators_file(json!({"allow": ["encryption", "clear_pages"]}));
+    set_operators_file(json!({"allow": ["encryption"]}));
     import("busybox", &[]);
-    let cases: [(&str, &str, &[&str]); 4] = [
+    let cases: [(&str, &str, &[&str]); 3] = [
         ("crun", "crun", &[]),
         (
             "cryptvmm, encryption off",
@@ -56,11 +56,6 @@ fn measure() {
             &["--annotation=cryptvmm.encryption=off"],
         ),
         ("cryptvmm, the default Clear", "cryptvmm-oci", &[]),
-        (
-            "cryptvmm, 1024 pages",
-            "cryptvmm-oci",
-            &["--annotation=cryptvmm.clear_pages=1024"],
-        ),
     ];
     // The lab reads each program from the outer machine once.
     for (_, runtime, flags) in &cases[..2] {
