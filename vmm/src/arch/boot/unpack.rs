@@ -105,9 +105,8 @@ impl Unpacked {
             (self.file).stream_patched(part.clone(), to, address + shift.physical, patch)?;
         }
         // On this the kernel also moves its other regions.
-        let flag = u8::try_from(KASLR_FLAG).expect("it is a flag of this byte");
-        self.header.loadflags &= !flag;
-        self.header.loadflags |= if relocations.is_some() { flag } else { 0 };
+        self.header.loadflags &= !KASLR_FLAG;
+        self.header.loadflags |= if relocations.is_some() { KASLR_FLAG } else { 0 };
         Ok((Entry::Linux64(self.entry + shift.physical), self.header))
     }
 
