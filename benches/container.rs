@@ -7,10 +7,11 @@ use std::time::Instant;
 
 use benches::{Cell, Samples, Table, result_path};
 use integration::containers::{import, install_engines, set_operators_file, with_engines};
-use integration::{lab_for, role};
+use integration::{built, lab_for, role};
 use serde_json::json;
 
-const ROUNDS: usize = 3;
+/// The variable that gives the number of rounds, in place of three.
+const ROUNDS: &str = "ROUNDS";
 
 fn main() {
     if role().is_some() {
@@ -24,6 +25,8 @@ fn main() {
     (lab.clock, lab.folder) = (lab::Clock::Instructions, result_path(""));
     lab.environment
         .push(("RESULTS".into(), result_path("").into()));
+    let rounds = std::env::var_os(ROUNDS).map(|count| (ROUNDS.into(), count));
+    lab.environment.extend(rounds);
     assert_eq!(lab.run(&mut stdout(), &mut stderr()).expect("the lab"), 0);
 }
 
@@ -58,13 +61,16 @@ fn measure() {
         ("cryptvmm, the default Clear", "cryptvmm-oci", &[]),
     ];
     // The lab reads each program from the outer machine once.
-    for (_, runtime, flags) in &cases[..2] {
-        seconds_to_first_output(runtime, flags);
+    let guest = lab::container_guest(false).expect("the guest");
+    for file in [&guest.kernel(), &guest.initrd(), &built().binary] {
+        std::fs::read(file).expect("a file of the runtime");
     }
+    seconds_to_first_output("crun", &[]);
     let round = |_| cases.map(|(_, runtime, flags)| seconds_to_first_output(runtime, flags));
-    let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
+    let count = std::env::var(ROUNDS).map_or(3, |count| count.parse().expect("ROUNDS is a number"));
+    let rounds: Vec<_> = (0..count).map(round).collect();
     let method = format!(
-        "podman run busybox echo, {ROUNDS} rounds, in the lab: EMULATED, on the instruction clock"
+        "podman run busybox echo, {count} rounds, in the lab: EMULATED, on the instruction clock"
     );
     let mut table = Table::new(
         "container",
