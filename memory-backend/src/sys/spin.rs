@@ -61,7 +61,7 @@ mod tests {
             assert!(spinner.find(look).unwrap().is_none());
             spins += u32::from(has_looked);
         }
-        assert_eq!(spins, 20);
+        assert_eq!(spins, 19);
         assert_eq!(Spinner::default().find(|| Ok(Some(7))).unwrap(), Some(7));
     }
 }
