@@ -158,7 +158,9 @@ fn linux_keeps_its_port_and_its_encrypted_disk_through_a_panic_a_restore_and_a_r
             --balloon --on-panic=restart --lock-to";
         let arguments: Vec<_> = arguments.split(' ').chain([&*recipient]).collect();
         let mut guest = Guest::linux(&arguments).start().booted();
-        let is_whole = |guest: &mut Guest, note: &str| {
+        let mut places = std::collections::HashSet::new();
+        let mut is_whole = |guest: &mut Guest, note: &str| {
+            places.insert(guest.shell("grep -m1 ' _stext$' /proc/kallsyms"));
             assert!(published_page().contains("Hello from the cryptvmm demo guest"));
             let read = "dd if=/dev/vda count=1 iflag=direct 2>&- | head -n 1; nproc; ls /tmp";
             assert_eq!(guest.shell(read), format!("kept\n2\n{note}").trim());
@@ -185,6 +187,10 @@ fn linux_keeps_its_port_and_its_encrypted_disk_through_a_panic_a_restore_and_a_r
         guest.send("reboot -f\n");
         guest = guest.booted();
         is_whole(&mut guest, "");
+        assert!(
+            places.len() > 1,
+            "KASLR has not moved the kernel: {places:?}"
+        );
         stdout_of(&mut ctl(&guest, &["shutdown", "--timeout=15m"]));
         assert_eq!(guest.wait(), Some(0));
     });
