@@ -82,7 +82,12 @@ impl Linux {
             }
         };
         // A metapackage only names others, and newer kernels come in parts.
-        let parts = ["linux-image-", "linux-base-", "linux-binary-", "linux-modules-"];
+        let parts = [
+            "linux-image-",
+            "linux-base-",
+            "linux-binary-",
+            "linux-modules-",
+        ];
         let is_part = |name: &str| parts.iter().any(|start| name.starts_with(start));
         let mut packages = apt.needs_among(&package, is_part)?;
         packages.push(package);

@@ -205,11 +205,11 @@ fn warn_if_thrashing(thrashing: &mut Option<Thrashing>, space: &Space) {
         *record = Thrashing::default();
     } else if let Some(rate) = record.observe(stats, Instant::now()) {
         *thrashing = None;
-        report::show(&Line::warning(format_args!(
+        report::warn(format_args!(
             "it is thrashing: {rate:.0} faults a second, in a Clear of {} pages. With --api-sock \
              PATH, `cryptvmm advise --api-sock PATH` shows what size it needs.",
             stats.pages
-        )));
+        ));
     }
 }
 

@@ -138,7 +138,7 @@ pub fn tell(line: &Line, user_has_seen_it: bool) {
 }
 
 /// Gets a `line` to the user's stderr and to syslog.
-pub fn show(line: &Line) {
+fn show(line: &Line) {
     let is_logged = log(line);
     if !line.write_to(USERS_STDERR.load(SeqCst))
         && let Some(relay) = relay().filter(|relay| takes(relay, EMPTY))
@@ -165,18 +165,36 @@ pub fn pass_on() {
         .store(if is_shown { EMPTY } else { FULL }, SeqCst);
 }
 
+/// Writes to the program's stderr. Returns whether that is the user's.
+fn write_to_the_programs(line: &Line) -> bool {
+    let theirs = SHARED.get().map(|shared| shared.start.settings.stderr);
+    let (process, theirs) = (PROCESS.load(SeqCst), theirs.unwrap_or_default());
+    if process < 0 {
+        return line.show(STDERR.load(SeqCst), theirs);
+    }
+    // SAFETY: the call takes only numbers.
+    let stderr = sys::int(unsafe { sys::call(libc::SYS_pidfd_getfd, [word(process), 2]) });
+    let is_shown = line.show(stderr, theirs);
+    // SAFETY: nothing else owns it, and the call fails if it is no descriptor.
+    unsafe { sys::call(libc::SYS_close, [word(stderr)]) };
+    is_shown
+}
+
+/// As an error goes, but not to the server.
+pub fn warn(cause: impl Display) {
+    let line = Line::warning(cause);
+    if !write_to_the_programs(&line) {
+        show(&line);
+    }
+}
+
 /// Ends the process. The wiper does the rest.
 pub fn die(cause: impl Display) -> ! {
     let line = Line::error(cause);
-    let stderr = match PROCESS.load(SeqCst) {
-        ..0 => STDERR.load(SeqCst),
-        // SAFETY: the call takes only numbers.
-        process => sys::int(unsafe { sys::call(libc::SYS_pidfd_getfd, [word(process), 2]) }),
-    };
+    let is_shown = write_to_the_programs(&line);
     if SYSLOG.load(SeqCst) < 0 {
         SYSLOG.store(syslog(), SeqCst);
     }
-    let theirs = SHARED.get().map(|shared| shared.start.settings.stderr);
-    tell(&line, line.show(stderr, theirs.unwrap_or_default()));
+    tell(&line, is_shown);
     sys::exit(1)
 }
