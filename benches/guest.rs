@@ -9,8 +9,9 @@ use benches::{Cell, Samples, Table, hypercrypt, result_path};
 const SIZES: [usize; 7] = [4096, 1536, 1024, 896, 768, 512, 384];
 /// The sizes at which `advise` is asked.
 const ADVISED: [usize; 3] = [4096, 1024, 512];
-const AMPLE: usize = 8192;
+const AMPLE: usize = 16_384;
 const ROUNDS: usize = 3;
+const REPEATS: usize = 9;
 
 /// The trials of one part, and what each took.
 struct Results(Vec<(Trial, Outcome)>);
@@ -173,29 +174,30 @@ fn qemu() {
 fn advice() {
     let columns = ["Work", "Smallest", "From 4096", "From 1024", "From 512"];
     let mut table = Table::new("advice", guest::place(), &columns);
+    // `advise` watches a job that is done over and over, which uses more pages than one that is done once.
     let kinds = [
-        (Work::Advise, "nginx", &[1536, 1280, 1152, 1024, 960][..]),
+        (Work::Advise, "nginx", 1, &[1536, 1280, 1152, 1024, 960][..]),
         (
             Work::AdviseSqlite,
             "SQLite",
-            &[3072, 2560, 2048, 1792, 1536, 1280],
+            REPEATS,
+            &[8192, 7168, 6144, 5120, 4096, 3072, 2560, 2048],
         ),
         (
             Work::AdviseBzip2,
             "bzip2",
-            &[3072, 2560, 2048, 1792, 1536, 1280],
+            REPEATS,
+            &[4096, 3072, 2560, 2304, 2048, 1792],
         ),
     ];
-    let plan = kinds.iter().flat_map(|&(advise, _, sizes)| {
+    let plan = kinds.iter().flat_map(|&(advise, _, rounds, sizes)| {
         let work = advise.watched().expect("it is advice");
-        let tried = [&[AMPLE], sizes]
-            .concat()
-            .into_iter()
-            .map(move |pages| (work, pages));
-        tried.chain(ADVISED.map(|pages| (advise, pages)))
+        let tried = ([&[AMPLE], sizes].concat().into_iter())
+            .map(move |pages| (work, Ram::Adaptive(pages), rounds));
+        tried.chain(ADVISED.map(|pages| (advise, Ram::Adaptive(pages), 1)))
     });
-    let results = Results::of(plan.map(|(work, pages)| (work, Ram::Adaptive(pages), 1)));
-    for (advise, name, sizes) in kinds {
+    let results = Results::of(plan);
+    for (advise, name, _, sizes) in kinds {
         let work = advise.watched().expect("it is advice");
         let is_cheap = |pages: &&usize| {
             let rams = [**pages, AMPLE].map(Ram::Adaptive);
