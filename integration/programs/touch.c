@@ -44,7 +44,7 @@ static double streams(long count) {
     pthread_t *all = calloc((size_t)count, sizeof *all);
     double start = now();
     for (long nth = 0; nth < count; nth++) {
-        CHECK(pthread_create(&all[nth], NULL, stream, &all[nth]) == 0);
+        CHECK(pthread_create(&all[nth], NULL, stream, (void *)nth) == 0);
     }
     for (long nth = 0; nth < count; nth++) {
         CHECK(pthread_join(all[nth], NULL) == 0);
