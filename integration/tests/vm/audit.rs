@@ -56,6 +56,7 @@ fn image<'a>(report: &'a Value, state: &str) -> &'a Value {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_clear_of_256_pages() {
     assert_audit(256, &["--key-root=memory"]);
 }

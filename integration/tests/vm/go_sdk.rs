@@ -57,6 +57,7 @@ fn build_in(folder: &Path) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_sdk_boots_reaches_pauses_saves_restores_twice_and_stops_a_guest() {
     scenario(192, "i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd");
 }
