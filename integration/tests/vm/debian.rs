@@ -50,9 +50,11 @@ fn an_encrypted_disk_from_debootstrap_boots_serves_a_published_port_and_shuts_do
     stdout_of(&mut ctl(&guest, &["shutdown", "--timeout=15m"]));
     assert_eq!(guest.wait(), Some(0));
     std::env::set_current_dir("debian").unwrap();
-    let secret = secret_of("root.luks");
+    // cryptsetup cannot read a file in the shared folder.
+    let device = sh("losetup --find --show root.luks");
+    let (device, secret) = (device.trim(), secret_of(device.trim()));
     sh(&format!(
-        "{secret} | DM_DISABLE_UDEV=1 cryptsetup open --key-file - root.luks root"
+        "{secret} | DM_DISABLE_UDEV=1 cryptsetup open --key-file - {device} root"
     ));
     assert_eq!(sh("debugfs -R 'cat /root/note' /dev/mapper/root"), "kept\n");
     assert!(!sh("dumpe2fs -h /dev/mapper/root").contains("needs_recovery"));

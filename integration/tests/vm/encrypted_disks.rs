@@ -281,5 +281,6 @@ fn cryptsetup_opens_a_new_disk_by_its_passphrase() {
             stdout_of(cryptvmm(&arguments).current_dir(&lab.folder));
         });
     }
-    sh("printf wört | cryptsetup open --test-passphrase --key-file - disk");
+    // cryptsetup cannot read a file in the shared folder.
+    sh("cp disk /run; printf wört | cryptsetup open --test-passphrase --key-file - /run/disk");
 }
