@@ -35,7 +35,9 @@ const PACKAGES: [&str; 4] = ["bochs", "bochs-term", "bochsbios", "vgabios"];
 /// The oldest of its models with PML.
 const MODEL: &str = "corei7_skylake_x";
 /// That model reports a wrong size for compacted XSAVE state, and Linux would do without XSAVE.
-const OWN_ARGUMENTS: &str = "clearcpuid=xsaves,xsavec cryptomgr.notests reboot=t nowatchdog";
+/// A CPU in MWAIT can miss the other's store, and then sleeps on its work for minutes; so it halts.
+const OWN_ARGUMENTS: &str =
+    "clearcpuid=xsaves,xsavec idle=halt cryptomgr.notests reboot=t nowatchdog";
 
 /// Refuses what only QEMU can do.
 pub(crate) fn check(lab: &Lab) -> Result<(), Error> {
