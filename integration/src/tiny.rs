@@ -32,6 +32,10 @@ std::arch::global_asm!(
     .pushsection .rodata.tiny_guest, "a"
     .global tiny_guest
 tiny_guest:
+    // While a guest blocks interrupts, Bochs holds back the host's too. So only the PIC masks them.
+    mov al, 0xFF
+    out 0x21, al
+    sti
     mov r15, {pattern} - 1
     mov dx, 0x3F9
     mov al, 1

@@ -20,6 +20,11 @@ std::arch::global_asm!(
     .pushsection .rodata.pattern_guest, "a"
     .global pattern_guest
 pattern_guest:
+    // While a guest blocks interrupts, Bochs holds back the host's too. So only the PIC masks them.
+    mov al, 0xFF
+    out 0x21, al
+    sti
+
     mov esp, {queue}
     mov esi, {parameters}
     mov r8, [rsi]
