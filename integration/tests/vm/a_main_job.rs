@@ -3,15 +3,25 @@
 
 use std::io::Write;
 use std::net::TcpListener;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use integration::{Guest, THRASHING, Thread, cryptvmm, eventually, fetch, in_lab, sh, stdout_of};
+use integration::{Guest, THRASHING, Thread, cryptvmm, eventually, fetch, in_lab, stdout_of};
 use lab::HOST_ADDRESS;
+use nix::net::if_::if_nametoindex;
 use nix::sys::signal::Signal;
+use nix::sys::socket::sockopt::RcvBufForce;
+use nix::sys::socket::{
+    AddressFamily, LinkAddr, SockFlag, SockProtocol, SockType, recvfrom, setsockopt, socket,
+};
 
 const PAGE: &[u8] = include_bytes!("../../../lab/guest/index.html");
+const LONGEST_ON_THE_LINK: usize = 1514;
+/// `PACKET_HOST` and `PACKET_OUTGOING`.
+const INCOMING: u8 = 0;
+const OUTGOING: u8 = 4;
 
 /// The frames of the guest's mapping, the pool and the bounce reserve, by the kernel's account.
 /// They are the mappings that are locked on fault.
@@ -116,30 +126,35 @@ fn resize_under_load(guest: &Guest) {
     });
 }
 
-/// With no offloads, each way would take over 700 frames.
+/// Without offloads no frame is longer than the link allows. How many are depends on timing.
 fn long_frames_pass_both_ways(guest: &mut Guest) {
     guest.api().resize(8192).unwrap();
-    let frames = || {
-        let count = |way| format!("/sys/class/net/tap0/statistics/{way}_packets");
-        ["tx", "rx"].map(|way| {
-            sh(&format!("cat {}", count(way)))
-                .trim()
-                .parse::<u32>()
-                .unwrap()
-        })
-    };
     let mut rng = fastrand::Rng::with_seed(1);
     let data: Vec<_> = (0..1 << 20).map(|_| rng.u8(..)).collect();
-    let (listener, before) = (TcpListener::bind((HOST_ADDRESS, 9)).unwrap(), frames());
+    let (listener, tap) = (TcpListener::bind((HOST_ADDRESS, 9)).unwrap(), tap_capture());
     std::thread::scope(|scope| {
         scope.spawn(|| listener.accept().unwrap().0.write_all(&data).unwrap());
         guest.shell(&format!("nc {HOST_ADDRESS} 9 -e dd of=/srv/data bs=64k"));
     });
+    assert!(longest_frame(&tap, OUTGOING) > LONGEST_ON_THE_LINK);
+    let tap = tap_capture();
     assert!(fetch("/data").unwrap() == data);
-    let after = frames();
-    assert!(
-        (0..2).all(|way| after[way] - before[way] < 400),
-        "{before:?} {after:?}"
-    );
+    assert!(longest_frame(&tap, INCOMING) > LONGEST_ON_THE_LINK);
     guest.api().resize(1024).unwrap();
+}
+
+/// Keeps the frames that pass from now on, until it is full.
+fn tap_capture() -> OwnedFd {
+    let (family, all) = (AddressFamily::Packet, SockProtocol::EthAll);
+    let capture = socket(family, SockType::Raw, SockFlag::SOCK_NONBLOCK, all).unwrap();
+    setsockopt(&capture, RcvBufForce, &(8 << 20)).unwrap();
+    capture
+}
+
+fn longest_frame(capture: &OwnedFd, way: u8) -> usize {
+    let (mut frame, tap) = (vec![0; 1 << 17], if_nametoindex("tap0").unwrap() as usize);
+    let next = || recvfrom::<LinkAddr>(capture.as_raw_fd(), &mut frame).ok();
+    let is_wanted = |from: LinkAddr| (from.ifindex(), from.pkttype()) == (tap, way);
+    let frames = std::iter::from_fn(next).filter(|(_, from)| from.is_some_and(is_wanted));
+    frames.map(|(len, _)| len).max().unwrap()
 }
