@@ -16,7 +16,8 @@ use tempfile::TempDir;
 use crate::settings::{KeyRoot, Settings};
 
 pub const KERNEL: &str = "kernel";
-pub const PLAIN_DISK: &str = "disk";
+/// The disk of the VM that is powered off.
+pub const SECOND_DISK: &str = "disk";
 pub const ENCRYPTED_DISK: &str = "disk.luks";
 pub const IDENTITY: &str = "identity";
 const SOCKET: &str = "api";
@@ -81,7 +82,7 @@ pub fn run(subject: Subject, settings: &Settings, clear_pages: usize) -> Result<
     filled.child.wait()?;
     request_image(WIPED)?;
 
-    Filled::encrypted(subject, &settings, PLAIN_DISK)?.power_off()?;
+    Filled::encrypted(subject, &settings, SECOND_DISK)?.power_off()?;
     request_image(POWERED_OFF)?;
 
     if settings.clear.key_root.replace(KeyRoot::Memory) != Some(KeyRoot::Memory) {

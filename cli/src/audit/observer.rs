@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use audit::Expected::{AtLeast, AtMost};
 use audit::{Attack, Bounds, Findings, Report, scan};
-use lab::{Kernel, Lab, Linux, PatternGuest};
+use lab::{Cpu, Kernel, Lab, Linux, PatternGuest};
 use memory_backend::{PAGE_SIZE, Secret};
 use vmm::VmConfig;
 use vmm::disk::NewDisk;
@@ -39,14 +39,16 @@ pub fn audit(
     let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
     let file = |name| folder.path().join(name);
     fs::write(file(experiment::KERNEL), guest.kernel())?;
-    fs::write(
-        file(experiment::PLAIN_DISK),
-        vec![0; PatternGuest::DISK_BYTES],
-    )?;
     let disk_key = encrypted_disk(folder.path())?;
     let mut lab = lab_for(subject, &settings, clear_pages)?;
     lab.folder = folder.path().into();
     host.apply_to(&mut lab);
+    // A plain one, except in the lab whose own RAM carries whatever is written to a file.
+    let second_disk = match lab.cpu {
+        Cpu::Intel => fs::read(file(experiment::ENCRYPTED_DISK))?,
+        _ => vec![0; PatternGuest::DISK_BYTES],
+    };
+    fs::write(file(experiment::SECOND_DISK), second_disk)?;
     // So that two vCPUs interleave.
     lab.cpus = settings.size.cpus.min(2).try_into()?;
 
