@@ -153,6 +153,12 @@ pub enum ActionError {
         "the wipe missed a thread that is stuck on a disk or a TPM, and may have a key on its stack"
     )]
     Stuck,
+    /// A lock is in force, but has not reached one thread.
+    #[error(
+        "all is locked but a thread that is stuck on a disk or a TPM, whose saved registers may hold \
+         a key until it comes back"
+    )]
+    SavedRegisters,
     /// The memory has been wiped.
     #[error("the memory has been wiped")]
     Wiped,

@@ -1,11 +1,15 @@
-//! What encrypted memory needs from the host, for tools that check it beforehand.
+//! What encrypted memory needs from the host, and from the process that it is in.
+
+use std::time::Duration;
 
 pub use crate::region::mover::memlock_needed;
 use crate::sys::key_device::KeyDevice;
 pub use crate::sys::key_device::{KEY_DEVICE, KEY_DEVICE_IOCTL, use_key_device};
 use crate::sys::mapping::Mapping;
+use crate::sys::registers;
+pub use crate::sys::registers::reach_every_thread;
 use crate::sys::uffd::Uffd;
-use crate::{Paging, SetupError};
+use crate::{ActionError, Paging, SetupError};
 
 /// Checks that this process may use userfaultfd, and returns the best way of paging that it has.
 pub fn check_userfaultfd() -> Result<Paging, SetupError> {
@@ -30,4 +34,12 @@ pub fn can_lock_any_size() -> bool {
 /// Whether keys can be kept in `memfd_secret` memory.
 pub fn has_secret_memory() -> bool {
     Mapping::secret(1).is_ok()
+}
+
+/// Returns once no key or plaintext is left in the registers that the kernel has saved for this
+/// process's threads: all of them after [`reach_every_thread`], and else the caller's. Call it after
+/// a lock. It fails if a thread has not answered in five seconds, which then acts as soon as it can.
+pub fn overwrite_saved_registers() -> Result<(), ActionError> {
+    let is_whole = registers::overwrite_all(Duration::from_secs(5));
+    is_whole.then_some(()).ok_or(ActionError::SavedRegisters)
 }

@@ -47,7 +47,7 @@ impl Locker {
             self.signer.memory().lock(key, &[])?;
             *self.wrapped_key.lock() = Some(wrapped);
         }
-        Ok(())
+        Ok(memory_backend::host::overwrite_saved_registers()?)
     }
 
     pub(crate) fn signer(&self) -> &Arc<Signer> {

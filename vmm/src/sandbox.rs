@@ -27,6 +27,7 @@ const ANY_THREAD: &[c_long] = &[
     libc::SYS_exit_group,
     libc::SYS_futex,
     libc::SYS_getpid,
+    libc::SYS_getrusage,
     libc::SYS_gettid,
     libc::SYS_madvise,
     libc::SYS_mremap,
@@ -37,6 +38,9 @@ const ANY_THREAD: &[c_long] = &[
     libc::SYS_rt_sigreturn,
     libc::SYS_sched_yield,
     libc::SYS_sigaltstack,
+    libc::SYS_timer_create,
+    libc::SYS_timer_delete,
+    libc::SYS_timer_settime,
     libc::SYS_write,
 ];
 /// Opening and sealing pages, with a TPM and an arena file, and the wipe after a failure.

@@ -119,6 +119,7 @@ impl Vm {
     }
 
     fn build(mut config: VmConfig, host: Host, origin: Origin<'_>) -> Result<Self, Error> {
+        memory_backend::host::reach_every_thread();
         let (size, is_paused, boot_timer) = match origin {
             Origin::Boot(_) => {
                 let timer = config.boot_timer.then(BootTimer::start);

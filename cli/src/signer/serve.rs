@@ -84,6 +84,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let module_access = access(&args.socket_group, &args.socket_mode)?;
     let agent_access = access(&args.agent_socket_group, &args.agent_socket_mode)?;
     forbid_core_dumps()?;
+    memory_backend::host::reach_every_thread();
     // Each client takes a descriptor.
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).unwrap_or_default();

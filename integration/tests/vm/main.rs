@@ -31,6 +31,7 @@ mod metadata;
 mod old_kernel;
 mod openapi;
 mod sandbox;
+mod saved_registers;
 mod self_test;
 mod signer;
 mod sizing;

@@ -16,7 +16,7 @@ use crate::crypt::pages::{Mapped, Page, Unmapped};
 use crate::memory::Backing;
 use crate::memory::bounce::BounceReserve;
 use crate::sys::mapping::Mapping;
-use crate::sys::scrub::clear_vector_registers;
+use crate::sys::registers::InUse;
 use crate::{AccessError, Fatal, PAGE_SIZE, Stats};
 
 pub(super) struct Accessor {
@@ -78,14 +78,12 @@ impl Accessor {
             (count > 0).then(|| (self.clear.pages.lock(number), piece))
         });
         self.steps.run(IfLocked::Fail, |gated| {
+            let _registers = InUse::briefly();
             let first_outside = loop {
                 match pieces.next() {
                     Some((Page::Mapped(page), piece)) => visit(Reach::Mapped(gated, &page), piece)?,
                     Some(outside) => break outside,
-                    None => {
-                        clear_vector_registers();
-                        return Ok(false);
-                    }
+                    None => return Ok(false),
                 }
             };
             self.crypt.with_cipher(|cipher| {

@@ -20,6 +20,7 @@ use crate::memory::bounce::BounceReserve;
 use crate::memory::{Backing, Sealed, check_range};
 use crate::policy::budget::Budget;
 use crate::sys::exit_now;
+use crate::sys::registers::InUse;
 use crate::sys::uffd::Uffd;
 use crate::units::{SECTION_PAGES, key_section, page_count};
 use crate::{
@@ -140,9 +141,11 @@ impl EncryptedMemory {
         body: impl FnOnce(&Engine) + Send + 'static,
     ) -> Result<(), SetupError> {
         let engine = Arc::clone(&self.engine);
-        let thread = thread::Builder::new()
-            .name(name.into())
-            .spawn(move || body(&engine));
+        let thread = thread::Builder::new().name(name.into()).spawn(move || {
+            // It starts with its parent's registers.
+            drop(InUse::at_length());
+            body(&engine);
+        });
         self.threads
             .push(thread.map_err(SetupError::during("start a thread"))?);
         Ok(())

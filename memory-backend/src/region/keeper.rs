@@ -12,9 +12,12 @@ use crate::Protection;
 use crate::crypt::cipher::Crypt;
 use crate::memory::bounce::BounceReserve;
 use crate::policy::IDLE_SWEEPS;
+use crate::sys::registers;
 
 /// Background rekeying takes at most one part in this many of the keeper's time.
 const REKEY_SHARE: u32 = 10;
+/// Saved registers are overwritten no more often, for it stops each busy thread for some 100 µs.
+const REGISTERS_PERIOD: Duration = Duration::from_millis(100);
 
 pub(super) struct Keeper {
     pub(super) steps: Steps,
@@ -35,6 +38,7 @@ impl Keeper {
         let tick = tick.clamp(Duration::from_millis(5), Duration::from_secs(1));
 
         let (start, mut swept, mut cursor) = (Instant::now(), Instant::now(), 0);
+        let mut overwritten = start;
         while self.steps.gate.sleep(tick) {
             self.bounce.wipe_recalled();
             self.trace.flush();
@@ -48,6 +52,10 @@ impl Keeper {
             if sweep_period.is_some_and(|period| swept.elapsed() >= period) {
                 swept = Instant::now();
                 let _ = self.evictor.evict_idle();
+            }
+            if overwritten.elapsed() >= REGISTERS_PERIOD {
+                overwritten = Instant::now();
+                registers::overwrite_all(Duration::ZERO);
             }
         }
     }

@@ -15,8 +15,8 @@ use crate::Fatal;
 use crate::crypt::cipher::Crypt;
 use crate::crypt::locked::Locked;
 use crate::memory::bounce::{BounceReserve, Recall};
-use crate::sys::exit_now;
 use crate::sys::sync::{AtomicBool, Mutex};
+use crate::sys::{exit_now, registers};
 
 /// How long a wipe waits for threads that may be stuck on a disk or a TPM, or by a fatal error.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -56,15 +56,16 @@ impl Wiper {
         }
     }
 
-    /// Returns whether every thread had left first.
+    /// Returns whether every thread had left first, and has overwritten its saved registers.
     pub(super) fn wipe(&self) -> bool {
         let is_still = self.gate.shut(PATIENCE);
         if let Err(error) = self.destroy(is_still) {
             self.die(Fatal::during("wipe Clear")(error));
         }
+        let has_reached_all = overwrite_registers(is_still);
         // The caller might end the process before a fatal error has been reported.
         drop(self.dying.lock());
-        is_still
+        is_still && has_reached_all
     }
 
     /// Once this is true, any step that ends may have outlasted a wipe.
@@ -82,9 +83,10 @@ impl Wiper {
         // A second thread with the same news waits here for the exit.
         let _dying = self.dying.lock();
         let _ = catch_unwind(AssertUnwindSafe(|| {
-            self.gate.shut(PATIENCE);
+            let is_still = self.gate.shut(PATIENCE);
             // The error in hand is the one to report. It may have left the lists unsound.
             let _ = self.destroy(false);
+            overwrite_registers(is_still);
         }));
         (self.report)(fatal);
         exit_now(1)
@@ -112,4 +114,9 @@ impl Wiper {
         bounce.recall(Recall::Wipe);
         wiped
     }
+}
+
+/// A thread that has been waited for in vain is not waited for as long again.
+fn overwrite_registers(is_still: bool) -> bool {
+    registers::overwrite_all(if is_still { PATIENCE } else { PATIENCE / 10 })
 }

@@ -37,6 +37,7 @@ use crate::policy::IDLE_SWEEPS;
 use crate::policy::budget::Budget;
 use crate::sys::foreign::{Program, wait_for};
 use crate::sys::mapping::Mapping;
+use crate::sys::registers;
 use crate::sys::spin::Spinner;
 use crate::{Fatal, KeyRoot, PAGE_SIZE, Protection, SetupError, Stats};
 pub use calls::{Answer, Source};
@@ -245,6 +246,7 @@ impl Space {
     /// The work that time brings.
     fn keep_house(&mut self) -> Result<(), Fatal> {
         self.last_tick = Instant::now();
+        registers::overwrite_own();
         if self.is_locked() {
             return Ok(());
         }

@@ -8,6 +8,7 @@ pub(crate) mod key_page;
 pub(crate) mod lender;
 pub(crate) mod mapping;
 mod numa;
+pub(crate) mod registers;
 pub(crate) mod scrub;
 pub(crate) mod secret;
 pub(crate) mod slots;

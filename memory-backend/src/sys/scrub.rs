@@ -7,6 +7,8 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::sync::LazyLock;
 
+use super::registers::{self, InUse};
+
 /// How much stack below its caller [`scrubbed`] overwrites. A test in `cipher` checks that it is
 /// enough.
 const STACK_DEPTH: usize = if cfg!(debug_assertions) { 32 } else { 12 } << 10;
@@ -38,20 +40,22 @@ pub fn scrubbed<T>(work: impl FnOnce(Scrubbed<'_>) -> T) -> T {
 }
 
 /// Runs `work`, which handles secrets, on stack that cannot be swapped. Then clears 128 KiB of that
-/// stack and the vector registers, also if `work` panics. What it frees on the heap is for the
-/// program's allocator to wipe.
+/// stack, the vector registers and the kernel's copy of them, also if `work` panics. What it frees on
+/// the heap is for the program's allocator to wipe.
 pub fn scrubbed_deeply<T>(work: impl FnOnce() -> T) -> T {
+    let _registers = InUse::at_length();
     scrubbed_to::<DEEP, T>(work)
 }
 
-/// The same for `DEPTH` bytes of stack, where so much would take too long.
+/// The same for `DEPTH` bytes of stack, where so much would take too long. The kernel's copy is left
+/// for [`overwrite_saved_registers`](crate::host::overwrite_saved_registers).
 #[inline(always)]
 pub fn scrubbed_to<const DEPTH: usize, T>(work: impl FnOnce() -> T) -> T {
     struct Scrub<const DEPTH: usize>;
     impl<const DEPTH: usize> Drop for Scrub<DEPTH> {
         #[inline(always)]
         fn drop(&mut self) {
-            clear_vector_registers();
+            registers::zero();
             with_stack_below(clear::<DEPTH>);
         }
     }
@@ -62,6 +66,8 @@ pub fn scrubbed_to<const DEPTH: usize, T>(work: impl FnOnce() -> T) -> T {
     }
 
     with_stack_below(|stack: &mut Stack<DEPTH>| lock_once(stack.as_ptr().addr(), DEPTH));
+    // It ends last, for a signal would write the registers to the stack.
+    let _registers = InUse::briefly();
     let _scrub = Scrub::<DEPTH>;
     one_frame_down(work)
 }
@@ -97,35 +103,6 @@ fn lock_once(start: usize, len: usize) {
         // the host has no swap.
         // SAFETY: `mlock` changes no memory, and fails on a range that is not mapped.
         unsafe { libc::mlock(low as *const _, high - low) };
-    }
-}
-
-/// Zeroes every vector register: ring leaves round keys there, and `memcpy` leaves what it copied.
-pub(crate) fn clear_vector_registers() {
-    if is_x86_feature_detected!("avx512f") {
-        // SAFETY: the CPU has these registers, and they are declared clobbered.
-        unsafe {
-            asm!(
-                ".irp n,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31",
-                r"vpxord zmm\n, zmm\n, zmm\n",
-                ".endr",
-                clobber_abi("C"),
-            );
-        }
-    }
-    if is_x86_feature_detected!("avx") {
-        // SAFETY: as above.
-        unsafe { asm!("vzeroall", clobber_abi("C")) }
-    } else {
-        // SAFETY: every x86-64 CPU has these registers, and they are declared clobbered.
-        unsafe {
-            asm!(
-                ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15",
-                r"pxor xmm\n, xmm\n",
-                ".endr",
-                clobber_abi("C"),
-            );
-        }
     }
 }
 

@@ -4,7 +4,8 @@ use memory_backend::ActionError;
 
 use super::SnapshotError;
 
-/// Why a request to a VM was refused. The VM is as it was.
+/// Why a request to a VM was refused. The VM is as it was, except that [`ActionError::SavedRegisters`]
+/// leaves it locked.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ControlError {

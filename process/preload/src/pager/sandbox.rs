@@ -29,6 +29,7 @@ const ALLOWED: &[c_long] = &[
     libc::SYS_futex,
     libc::SYS_getpid,
     libc::SYS_getrandom,
+    libc::SYS_getrusage,
     libc::SYS_get_mempolicy,
     libc::SYS_gettid,
     libc::SYS_mbind,
