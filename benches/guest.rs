@@ -174,20 +174,19 @@ fn qemu() {
 fn advice() {
     let columns = ["Work", "Smallest", "From 4096", "From 1024", "From 512"];
     let mut table = Table::new("advice", guest::place(), &columns);
-    // `advise` watches a job that is done over and over, which uses more pages than one that is done once.
     let kinds = [
         (Work::Advise, "nginx", 1, &[1536, 1280, 1152, 1024, 960][..]),
         (
             Work::AdviseSqlite,
             "SQLite",
             REPEATS,
-            &[8192, 7168, 6144, 5120, 4096, 3072, 2560, 2048],
+            &[4096, 3072, 2816, 2560, 2304, 2048],
         ),
         (
             Work::AdviseBzip2,
             "bzip2",
             REPEATS,
-            &[4096, 3072, 2560, 2304, 2048, 1792],
+            &[3072, 2560, 2304, 2048, 1792],
         ),
     ];
     let plan = kinds.iter().flat_map(|&(advise, _, rounds, sizes)| {

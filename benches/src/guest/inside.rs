@@ -167,9 +167,11 @@ impl Bench {
     fn prepare(&mut self, trial: Trial) {
         let Trial { work, amount, .. } = trial;
         let fill = match work {
-            Work::Bzip2 => format!("cat /opt/lib* /lib/lib* | head -c {}", amount << 10),
+            Work::Bzip2 | Work::AdviseBzip2 => {
+                let kib = Trial::new(Work::Bzip2, trial.ram).amount;
+                format!("cat /opt/lib* /lib/lib* | head -c {}", kib << 10)
+            }
             Work::Send => format!("head -c {} /dev/vdb", amount * MIB),
-            Work::AdviseBzip2 => return self.prepare(Trial::new(Work::Bzip2, trial.ram)),
             Work::Advise | Work::AdviseSqlite => return,
             _ => "true".into(),
         };
@@ -225,23 +227,24 @@ impl Bench {
         }
     }
 
+    /// Watches the same rounds of `work` that are timed.
     fn advise(&mut self, work: Work, trial: Trial) -> control::Advice {
+        let (api, period) = (self.guest.api(), Duration::from_millis(trial.amount as u64));
         let spawn = || ab(1_000_000, "http").stdout(Stdio::null()).spawn();
         let load = (work == Work::Http).then(|| spawn().expect("ab"));
-        if load.is_none() {
-            let job = job(work, Trial::new(work, trial.ram).amount);
-            self.guest
-                .shell(&format!("(while {job}; do :; done & echo $! >/run/job)"));
+        let watcher = thread::spawn(move || {
+            thread::sleep(period / 4);
+            let advice = api.advise_until_settled(period, drop);
+            // A round in a small Clear could take an hour to end.
+            api.resize(BOOT_CLEAR).expect("resize");
+            advice
+        });
+        while load.is_none() && !watcher.is_finished() {
+            self.time(Trial::new(work, trial.ram));
         }
-        let period = Duration::from_millis(trial.amount as u64);
-        thread::sleep(period / 4);
-        let advice = self.guest.api().advise_until_settled(period, drop);
-        match load {
-            Some(mut load) => drop(load.kill().and_then(|()| load.wait())),
-            None => drop(
-                self.guest
-                    .shell("kill $(cat /run/job) $(pidof ld-linux-x86-64.so.2)"),
-            ),
+        let advice = watcher.join().expect("the watcher");
+        if let Some(mut load) = load {
+            drop(load.kill().and_then(|()| load.wait()));
         }
         advice.expect("advice")
     }
