@@ -175,12 +175,11 @@ fn advice() {
     let columns = ["Work", "Smallest", "From 4096", "From 1024", "From 512"];
     let mut table = Table::new("advice", guest::place(), &columns);
     let kinds = [
-        (Work::Advise, "nginx", 1, &[1536, 1280, 1152, 1024, 960][..]),
         (
             Work::AdviseSqlite,
             "SQLite",
             REPEATS,
-            &[4096, 3072, 2816, 2560, 2304, 2048],
+            &[4096, 3072, 2816, 2560, 2304, 2048][..],
         ),
         (
             Work::AdviseBzip2,
@@ -188,6 +187,8 @@ fn advice() {
             REPEATS,
             &[3072, 2560, 2304, 2048, 1792],
         ),
+        // Last, for a guest under network load may hang the lab.
+        (Work::Advise, "nginx", 1, &[1536, 1280, 1152, 1024, 960]),
     ];
     let plan = kinds.iter().flat_map(|&(advise, _, rounds, sizes)| {
         let work = advise.watched().expect("it is advice");

@@ -144,12 +144,17 @@ impl Bench {
     }
 
     fn run(&mut self, trials: &[Trial], report: impl Fn(Outcome)) {
-        if trials.iter().any(|trial| trial.work == Work::Http) {
-            // Closed connections linger. Until the guest has its fill of them, its working set grows.
-            requests(1100, "http");
-        }
+        let mut has_served = false;
         for rounds in trials.chunk_by(Trial::eq) {
             let trial = rounds[0];
+            let is_http = [Work::Http, Work::Advise].contains(&trial.work);
+            if is_http && !std::mem::replace(&mut has_served, true) {
+                if trial.ram.pages().is_some() {
+                    self.guest.api().resize(BOOT_CLEAR).expect("resize");
+                }
+                // Closed connections linger. Until the guest has its fill of them, its working set grows.
+                requests(1100, "http");
+            }
             if let Some(pages) = trial.ram.pages() {
                 self.guest.api().resize(pages).expect("resize");
             }
