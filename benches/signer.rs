@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use benches::{Samples, Table};
 use integration::signer::{ED25519, Keyring, P256, P384, RSA, Search};
 use integration::{lab_for, role, stdout_of};
-use memory_backend::Protection;
+use memory_backend::{Protection, Spinner};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use signer::wire::{self, AnyRequest, Entry, KeyKind, LIST_ALL, PublicKey, Request, Scheme};
 use signer::{PrivateKey, Signer, Unprotected};
@@ -70,16 +70,43 @@ fn request(key: &PublicKey) -> AnyRequest<'_> {
 /// Something that has the signer on the keyring's socket sign, with the module's system calls.
 fn client(keyring: &Keyring) -> impl Fn() {
     let stream = UnixStream::connect(keyring.0.join("sock")).expect("the signer");
-    let ask = move |kind, body: &[u8]| {
+    let ask = asker(stream);
+    let entries = Entry::decode_all(&ask(LIST_ALL, &[])).expect("keys");
+    let (kind, body) = request(&entries[0].key).encode();
+    move || drop(ask(kind, &body))
+}
+
+fn asker(stream: UnixStream) -> impl Fn(u8, &[u8]) -> Vec<u8> {
+    move |kind, body| {
         wire::send(&stream, kind, body).expect("the signer");
         let mut reply = [PollFd::new(stream.as_fd(), PollFlags::POLLIN)];
         poll(&mut reply, PollTimeout::NONE).expect("the signer");
         let (status, body) = wire::receive(BufReader::new(&stream)).expect("the signer");
         assert_eq!(status, 0);
         body
-    };
-    let entries = Entry::decode_all(&ask(LIST_ALL, &[])).expect("keys");
-    let (kind, body) = request(&entries[0].key).encode();
+    }
+}
+
+/// The same for a thread that waits as the signer's do and protects nothing: the socket's own cost.
+fn client_of_a_bare_server(pem: Vec<u8>, public: &PublicKey) -> impl Fn() + use<> {
+    let (stream, served) = UnixStream::pair().expect("a socket");
+    std::thread::spawn(move || -> std::io::Result<()> {
+        let key = PrivateKey::parse(&pem, &|| Ok(String::new())).expect("the key");
+        let (plain, mut spinner) = (Unprotected::new(&key).expect("the key"), Spinner::default());
+        let look = |timeout| {
+            let mut wanted = [PollFd::new(served.as_fd(), PollFlags::POLLIN)];
+            Ok((poll(&mut wanted, timeout)? > 0).then_some(()))
+        };
+        loop {
+            if spinner.find(|| look(PollTimeout::ZERO))?.is_none() {
+                look(PollTimeout::NONE)?;
+            }
+            let (kind, body) = wire::receive(BufReader::new(&served))?;
+            let request = AnyRequest::decode(kind, &body).expect("a request");
+            wire::send(&served, 0, &plain.sign_any(&request).expect("a signature"))?;
+        }
+    });
+    let (ask, (kind, body)) = (asker(stream), request(public).encode());
     move || drop(ask(kind, &body))
 }
 
@@ -144,6 +171,10 @@ fn signatures(keyring: &Keyring) {
         });
         compare(&mut table, format!("{name}, over the socket"), || {
             rates([&unprotected, &over_the_socket])
+        });
+        let bare = client_of_a_bare_server(pem, &public);
+        compare(&mut table, format!("{name}, the socket alone"), || {
+            rates([&unprotected, &bare])
         });
     }
 }
