@@ -11,7 +11,7 @@ use integration::{Guest, Launch, built, fetch, role, stdout_of};
 use lab::{GUEST_ADDRESS, HOST_ADDRESS};
 
 use super::tools::{ARCHIVE, RUN};
-use super::{BEAT, Outcome, ROLE, Ram, Trial, Work};
+use super::{BEAT, IS_NATIVE, Outcome, ROLE, Ram, Trial, Work};
 
 const BOOT_CLEAR: usize = 32_768;
 const MIB: usize = 1 << 20;
@@ -124,8 +124,7 @@ struct Bench {
 impl Bench {
     fn start(ram: Ram) -> Self {
         // In the lab the current folder is the outer machine's, whose disk takes no lab time.
-        let is_lab = std::path::Path::new("/run/lab").exists();
-        let folder = if is_lab { "/run" } else { "." };
+        let folder = if *IS_NATIVE { "." } else { "/run" };
         let disk = tempfile::NamedTempFile::new_in(folder).expect("a temporary file");
         let noise: Vec<_> = (0..MIB).map(|_| fastrand::u8(..)).collect();
         (0..64).for_each(|_| (&disk).write_all(&noise).expect("room for a disk"));

@@ -26,9 +26,11 @@ const BEAT: Duration = Duration::from_millis(250);
 const SILENCE: Duration = Duration::from_secs(60);
 const ATTEMPTS: usize = 8;
 
-/// Whether guests run on hardware.
+/// Whether guests run on hardware. The lab's KVM looks like it, from inside.
 pub static IS_NATIVE: LazyLock<bool> = LazyLock::new(|| {
-    vmm::kvm::check().is_ok() && memory_backend::host::check_userfaultfd().is_ok()
+    !std::path::Path::new("/run/lab").exists()
+        && vmm::kvm::check().is_ok()
+        && memory_backend::host::check_userfaultfd().is_ok()
 });
 
 /// What a guest does.
