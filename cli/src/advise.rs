@@ -16,7 +16,7 @@ pub struct Args {
     #[arg(long, value_name = "PATH")]
     api_sock: PathBuf,
     /// How long to watch: twice the longest cycle of the workload, or more. It is slower meanwhile
-    /// [default: 10s, then 40s and 160s while it keeps using new pages]
+    /// [default: 10s, then 40s and 160s while it keeps using new pages or thrashes]
     #[arg(long, value_name = "TIME", value_parser = crate::settings::duration)]
     watch: Option<Duration>,
     /// Print JSON, as PUT /clear/advice does

@@ -43,6 +43,19 @@ pub struct Advice {
     pub sizes: Vec<Forecast>,
 }
 
+impl Advice {
+    /// How long to watch next, after a watch of `period`, unless this advice will do.
+    pub(crate) fn next_watch(&self, period: Duration, longest: Duration) -> Option<Duration> {
+        // It moves so slowly that it can stay in one phase for a whole watch, and seem settled.
+        let thrashes = |size: &Forecast| size.pages == self.pages && size.time_lost > 0.5;
+        match self.sizes.iter().any(thrashes) {
+            _ if period >= longest => None,
+            true => Some(longest),
+            false => self.still_growing.then(|| 4 * period),
+        }
+    }
+}
+
 /// What one size of Clear would cost.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -70,5 +83,35 @@ impl From<memory_backend::Advice> for Advice {
             milliseconds: advice.watched.as_millis().try_into().unwrap_or(u64::MAX),
             sizes: advice.sizes.iter().map(forecast).collect(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_watch_goes_on_for_work_that_grows_or_thrashes() {
+        let next = |still_growing, time_lost, seconds| {
+            let size = |pages, time_lost| Forecast {
+                pages,
+                faults_per_second: 1.0,
+                time_lost,
+            };
+            let advice = Advice {
+                pages: 512,
+                recommended: 1024,
+                pages_seen: 900,
+                still_growing,
+                milliseconds: 0,
+                sizes: vec![size(128, 0.99), size(512, time_lost), size(1024, 0.0)],
+            };
+            let [period, longest] = [seconds, 160].map(Duration::from_secs);
+            advice.next_watch(period, longest).map(|it| it.as_secs())
+        };
+        assert_eq!(next(false, 0.1, 10), None);
+        assert_eq!(next(true, 0.1, 10), Some(40));
+        assert_eq!(next(false, 0.9, 10), Some(160));
+        assert_eq!(next(true, 0.9, 160), None);
     }
 }

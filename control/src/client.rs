@@ -71,7 +71,7 @@ impl Client {
     }
 
     /// The same for a `first` period, and twice more, each four times as long, while the work keeps
-    /// using new pages. `announce` is told of each.
+    /// using new pages. Work that thrashes gets the longest at once. `announce` is told of each.
     pub fn advise_until_settled(
         &self,
         first: Duration,
@@ -81,10 +81,10 @@ impl Client {
         loop {
             announce(period);
             let advice = self.advise(period)?;
-            if !advice.still_growing || period >= 16 * first {
-                return Ok(advice);
+            match advice.next_watch(period, 16 * first) {
+                Some(next) => period = next,
+                None => return Ok(advice),
             }
-            period *= 4;
         }
     }
 
