@@ -1,5 +1,6 @@
 //! The block device as the guest sees it.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use virtio_bindings::virtio_blk::{
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
 use super::request::{Failure, Request, Served};
+use super::staging::Staging;
 use super::{Cache, Disk, Drive, DriveOptions, batch};
 use crate::chain::Chain;
 use crate::device::{Fault, Handler, Turn};
@@ -51,6 +53,7 @@ impl Device {
                 drive: drive.clone(),
                 throttle: Throttle::new(drive.options.limiter.clone()),
                 aio: None,
+                staging: RefCell::default(),
                 has_warned: false,
             }),
         }
@@ -62,6 +65,7 @@ struct Block {
     throttle: Throttle,
     /// Made when it is first wanted, since its end takes the kernel some time. A host may have none.
     aio: Option<Option<Aio>>,
+    staging: RefCell<Staging>,
     has_warned: bool,
 }
 
@@ -104,6 +108,7 @@ impl Handler for Block {
             // A driver that cannot ask for a flush gets one with every write (5.2.6.2).
             write_through: options.cache == Cache::Writeback && turn.features & FLUSH == 0,
             serial: &options.serial,
+            staging: &self.staging,
         };
         let aio = (chains.len() > 1).then(|| self.aio.get_or_insert_with(|| Aio::new().ok()));
         let served = match aio {

@@ -7,6 +7,7 @@ mod drive;
 mod encryption;
 mod image;
 mod request;
+mod staging;
 
 pub use backend::{Disk, DiskError, Source};
 pub use drive::{Cache, Drive, DriveOptions};

@@ -1,5 +1,6 @@
 //! One block request: a header, data, and a status byte (5.2.6).
 
+use std::cell::RefCell;
 use std::io;
 use std::ops::Range;
 
@@ -10,6 +11,7 @@ use virtio_bindings::virtio_blk::{
 };
 
 use super::encryption::Sectors;
+use super::staging::Staging;
 use super::{Disk, SECTOR};
 use crate::chain::{Chain, Segments};
 use crate::device::Fault;
@@ -17,13 +19,14 @@ use crate::device::Fault;
 pub(super) const HEADER: usize = 16;
 const SERIAL: usize = 20;
 /// Data passes in pieces of this size, so a request may be larger than Clear.
-const CHUNK: u64 = 64 << 10;
+pub(super) const CHUNK: usize = 64 << 10;
 
 pub(super) struct Request<'a> {
     pub(super) disk: &'a Disk,
     pub(super) memory: &'a dyn Memory,
     pub(super) write_through: bool,
     pub(super) serial: &'a str,
+    pub(super) staging: &'a RefCell<Staging>,
 }
 
 /// A request that has its status.
@@ -150,7 +153,11 @@ impl Request<'_> {
     }
 
     fn read(&self, sector: u64, data: &mut Segments) -> Result<(), Failure> {
-        self.for_each_chunk(sector, data.len(), |buffer, part, offset| {
+        let bytes = self.bytes_of(sector, data.len())?;
+        if self.is_worth_staging(&bytes) {
+            return self.read_staged(bytes.start, data);
+        }
+        self.for_each_chunk(bytes, |buffer, part, offset| {
             self.fill(buffer, offset)?;
             Ok(data.store(buffer, part)?)
         })
@@ -166,7 +173,20 @@ impl Request<'_> {
         if self.disk.read_only {
             return Err(Failure::Refused);
         }
-        self.for_each_chunk(sector, data.len(), |buffer, part, offset| {
+        let bytes = self.bytes_of(sector, data.len())?;
+        if self.is_worth_staging(&bytes) {
+            self.write_staged(bytes.start, data)?;
+        } else {
+            self.write_chunks(bytes, data)?;
+        }
+        if self.write_through {
+            self.disk.flush().map_err(Failure::Host)?;
+        }
+        Ok(())
+    }
+
+    fn write_chunks(&self, bytes: Range<u64>, data: &mut Segments) -> Result<(), Failure> {
+        self.for_each_chunk(bytes, |buffer, part, offset| {
             if part.len() < buffer.len() {
                 // The rest is other sectors, which writing the request again would not repair.
                 buffer.limit_secret(part.clone());
@@ -179,11 +199,7 @@ impl Request<'_> {
             buffer
                 .check()
                 .map_err(|error| Failure::Device(error.into()))
-        })?;
-        if self.write_through {
-            self.disk.flush().map_err(Failure::Host)?;
-        }
-        Ok(())
+        })
     }
 
     /// The bytes of the disk that a request is about, if they exist and are whole sectors.
@@ -200,13 +216,11 @@ impl Request<'_> {
     /// that the request is about, and the buffer's offset on the disk.
     fn for_each_chunk(
         &self,
-        sector: u64,
-        len: usize,
+        Range { mut start, end }: Range<u64>,
         mut transfer: impl FnMut(&mut Buffer<'_>, Range<usize>, u64) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        let Range { mut start, end } = self.bytes_of(sector, len)?;
         while start < end {
-            let bytes = start..end.min(start - start % self.disk.alignment() + CHUNK);
+            let bytes = start..end.min(start - start % self.disk.alignment() + CHUNK as u64);
             let blocks = self.disk.widen(&bytes);
             let within = |offset| usize::try_from(offset - blocks.start).expect("at most a chunk");
             let mut buffer = (self.memory.buffer(within(blocks.end)))

@@ -150,6 +150,27 @@ fn batches_of_any_requests_match_a_model_on_plain_and_encrypted_disks() {
 }
 
 #[test]
+fn large_requests_pass_whole_whatever_their_ends() {
+    for sector in [512, 4096] {
+        let mut model = random_bytes(LEN, 1);
+        let file = image(&stored(&model, sector));
+        let mut driver = attach(&file, sector);
+        for (first, sectors) in [(8, 136), (16, 512), (8, 1160), (3, 1161), (0, 2048)] {
+            let (data, part) = (random_bytes(sectors * 512, 2), [(PAYLOAD, sectors * 512)]);
+            driver.memory.write(PAYLOAD, &data).unwrap();
+            assert_eq!(request(&mut driver, OUT, first as u64, &part), 0);
+            model[first * 512..][..data.len()].copy_from_slice(&data);
+            assert!(fs::read(&file).unwrap() == stored(&model, sector));
+
+            driver.memory.write(PAYLOAD, &[0; LEN]).unwrap();
+            assert_eq!(request(&mut driver, IN, first as u64, &part), 0);
+            assert!(driver.read(PAYLOAD, data.len()) == data);
+        }
+        driver.assert_no_payload_entered_clear();
+    }
+}
+
+#[test]
 fn a_write_that_locks_cut_short_lands_whole() {
     let file = image(&stored(&[0; LEN], 512));
     let (mut driver, is_done) = (attach(&file, 512), AtomicBool::new(false));
