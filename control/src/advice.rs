@@ -46,9 +46,9 @@ pub struct Advice {
 impl Advice {
     /// How long to watch next, after a watch of `period`, unless this advice will do.
     pub(crate) fn next_watch(&self, period: Duration, longest: Duration) -> Option<Duration> {
-        // It moves so slowly that it can stay in one phase for a whole watch, and seem settled.
+        // In far too small a Clear, work can stay in one phase for a whole watch, and seem settled.
         let thrashes = |size: &Forecast| size.pages == self.pages && size.time_lost > 0.5;
-        match self.sizes.iter().any(thrashes) {
+        match self.pages < self.pages_seen / 4 * 3 && self.sizes.iter().any(thrashes) {
             _ if period >= longest => None,
             true => Some(longest),
             false => self.still_growing.then(|| 4 * period),
@@ -92,7 +92,7 @@ mod tests {
 
     #[test]
     fn the_watch_goes_on_for_work_that_grows_or_thrashes() {
-        let next = |still_growing, time_lost, seconds| {
+        let next = |still_growing, pages_seen, time_lost, seconds| {
             let size = |pages, time_lost| Forecast {
                 pages,
                 faults_per_second: 1.0,
@@ -101,7 +101,7 @@ mod tests {
             let advice = Advice {
                 pages: 512,
                 recommended: 1024,
-                pages_seen: 900,
+                pages_seen,
                 still_growing,
                 milliseconds: 0,
                 sizes: vec![size(128, 0.99), size(512, time_lost), size(1024, 0.0)],
@@ -109,9 +109,10 @@ mod tests {
             let [period, longest] = [seconds, 160].map(Duration::from_secs);
             advice.next_watch(period, longest).map(|it| it.as_secs())
         };
-        assert_eq!(next(false, 0.1, 10), None);
-        assert_eq!(next(true, 0.1, 10), Some(40));
-        assert_eq!(next(false, 0.9, 10), Some(160));
-        assert_eq!(next(true, 0.9, 160), None);
+        assert_eq!(next(false, 900, 0.1, 10), None);
+        assert_eq!(next(true, 900, 0.1, 10), Some(40));
+        assert_eq!(next(false, 900, 0.9, 10), Some(160));
+        assert_eq!(next(false, 550, 0.9, 10), None);
+        assert_eq!(next(true, 900, 0.9, 160), None);
     }
 }

@@ -248,6 +248,7 @@ impl Bench {
         }
         let advice = watcher.join().expect("the watcher");
         if let Some(mut load) = load {
+            assert!(matches!(load.try_wait(), Ok(None)), "the load has stopped");
             drop(load.kill().and_then(|()| load.wait()));
         }
         advice.expect("advice")
