@@ -4,8 +4,7 @@ use memory_backend::ActionError;
 
 use super::SnapshotError;
 
-/// Why a request to a VM was refused. The VM is as it was, except that [`ActionError::SavedRegisters`]
-/// leaves it locked.
+/// Why a request to a VM was refused. The VM is as it was.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ControlError {

@@ -264,7 +264,8 @@ impl Supervisor<'_> {
         } else {
             ", for no ping came"
         };
-        answer(reply, finish_lock());
+        overwrite_saved_registers();
+        answer(reply, Ok(()));
         tracing::info!("the VM is locked{why}. `cryptvmm ctl unlock` resumes it.");
 
         let (state, reply) = self.wait_for_key(memory)?;
@@ -296,7 +297,7 @@ impl Supervisor<'_> {
             match self.events.recv().expect("the VM holds a sender") {
                 Event::End(outcome) => return Break(outcome),
                 Event::Guest(signal) => self.note(signal)?,
-                Event::Request(Request::Lock, reply) => answer(Some(reply), finish_lock()),
+                Event::Request(Request::Lock, reply) => answer(Some(reply), Ok(())),
                 Event::Request(Request::Ping, reply) => answer(Some(reply), self.accept_ping()),
                 Event::Request(Request::Unlock(key), reply) => match memory.unlock(&key) {
                     Ok(state) => return Continue((state, reply)),
@@ -311,9 +312,11 @@ impl Supervisor<'_> {
 /// The memory, a key, that key wrapped, and room for the machine's state.
 type Prepared<'vm> = (&'vm EncryptedMemory, LockKey, String, Secret);
 
-/// If this fails, the VM stays locked.
-fn finish_lock() -> Result<(), ControlError> {
-    Ok(memory_backend::host::overwrite_saved_registers()?)
+/// A disk that hangs does not fail a lock, for the host must still be able to go to sleep.
+fn overwrite_saved_registers() {
+    if let Err(error) = memory_backend::host::overwrite_saved_registers() {
+        tracing::warn!("{error}");
+    }
 }
 
 fn new_key(recipients: &Recipients) -> io::Result<(LockKey, String)> {
