@@ -263,15 +263,13 @@ impl Store {
         small.map(|(_, place)| place).collect()
     }
 
-    /// Drops idle keys, and replaces up to `allowance` worn ones. Returns whether any is left warm
-    /// or worn.
+    /// Drops idle keys, and replaces up to `allowance` worn ones.
     pub(super) fn keep_house(
         &mut self,
         now: Duration,
         mut allowance: usize,
         scratch: &mut [u8],
-    ) -> Result<bool, Fatal> {
-        let mut is_busy = false;
+    ) -> Result<(), Fatal> {
         for shard in self.shards.iter().flatten() {
             let keys = &shard.crypt.keys;
             shard.crypt.tick(now, &self.protection);
@@ -281,9 +279,8 @@ impl Store {
                 shard.crypt.rekey(&shard.pages, section, scratch)?;
                 (self.rekeys, allowance) = (self.rekeys + 1, allowance - 1);
             }
-            is_busy |= keys.exposure().0 > 0;
         }
-        Ok(is_busy || allowance == 0)
+        Ok(())
     }
 
     /// Gives every section a new key.
@@ -414,10 +411,11 @@ mod tests {
         let slot = sealed(&mut store, 7);
         let first = key_of(&store, slot);
         let after = |store: &mut Store, seconds| {
-            (store.keep_house(Duration::from_secs(seconds), 8, &mut [0; PAGE_SIZE])).unwrap()
+            (store.keep_house(Duration::from_secs(seconds), 8, &mut [0; PAGE_SIZE])).unwrap();
+            store.keys().map(|keys| keys.exposure().0).sum::<usize>()
         };
-        assert!(after(&mut store, 1));
-        assert!(!after(&mut store, 6));
+        assert_eq!(after(&mut store, 1), 1);
+        assert_eq!(after(&mut store, 6), 0);
         assert_eq!(key_of(&store, slot), first);
         after(&mut store, 3600);
         assert_ne!(key_of(&store, slot), first);
