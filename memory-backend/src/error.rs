@@ -155,8 +155,8 @@ pub enum ActionError {
     Stuck,
     /// A lock is in force, but has not reached one thread.
     #[error(
-        "all is locked but a thread that is stuck on a disk or a TPM, whose saved registers may hold \
-         a key until it comes back"
+        "all is locked but a thread that does not answer, whose saved registers may hold a key until \
+         it comes back"
     )]
     SavedRegisters,
     /// The memory has been wiped.

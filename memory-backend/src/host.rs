@@ -7,6 +7,7 @@ use crate::sys::key_device::KeyDevice;
 pub use crate::sys::key_device::{KEY_DEVICE, KEY_DEVICE_IOCTL, use_key_device};
 use crate::sys::mapping::Mapping;
 use crate::sys::registers;
+pub use crate::sys::registers::disk::{OnDisk, call_that_may_hang};
 pub use crate::sys::registers::reach_every_thread;
 use crate::sys::uffd::Uffd;
 use crate::{ActionError, Paging, SetupError};

@@ -1,12 +1,15 @@
 //! Who is made to overwrite the registers that the kernel has saved. That it works on RAM is shown in
 //! the Intel lab. The signal is the whole process's, so this is a program of its own, with one test.
+#![allow(unsafe_code)]
 
 use std::fs;
+use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use memory_backend::host::{overwrite_saved_registers, reach_every_thread};
+use memory_backend::host::{call_that_may_hang, overwrite_saved_registers, reach_every_thread};
 use memory_backend::{ActionError, Config, EncryptedMemory, scrubbed_to};
 
 /// A thread that runs `body`, which calls its argument wherever it is to sleep until it is let go on.
@@ -69,6 +72,25 @@ fn after_secret_work(sleep: &dyn Fn()) {
     sleep();
 }
 
+/// Whether a lock would succeed while a thread that has used a key waits in `read`, deaf to signals.
+fn with_a_hung_thread(read: fn([usize; 4])) -> Result<(), ActionError> {
+    let ((reader, mut writer), (arrived, has_arrived)) = (std::io::pipe().unwrap(), channel());
+    let hung = thread::spawn(move || {
+        scrubbed_to::<256, _>(|| ());
+        // SAFETY: the kernel reads the eight bytes of the set.
+        unsafe { libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_BLOCK, &u64::MAX, 0, 8) };
+        arrived.send(()).unwrap();
+        let (mut byte, file) = (0u8, reader.as_raw_fd().try_into().unwrap());
+        read([file, (&raw mut byte).expose_provenance(), 1, 0]);
+        byte
+    });
+    has_arrived.recv().unwrap();
+    let outcome = overwrite_saved_registers();
+    writer.write_all(&[7]).unwrap();
+    assert_eq!(hung.join().unwrap(), 7);
+    outcome
+}
+
 #[test]
 fn a_thread_is_woken_when_asked_and_one_that_is_stuck_is_reported() {
     reach_every_thread();
@@ -90,6 +112,18 @@ fn a_thread_is_woken_when_asked_and_one_that_is_stuck_is_reported() {
     stuck.has_arrived.recv().unwrap();
     overwrite_saved_registers().unwrap();
     stuck.end();
+
+    let plainly = |[file, to, len, _]: [usize; 4]| {
+        // SAFETY: the arguments are those of a `read`.
+        unsafe { libc::syscall(libc::SYS_read, file, to, len) };
+    };
+    // SAFETY: as above.
+    let with_care = |it| _ = unsafe { call_that_may_hang(libc::SYS_read, it) }.unwrap();
+    assert_eq!(
+        with_a_hung_thread(plainly),
+        Err(ActionError::SavedRegisters)
+    );
+    assert_eq!(with_a_hung_thread(with_care), Ok(()));
 
     // A memory's keeper asks unbidden.
     let idle = Sleeper::new(after_secret_work);

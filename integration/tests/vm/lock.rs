@@ -287,10 +287,6 @@ fn stuck_disk_io_holds_up_neither_a_lock_nor_a_wipe_and_its_write_is_not_lost() 
             guest.status().locked && guest.status().resident > 0,
             "a buffer is out"
         );
-        eventually("the warning", || {
-            let messages = guest.messages.text();
-            messages.contains("saved registers may hold").then_some(())
-        });
         unlock(&guest);
 
         // A snapshot waits for the disk, and a lock overtakes it.

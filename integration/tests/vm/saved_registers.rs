@@ -8,11 +8,11 @@ use std::thread;
 
 use integration::{observe_in_lab, role};
 use lab::{Cpu, Lab, request_image};
-use memory_backend::host::{overwrite_saved_registers, reach_every_thread};
+use memory_backend::host::{call_that_may_hang, overwrite_saved_registers, reach_every_thread};
 use memory_backend::{Config, EncryptedMemory, scrubbed_deeply, scrubbed_to};
 use nix::libc;
 
-const CASES: [&str; 5] = ["only zeroed", "asked", "deep", "ended", "wiped"];
+const CASES: [&str; 6] = ["only zeroed", "asked", "deep", "ended", "wiped", "hung"];
 
 /// A case's secret is these two, exclusive-ored. It is made only in a register.
 fn halves(case: &str) -> [[u8; 16]; 2] {
@@ -53,8 +53,21 @@ fn on_a_thread(work: fn()) -> Sender<()> {
     keep
 }
 
+/// As on a dead disk, the call never returns, and no signal reaches the thread.
+fn hang(is_about_to: &Sender<()>) {
+    scrubbed_to::<4096, _>(|| interrupted("hung"));
+    // SAFETY: the kernel reads the eight bytes of the set.
+    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_BLOCK, &u64::MAX, 0, 8) };
+    is_about_to.send(()).unwrap();
+    // SAFETY: it takes no arguments.
+    unsafe { call_that_may_hang(libc::SYS_pause, [0; 4]) }.unwrap();
+}
+
 fn inside() {
     reach_every_thread();
+    let (is_about_to_hang, will_hang) = channel();
+    thread::spawn(move || hang(&is_about_to_hang));
+    will_hang.recv().unwrap();
     let _threads = [
         on_a_thread(|| interrupted("only zeroed")),
         on_a_thread(|| scrubbed_to::<4096, _>(|| interrupted("asked"))),
@@ -74,7 +87,7 @@ fn inside() {
 
 #[test]
 #[ignore = "slow: Bochs"]
-fn the_kernels_copy_outlives_zeroing_but_not_a_lock_a_wipe_or_its_thread() {
+fn the_kernels_copy_outlives_zeroing_but_not_a_lock_a_wipe_a_hang_or_its_thread() {
     if role().is_some() {
         return inside();
     }

@@ -20,7 +20,7 @@ use crate::memory::bounce::BounceReserve;
 use crate::memory::{Backing, Sealed, check_range};
 use crate::policy::budget::Budget;
 use crate::sys::exit_now;
-use crate::sys::registers::InUse;
+use crate::sys::registers;
 use crate::sys::uffd::Uffd;
 use crate::units::{SECTION_PAGES, key_section, page_count};
 use crate::{
@@ -143,7 +143,7 @@ impl EncryptedMemory {
         let engine = Arc::clone(&self.engine);
         let thread = thread::Builder::new().name(name.into()).spawn(move || {
             // It starts with its parent's registers.
-            drop(InUse::at_length());
+            registers::forget();
             body(&engine);
         });
         self.threads

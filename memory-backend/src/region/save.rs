@@ -14,6 +14,7 @@ use crate::crypt::cipher::Crypt;
 use crate::crypt::key::SEAL_BYTES;
 use crate::crypt::pages::Page;
 use crate::crypt::snapshot::Front;
+use crate::sys::registers::{self, disk::OnDisk};
 use crate::sys::scrub::{Scrubbed, scrubbed};
 use crate::units::SECTION_PAGES;
 use crate::{ActionError, LockKey, PAGE_SIZE, Secret, SnapshotError, sys};
@@ -99,8 +100,10 @@ impl Saving<'_> {
     /// it with an error, and the file is then no snapshot.
     pub fn write_to(mut self, file: &File) -> Result<(), SnapshotError> {
         let layout = self.front.layout;
+        registers::overwrite_own();
         file.set_len(0)?;
         sys::file::set_len(file, layout.len())?;
+        let file = OnDisk(file);
         let mut copied = Copied {
             seals: vec![0; SECTION_PAGES * SEAL_BYTES],
             pages: vec![0; SECTION_PAGES * PAGE_SIZE],

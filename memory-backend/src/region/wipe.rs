@@ -76,6 +76,7 @@ impl Wiper {
     pub(super) fn wipe_again(&self) {
         // The first wipe has met any error before, and reported it.
         let _ = self.destroy(self.gate.shut(Duration::ZERO));
+        registers::overwrite_own();
     }
 
     /// Fails closed. The userfaultfd stays open to the end, so nobody is handed a zero page.

@@ -7,7 +7,7 @@ use super::Space;
 use super::frames::Pulled;
 use super::pages::Batch;
 use crate::policy::budget::Budget;
-use crate::sys::registers::InUse;
+use crate::sys::registers;
 use crate::units::MAX_RUN;
 use crate::{ActionError, Fatal, PAGE_SIZE, ResizeError};
 
@@ -104,7 +104,7 @@ impl Space {
         self.locked
             .iter_mut()
             .for_each(|locked| locked.sealed.wipe());
-        drop(InUse::at_length());
+        registers::forget();
     }
 
     /// After a wipe, frees the root's place in a TPM. It may wait for that.

@@ -7,8 +7,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use memory_backend::PAGE_SIZE;
+use memory_backend::host::OnDisk;
 
 use super::image::{Image, Problem};
+use super::staging::Staging;
 use super::{Encryption, SECTOR};
 use crate::sys::aio::{Aio, Transfer};
 
@@ -213,7 +215,7 @@ impl Disk {
 
     pub(super) fn flush(&self) -> io::Result<()> {
         match self.image() {
-            Some(image) if !self.read_only && self.is_claimed => image.file.sync_data(),
+            Some(image) if !self.read_only && self.is_claimed => OnDisk(&image.file).sync_data(),
             _ => Ok(()),
         }
     }
@@ -231,10 +233,10 @@ impl luks::ReadAt for Disk {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         let skipped = usize::try_from(offset % PAGE_SIZE as u64).expect("less than a page");
         let len = (skipped + buffer.len()).next_multiple_of(PAGE_SIZE);
-        let mut room = vec![0; len + PAGE_SIZE];
-        let start = room.as_ptr().align_offset(PAGE_SIZE);
-        self.read(&mut room[start..][..len], offset - skipped as u64)?;
-        buffer.copy_from_slice(&room[start + skipped..][..buffer.len()]);
+        let mut staging = Staging::default();
+        let room = staging.room(len);
+        self.read(room, offset - skipped as u64)?;
+        buffer.copy_from_slice(&room[skipped..][..buffer.len()]);
         Ok(())
     }
 }

@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use memory_backend::PAGE_SIZE;
+use memory_backend::host::OnDisk;
 use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_setfl, fstatfs, major, minor, statx};
 
 use super::SECTOR;
@@ -90,7 +91,7 @@ impl Image {
     pub(super) fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         let mut done = 0;
         while done < buffer.len() && offset + (done as u64) < self.len {
-            match self.file.read_at(&mut buffer[done..], offset + done as u64) {
+            match OnDisk(&self.file).read_at(&mut buffer[done..], offset + done as u64) {
                 Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
                 Ok(count) => done += count,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -109,7 +110,7 @@ impl Image {
             false => self.len,
         };
         let overshoots = end > len;
-        self.file.write_all_at(buffer, offset)?;
+        OnDisk(&self.file).write_all_at(buffer, offset)?;
         if overshoots {
             self.file.set_len(len)?;
         }

@@ -13,14 +13,14 @@ use crate::device::Fault;
 
 const STAGE: usize = 4 * CHUNK;
 
-/// Room for ciphertext alone. It is made when first needed.
+/// Room for what is no secret. It is made when first needed.
 #[derive(Default)]
 pub(super) struct Staging(Vec<u8>);
 
 impl Staging {
     /// Aligned for direct I/O.
-    fn room(&mut self, len: usize) -> &mut [u8] {
-        self.0.resize(STAGE + PAGE_SIZE, 0);
+    pub(super) fn room(&mut self, len: usize) -> &mut [u8] {
+        self.0.resize(self.0.len().max(len + PAGE_SIZE), 0);
         let start = self.0.as_ptr().align_offset(PAGE_SIZE);
         &mut self.0[start..][..len]
     }

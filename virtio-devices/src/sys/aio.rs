@@ -7,8 +7,13 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::ptr::null_mut;
 
+use memory_backend::host::call_that_may_hang;
+
 /// The most transfers at once.
 pub(crate) const DEPTH: usize = 32;
+/// The most in one call. The kernel holds a longer list back until it has prepared all of it, and the
+/// disk idles meanwhile.
+const GROUP: usize = 2;
 
 pub(crate) struct Transfer<'a> {
     pub(crate) bytes: &'a mut [u8],
@@ -28,11 +33,11 @@ struct Event {
     more: i64,
 }
 
-pub(crate) struct Aio(libc::c_ulong);
+pub(crate) struct Aio(usize);
 
 impl Aio {
     pub(crate) fn new() -> io::Result<Self> {
-        let mut context: libc::c_ulong = 0;
+        let mut context = 0;
         // SAFETY: the kernel writes one number to `context`.
         match unsafe { libc::syscall(libc::SYS_io_setup, DEPTH, &raw mut context) } {
             0 => Ok(Self(context)),
@@ -40,7 +45,7 @@ impl Aio {
         }
     }
 
-    /// Starts as many of `transfers` as the kernel takes, and waits for all of those.
+    /// Starts those of `transfers` that the kernel takes, and waits for all of those.
     pub(crate) fn run(&mut self, file: &File, transfers: &mut [Transfer<'_>]) {
         let describe = |(index, transfer): (u64, &mut Transfer<'_>)| {
             // SAFETY: it is a struct of integers.
@@ -58,10 +63,13 @@ impl Aio {
             .map(describe)
             .collect();
         let list: Vec<_> = requests.iter().map(std::ptr::from_ref).collect();
-        // SAFETY: each request names bytes that stay borrowed until this function has seen it end.
-        let started =
-            unsafe { libc::syscall(libc::SYS_io_submit, self.0, list.len(), list.as_ptr()) };
-        let (mut left, mut events) = (started.max(0), [Event::default(); DEPTH]);
+        let (mut left, mut events) = (0, [Event::default(); DEPTH]);
+        for group in list.chunks(GROUP) {
+            let arguments = [self.0, group.len(), group.as_ptr().expose_provenance(), 0];
+            // SAFETY: each request names bytes that stay borrowed until this function has seen it end.
+            let started = unsafe { call_that_may_hang(libc::SYS_io_submit, arguments) };
+            left += started.unwrap_or(0);
+        }
         while left > 0 {
             let (room, for_ever) = (events.as_mut_ptr(), null_mut::<libc::timespec>());
             // SAFETY: there is room for the `left` events that can come.
@@ -69,8 +77,9 @@ impl Aio {
                 libc::syscall(libc::SYS_io_getevents, self.0, left, left, room, for_ever)
             };
             // It fails only for a signal. Nothing could make it safe to return before the end.
-            left -= count.max(0);
-            for event in events.iter().take(count.try_into().unwrap_or(0)) {
+            let count = count.try_into().unwrap_or(0);
+            left -= count;
+            for event in events.iter().take(count) {
                 let transfer = &mut transfers[usize::try_from(event.data).expect("an index")];
                 transfer.is_done = usize::try_from(event.result) == Ok(transfer.bytes.len());
             }

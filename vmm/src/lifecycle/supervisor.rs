@@ -264,8 +264,7 @@ impl Supervisor<'_> {
         } else {
             ", for no ping came"
         };
-        overwrite_saved_registers();
-        answer(reply, Ok(()));
+        answer(reply, overwrite_saved_registers());
         tracing::info!("the VM is locked{why}. `cryptvmm ctl unlock` resumes it.");
 
         let (state, reply) = self.wait_for_key(memory)?;
@@ -297,7 +296,9 @@ impl Supervisor<'_> {
             match self.events.recv().expect("the VM holds a sender") {
                 Event::End(outcome) => return Break(outcome),
                 Event::Guest(signal) => self.note(signal)?,
-                Event::Request(Request::Lock, reply) => answer(Some(reply), Ok(())),
+                Event::Request(Request::Lock, reply) => {
+                    answer(Some(reply), overwrite_saved_registers())
+                }
                 Event::Request(Request::Ping, reply) => answer(Some(reply), self.accept_ping()),
                 Event::Request(Request::Unlock(key), reply) => match memory.unlock(&key) {
                     Ok(state) => return Continue((state, reply)),
@@ -312,11 +313,9 @@ impl Supervisor<'_> {
 /// The memory, a key, that key wrapped, and room for the machine's state.
 type Prepared<'vm> = (&'vm EncryptedMemory, LockKey, String, Secret);
 
-/// A disk that hangs does not fail a lock, for the host must still be able to go to sleep.
-fn overwrite_saved_registers() {
-    if let Err(error) = memory_backend::host::overwrite_saved_registers() {
-        tracing::warn!("{error}");
-    }
+/// The last step of a lock, which stays in force if this fails.
+fn overwrite_saved_registers() -> Result<(), ControlError> {
+    Ok(memory_backend::host::overwrite_saved_registers()?)
 }
 
 fn new_key(recipients: &Recipients) -> io::Result<(LockKey, String)> {

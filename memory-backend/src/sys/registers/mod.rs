@@ -8,6 +8,9 @@
 //! tick. A thread that has gone on to other things is asked by a signal. The signal's own copy of the
 //! registers lands on the stack, so none is sent while they hold a secret.
 //!
+//! No signal reaches a thread that waits for a disk. So it makes such calls with ones in the registers,
+//! and if it hangs, that is the sleep.
+//!
 //! ```text
 //!   Clean --enters--> Busy --leaves--> Stale --is asked--> Signalled --overwrites--> Clean
 //!                      |  <--enters--
@@ -15,13 +18,14 @@
 //! ```
 
 mod cpu;
+pub(crate) mod disk;
 
 use std::cell::{Cell, OnceCell};
 use std::marker::PhantomData;
 use std::mem::zeroed;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -35,11 +39,16 @@ const STALE: u8 = 2;
 const BUSY_AND_ASKED: u8 = 3;
 const SIGNALLED: u8 = 4;
 
+/// A call that has kept a signal waiting for so long has slept.
+const HUNG: Duration = Duration::from_millis(500);
+
 static HAS_SIGNAL: AtomicBool = AtomicBool::new(false);
 static THREADS: Mutex<Vec<Listed>> = Mutex::new(Vec::new());
 
 thread_local! {
     static STATE: AtomicU8 = const { AtomicU8::new(CLEAN) };
+    /// Whether it is in a system call with ones in its registers.
+    static HAS_ONES: AtomicBool = const { AtomicBool::new(false) };
     static DEPTH: Cell<u32> = const { Cell::new(0) };
     /// Untouched in a process that has no signal, so that threads which libc does not know of work.
     static LISTING: OnceCell<Option<Listing>> = const { OnceCell::new() };
@@ -95,6 +104,11 @@ fn change(from: u8, to: u8) -> bool {
     STATE.with(|state| state.compare_exchange(from, to, SeqCst, SeqCst).is_ok())
 }
 
+/// Zeroes the calling thread's registers and overwrites their saved copy, whatever it has done.
+pub(crate) fn forget() {
+    drop(InUse::at_length());
+}
+
 /// Overwrites the calling thread's saved registers, if they may hold a secret.
 pub(crate) fn overwrite_own() {
     if DEPTH.get() > 0 {
@@ -112,9 +126,11 @@ pub(crate) fn overwrite_all(patience: Duration) -> bool {
     let own = STATE.with(std::ptr::from_ref);
     let is_another = |thread: &&Listed| thread.state != own;
     let are_asked = (THREADS.lock().iter().filter(is_another)).fold(true, |all, it| it.ask() & all);
-    let has_answered =
-        |it: &Listed| ![BUSY_AND_ASKED, SIGNALLED].contains(&it.state().load(SeqCst));
-    let all_have = || THREADS.lock().iter().filter(is_another).all(has_answered);
+    let start = Instant::now();
+    let all_have = || {
+        let calls_are_hung = start.elapsed() >= HUNG;
+        (THREADS.lock().iter().filter(is_another)).all(|it| it.has_overwritten(calls_are_hung))
+    };
     wait_until(patience, all_have) && are_asked
 }
 
@@ -156,17 +172,27 @@ fn unblock_signal() {
 /// A thread that others can ask.
 struct Listed {
     state: *const AtomicU8,
+    has_ones: *const AtomicBool,
     /// It sends the signal. Landlock may forbid `tgkill`, even within a process.
     timer: libc::c_int,
 }
 
-// SAFETY: the state is atomic, and its thread leaves the list before it ends.
+// SAFETY: both point to atomics, whose thread leaves the list before it ends.
 unsafe impl Send for Listed {}
 
 impl Listed {
     fn state(&self) -> &AtomicU8 {
         // SAFETY: see `Send`.
         unsafe { &*self.state }
+    }
+
+    fn has_overwritten(&self, calls_are_hung: bool) -> bool {
+        match self.state().load(SeqCst) {
+            BUSY_AND_ASKED => false,
+            // SAFETY: see `Send`.
+            SIGNALLED => calls_are_hung && unsafe { &*self.has_ones }.load(SeqCst),
+            _ => true,
+        }
     }
 
     /// Returns false if the signal could not be sent.
@@ -209,8 +235,11 @@ impl Listing {
         };
         (result == 0).then(|| {
             unblock_signal();
-            let state = STATE.with(std::ptr::from_ref);
-            THREADS.lock().push(Listed { state, timer });
+            THREADS.lock().push(Listed {
+                state: STATE.with(std::ptr::from_ref),
+                has_ones: HAS_ONES.with(std::ptr::from_ref),
+                timer,
+            });
             Self { timer }
         })
     }
