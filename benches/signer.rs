@@ -6,6 +6,7 @@ use std::io::{BufReader, stderr};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
+use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -21,6 +22,9 @@ const ROUNDS: usize = 15;
 /// In each round, the two sides take this many turns of so many signatures.
 const TURNS: usize = 40;
 const SIGNATURES: usize = 10;
+/// How long each side of a round keeps all cores busy.
+const LOADED: Duration = Duration::from_millis(500);
+const CLIENTS_PER_CORE: [usize; 2] = [1, 4];
 const HANDSHAKES: usize = 300;
 const DUMPS: usize = 20;
 /// The client rests for this many times as long as each signature took.
@@ -68,7 +72,7 @@ fn request(key: &PublicKey) -> AnyRequest<'_> {
 }
 
 /// Something that has the signer on the keyring's socket sign, with the module's system calls.
-fn client(keyring: &Keyring) -> impl Fn() {
+fn client(keyring: &Keyring) -> impl Fn() + use<> {
     let stream = UnixStream::connect(keyring.0.join("sock")).expect("the signer");
     let ask = asker(stream);
     let entries = Entry::decode_all(&ask(LIST_ALL, &[])).expect("keys");
@@ -91,8 +95,8 @@ fn asker(stream: UnixStream) -> impl Fn(u8, &[u8]) -> Vec<u8> {
 fn client_of_a_bare_server(pem: Vec<u8>, public: &PublicKey) -> impl Fn() + use<> {
     let (stream, served) = UnixStream::pair().expect("a socket");
     std::thread::spawn(move || -> std::io::Result<()> {
-        let key = PrivateKey::parse(&pem, &|| Ok(String::new())).expect("the key");
-        let (plain, mut spinner) = (Unprotected::new(&key).expect("the key"), Spinner::default());
+        let plain = Unprotected::new(&parse(&pem)).expect("the key");
+        let mut spinner = Spinner::default();
         let look = |timeout| {
             let mut wanted = [PollFd::new(served.as_fd(), PollFlags::POLLIN)];
             Ok((poll(&mut wanted, timeout)? > 0).then_some(()))
@@ -147,6 +151,38 @@ fn rates(sides: [&dyn Fn(); 2]) -> (f64, f64) {
     times.map(rate).into()
 }
 
+/// Signatures a second in all, as on a server under load. Each of the `threads` signs with what
+/// `prepare` gives it.
+fn joint_rate<F: Fn()>(threads: usize, prepare: impl Fn() -> F + Sync) -> f64 {
+    let all_are_ready = Barrier::new(threads);
+    let count = || {
+        let sign = prepare();
+        sign();
+        all_are_ready.wait();
+        let start = Instant::now();
+        let signatures = std::iter::repeat_with(sign).take_while(|()| start.elapsed() < LOADED);
+        signatures.count()
+    };
+    let total: usize = std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..threads).map(|_| scope.spawn(count)).collect();
+        let counts = threads.into_iter().map(|thread| thread.join());
+        counts.map(|count| count.expect("a count")).sum()
+    });
+    total as f64 / LOADED.as_secs_f64()
+}
+
+/// Something that signs with the key in `pem`, in plain memory.
+fn unprotected(pem: &[u8]) -> impl Fn() + use<> {
+    let key = parse(pem);
+    let plain = Unprotected::new(&key).expect("the key");
+    let public = key.public("").expect("the key");
+    move || drop(plain.sign_any(&request(&public)).expect("a signature"))
+}
+
+fn parse(pem: &[u8]) -> PrivateKey {
+    PrivateKey::parse(pem, &|| Ok(String::new())).expect("the key")
+}
+
 fn signatures(keyring: &Keyring) {
     let mut table = speed_table("signer", "the median signature of each");
     for (name, options) in [
@@ -157,24 +193,30 @@ fn signatures(keyring: &Keyring) {
     ] {
         keyring.add(name, options);
         let pem = std::fs::read(keyring.0.join(format!("{name}.pem"))).expect("the key");
-        let key = PrivateKey::parse(&pem, &|| Ok(String::new())).expect("the key");
-        let plain = Unprotected::new(&key).expect("the key");
+        let (key, plain) = (parse(&pem), unprotected(&pem));
         let public = key.public("").expect("the key");
         let sealed = Signer::new(&[(name.into(), key)], Protection::default()).expect("a signer");
         let _signer = keyring.serve(&[&format!("--key={name}.age")]);
 
-        let unprotected = || drop(plain.sign_any(&request(&public)).expect("a signature"));
         let in_process = || drop(sealed.sign_any(&request(&public)).expect("a signature"));
         let over_the_socket = client(keyring);
         compare(&mut table, format!("{name}, in one process"), || {
-            rates([&unprotected, &in_process])
+            rates([&plain, &in_process])
         });
         compare(&mut table, format!("{name}, over the socket"), || {
-            rates([&unprotected, &over_the_socket])
+            rates([&plain, &over_the_socket])
         });
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        for clients in CLIENTS_PER_CORE {
+            let row = format!("{name}, all cores busy, clients for each: {clients}");
+            compare(&mut table, row, || {
+                let base = joint_rate(cores, || unprotected(&pem));
+                (base, joint_rate(cores * clients, || client(keyring)))
+            });
+        }
         let bare = client_of_a_bare_server(pem, &public);
         compare(&mut table, format!("{name}, the socket alone"), || {
-            rates([&unprotected, &bare])
+            rates([&plain, &bare])
         });
     }
 }
