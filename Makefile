@@ -1,5 +1,5 @@
 # Each target first installs what it lacks, from Debian's packages.
-.PHONY: build demo demo-container test test-full lint compat fuzz fuzz-briefly soak replay reproduce dist
+.PHONY: build demo demo-container test test-full lint fuzz fuzz-briefly soak replay reproduce dist
 .PHONY: bench bench-container bench-cpu-root bench-disk bench-exec bench-faults bench-guest bench-keys bench-memeater bench-nginx bench-placement bench-signer bench-startup
 
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/usr/local/go/bin
@@ -46,11 +46,6 @@ lint:
 	shellcheck .ci/run contrib/*.sh scripts/*.sh lab/*/*.sh integration/src/*.sh integration/go-sdk/*/*.sh
 	cc -fsyntax-only -Wall -Wextra -Werror -Iprocess/capi/include process/capi/examples/*.c integration/programs/*.c
 	cd integration/go-sdk && go vet ./... && test -z "$$(gofmt -l .)"
-
-# The last release's own tests against this tree. CHECK=--check only checks their types.
-compat:
-	$(NEED) $(FOR_TESTS)
-	scripts/compat.sh $(CHECK)
 
 fuzz-briefly:
 	$(NEED) g++
