@@ -546,6 +546,7 @@ components:
         exposed: {$ref: "#/components/schemas/Count"}
         disk_keys: {$ref: "#/components/schemas/Count"}
         exposed_disk_keys: {$ref: "#/components/schemas/Count"}
+        disk_key_file: {type: boolean}
         rekeys: {$ref: "#/components/schemas/Count"}
         key_root: {type: string, enum: [memory, tpm, cpu]}
         can_lock: {type: boolean}

@@ -17,6 +17,11 @@ pub trait Machine: Send + Sync {
     /// The key of the lock as an armoured age file, if the machine is locked.
     fn wrapped_key(&self) -> Option<String>;
 
+    /// Whether a file that opens its disks is still on the host. No lock removes that.
+    fn has_key_file(&self) -> bool {
+        false
+    }
+
     /// Locks, unless it is locked already.
     fn lock(&self) -> Result<(), String>;
 

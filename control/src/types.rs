@@ -45,6 +45,9 @@ pub struct ClearStatus {
     /// Those of them that the warm keys open.
     #[serde(default)]
     pub exposed_disk_keys: usize,
+    /// Whether the identity or passphrase file that opened those disks is still on the host.
+    #[serde(default)]
+    pub disk_key_file: bool,
     /// Section keys that have been replaced.
     pub rekeys: u64,
     /// Whether a lock would be accepted.
@@ -86,6 +89,7 @@ impl ClearStatus {
         Self {
             key_root: KeyRoot::from(&memory.protection().key_root),
             can_lock: machine.can_lock(),
+            disk_key_file: machine.has_key_file(),
             locked,
             ..Self::counting(stats)
         }
@@ -111,6 +115,7 @@ impl ClearStatus {
             exposed: stats.exposed,
             disk_keys: stats.kept_keys,
             exposed_disk_keys: stats.exposed_keys,
+            disk_key_file: false,
             rekeys: stats.rekeys,
             can_lock: false,
             locked: false,

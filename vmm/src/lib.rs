@@ -56,7 +56,7 @@ pub use config::{
 pub use error::{ControlError, ControlError as LockError, Error};
 pub use event::{Exit, Stopper};
 pub use legacy::Console;
-pub use lifecycle::Controller;
+pub use lifecycle::{Controller, OnLock};
 pub use mmds::{Document as Metadata, Version as MmdsVersion};
 pub use virtio_devices::block::Source as DiskSource;
 pub use virtio_devices::net::Publish;

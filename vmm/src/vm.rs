@@ -21,7 +21,7 @@ use crate::error::{During, Error};
 use crate::event::{Event, Exit, Stopper};
 use crate::layout;
 use crate::legacy::{Console, Keyboard};
-use crate::lifecycle::{Controller, PowerOnState, Supervisor};
+use crate::lifecycle::{Controller, OnLock, PowerOnState, Supervisor};
 use crate::memory::{Ram, Sizer};
 use crate::sandbox::{Role, Sandbox};
 use crate::snapshot::state::State;
@@ -38,6 +38,8 @@ pub struct Host {
     pub console: Box<dyn Write + Send>,
     /// Reports a failure of the encrypted memory, after the wipe. The process then exits with 1.
     pub on_fatal: Box<dyn Fn(&Fatal) + Send + Sync>,
+    /// Is told of each lock once it is in force, and of each unlock.
+    pub on_lock: OnLock,
 }
 
 impl Default for Host {
@@ -46,6 +48,7 @@ impl Default for Host {
         Self {
             console: Box::new(io::stdout()),
             on_fatal: memory_backend::Config::new(0).on_fatal,
+            on_lock: Box::new(|_| Ok(())),
         }
     }
 }
@@ -69,6 +72,7 @@ pub struct Vm {
     sandbox: Sandbox,
     sizer: Option<Sizer>,
     power_on: Option<PowerOnState>,
+    on_lock: OnLock,
 }
 
 /// Where a VM's memory and registers come from.
@@ -231,6 +235,7 @@ impl Vm {
             ping_period: config.lock_unless_pinged,
             sandbox: config.sandbox(),
             sizer: Sizer::new(&config),
+            on_lock: host.on_lock,
         })
     }
 
@@ -302,6 +307,7 @@ impl Vm {
             ram: &self.ram,
             power_on: self.power_on.as_ref(),
             life: Default::default(),
+            on_lock: &self.on_lock,
         };
         supervisor.watch(&mut running.vcpus)
     }

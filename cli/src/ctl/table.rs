@@ -3,6 +3,9 @@
 use control::{ClearStatus, KeyRoot};
 use memory_backend::PAGE_SIZE;
 
+const KEY_FILE: &str = "\nBut the identity or passphrase file that opened the disks is still on this host. \
+                        A lock does not remove it, and it gives all that it opens.";
+
 /// A row with a number of pages.
 pub fn size(name: &str, pages: usize, meaning: &str) -> String {
     let mib = pages as f64 * PAGE_SIZE as f64 / f64::from(1 << 20);
@@ -12,8 +15,12 @@ pub fn size(name: &str, pages: usize, meaning: &str) -> String {
 
 /// The counters, for people.
 pub fn table(status: &ClearStatus) -> String {
+    let key_file = match status.disk_key_file {
+        true => KEY_FILE,
+        false => "",
+    };
     format!(
-        "{}\n\nAn image of RAM would now give {}.",
+        "{}\n\nAn image of RAM would now give {}.{key_file}",
         counters(status),
         in_an_image(status)
     )

@@ -1,7 +1,7 @@
 //! What opens a VM's encrypted disks.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use control::{Identity, IdentityError, IdentityFile, read_passphrase};
@@ -79,8 +79,14 @@ impl DiskKeys {
         Ok(read.disk_passphrase.clone())
     }
 
+    /// The files that may open a disk.
+    pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
+        let files = [&self.identity, &self.disk_passphrase_file];
+        files.into_iter().filter_map(Option::as_deref)
+    }
+
     pub(crate) fn are_given(&self) -> bool {
-        self.identity.is_some() || self.disk_passphrase_file.is_some()
+        self.files().next().is_some()
     }
 
     /// Forgets what has been read, when the result is dropped.

@@ -8,6 +8,9 @@ use super::SnapshotError;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ControlError {
+    /// A lock or an unlock is in force, but [`Host::on_lock`](crate::Host::on_lock) failed.
+    #[error(transparent)]
+    Record(std::io::Error),
     /// Nobody could unlock.
     #[error("this VM cannot be locked: it was started without --lock-to")]
     NoRecipient,

@@ -168,6 +168,12 @@ impl control::Machine for Controller {
         self.wrapped_key()
     }
 
+    fn has_key_file(&self) -> bool {
+        let config = self.config.lock().clone();
+        let is_kept = |disk: &DiskConfig| disk.must_be_encrypted && disk.medium == Medium::Path;
+        config.disks.iter().any(is_kept) && config.disk_keys.files().any(Path::is_file)
+    }
+
     fn lock(&self) -> Result<(), String> {
         self.lock().map_err(|error| error.to_string())
     }

@@ -6,4 +6,5 @@ mod supervisor;
 
 pub use controller::Controller;
 pub(crate) use restart::PowerOnState;
+pub use supervisor::OnLock;
 pub(crate) use supervisor::Supervisor;

@@ -43,6 +43,10 @@ const METADATA: Duration = Duration::from_millis(500);
 /// A timeout does not count the host's sleep, so the deadline for a ping is checked this often.
 const CHECK: Duration = Duration::from_millis(250);
 
+/// Gets the wrapped key of a lock, or `None` at an unlock. Its error goes to the one who asked, and
+/// undoes nothing.
+pub type OnLock = Box<dyn Fn(Option<&str>) -> io::Result<()> + Send + Sync>;
+
 pub(crate) struct Supervisor<'vm> {
     pub(crate) events: &'vm Receiver<Event>,
     pub(crate) controller: &'vm Controller,
@@ -55,6 +59,7 @@ pub(crate) struct Supervisor<'vm> {
     pub(crate) ram: &'vm Ram,
     pub(crate) power_on: Option<&'vm PowerOnState>,
     pub(crate) life: RefCell<Life>,
+    pub(crate) on_lock: &'vm OnLock,
 }
 
 /// What ends the wait for a request, if none comes.
@@ -264,7 +269,7 @@ impl Supervisor<'_> {
         } else {
             ", for no ping came"
         };
-        answer(reply, overwrite_saved_registers());
+        answer(reply, self.finish_lock());
         tracing::info!("the VM is locked{why}. `cryptvmm ctl unlock` resumes it.");
 
         let (state, reply) = self.wait_for_key(memory)?;
@@ -275,7 +280,18 @@ impl Supervisor<'_> {
         *self.controller.wrapped_key.lock() = None;
         *self.controller.pinged.lock() = clock::now();
         tracing::info!("the VM is unlocked");
-        Continue((Some(reply), Ok(())))
+        Continue((Some(reply), self.tell_host()))
+    }
+
+    /// The last steps of a lock, which stays in force if they fail.
+    fn finish_lock(&self) -> Result<(), ControlError> {
+        let overwritten = memory_backend::host::overwrite_saved_registers();
+        let told = self.tell_host();
+        overwritten.map_err(ControlError::from).and(told)
+    }
+
+    fn tell_host(&self) -> Result<(), ControlError> {
+        (self.on_lock)(self.controller.wrapped_key().as_deref()).map_err(ControlError::Record)
     }
 
     /// All that can be refused, which comes before the guest is disturbed.
@@ -296,9 +312,7 @@ impl Supervisor<'_> {
             match self.events.recv().expect("the VM holds a sender") {
                 Event::End(outcome) => return Break(outcome),
                 Event::Guest(signal) => self.note(signal)?,
-                Event::Request(Request::Lock, reply) => {
-                    answer(Some(reply), overwrite_saved_registers())
-                }
+                Event::Request(Request::Lock, reply) => answer(Some(reply), self.finish_lock()),
                 Event::Request(Request::Ping, reply) => answer(Some(reply), self.accept_ping()),
                 Event::Request(Request::Unlock(key), reply) => match memory.unlock(&key) {
                     Ok(state) => return Continue((state, reply)),
@@ -312,11 +326,6 @@ impl Supervisor<'_> {
 
 /// The memory, a key, that key wrapped, and room for the machine's state.
 type Prepared<'vm> = (&'vm EncryptedMemory, LockKey, String, Secret);
-
-/// The last step of a lock, which stays in force if this fails.
-fn overwrite_saved_registers() -> Result<(), ControlError> {
-    Ok(memory_backend::host::overwrite_saved_registers()?)
-}
 
 fn new_key(recipients: &Recipients) -> io::Result<(LockKey, String)> {
     let key = LockKey::generate()?;
