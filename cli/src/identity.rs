@@ -1,12 +1,14 @@
 //! `--identity` and `--passphrase-file`, and the prompt that stands in for the second.
 
-use std::io;
+use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::{io, thread};
 
 use anyhow::Result;
 use control::Identity;
 pub use control::read_secret as read;
-
+use memory_backend::scrubbed_deeply;
+use nix::sys::termios::{SetArg, tcgetattr, tcsetattr};
 use vmm::DiskKeys;
 
 use crate::Usage;
@@ -51,8 +53,22 @@ pub fn give_to(keys: &mut DiskKeys, identity: Option<PathBuf>, passphrase_file: 
 pub fn passphrase(file: Option<&Path>, prompt: &str) -> io::Result<String> {
     match file {
         Some(path) => control::read_passphrase(path),
-        None => rpassword::prompt_password(prompt).map_err(|error| {
-            io::Error::other(format!("{error}. With no terminal, use --passphrase-file."))
-        }),
+        None => ask(prompt.into()),
     }
+}
+
+/// On a thread that can be left behind, since a blocked signal would not end its read.
+fn ask(prompt: String) -> io::Result<String> {
+    let terminal = File::open("/dev/tty").map_err(|error| {
+        io::Error::other(format!("{error}. With no terminal, use --passphrase-file."))
+    })?;
+    let (before, (answered, asking)) = (tcgetattr(&terminal)?, io::pipe()?);
+    let thread = thread::Builder::new().name("prompt".into());
+    let thread = thread.spawn(move || {
+        let _closed_at_the_end = asking;
+        scrubbed_deeply(|| rpassword::prompt_password(prompt))
+    })?;
+    control::wait_for_input(answered)
+        .inspect_err(|_| _ = tcsetattr(&terminal, SetArg::TCSANOW, &before))?;
+    thread.join().expect("the prompt does not panic")
 }

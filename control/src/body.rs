@@ -2,6 +2,8 @@
 
 use serde::de::DeserializeOwned;
 
+use crate::json::{self, NotJson};
+
 const HOW_TO_UNLOCK: &str =
     "Decrypt the wrapped_key of GET /clear/lock with age, and send the result as \"key\".";
 
@@ -12,6 +14,9 @@ pub enum BodyError {
     /// It does not start with a brace.
     #[error("the body must be a JSON object, in UTF-8")]
     NotAnObject,
+    /// It has a comment, or another encoding.
+    #[error("bad request body: {0}")]
+    NotJson(#[from] NotJson),
     /// It is no JSON, or not what the route takes. The text names the field.
     #[error("bad request body: {0}")]
     Invalid(String),
@@ -31,15 +36,12 @@ pub enum BodyError {
 
 /// Reads a JSON object, with or without a byte order mark.
 pub fn read_body<T: DeserializeOwned>(body: &[u8]) -> Result<T, BodyError> {
-    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    let body = json::json_text(body)?;
     // serde would also take an array for a struct.
     if !body.trim_ascii_start().starts_with(b"{") {
         return Err(BodyError::NotAnObject);
     }
-    let mut json = serde_json::Deserializer::from_slice(body);
-    let value = serde_path_to_error::deserialize(&mut json).map_err(invalid)?;
-    json.end().map_err(invalid)?;
-    Ok(value)
+    json::deserialize(body).map_err(invalid)
 }
 
 /// [`read_body`], with the error as text.
@@ -47,7 +49,7 @@ pub fn parse_body<T: DeserializeOwned>(body: &[u8]) -> Result<T, String> {
     read_body(body).map_err(|error| error.to_string())
 }
 
-fn invalid(error: impl ToString) -> BodyError {
+fn invalid(error: String) -> BodyError {
     let number = "expected a whole number from 0 to 2^64 - 1";
-    BodyError::Invalid(error.to_string().replace("expected usize", number))
+    BodyError::Invalid(error.replace("expected usize", number))
 }

@@ -1,10 +1,10 @@
 //! Files that hold an age identity or a passphrase. The path `-` is stdin.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
+use crate::input::{read_all, read_file};
 use crate::{Identity, WrapError};
 
 const MAX_FILE: u64 = 1 << 20;
@@ -62,20 +62,17 @@ impl IdentityFile {
 pub fn read_passphrase(path: &Path) -> io::Result<String> {
     let failed = |error| io::Error::other(format!("{}: {error}", path.display()));
     let text = String::from_utf8(read_secret(path).map_err(failed)?)
-        .map_err(|_| failed(io::ErrorKind::InvalidData.into()))?;
+        .map_err(|_| failed(io::Error::other("it is not text in UTF-8")))?;
     let line = text.trim_start_matches('\u{feff}').lines().next();
     Ok(line.unwrap_or_default().into())
 }
 
 /// A small file that holds a secret.
 pub fn read_secret(path: &Path) -> io::Result<Vec<u8>> {
-    let file = if path == Path::new("-") {
+    if path == Path::new("-") {
         // Past the standard buffer, which is never freed and so never wiped.
-        io::stdin().as_fd().try_clone_to_owned()?.into()
+        read_all(io::stdin().as_fd().try_clone_to_owned()?.into(), MAX_FILE)
     } else {
-        File::open(path)?
-    };
-    let mut bytes = Vec::new();
-    file.take(MAX_FILE).read_to_end(&mut bytes)?;
-    Ok(bytes)
+        read_file(path, MAX_FILE)
+    }
 }

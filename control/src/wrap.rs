@@ -3,7 +3,7 @@
 //!
 //! What is wrapped is the key in hexadecimal, so `age --decrypt` prints what `Unlock` takes.
 
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, Read, Write};
 
 use age::armor::{ArmoredReader, ArmoredWriter, Format};
 use age::secrecy::{ExposeSecret, SecretString};
@@ -14,6 +14,9 @@ const KEY_BYTES: usize = 32;
 /// The logarithm of scrypt's cost: what `age -p` uses, and the most that is accepted.
 const WORK: u8 = 18;
 const MOST_WORK: u8 = 22;
+/// age parses a header again for each of its lines, and tries each recipient. These bound that work.
+const MOST_RECIPIENTS: usize = 256;
+const MOST_HEADER_BYTES: u64 = 512 << 10;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// Why a key cannot be wrapped or unwrapped. None quotes its input, which may be a secret.
@@ -35,6 +38,12 @@ pub enum WrapError {
     /// The recipients do not go together.
     #[error("cannot encrypt to these recipients: {0}")]
     Encrypt(String),
+    /// The header is, or would be, past the limits.
+    #[error(
+        "an age file may have at most {MOST_RECIPIENTS} recipients, in a header of {} KiB",
+        MOST_HEADER_BYTES >> 10
+    )]
+    TooManyRecipients,
     /// The file has no identity.
     #[error("it is not an age identity: it needs a line that starts with AGE-SECRET-KEY-")]
     NotAnIdentity,
@@ -58,6 +67,9 @@ pub struct Recipients(Vec<Box<dyn age::Recipient + Send + Sync>>);
 impl Recipients {
     /// Reads one or more recipients, and checks that a key can be wrapped to them.
     pub fn parse(texts: &[String]) -> Result<Self, WrapError> {
+        if texts.len() > MOST_RECIPIENTS {
+            return Err(WrapError::TooManyRecipients);
+        }
         let recipients = texts.iter().map(|text| recipient(text.trim()));
         let recipients = Self(recipients.collect::<Result<_, _>>()?);
         recipients.wrap(&[0; KEY_BYTES]).map(|_| recipients)
@@ -115,8 +127,9 @@ impl Identity {
         passphrase: impl FnOnce() -> io::Result<String>,
     ) -> Result<Self, WrapError> {
         let file = file.strip_prefix(BYTE_ORDER_MARK).unwrap_or(file);
-        let opened = match Decryptor::new_buffered(ArmoredReader::new(file)) {
+        let opened = match read_header(file) {
             Ok(encrypted) if encrypted.is_scrypt() => Self::decrypt(None, file, passphrase)?,
+            Err(error @ WrapError::TooManyRecipients) => return Err(error),
             _ => file.to_vec(),
         };
         let lines: Vec<_> = (opened.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii)).collect();
@@ -154,8 +167,7 @@ impl Identity {
         file: &[u8],
         passphrase: impl FnOnce() -> io::Result<String>,
     ) -> Result<Vec<u8>, WrapError> {
-        let file = ArmoredReader::new(file.strip_prefix(BYTE_ORDER_MARK).unwrap_or(file));
-        let file = Decryptor::new_buffered(file).map_err(|_| WrapError::Damaged)?;
+        let file = read_header(file.strip_prefix(BYTE_ORDER_MARK).unwrap_or(file))?;
         if file.is_scrypt() {
             let passphrase = passphrase().map_err(WrapError::NoPassphrase)?;
             let mut key = age::scrypt::Identity::new(SecretString::from(passphrase));
@@ -169,6 +181,25 @@ impl Identity {
             _ => WrapError::Damaged,
         })
     }
+}
+
+/// Measures the header before age sees it.
+fn read_header(file: &[u8]) -> Result<Decryptor<impl BufRead>, WrapError> {
+    let mut header = ArmoredReader::new(file).take(MOST_HEADER_BYTES);
+    let mut lines = header.by_ref().split(b'\n').map_while(Result::ok);
+    if !lines
+        .next()
+        .is_some_and(|it| it.starts_with(b"age-encryption.org/"))
+    {
+        return Err(WrapError::Damaged);
+    }
+    let stanzas = lines.take_while(|line| !line.starts_with(b"---"));
+    let stanzas = stanzas.filter(|line| line.starts_with(b"->")).count();
+    // The crate adds a stanza that is for nobody.
+    if stanzas > MOST_RECIPIENTS + 1 || header.limit() == 0 {
+        return Err(WrapError::TooManyRecipients);
+    }
+    Decryptor::new_buffered(ArmoredReader::new(file)).map_err(|_| WrapError::Damaged)
 }
 
 fn decrypt<'a>(

@@ -51,3 +51,22 @@ fn recipients_that_cannot_share_a_key_are_refused_at_once() {
     let mixed = Recipients::parse(&[keygen().1, Identity::generate().1]);
     assert!(matches!(mixed, Err(WrapError::Encrypt(_))));
 }
+
+#[test]
+fn a_file_past_the_limits_is_refused_and_one_at_them_opens() {
+    let (file, recipient) = keygen();
+    let identity = Identity::parse(file.as_bytes(), || unreachable!()).unwrap();
+    let wrap = |count| Recipients::parse(&vec![recipient.clone(); count])?.wrap(&[7; 32]);
+    assert_eq!(identity.unwrap(&wrap(256).unwrap()).unwrap(), [7; 32]);
+    assert!(matches!(wrap(257), Err(WrapError::TooManyRecipients)));
+
+    let line = "A".repeat(64) + "\n";
+    let one_long = format!("-> x\n{}\n", line.repeat(30_000));
+    for stanzas in ["-> x\n\n".repeat(30_000), one_long] {
+        let file = format!("age-encryption.org/v1\n{stanzas}--- {}\n", &line[..43]);
+        let as_identity = Identity::parse(file.as_bytes(), || unreachable!());
+        for refusal in [identity.unwrap(&file).err(), as_identity.err()] {
+            assert!(matches!(refusal, Some(WrapError::TooManyRecipients)));
+        }
+    }
+}

@@ -2,15 +2,15 @@
 
 mod launcher;
 
-use std::io::{IsTerminal, Read, stderr};
+use std::io::{IsTerminal, stderr};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::mpsc::channel;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, thread};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use control::{BodyError, Server, Socket};
 use memory_backend::scrubbed_deeply;
 use nix::time::{ClockId, clock_gettime};
@@ -246,11 +246,13 @@ pub fn run(args: Args, log: Log) -> Result<ExitCode> {
 }
 
 fn read_config(path: &Path) -> Result<Description> {
-    let read = || match Description::from_json(&fs::read(path)?) {
-        // Without the words about a request.
-        Err(JsonError::Body(BodyError::Invalid(what))) => Err(anyhow!(what)),
-        result => Ok(result?),
-    };
+    const MOST: u64 = 1 << 20;
+    let read =
+        || match Description::from_json(control::json_text(&control::read_file(path, MOST)?)?) {
+            // Without the words about a request.
+            Err(JsonError::Body(BodyError::Invalid(what))) => Err(anyhow!(what)),
+            result => Ok(result?),
+        };
     read().with_context(|| format!("config file {}", path.display()))
 }
 
@@ -258,12 +260,9 @@ fn load_metadata(api: &Api, path: &Path) -> Result<()> {
     // White space does not count against the limit, but a file must end.
     const MOST: u64 = 4 * api::MAX_MMDS_LIMIT as u64;
     scrubbed_deeply(|| {
-        let mut json = Vec::new();
-        let len = fs::File::open(path)?
-            .take(MOST + 1)
-            .read_to_end(&mut json)?;
-        ensure!(len as u64 <= MOST, "it is over {MOST} bytes");
-        api.set_metadata(&json).map_err(|error| anyhow!(error))
+        let file = control::read_file(path, MOST)?;
+        let json = control::json_text(&file)?;
+        api.set_metadata(json).map_err(|error| anyhow!(error))
     })
 }
 

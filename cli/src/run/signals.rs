@@ -38,7 +38,7 @@ impl Signals {
     /// `quit` is called for a signal that would wipe, when there is no `vm` yet.
     pub fn act_on_arrival(
         self,
-        vm: impl Fn() -> Option<Controller> + Send + 'static,
+        vm: impl Fn() -> Option<Controller> + Clone + Send + 'static,
         quit: impl Fn() + Send + 'static,
     ) -> io::Result<Watcher> {
         let has_ended = Arc::new(AtomicBool::new(false));
@@ -50,12 +50,14 @@ impl Signals {
             .spawn(move || {
                 while let Ok(signal) = self.next() {
                     if signal == Signal::SIGUSR1 {
-                        vm().map_or_else(|| tracing::error!("SIGUSR1 found no VM to lock"), lock);
+                        lock(vm.clone());
                         continue;
                     } else if has_ended.load(SeqCst) {
                         super::terminal::restore();
                         std::process::exit(1);
                     }
+                    // A VM that is being built may be waiting for its identity.
+                    control::stop_waiting_for_input();
                     vm().map_or_else(&quit, |vm| vm.wipe());
                 }
             })?;
@@ -64,10 +66,14 @@ impl Signals {
 }
 
 /// On a thread of its own, so that a wipe never waits behind it.
-fn lock(vm: Controller) {
+fn lock(vm: impl FnOnce() -> Option<Controller> + Send + 'static) {
     let refused = |error: &dyn std::error::Error| tracing::error!("SIGUSR1 did not lock: {error}");
     let thread = thread::Builder::new().name("lock".into());
-    if let Err(error) = thread.spawn(move || vm.lock().unwrap_or_else(|error| refused(&error))) {
+    let lock = move || match vm() {
+        Some(vm) => vm.lock().unwrap_or_else(|error| refused(&error)),
+        None => tracing::error!("SIGUSR1 found no VM to lock"),
+    };
+    if let Err(error) = thread.spawn(lock) {
         refused(&error);
     }
 }

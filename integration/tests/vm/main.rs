@@ -21,6 +21,7 @@ mod install;
 mod integrity;
 mod intel;
 mod jail;
+mod key_files;
 mod keys;
 mod lab_command;
 mod launchers;
