@@ -9,7 +9,7 @@ use std::time::Instant;
 use benches::guest::{self, Ram, Trial, Work};
 use benches::{Samples, Table, touch};
 use integration::{built, cryptvmm, role, stdout_of};
-use memory_backend::{Config, EncryptedMemory, KeyRoot, PAGE_SIZE, host};
+use memory_backend::{Config, EncryptedMemory, KeyRoot, PAGE_SIZE};
 
 const ROLE: &str = "faults";
 const ROUNDS: usize = 5;
@@ -41,10 +41,10 @@ fn time_faults() -> [Samples; 3] {
 }
 
 fn faults() {
-    let (place, [base, ours, ratio]) = if host::check_cpu_root().is_ok() {
+    let (place, [base, ours, ratio]) = if KeyRoot::Cpu.settle().is_ok() {
         ("native", time_faults())
     } else {
-        let mut lab = cryptvmm(&["lab", "--key-module", "--clock=instructions", "--"]);
+        let mut lab = cryptvmm(&["lab", "--clock=instructions", "--"]);
         lab.arg(current_exe().expect("own path"));
         let times = stdout_of(lab.envs(built().environment(ROLE)));
         let times = serde_json::from_str(&times).expect("the times");

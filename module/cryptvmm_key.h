@@ -21,4 +21,13 @@ struct cryptvmm_key_request {
 /* Fails with EKEYREVOKED, for good, once this file's master has been lost. */
 #define CRYPTVMM_KEY_DERIVE _IOWR(0xC7, 1, struct cryptvmm_key_request)
 
+/*
+ * The device can also be opened with no path, through this family of generic
+ * netlink. The request's attribute is a descriptor of /dev/kvm that is open for
+ * reading and writing, and the reply's is a new descriptor of the device.
+ */
+#define CRYPTVMM_KEY_FAMILY	"cryptvmm_key"
+#define CRYPTVMM_KEY_OPEN	1	/* the command */
+#define CRYPTVMM_KEY_DESCRIPTOR	1	/* the attribute, a __u32 */
+
 #endif

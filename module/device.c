@@ -4,6 +4,7 @@
  */
 #include "internal.h"
 
+#include <linux/anon_inodes.h>
 #include <linux/cred.h>
 #include <linux/fs.h>
 #include <linux/miscdevice.h>
@@ -70,6 +71,21 @@ static const struct file_operations key_operations = {
 	.compat_ioctl = compat_ptr_ioctl,
 };
 
+/* A file like the one that opening the device gives. */
+struct file *device_open_file(void)
+{
+	struct file *file;
+	u64 check;
+	int err = master_get(&check);
+
+	if (err)
+		return ERR_PTR(err);
+	file = anon_inode_getfile("cryptvmm-key", &key_operations, (void *)check, O_RDONLY);
+	if (IS_ERR(file))
+		master_put();
+	return file;
+}
+
 static struct miscdevice key_device = {
 	.minor = MISC_DYNAMIC_MINOR,
 	.name = "cryptvmm-key",
@@ -85,6 +101,9 @@ static int __init cryptvmm_key_init(void)
 	err = master_init();
 	if (err)
 		goto no_master;
+	err = pathless_init();
+	if (err)
+		goto no_family;
 	err = misc_register(&key_device);
 	if (err)
 		goto no_device;
@@ -94,6 +113,8 @@ static int __init cryptvmm_key_init(void)
 	return 0;
 
 no_device:
+	pathless_exit();
+no_family:
 	master_exit();
 no_master:
 	guards_exit();
@@ -103,6 +124,7 @@ no_master:
 static void __exit cryptvmm_key_exit(void)
 {
 	misc_deregister(&key_device);
+	pathless_exit();
 	master_exit();
 	guards_exit();
 }

@@ -27,6 +27,14 @@ int master_derive(u64 check, const u8 fixed[FIXED_BYTES], u8 key[KEY_BYTES]);
 int master_sleep(void);
 void master_wake(void);
 
+/* device.c */
+struct file;
+struct file *device_open_file(void);
+
+/* pathless.c */
+int pathless_init(void);
+void pathless_exit(void);
+
 /* guards.c */
 int guards_init(void);
 void guards_exit(void);

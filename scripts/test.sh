@@ -10,7 +10,7 @@ cryptvmm=$(realpath "${CARGO_TARGET_DIR:-target}/release/cryptvmm")
     if [ -n "${NATIVE_IN_LAB:-}" ] ||
         "$cryptvmm" doctor --memory 8G | grep -E '(FAIL|WARN) userfaultfd|FAIL memlock'; then
         echo "This user cannot have both ways of paging on this kernel, so the native tests run in the lab."
-        export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="$cryptvmm lab --retries 2 --"
+        export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="$cryptvmm lab --no-key-module --retries 2 --"
     fi
     cargo test --release --locked --workspace --exclude integration
 )

@@ -24,8 +24,11 @@ pub struct Args {
     /// Give the lab a TPM, simulated outside it by swtpm
     #[arg(long)]
     tpm: bool,
-    /// Build the kernel module of the CPU root, and load it inside the lab
+    /// Do not load the kernel module of the CPU root inside the lab
     #[arg(long)]
+    no_key_module: bool,
+    /// Load it even if --linux is a path. Otherwise it is loaded anyway
+    #[arg(long, overrides_with = "no_key_module")]
     key_module: bool,
     /// The lab's CPUs, which take turns
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=16))]
@@ -86,6 +89,8 @@ impl Host {
 
     pub fn apply_to(&self, lab: &mut Lab) {
         lab.linux = self.linux();
+        // The module is built against headers from apt.
+        lab.key_module = !matches!(lab.linux, Some(Linux::Path(_)));
         lab.cpu = match self.cpu {
             Some(Cpu::Intel) => lab::Cpu::Intel,
             Some(Cpu::Amd) | None => lab::Cpu::Amd,
@@ -109,7 +114,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     args.host.apply_to(&mut lab);
     (lab.modules, lab.tpm) = (args.modules, args.tpm);
-    (lab.key_module, lab.cpus) = (args.key_module, args.cpus);
+    lab.key_module = (lab.key_module || args.key_module) && !args.no_key_module;
+    lab.cpus = args.cpus;
     lab.dump_ram = args.dump_ram;
     lab.memory_mib = (args.memory >> 20) as u64;
     lab.timeout = Duration::from_secs(args.timeout);

@@ -60,6 +60,17 @@ fn quoted_user() -> String {
     String::from_utf8_lossy(&lab::shell_quote(user())).into_owned()
 }
 
+pub(super) fn key_module() -> String {
+    let program = std::env::current_exe().unwrap_or_else(|_| "cryptvmm".into());
+    let program = String::from_utf8_lossy(&lab::shell_quote(program)).into_owned();
+    format!(
+        "# The module takes hardware breakpoints from debuggers, and refuses sleep while it is in use.
+{program} key-module --install
+{}",
+        open_to_group("cryptvmm-key")
+    )
+}
+
 pub(super) fn load_module(module: &str) -> String {
     format!(
         "mkdir -p /etc/modules-load.d

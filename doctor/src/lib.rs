@@ -1,19 +1,17 @@
 //! Can this host run VMs, how safe is it, and what would fix it? It is only read, and not changed.
 #![forbid(unsafe_code)]
 
-mod cpu_root;
 mod fixes;
 mod readiness;
+mod root;
 mod safety;
 mod self_test;
 
 use serde::Serialize;
 
 pub use fixes::quick_fix;
+pub use root::root_for_a_trial;
 pub use self_test::{Finding, LinuxGuest, self_test};
-
-/// The key module's name and version, as DKMS takes them.
-pub const KEY_MODULE: &str = concat!("cryptvmm-key/", env!("CARGO_PKG_VERSION"));
 
 /// The name could not go into a script and a systemd unit as it is.
 #[derive(Debug, thiserror::Error)]

@@ -8,7 +8,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::geteuid;
 use vmm::kvm::KvmError;
 
-use super::{Check, Verdict, fixes, read};
+use super::{Check, Verdict, fixes, read, root};
 
 const CAP_NET_ADMIN: u32 = 12;
 const CAP_IPC_LOCK: u32 = 14;
@@ -17,6 +17,7 @@ pub(super) fn checks(tap_name: &str, memory: usize) -> Vec<Check> {
     vec![
         kvm(),
         userfaultfd(),
+        root::check(),
         memlock(memory),
         tun(),
         tap(tap_name),

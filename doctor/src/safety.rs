@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use memory_backend::host;
 use vmm::settings::TPM;
 
-use super::{Check, Verdict, cpu_root, fixes, read};
+use super::{Check, Verdict, fixes, read};
 
 pub(super) fn checks() -> Vec<Check> {
     let has_iommu = std::fs::read_dir("/sys/class/iommu").is_ok_and(|mut all| all.next().is_some());
@@ -32,7 +32,6 @@ pub(super) fn checks() -> Vec<Check> {
     vec![
         init_on_free,
         compaction,
-        cpu_root::check(),
         numa_balancing(&read("/proc/sys/kernel/numa_balancing")),
         tpm(),
         judge(

@@ -7,6 +7,7 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 use lab::{Image, Kernel, Lab, Linux};
+use memory_backend::host::KEY_ROOT_VARIABLE;
 
 use crate::stdout_of;
 
@@ -79,10 +80,13 @@ fn build_binary() -> PathBuf {
         .expect("cargo names the binary")
 }
 
-/// The binary, with `arguments`.
+/// The binary, with `arguments`. A lab that it starts does not get the root that cargo has chosen.
 pub fn cryptvmm(arguments: &[&str]) -> Command {
     let mut command = Command::new(&built().binary);
     command.args(arguments);
+    if let ["audit" | "demo" | "lab", ..] = arguments {
+        command.env_remove(KEY_ROOT_VARIABLE);
+    }
     command
 }
 
@@ -146,10 +150,17 @@ fn relaunch(
     let folder = tempfile::tempdir().expect("a temporary folder");
     let mut lab = lab_for(this_test(), role);
     lab.folder = folder.path().into();
+    // The key module needs headers from apt, so a test that asks for it keeps its kernel.
+    let other_linux = var_os(LINUX).as_deref().map(Linux::from);
+    lab.key_module = other_linux.is_none();
     configure(&mut lab);
-    // The key module needs headers from apt.
-    if lab.kernel == Kernel::Newest && lab.linux.is_none() && !lab.key_module {
-        lab.linux = var_os(LINUX).as_deref().map(Linux::from);
+    let keeps_its_kernel = lab.kernel != Kernel::Newest || lab.linux.is_some() || lab.key_module;
+    if other_linux.is_some() && !lab.key_module {
+        lab.environment
+            .push((KEY_ROOT_VARIABLE.into(), "memory".into()));
+    }
+    if !keeps_its_kernel {
+        lab.linux = other_linux;
     }
     let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
     let status = run(&lab, &mut stdout, &mut stderr);

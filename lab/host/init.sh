@@ -41,6 +41,7 @@ ln -s /proc/self/fd/0 /outer/dev/stdin
 ln -s /proc/self/fd/1 /outer/dev/stdout
 ln -s /proc/self/fd/2 /outer/dev/stderr
 chmod 666 /outer/dev/net/tun
+[ ! -e /outer/dev/cryptvmm-key ] || chmod 666 /outer/dev/cryptvmm-key
 
 # The outer /tmp shows through, but what is written there stays in the lab.
 mount -t tmpfs tmpfs /scratch

@@ -93,7 +93,7 @@ impl Lab {
             modules: Vec::new(),
             cpu: Cpu::Amd,
             tpm: false,
-            key_module: false,
+            key_module: true,
             cpus: 1,
             monitor: None,
             memory_mib: 1536,

@@ -22,6 +22,7 @@ const SOURCE: &[(&str, &str)] = source![
     "guards.c",
     "internal.h",
     "master.c",
+    "pathless.c",
     "registers.S"
 ];
 const BUILT: &str = "cryptvmm_key.ko";
@@ -48,7 +49,8 @@ impl KeyModule {
             let package = format!("linux-headers-{release}");
             if !apt.search("^linux-headers-[0-9]")?.contains(&package) {
                 return Err(Error::NoPackage(format!(
-                    "{package}. If the lab's kernel is out of date, remove {}",
+                    "{package}, which the key module needs. If the lab's kernel is out of date, \
+                     remove {}. `cryptvmm lab --no-key-module` does without the module",
                     image.folder().display()
                 )));
             }

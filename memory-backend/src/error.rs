@@ -35,11 +35,25 @@ pub enum SetupError {
         /// What went wrong.
         cause: io::Error,
     },
-    /// The kernel module of the CPU root is not loaded, or its device cannot be used.
+    /// The CPU root was asked for, and cannot be had.
+    #[error("cannot keep the root in the CPU: {0}")]
+    CpuRoot(NoKeyDevice),
+    /// The same, and no root was chosen.
     #[error(
-        "cannot keep the root in the CPU: {KEY_DEVICE}: {0}. `cryptvmm doctor` shows how to set it up."
+        "cannot keep the root of the keys in the CPU: {0}\n\
+         Or choose a weaker root, with --key-root or CRYPTVMM_KEY_ROOT:\n  \
+         tpm     a cold boot gives Clear and up to 32 MiB; DMA or a crash dump can give everything\n  \
+         memory  a flawless image of RAM gives everything"
     )]
-    CpuRoot(io::Error),
+    NoRoot(NoKeyDevice),
+    /// The choice of a root cannot be read.
+    #[error("{place}: {problem}")]
+    Choice {
+        /// The variable or the file.
+        place: String,
+        /// What is wrong with it.
+        problem: String,
+    },
     /// The arena's file cannot be made.
     #[error("arena file {}: {cause}", path.display())]
     ArenaFile {
@@ -71,6 +85,24 @@ pub enum SetupError {
         /// The kernel's answer.
         cause: io::Error,
     },
+}
+
+/// Why the key module's device cannot be used.
+#[derive(Debug, Error)]
+#[non_exhaustive]
+pub enum NoKeyDevice {
+    /// There is no module.
+    #[error("the key module is not loaded. Install it, as root: cryptvmm key-module --install")]
+    NotLoaded,
+    /// There is one, but not for this process.
+    #[error(
+        "this process can open neither {KEY_DEVICE} nor /dev/kvm, and needs one of them. \
+         `cryptvmm doctor` prints the fix."
+    )]
+    OutOfReach,
+    /// Anything else.
+    #[error("{KEY_DEVICE}: {0}")]
+    Failed(io::Error),
 }
 
 impl SetupError {

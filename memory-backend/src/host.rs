@@ -1,25 +1,32 @@
 //! What encrypted memory needs from the host, and from the process that it is in.
 
+use std::path::Path;
 use std::time::Duration;
 
+pub use crate::crypt::choice::{HOST_FILE, KEY_ROOT_VARIABLE, TPM};
+use crate::crypt::keys::Keys;
 pub use crate::region::mover::memlock_needed;
-use crate::sys::key_device::KeyDevice;
-pub use crate::sys::key_device::{KEY_DEVICE, KEY_DEVICE_IOCTL, use_key_device};
+pub use crate::sys::key_device::{
+    KEY_DEVICE, KEY_DEVICE_IOCTL, has_key_module, open_key_device, use_key_device,
+};
 use crate::sys::mapping::Mapping;
 use crate::sys::registers;
 pub use crate::sys::registers::disk::{OnDisk, call_that_may_hang};
 pub use crate::sys::registers::reach_every_thread;
 use crate::sys::uffd::Uffd;
-use crate::{ActionError, Paging, SetupError};
+use crate::{ActionError, KeyRoot, Paging, Protection, SetupError};
 
 /// Checks that this process may use userfaultfd, and returns the best way of paging that it has.
 pub fn check_userfaultfd() -> Result<Paging, SetupError> {
     Uffd::open(None).map(|uffd| uffd.paging)
 }
 
-/// Checks that this process can keep a root in the CPU's registers.
-pub fn check_cpu_root() -> Result<(), SetupError> {
-    KeyDevice::open().map(drop).map_err(SetupError::CpuRoot)
+/// Checks that the TPM at `path` can hold a root, by making one and dropping it.
+pub fn check_tpm(path: &Path) -> Result<(), SetupError> {
+    let keys = Keys::new(1, &Protection::with_root(KeyRoot::Tpm(path.into())), false)?;
+    keys.destroy();
+    keys.unload_root();
+    Ok(())
 }
 
 /// Whether the host has swap. If so, an encrypted memory must be able to lock its frames.

@@ -42,10 +42,11 @@ mod sys;
 #[forbid(unsafe_code)]
 mod units;
 
+pub use crypt::choice::KeyRoot;
 pub use crypt::key::LockKey;
-pub use crypt::protection::{KeyRoot, Protection};
+pub use crypt::protection::Protection;
 pub use crypt::snapshot::{Restore, Snapshot, SnapshotError};
-pub use error::{AccessError, ActionError, Fatal, ResizeError, SetupError};
+pub use error::{AccessError, ActionError, Fatal, NoKeyDevice, ResizeError, SetupError};
 pub use memory::plain::PlainMemory;
 pub use memory::{Buffer, MAX_BUFFER, Memory};
 pub use policy::advice::{Advice, Forecast, Seen};

@@ -173,8 +173,7 @@ pub fn run(trials: &[Trial], mut report: impl FnMut(Trial, Outcome)) {
             isolated
         } else {
             let mut lab = cryptvmm(&["lab", "--clock=instructions", "--timeout=1000000"]);
-            let needs_module = trials.iter().any(|it| matches!(it.ram, Ram::CpuRoot(_)));
-            lab.args(needs_module.then_some("--key-module")).arg("--");
+            lab.arg("--");
             lab
         };
         let plan = serde_json::json!(left).to_string();

@@ -43,6 +43,7 @@ pub fn audit(
     let mut lab = lab_for(subject, &settings, clear_pages)?;
     lab.folder = folder.path().into();
     host.apply_to(&mut lab);
+    lab.key_module = settings.clear.key_root == Some(KeyRoot::Cpu);
     // A plain one, except in the lab whose own RAM carries whatever is written to a file.
     let second_disk = match lab.cpu {
         Cpu::Intel => fs::read(file(experiment::ENCRYPTED_DISK))?,
@@ -119,7 +120,6 @@ fn lab_for(subject: Subject, settings: &Settings, clear_pages: usize) -> io::Res
     }
     lab.environment.clear();
     lab.tpm = settings.clear.key_root == Some(KeyRoot::Tpm);
-    lab.key_module = settings.clear.key_root == Some(KeyRoot::Cpu);
     let largest_clear = clear_pages.saturating_mul(experiment::GROWTH * PAGE_SIZE);
     let needed = LAB_OVERHEAD + settings.size.memory + largest_clear.min(settings.size.memory);
     lab.memory_mib = (needed >> 20) as u64;
@@ -200,8 +200,14 @@ fn check_for_a_program(settings: &Settings, host: &Host) -> Result<()> {
 /// Checks the user's settings as `run` would, and takes out all that names something of theirs.
 fn for_the_lab(settings: &Settings) -> Result<(Settings, VmConfig)> {
     let (mut ours, mut config) = (settings.clone(), VmConfig::new(experiment::KERNEL));
-    // The root that `run` would choose on this host.
-    ours.clear.key_root.get_or_insert_default();
+    if ours.clear.key_root.is_none() {
+        // As `run` would choose, but the lab has a module even if this host has none.
+        ours.clear.key_root = Some(match memory_backend::KeyRoot::chosen()? {
+            Some(memory_backend::KeyRoot::Memory) => KeyRoot::Memory,
+            Some(memory_backend::KeyRoot::Tpm(_)) => KeyRoot::Tpm,
+            _ => KeyRoot::Cpu,
+        });
+    }
     ours.apply_to(&mut config)?;
     config
         .validate()

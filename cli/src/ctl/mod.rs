@@ -19,7 +19,7 @@ use control::{Client, Report};
 
 use crate::Usage;
 use crate::messages::print;
-pub use table::table;
+pub use table::{in_an_image, table};
 
 // Under the id of Firecracker's flag, it would take that flag's default.
 const SOCKETS: &str = "vm_sock";

@@ -64,7 +64,9 @@ fn probe() -> Result<()> {
     vmm::kvm::check()?;
     network::isolate()?;
     network::check_tap_driver()?;
-    EncryptedMemory::new(Config::new(tour::MEMORY))?;
+    let mut config = Config::new(tour::MEMORY);
+    config.protection.key_root = doctor::root_for_a_trial()?.0;
+    EncryptedMemory::new(config)?;
     Ok(())
 }
 

@@ -11,9 +11,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use control::Client;
 use lab::{GUEST_ADDRESS, HOST_ADDRESS, Image};
+use memory_backend::KeyRoot;
 
 use super::network;
-use crate::ctl::table;
+use crate::ctl::{in_an_image, table};
 use crate::messages::print;
 
 pub const MEMORY: usize = 256 << 20;
@@ -24,6 +25,13 @@ const PATIENCE: Duration = Duration::from_secs(900);
 const PROGRESS: Duration = Duration::from_secs(5);
 
 pub fn run(image: &Image) -> Result<()> {
+    let (root, lack) = doctor::root_for_a_trial()?;
+    if let Some(lack) = &lack {
+        print(format_args!(
+            "\nThis guest holds no secret, so the demo gives it the weaker --key-root memory.\n\
+             `cryptvmm run` would refuse to start here, for {lack}"
+        ))?;
+    }
     network::isolate()?;
     let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
     let (socket, console) = (folder.path().join("vm.sock"), folder.path().join("console"));
@@ -31,7 +39,7 @@ pub fn run(image: &Image) -> Result<()> {
         "\n1. Booting Debian's kernel and nginx in {} MiB, with a Clear of {BOOT_CLEAR} pages",
         MEMORY >> 20
     ))?;
-    let mut vm = start(image, &socket, &console)?;
+    let mut vm = start(image, &root, &socket, &console)?;
     steps(&mut vm, &Client::new(socket)).inspect_err(|_| {
         let output = fs::read(&console).unwrap_or_default();
         tracing::info!("the guest's console:\n{}", String::from_utf8_lossy(&output));
@@ -52,17 +60,19 @@ fn steps(vm: &mut Child, api: &Client) -> Result<()> {
     print("\n4. Fetching the page again")?;
     ensure!(fetch(api)? == page, "the page has changed");
 
+    let exposure = in_an_image(&api.status()?);
     print("\n5. Powering off")?;
     (vm.stdin.as_mut().context("the VM has no input")?).write_all(b"poweroff -f\n")?;
     let status = vm.wait()?;
     ensure!(status.success(), "the VM ended with {status}");
     print(format_args!(
-        "\nDone. nginx served the same page with at most {SMALL_CLEAR} pages of its guest in plaintext."
+        "\nDone. nginx served the same page with at most {SMALL_CLEAR} pages of its guest in plaintext.\n\
+         An image of RAM would have given {exposure}."
     ))?;
     Ok(())
 }
 
-fn start(image: &Image, socket: &Path, console: &Path) -> Result<Child> {
+fn start(image: &Image, root: &KeyRoot, socket: &Path, console: &Path) -> Result<Child> {
     let mut vm = Command::new(std::env::current_exe()?);
     vm.args(["run", "--cmdline=quiet", "--tap", TAP]);
     vm.args([
@@ -74,6 +84,7 @@ fn start(image: &Image, socket: &Path, console: &Path) -> Result<Child> {
         .arg("--initrd")
         .arg(image.initrd());
     vm.arg("--api-sock").arg(socket);
+    vm.args((*root == KeyRoot::Memory).then_some("--key-root=memory"));
     vm.stdin(Stdio::piped()).stdout(File::create(console)?);
     // However the demo ends, the VM is told to wipe itself and go.
     crate::sys::terminate_with_this_thread(&mut vm);

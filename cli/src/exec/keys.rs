@@ -2,8 +2,8 @@
 
 use control::Recipients;
 use exec_server::Application;
-use memory_backend::{KeyRoot, host};
-use process::launch::Settings;
+use memory_backend::KeyRoot;
+use process::launch::{self, Settings};
 use vmm::ClearSize;
 use vmm::settings::MemorySettings;
 
@@ -49,17 +49,30 @@ pub fn read(flags: &MemorySettings, has_api: bool) -> anyhow::Result<(Settings, 
         return refuse(&format!("--lock-to: {error}"));
     }
 
-    settings.root_is_a_default = flags.key_root.is_none();
-    settings.protection.key_root = KeyRoot::default();
+    settings.protection.key_root = KeyRoot::OfTheHost;
     flags
         .protect(&mut settings.protection)
         .map_err(|error| Usage(error.to_string()))?;
-    match &mut settings.protection.key_root {
-        KeyRoot::Cpu => host::check_cpu_root()?,
-        // Pagers work in the root folder.
-        KeyRoot::Tpm(path) if path.exists() => *path = std::path::absolute(&path)?,
-        _ => {}
-    }
+    settings.protection.key_root = root(&settings.protection.key_root)?;
     application.key_root = control::KeyRoot::from(&settings.protection.key_root);
     Ok((settings, application))
+}
+
+/// Under another `cryptvmm exec`, it is never weaker than that one's.
+fn root(by_flags: &KeyRoot) -> anyhow::Result<KeyRoot> {
+    let outer = std::env::var_os(launch::SETTINGS).and_then(|text| Settings::from_text(&text));
+    let root = match (by_flags, outer.map(|outer| outer.protection.key_root)) {
+        (KeyRoot::OfTheHost, Some(outer)) => outer.settle()?,
+        (named, Some(outer)) if launch::strength(named) < launch::strength(&outer) => {
+            let problem = "--key-root is weaker than the root of the `cryptvmm exec` that this one \
+                           runs under. Leave it out, or start this one outside the other.";
+            return Err(Usage(problem.into()).into());
+        }
+        (root, _) => root.settle()?,
+    };
+    Ok(match root {
+        // Pagers work in the root folder.
+        KeyRoot::Tpm(path) if path.exists() => KeyRoot::Tpm(std::path::absolute(path)?),
+        root => root,
+    })
 }

@@ -57,7 +57,7 @@ pub struct Args {
     /// An age recipient (age1…) who can unlock the signer; repeat for more
     #[arg(long, value_name = "RECIPIENT", requires = "api_sock")]
     lock_to: Vec<String>,
-    /// Where the root of the keys that seal the private keys is kept [default: cpu if the key module can be used, else memory]
+    /// Where the root of the keys that seal the private keys is kept [default: CRYPTVMM_KEY_ROOT, else /etc/cryptvmm/host.json, else cpu]
     #[arg(long, value_enum)]
     key_root: Option<KeyRoot>,
     /// The TPM 2.0: a device, or a simulator's Unix socket or loopback ADDRESS:PORT [default: /dev/tpmrm0]
@@ -70,10 +70,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let mut protection = Protection::default();
-    protection.key_root = args
-        .key_root
-        .unwrap_or_default()
-        .with_tpm(args.tpm.clone())?;
+    protection.key_root = KeyRoot::of_flags(args.key_root, args.tpm.clone())?;
     protection.drop_keys_after = args.drop_keys_after.unwrap_or(protection.drop_keys_after);
     let recipients = (!args.lock_to.is_empty()).then(|| Recipients::parse(&args.lock_to));
     let recipients =
@@ -83,6 +80,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     };
     let module_access = access(&args.socket_group, &args.socket_mode)?;
     let agent_access = access(&args.agent_socket_group, &args.agent_socket_mode)?;
+    // Before any passphrase is asked for.
+    protection.key_root = protection.key_root.settle()?;
     forbid_core_dumps()?;
     memory_backend::host::reach_every_thread();
     // Each client takes a descriptor.

@@ -70,6 +70,10 @@ pub fn self_test(linux: LinuxGuest, mut report: impl FnMut(Finding)) -> bool {
         say("host", "kvm", Verdict::Fail, detail);
         return false;
     }
+    if let Ok((_, Some(_))) = crate::root_for_a_trial() {
+        let detail = "no usable key module, so these guests get --key-root memory";
+        say("host", "key root", Verdict::Warn, detail.into());
+    }
     let mut try_guest = |subject, guest: &mut dyn Guest, private: &Path| {
         Trial::run(guest, &mut |name, status, detail| {
             say(subject, name, status, without_paths(&detail, private));

@@ -68,6 +68,7 @@ impl<'a> Trial<'a> {
         config.disks.push(DiskConfig::new(disk_path, false));
         (config.disk_keys.identity, config.lock_to) = (Some(identity_path), vec![recipient]);
         config.clear_pages = Some(BOOT_CLEAR);
+        config.protection.key_root = crate::root_for_a_trial()?.0;
         Ok(Self {
             guest,
             config,
@@ -163,6 +164,7 @@ impl<'a> Trial<'a> {
         saved.resume = true;
         let mut config = saved.config();
         (config.clear_pages, config.disk_keys) = (Some(CLEAR), keys);
+        config.protection = self.config.protection.clone();
         self.machine = Some(Machine::start(|host| Vm::restore(&config, host, saved))?);
         self.check().map(|()| "data kept in a restored VM".into())
     }
@@ -181,6 +183,7 @@ impl<'a> Trial<'a> {
     fn cost(&mut self) -> Outcome<String> {
         let encrypted = self.timings()?;
         (self.config.encryption, self.config.lock_to) = (false, Vec::new());
+        self.config.protection = Default::default();
         self.start()?;
         let ratios = encrypted.into_iter().zip(self.timings()?);
         let ratios =

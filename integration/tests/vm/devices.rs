@@ -33,7 +33,7 @@ fn linux_uses_each_device_and_shuts_down_when_asked() {
         let mut command = Command::new("setpriv");
         let arguments = "--reuid=65534 --regid=65534 --clear-groups ./cryptvmm run --kernel=bzImage \
             --initrd=initrd --cmdline=quiet --clear-pages=65536 --drop-keys-after=1h --disk=empty \
-            --publish=8080:80 --vsock=v.sock,cid=7 --entropy --balloon --lock-to";
+            --key-root=memory --publish=8080:80 --vsock=v.sock,cid=7 --entropy --balloon --lock-to";
         command.args(arguments.split(' ')).arg(recipient.trim());
         command.current_dir("/run/vm");
         let mut guest = Launch::new(command).start().booted();

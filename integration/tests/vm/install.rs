@@ -29,6 +29,7 @@ fn assert_demo_works(binary: &Path, folder: &Path) {
     demo.args(["--map-root-user", "--mount", "sh", "-ec", hide_kvm])
         .arg(binary);
     demo.current_dir(folder)
+        .env_remove(memory_backend::host::KEY_ROOT_VARIABLE)
         .env("CRYPTVMM_CACHE", folder.join("cache"));
     let shown = stdout_of(&mut demo);
     assert!(shown.starts_with("Using the lab"), "{shown}");
@@ -41,9 +42,11 @@ fn assert_demo_works(binary: &Path, folder: &Path) {
         shown.contains("pages           1024") && shown.contains("Done."),
         "{shown}"
     );
+    assert!(shown.contains("in the debug registers") && !shown.contains("everything"));
     // In the lab, which can page a program whatever this host is.
     let script = "\"$0\" exec -- sh -c 'cat /proc/$$/task/*/comm' && \"$0\" library --prefix made";
     let mut lab = Command::new(binary);
+    lab.env_remove(memory_backend::host::KEY_ROOT_VARIABLE);
     lab.args(["lab", "--retries=2", "--", "sh", "-c", script])
         .arg(binary);
     assert_eq!(stdout_of(lab.current_dir(folder)), "sh\ncryptvmm-pager\n");

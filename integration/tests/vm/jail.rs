@@ -4,7 +4,8 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use integration::{Launch, built, cryptvmm, in_lab, role, run_in_lab, sh, tiny};
+use control::KeyRoot;
+use integration::{Launch, built, cryptvmm, role, run_in_lab, sh, tiny};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -12,17 +13,21 @@ use crate::firecracker::{drive, with};
 
 #[test]
 fn this_build_works_there_with_its_libraries() {
-    in_lab(|| {
-        let libraries = "$(ldd firecracker-cryptvmm | grep -o '/[^ ]*')";
-        boot_save_and_restore(&built().binary, libraries);
-    });
+    if role().is_none() {
+        return run_in_lab("lab", |lab| lab.key_module = true);
+    }
+    let libraries = "$(ldd firecracker-cryptvmm | grep -o '/[^ ]*')";
+    boot_save_and_restore(&built().binary, libraries);
 }
 
 #[test]
 #[ignore = "slow"]
 fn the_static_binary_of_make_dist_works_there_alone() {
     if role().is_none() {
-        return run_in_lab("lab", |lab| crate::install::unpack_dist(&lab.folder));
+        return run_in_lab("lab", |lab| {
+            lab.key_module = true;
+            crate::install::unpack_dist(&lab.folder);
+        });
     }
     boot_save_and_restore("firecracker-cryptvmm".as_ref(), "");
 }
@@ -42,13 +47,17 @@ fn boot_save_and_restore(binary: &Path, libraries: &str) {
     sh(&format!(
         "mkdir -p /run/jail/dev/net /run/jail/run; cp tiny vm.json identity /run/jail
          cp '{}' /run/jail/firecracker-cryptvmm; cd /run/jail
-         truncate -s 1M disk; ip tuntap add tap0 mode tap user 123
+         truncate -s 1M disk; touch /run/namespace
+         unshare --net=/run/namespace ip tuntap add tap0 mode tap user 123
          cp -aL --parents /dev/kvm /dev/userfaultfd /dev/net/tun {libraries} .; chown -R 123:123 .",
         binary.display()
     ));
     let jailed = |arguments: &[&str]| {
-        let mut command = Command::new("/usr/sbin/chroot");
+        let mut command = Command::new("/usr/bin/nsenter");
         command.args([
+            // As with the jailer's --netns.
+            "--net=/run/namespace",
+            "/usr/sbin/chroot",
             "--userspec=123:123",
             "/run/jail",
             "/firecracker-cryptvmm",
@@ -66,7 +75,8 @@ fn boot_save_and_restore(binary: &Path, libraries: &str) {
     };
     let mut vm = jailed(&["--config-file=vm.json"]);
     vm.order('w');
-    assert_eq!(vm.status().pages, 400);
+    let status = vm.status();
+    assert_eq!((status.pages, status.key_root), (400, KeyRoot::Cpu));
     crate::snapshots::save(&vm, "");
     vm.signal(Signal::SIGTERM);
     vm.wait();

@@ -213,7 +213,9 @@ fn schedule(key: &[u8]) -> Vec<u8> {
 #[test]
 fn with_the_root_in_memory_no_key_is_left_when_idle_locked_or_wiped() {
     if role().is_some() {
-        let mut vm = Running::new(|p| p.drop_keys_after = Duration::from_secs(1));
+        let mut vm = Running::new(|p| {
+            (p.key_root, p.drop_keys_after) = (KeyRoot::Memory, Duration::from_secs(1))
+        });
         eventually("idleness", || {
             (vm.memory.stats().warm_keys == 0).then_some(())
         });

@@ -31,6 +31,7 @@ mod manual;
 mod metadata;
 mod old_kernel;
 mod openapi;
+mod root;
 mod sandbox;
 mod saved_registers;
 mod self_test;

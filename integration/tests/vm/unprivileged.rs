@@ -129,6 +129,14 @@ fn the_demo_uses_kvm_directly_for_a_user_who_has_it() {
             shown.starts_with("Using this machine's hardware KVM."),
             "{shown}"
         );
-        assert!(shown.contains("Done."), "{shown}");
+        assert!(
+            shown.contains("Done.") && !shown.contains("everything"),
+            "{shown}"
+        );
+
+        crate::root::unload_the_module();
+        let shown = stdout_of(&mut as_user(&["demo", "--image=."]));
+        assert!(shown.contains("the weaker --key-root memory"), "{shown}");
+        assert!(shown.contains("would have given everything"), "{shown}");
     });
 }

@@ -1,6 +1,7 @@
 //! Crypt: the cipher, the keys, and the places where ciphertext rests. It knows no pager.
 
 pub(crate) mod arena;
+pub(crate) mod choice;
 pub(crate) mod cipher;
 pub(crate) mod key;
 pub(crate) mod keys;

@@ -4,8 +4,7 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::Paging;
-use crate::sys::key_device::KeyDevice;
+use crate::{KeyRoot, Paging};
 
 /// With a TPM, this many keys expose at most 32 MiB.
 const WARM_KEYS_WITH_A_TPM: usize = 64;
@@ -40,7 +39,7 @@ impl Default for Protection {
 }
 
 impl Protection {
-    /// The defaults for `key_root`. Unlike [`Self::default`], it does not look for a device.
+    /// The defaults for `key_root`.
     pub fn with_root(key_root: KeyRoot) -> Self {
         Self {
             key_root,
@@ -60,29 +59,7 @@ impl Protection {
             (Some(limit), _) => limit.get(),
             (None, KeyRoot::Memory) => usize::MAX,
             (None, KeyRoot::Tpm(_)) => WARM_KEYS_WITH_A_TPM,
-            (None, KeyRoot::Cpu) => 0,
+            (None, KeyRoot::Cpu | KeyRoot::OfTheHost) => 0,
         }
-    }
-}
-
-/// Where the root, from which all section keys are derived, is kept.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum KeyRoot {
-    /// Shielded: it is the hash of a 16 KiB prekey, so that slight decay destroys it.
-    Memory,
-    /// In the null hierarchy of the TPM 2.0 at this path: a device, or a simulator's Unix socket
-    /// or loopback `ADDRESS:PORT`.
-    Tpm(PathBuf),
-    /// In the CPUs' debug registers, where the kernel module `cryptvmm_key` keeps it. A caller that
-    /// cannot open that module's device hands it over with
-    /// [`use_key_device`](crate::host::use_key_device).
-    Cpu,
-}
-
-/// The CPU if this process can use the module's device now, and otherwise memory.
-impl Default for KeyRoot {
-    fn default() -> Self {
-        KeyDevice::open().map_or(Self::Memory, |_| Self::Cpu)
     }
 }

@@ -92,6 +92,7 @@ impl EncryptedMemory {
             return Err(SetupError::SnapshotSize(saved));
         }
         let budget = Budget::new(config.clear_pages, config.threads, pages)?;
+        config.protection.key_root = config.protection.key_root.settle()?;
         let uffd = Arc::new(Uffd::open(config.protection.paging)?);
         let bounce = BounceReserve::new()?;
         let (mover, is_unswappable) = mover::new(&uffd, pages, &bounce.frames)?;
@@ -179,7 +180,7 @@ impl EncryptedMemory {
         self.is_unswappable
     }
 
-    /// The settings that it was made with.
+    /// The settings that it was made with, and the root that it got.
     pub fn protection(&self) -> &Protection {
         &self.protection
     }

@@ -39,7 +39,7 @@ use crate::sys::foreign::{Program, wait_for};
 use crate::sys::mapping::Mapping;
 use crate::sys::registers;
 use crate::sys::spin::Spinner;
-use crate::{Fatal, KeyRoot, PAGE_SIZE, Protection, SetupError, Stats};
+use crate::{Fatal, PAGE_SIZE, Protection, SetupError, Stats};
 pub use calls::{Answer, Source};
 use frames::Frames;
 use headroom::Headroom;
@@ -130,7 +130,7 @@ impl Space {
             regions: Regions::default(),
             pages: Pages::new(budget),
             frames,
-            store: Store::new(Protection::with_root(KeyRoot::Memory)),
+            store: Store::new(Protection::default()),
             kept: Kept::default(),
             set_aside: Vec::new(),
             locked: Vec::new(),
@@ -147,7 +147,7 @@ impl Space {
     }
 
     /// Chooses how keys are kept, and when idle pages are sealed. Call it before any page is adopted.
-    /// Without it, the root is in memory. A space has no arena file, and one way of paging.
+    /// Without it, they are the defaults. A space has no arena file, and one way of paging.
     pub fn protect(&mut self, protection: Protection) -> Result<(), SetupError> {
         self.store.protect(protection)
     }

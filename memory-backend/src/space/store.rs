@@ -72,6 +72,7 @@ impl Store {
 
     /// For the shards that are made from now on.
     pub(super) fn protect(&mut self, mut protection: Protection) -> Result<(), SetupError> {
+        protection.key_root = protection.key_root.settle()?;
         if let KeyRoot::Tpm(path) = &protection.key_root {
             self.root = Some(SharedRoot::new(path)?);
             protection.warm_keys = protection.warm_limit().try_into().ok();

@@ -2,14 +2,18 @@
 
 use std::fs::File;
 use std::io;
+use std::io::ErrorKind::{NotFound, PermissionDenied};
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
+use std::path::Path;
 use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
 use super::check;
+use super::pathless::Family;
 pub use crate::error::KEY_DEVICE;
+use crate::error::NoKeyDevice;
 
 /// The one `ioctl` that is made on [`KEY_DEVICE`], which a sandbox must allow.
 pub const KEY_DEVICE_IOCTL: u32 = 0xC050_C701;
@@ -18,13 +22,34 @@ const NONE: i32 = -1;
 static HANDED_IN: AtomicI32 = AtomicI32::new(NONE);
 static OPENED: Mutex<Weak<File>> = Mutex::new(Weak::new());
 
+/// Whether the key module is loaded, and so whether this host's debug registers hold a master.
+pub fn has_key_module() -> bool {
+    // A jail has no /sys. Elsewhere that spares the kernel a search for a module of the family's name.
+    let modules = Path::new("/sys/module");
+    HANDED_IN.load(SeqCst) != NONE
+        || OPENED.lock().strong_count() > 0
+        || modules.join("cryptvmm_key").exists()
+        || (!modules.exists() && Family::find().is_ok())
+}
+
+/// Opens [`KEY_DEVICE`]: by that path, or else as a process that may use `/dev/kvm`.
+pub fn open_key_device() -> Result<File, NoKeyDevice> {
+    File::open(KEY_DEVICE).or_else(|refusal| match refusal.kind() {
+        NotFound if !has_key_module() => Err(NoKeyDevice::NotLoaded),
+        NotFound | PermissionDenied => Family::find()
+            .and_then(|family| family.open_device())
+            .map_err(|_| NoKeyDevice::OutOfReach),
+        _ => Err(NoKeyDevice::Failed(refusal)),
+    })
+}
+
 /// Makes every CPU root of this process use `device`, an open [`KEY_DEVICE`], and never open it.
 ///
 /// Without this, the thread that makes a memory opens the device, and the memory's threads must
 /// share that thread's descriptors. With it, the CPU root needs no path and no privilege, and no
 /// system call but `ioctl` with [`KEY_DEVICE_IOCTL`]:
 ///
-/// 1. Open the device for reading, before any `chroot`, sandbox or change of user.
+/// 1. Call [`open_key_device`], before any `chroot`, sandbox or change of user.
 /// 2. Call this before the first memory or space is made. Only the descriptor's number is kept, so
 ///    it must be valid in the table of every thread that then makes, seals or opens anything.
 /// 3. After a `fork`, if the child's pager has the device under another number, call this again
@@ -51,18 +76,21 @@ pub(crate) struct KeyDevice(Option<Arc<File>>);
 
 impl KeyDevice {
     /// A device that has just answered.
-    pub(crate) fn open() -> io::Result<Self> {
-        let tried = |device: Self| device.derive(&[0; 32], &[0; 16]).map(|_| device);
+    pub(crate) fn open() -> Result<Self, NoKeyDevice> {
+        let tried = |device: Self| match device.derive(&[0; 32], &[0; 16]) {
+            Ok(_) => Ok(device),
+            Err(cause) => Err(NoKeyDevice::Failed(cause)),
+        };
         if HANDED_IN.load(SeqCst) != NONE {
             return tried(Self(None));
         }
-        let mut opened = OPENED.lock();
         // One whose master is lost stays so, but a new one gets a new master.
-        if let Some(Ok(device)) = opened.upgrade().map(|file| tried(Self(Some(file)))) {
+        let opened = OPENED.lock().upgrade();
+        if let Some(Ok(device)) = opened.map(|file| tried(Self(Some(file)))) {
             return Ok(device);
         }
-        let file = Arc::new(File::open(KEY_DEVICE)?);
-        *opened = Arc::downgrade(&file);
+        let file = Arc::new(open_key_device()?);
+        *OPENED.lock() = Arc::downgrade(&file);
         tried(Self(Some(file)))
     }
 

@@ -8,6 +8,7 @@ pub(crate) mod key_page;
 pub(crate) mod lender;
 pub(crate) mod mapping;
 mod numa;
+mod pathless;
 pub(crate) mod registers;
 pub(crate) mod scrub;
 pub(crate) mod secret;
@@ -56,6 +57,12 @@ pub(crate) fn can_lock_any_size() -> bool {
         let over = usize::try_from(limit).unwrap_or(usize::MAX) / PAGE_SIZE + 1;
         mapping::Mapping::anonymous(over).is_ok_and(|mapping| mapping.lock().is_ok())
     })
+}
+
+/// Whether this program has more privilege than the user who gave it its environment.
+pub(crate) fn is_setuid() -> bool {
+    // SAFETY: the call has no preconditions.
+    unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
 }
 
 /// Ends the process at once: no other thread may go on to use the memory.

@@ -65,7 +65,7 @@ impl Uffd {
     pub(crate) fn open(wanted: Option<Paging>) -> Result<Self, SetupError> {
         // A userfaultfd can be asked for its features only once.
         let (_, offered) = handshake(0)?;
-        let has = |features: u32| offered & u64::from(features) == features.into();
+        let has = |features: u32| offered & u64::from(features) == u64::from(features);
         let best = if has(UFFD_FEATURE_MOVE) {
             Paging::Move
         } else {

@@ -43,8 +43,8 @@ pub unsafe extern "C" fn start(
         environ = variables;
         arguments.read().addr()
     };
-    if let Ok(pages) = std::env::var(launch::PAGES)
-        && let Err(cause) = take_over(library, &pages, first_argument)
+    if let Some(pages) = var_os(launch::PAGES)
+        && let Err(cause) = take_over(library, &pages.to_string_lossy(), first_argument)
     {
         pager::report::die(cause);
     }
@@ -61,7 +61,7 @@ fn take_over(library: &LinkMap, pages: &str, first_argument: usize) -> Result<()
         clear_pages,
         settings: var_os(launch::SETTINGS)
             .and_then(|text| Settings::from_text(&text))
-            .unwrap_or_default(),
+            .ok_or_else(|| format!("{} is missing or damaged", launch::SETTINGS))?,
         link: var_os(launch::LINK).and_then(|text| LinkAddress::from_text(&text)),
     };
     let (start_pager, mut own_code) = load_again(library)?;

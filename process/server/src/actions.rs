@@ -175,9 +175,7 @@ impl Clear for Program {
         let locked = are_locked && program.resident_total == 0 && self.wrapped().is_some();
         let mut report = Report::new(stats, Some(program));
         (report.clear.can_lock, report.clear.locked) = (self.locking.is_some(), locked);
-        if !self.links.any_has_root_in_memory() {
-            report.clear.key_root = self.first.key_root;
-        }
+        report.clear.key_root = self.first.key_root;
         Ok(report)
     }
 

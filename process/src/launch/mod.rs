@@ -9,7 +9,7 @@ mod settings;
 pub mod tasks;
 
 pub use program::{Refusal, check, check_command};
-pub use settings::{FileId, LinkAddress, Settings};
+pub use settings::{FileId, LinkAddress, Settings, strength};
 
 /// The variable that holds the size of Clear, in pages. Without it the library does nothing.
 pub const PAGES: &str = "CRYPTVMM_EXEC_PAGES";

@@ -41,8 +41,6 @@ pub struct Settings {
     pub stderr_holder: u32,
     /// How keys are kept.
     pub protection: Protection,
-    /// Nobody asked for the root, so a process that cannot have it may keep its own in memory.
-    pub root_is_a_default: bool,
     /// Whether the server has a key page for each pager.
     pub can_lock: bool,
 }
@@ -54,8 +52,7 @@ impl Default for Settings {
             stderr: FileId::default(),
             stderr_path: PathBuf::new(),
             stderr_holder: 0,
-            protection: Protection::with_root(KeyRoot::Memory),
-            root_is_a_default: true,
+            protection: Protection::with_root(KeyRoot::Cpu),
             can_lock: false,
         }
     }
@@ -77,22 +74,37 @@ fn split<const N: usize>(text: &OsStr) -> Option<([u64; N], PathBuf)> {
     Some((numbers, OsString::from_vec(parts.next()?.into()).into()))
 }
 
+/// Orders the roots, from the weakest.
+pub fn strength(root: &KeyRoot) -> u64 {
+    match root {
+        KeyRoot::Memory => 0,
+        KeyRoot::Tpm(_) => 1,
+        _ => 2,
+    }
+}
+
 impl Settings {
+    /// Whether a child may have the settings in `text`, which takes a root that is no weaker. It
+    /// allocates nothing.
+    pub fn allow_for_a_child(&self, text: &[u8]) -> bool {
+        let least = strength(&self.protection.key_root);
+        matches!(text, [root @ b'0'..=b'2', b',', ..] if u64::from(root - b'0') >= least)
+    }
+
     /// As the variable holds them.
     pub fn to_text(&self) -> OsString {
         let protection = &self.protection;
-        let (root, mut paths) = match &protection.key_root {
-            KeyRoot::Tpm(path) => (2, path.clone().into_os_string()),
-            root => (u64::from(*root == KeyRoot::Cpu), OsString::new()),
+        let mut paths = match &protection.key_root {
+            KeyRoot::Tpm(path) => path.clone().into_os_string(),
+            _ => OsString::new(),
         };
         let nanoseconds = |time: Duration| time.as_nanos().try_into().unwrap_or(u64::MAX);
         let numbers = [
+            strength(&protection.key_root),
             self.allow_unprotected.into(),
             self.stderr.device,
             self.stderr.inode,
             self.stderr_holder.into(),
-            root,
-            self.root_is_a_default.into(),
             self.can_lock.into(),
             protection.warm_keys.map_or(0, |limit| limit.get() as u64),
             nanoseconds(protection.drop_keys_after),
@@ -111,17 +123,16 @@ impl Settings {
     pub fn from_text(text: &OsStr) -> Option<Self> {
         let (
             [
+                root,
                 allow_unprotected,
                 device,
                 inode,
                 holder,
-                root,
-                is_a_default,
                 can_lock,
                 rest @ ..,
             ],
             paths,
-        ) = split::<13>(text)?;
+        ) = split::<12>(text)?;
         let [
             warm_keys,
             drop_keys_after,
@@ -135,7 +146,7 @@ impl Settings {
             .as_bytes()
             .split_at_checked(tpm_len.try_into().ok()?)?;
         let [tpm, stderr_path] = [paths.0, paths.1].map(|path| OsStr::from_bytes(path).into());
-        let roots = [KeyRoot::Memory, KeyRoot::Cpu, KeyRoot::Tpm(tpm)];
+        let roots = [KeyRoot::Memory, KeyRoot::Tpm(tpm), KeyRoot::Cpu];
         let mut protection = Protection::with_root(roots.into_iter().nth(root.try_into().ok()?)?);
         protection.warm_keys = usize::try_from(warm_keys).ok()?.try_into().ok();
         protection.drop_keys_after = Duration::from_nanos(drop_keys_after);
@@ -148,7 +159,6 @@ impl Settings {
             stderr_path,
             stderr_holder: holder.try_into().ok()?,
             protection,
-            root_is_a_default: is_a_default == 1,
             can_lock: can_lock == 1,
         })
     }
@@ -186,6 +196,19 @@ impl LinkAddress {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_child_may_have_only_a_root_that_is_no_weaker() {
+        let all = [KeyRoot::Memory, KeyRoot::Tpm("/t".into()), KeyRoot::Cpu].map(|root| Settings {
+            protection: Protection::with_root(root),
+            ..Settings::default()
+        });
+        for (nth, parent) in all.iter().enumerate() {
+            let allows = |child: &Settings| parent.allow_for_a_child(child.to_text().as_bytes());
+            assert_eq!(all.each_ref().map(allows), [0, 1, 2].map(|it| it >= nth));
+            assert!(!parent.allow_for_a_child(b"") && !parent.allow_for_a_child(b"x,"));
+        }
+    }
 
     #[test]
     fn any_path_survives_the_trip_and_damaged_text_is_refused() {

@@ -69,8 +69,6 @@ pub fn forecast_of(count: usize) -> [f64; 2] {
 pub struct Greeting {
     /// The [`LinkAddress`](super::LinkAddress)'s.
     pub password: u64,
-    /// Whether its root is in memory, whatever the others' is.
-    pub has_root_in_memory: bool,
     /// Whether it waits for the key page. That comes first, as a descriptor.
     pub wants_key_page: bool,
 }
@@ -78,19 +76,14 @@ pub struct Greeting {
 impl Greeting {
     /// As it is sent.
     pub fn to_bytes(self) -> [u8; BYTES] {
-        encode(&[
-            self.password,
-            self.has_root_in_memory.into(),
-            self.wants_key_page.into(),
-        ])
+        encode(&[self.password, self.wants_key_page.into()])
     }
 
     /// As it was sent.
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        let [password, in_memory, wants_key_page, ..] = decode(bytes.try_into().ok()?);
+        let [password, wants_key_page, ..] = decode(bytes.try_into().ok()?);
         Some(Self {
             password,
-            has_root_in_memory: in_memory == 1,
             wants_key_page: wants_key_page == 1,
         })
     }

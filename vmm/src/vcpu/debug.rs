@@ -4,24 +4,14 @@
 //! with hardware breakpoints. So we do, with none set. The guest then reads back what it wrote, but
 //! its own hardware breakpoints never fire, and its debug exceptions come to us.
 
-use std::path::Path;
-
 use kvm_bindings::{
     KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_INJECT_DB, KVM_GUESTDBG_USE_HW_BP, kvm_guest_debug,
 };
 use kvm_ioctls::{Error, VcpuFd};
-use memory_backend::KeyRoot;
-use memory_backend::host::KEY_DEVICE;
 
 const DR7_NO_BREAKPOINT: u64 = 0x400;
 /// BD, BS and BT, which the CPU never clears.
 const DR6_STICKY: u64 = 0b111 << 13;
-
-/// Others may rely on the master even if this VM does not. A jail may show neither path.
-pub(super) fn host_has_a_master(root: &KeyRoot) -> bool {
-    let signs = [KEY_DEVICE, "/sys/module/cryptvmm_key"];
-    *root == KeyRoot::Cpu || signs.iter().any(|path| Path::new(path).exists())
-}
 
 pub(super) fn keep_off_the_hosts_registers(vcpu: &VcpuFd) -> Result<(), Error> {
     control(vcpu, 0)

@@ -45,7 +45,8 @@ impl Vcpu {
         let count = u8::try_from(config.cpus).expect("the configuration was validated");
         let available = available_features(kvm).during("read KVM's CPU features")?;
         let template = model::for_a_new_guest(&available);
-        let spare_debug_registers = debug::host_has_a_master(&config.protection.key_root);
+        // Others may rely on the master even if this VM does not.
+        let spare_debug_registers = memory_backend::host::has_key_module();
         let create = |index: u8| {
             let (fd, second) = create_vcpu(vm, index)?;
             set_cpuid(&fd, &model::for_vcpu(&template, index, count, config.smt))?;

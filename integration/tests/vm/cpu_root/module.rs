@@ -157,8 +157,8 @@ fn without_the_probe_the_log_has_the_master() {
 fn unloading_clears_the_registers_and_gives_them_back() {
     sh("/run/lab/bin/rmmod cryptvmm_key");
     assert_eq!(registers(), "00");
-    let report = stdout_of(&mut cryptvmm(&["doctor"]));
-    assert!(report.contains("dkms install cryptvmm-key/"), "{report}");
+    let report = stdout_of(&mut cryptvmm(&["doctor", "--fixes"]));
+    assert!(report.contains("key-module --install"), "{report}");
     assert_eq!(on_cpu(1, "watch"), "set set");
 }
 
@@ -191,7 +191,7 @@ fn survives_each_hazard(kernel: Kernel) {
         || {
             assert_eq!(registers(), "AA");
             let report = stdout_of(&mut cryptvmm(&["doctor"]));
-            assert!(report.contains("the key module is loaded"), "{report}");
+            assert!(report.contains("the key module is usable"), "{report}");
             debuggers_are_refused_and_unloading_waits();
             another_hypervisors_guest_is_repaired_after();
             a_cpu_leaves_empty_and_comes_back_reserved();

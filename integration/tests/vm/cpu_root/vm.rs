@@ -11,7 +11,6 @@ use memory_backend::{Config, EncryptedMemory, Memory, host};
 
 use super::outside::{in_watched_lab, registers, words_in_ram};
 use super::{DEVICE, open_device};
-use crate::assert_refused;
 use crate::snapshots::{assert_intact, files, filled, loader, save};
 
 // Writes its debug registers, and then takes one single step. It prints `r` if it read back what it
@@ -141,17 +140,9 @@ fn a_handed_in_descriptor_serves_old_memories_and_new() {
     assert_eq!(new().protection().key_root, memory_backend::KeyRoot::Cpu);
 }
 
-fn without_the_device_it_is_an_error_only_if_asked_for() {
-    let mut launch = Guest::tiny(&["--key-root=cpu"]);
-    assert_refused(&mut launch.command, 1, &[DEVICE, "cryptvmm doctor"]);
-    let vm = filled(&[]);
-    assert_eq!(vm.status().key_root, KeyRoot::Memory);
-    assert!(status_of(&vm).contains("would now give everything"));
-}
-
 #[test]
 #[ignore = "slow"]
-fn vms_and_the_library_use_it_and_fail_closed_without_it() {
+fn vms_and_the_library_use_it_and_fail_closed() {
     in_watched_lab(
         |_| {},
         || {
@@ -161,7 +152,6 @@ fn vms_and_the_library_use_it_and_fail_closed_without_it() {
             memories_share_one_descriptor_and_close_it();
             a_lost_master_ends_the_vm_with_a_message();
             a_handed_in_descriptor_serves_old_memories_and_new();
-            without_the_device_it_is_an_error_only_if_asked_for();
         },
     );
 }

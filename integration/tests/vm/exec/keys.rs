@@ -131,19 +131,6 @@ fn with_the_root_in_the_cpu_and_in_the_kernels_tpm_through_forks() {
 os._exit(data.count(b'x') != 9000000) if os.fork() == 0 else print(os.wait()[1])";
     let mut python = under(&["--key-root=cpu"], "/usr/bin/python3");
     assert_eq!(stdout_of(python.args(["-S", "-c", script])), "0\n");
-
-    // A program that cannot open the device may do without, unless that root was asked for.
-    sh("chmod 600 /dev/cryptvmm-key");
-    let as_user = "setpriv --reuid=1234 sh -c 'echo ready; read -r line'";
-    let lesser = Hoard::start(folder, &[], as_user);
-    assert_eq!(lesser.api.status().unwrap().key_root, KeyRoot::Memory);
-    lesser.end();
-    let mut strict = under(&["--key-root=cpu"], "sh");
-    assert_refused(
-        strict.args(["-c", as_user]),
-        1,
-        &["cannot keep the root in the CPU"],
-    );
 }
 
 #[test]
@@ -270,7 +257,7 @@ fn flags_that_cannot_be_followed_are_refused() {
             assert_refused(
                 &mut under(&["--key-root=cpu"], "true"),
                 1,
-                &["cryptvmm-key", "doctor"],
+                &["cryptvmm key-module --install"],
             );
         }
     });

@@ -38,6 +38,7 @@ impl Root {
     ) -> Result<Self, SetupError> {
         let no_root = |fatal| SetupError::during("make the root")(std::io::Error::other(fatal));
         match place {
+            KeyRoot::OfTheHost => Self::new(stack, &place.settle()?, vault),
             KeyRoot::Memory => {
                 for offset in (0..SECRET_BYTES).step_by(CHUNK) {
                     vault.write(offset, &random::<CHUNK>().map_err(no_root)?);

@@ -107,6 +107,7 @@ pub fn with_ours<'a>(
     execute: impl FnOnce(usize) -> isize,
 ) -> isize {
     let ours = &context().ours;
+    let given = given.filter(|entry| !would_weaken_the_root(entry));
     let theirs = given
         .clone()
         .filter_map(|entry| entry.to_bytes().strip_prefix(PRELOAD));
@@ -148,6 +149,13 @@ pub fn with_ours<'a>(
         .zip(all)
         .for_each(|(to, entry)| *to = entry);
     execute(address(room))
+}
+
+fn would_weaken_the_root(entry: &CStr) -> bool {
+    match entry.to_bytes().strip_prefix(launch::SETTINGS.as_bytes()) {
+        Some([b'=', text @ ..]) => !context().settings.allow_for_a_child(text),
+        _ => false,
+    }
 }
 
 /// Fills the zeroed `line` with the variable. Returns false if that names no library.

@@ -19,7 +19,7 @@ use rustix::net::{
     SocketFlags, SocketType,
 };
 
-use super::{report, root};
+use super::report;
 
 /// Where the server offers the key of a lock.
 pub static KEY_PAGE: OnceLock<KeyPage> = OnceLock::new();
@@ -43,7 +43,6 @@ impl Link {
             .or_else(|| connect(SocketAddrUnix::new_abstract_name(name)).filter(is_the_server))?;
         let greeting = Greeting {
             password: address.password,
-            has_root_in_memory: root::is_in_memory(),
             wants_key_page: can_lock && KEY_PAGE.get().is_none(),
         };
         io::write(&socket, &greeting.to_bytes()).ok()?;

@@ -158,8 +158,9 @@ fn set_up() -> Result<(Option<Link>, Watch), Fatal> {
                 inherited.take_over().inspect_err(explain_for_a_child)?;
             }
             None => {
+                root::prepare(&start.settings)?;
                 let mut space = Box::new(Space::new(start.clear_pages)?);
-                space.protect(root::choose(&start.settings)?)?;
+                space.protect(start.settings.protection.clone())?;
                 SPACE.store(Box::into_raw(space), SeqCst);
             }
         }

@@ -4,12 +4,10 @@
 //! or its root. So the thread that forks borrows the pager's descriptor for the child.
 
 use std::ffi::c_int;
-use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::SeqCst};
 
-use memory_backend::host::{self, KEY_DEVICE};
-use memory_backend::{KeyRoot, Protection, SetupError};
+use memory_backend::{KeyRoot, NoKeyDevice, SetupError, host};
 use process::launch::Settings;
 use rustix::process::geteuid;
 
@@ -25,11 +23,6 @@ static DEVICE: AtomicI32 = AtomicI32::new(NONE);
 static OPENER: AtomicU32 = AtomicU32::new(0);
 /// In the program's table, during a `fork`.
 static BORROWED: AtomicI32 = AtomicI32::new(NONE);
-static IS_IN_MEMORY: AtomicBool = AtomicBool::new(true);
-
-pub fn is_in_memory() -> bool {
-    IS_IN_MEMORY.load(SeqCst)
-}
 
 fn hand_in(device: OwnedFd) {
     DEVICE.store(device.as_raw_fd(), SeqCst);
@@ -37,25 +30,17 @@ fn hand_in(device: OwnedFd) {
 }
 
 fn open() -> Result<(), SetupError> {
-    hand_in(File::open(KEY_DEVICE).map_err(SetupError::CpuRoot)?.into());
+    hand_in(host::open_key_device().map_err(SetupError::CpuRoot)?.into());
     OPENER.store(geteuid().as_raw(), SeqCst);
-    host::check_cpu_root()
+    Ok(())
 }
 
-/// For a new program.
-pub fn choose(settings: &Settings) -> Result<Protection, SetupError> {
-    let mut protection = settings.protection.clone();
-    if protection.key_root == KeyRoot::Cpu {
-        match open() {
-            Err(_) if settings.root_is_a_default => protection.key_root = KeyRoot::Memory,
-            result => result?,
-        }
+/// For a new program. It gets the root of the one that started it, or none.
+pub fn prepare(settings: &Settings) -> Result<(), SetupError> {
+    match settings.protection.key_root {
+        KeyRoot::Cpu => open(),
+        _ => Ok(()),
     }
-    if protection.key_root != KeyRoot::Cpu {
-        DEVICE.store(NONE, SeqCst);
-    }
-    IS_IN_MEMORY.store(protection.key_root == KeyRoot::Memory, SeqCst);
-    Ok(protection)
 }
 
 /// On the thread that is about to fork.
@@ -100,7 +85,8 @@ pub fn inherit() -> Result<(), SetupError> {
         if OPENER.load(SeqCst) != geteuid().as_raw() {
             let cause =
                 "it was opened by another user, and to pass it on takes Linux 6.9 and pidfd_getfd";
-            return Err(SetupError::CpuRoot(std::io::Error::other(cause)));
+            let cause = NoKeyDevice::Failed(std::io::Error::other(cause));
+            return Err(SetupError::CpuRoot(cause));
         }
         open()?;
     }

@@ -64,7 +64,6 @@ struct Link {
     socket: OwnedFd,
     process: u32,
     stats: Stats,
-    has_root_in_memory: bool,
 }
 
 impl Link {
@@ -213,7 +212,6 @@ impl Links {
                 socket,
                 process,
                 stats,
-                has_root_in_memory: true,
             },
         );
         state.strangers.insert(key);
@@ -234,7 +232,6 @@ impl Links {
                     state.note(key, &bytes[..len])
                 }
                 (_, Some(greeting)) if greeting.password == self.address.password => {
-                    link.has_root_in_memory = greeting.has_root_in_memory;
                     if greeting.wants_key_page {
                         link.send_key_page(self.key_page.as_ref());
                     }
@@ -268,14 +265,6 @@ impl Links {
     /// It tells a process's pager from the one that it had before an `exec`.
     pub(crate) fn key_of(&self, process: u32) -> Option<u64> {
         self.state.lock().latest.get(&process).copied()
-    }
-
-    pub(crate) fn any_has_root_in_memory(&self) -> bool {
-        let state = self.state.lock();
-        state
-            .latest
-            .values()
-            .any(|key| state.links[key].has_root_in_memory)
     }
 
     pub(crate) fn complain(&self, line: String) {

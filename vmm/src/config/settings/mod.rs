@@ -96,7 +96,7 @@ pub struct MemorySettings {
     #[arg(long, value_enum)]
     pub paging: Option<Paging>,
 
-    /// Where the root of all keys is kept [default: cpu if the key module can be used, else memory]
+    /// Where the root of all keys is kept [default: CRYPTVMM_KEY_ROOT, else /etc/cryptvmm/host.json, else cpu]
     #[arg(long, value_enum, help_heading = "Keys")]
     pub key_root: Option<KeyRoot>,
     /// The TPM 2.0: a device, or a simulator's Unix socket or loopback ADDRESS:PORT [default: /dev/tpmrm0]
@@ -217,8 +217,7 @@ impl MemorySettings {
     /// The same, for those that are about keys and sealed pages.
     pub fn protect(&self, to: &mut Protection) -> Result<(), SettingError> {
         if self.key_root.is_some() || self.tpm.is_some() {
-            let root = self.key_root.unwrap_or_default();
-            to.key_root = root.with_tpm(self.tpm.clone())?;
+            to.key_root = KeyRoot::of_flags(self.key_root, self.tpm.clone())?;
         }
         set(&mut to.warm_keys, self.warm_keys.map(Some));
         set(&mut to.drop_keys_after, self.drop_keys_after);

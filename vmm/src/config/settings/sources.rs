@@ -26,6 +26,9 @@ pub enum SettingError {
     /// One is of no use without another.
     #[error("{0} needs {1}")]
     Needs(&'static str, &'static str),
+    /// The host's choice of a root cannot be read.
+    #[error(transparent)]
+    Root(#[from] memory_backend::SetupError),
 }
 
 fn at(place: String) -> impl FnOnce(ValueError) -> SettingError {

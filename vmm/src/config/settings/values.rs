@@ -10,8 +10,7 @@ use clap::ValueEnum;
 use super::SettingError;
 use crate::config::{ClearSize, SizeError, parse_pages};
 
-/// The kernel's resource manager, which lets many programs share the TPM.
-pub const TPM: &str = "/dev/tpmrm0";
+pub use memory_backend::host::TPM;
 
 /// Why a setting cannot have a value.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -84,24 +83,22 @@ pub enum KeyRoot {
     Cpu,
 }
 
-/// As that of [`memory_backend::KeyRoot`].
-impl Default for KeyRoot {
-    fn default() -> Self {
-        match memory_backend::KeyRoot::default() {
-            memory_backend::KeyRoot::Cpu => Self::Cpu,
-            _ => Self::Memory,
-        }
-    }
-}
-
 impl KeyRoot {
-    /// The root, given the value of `--tpm`.
-    pub fn with_tpm(self, tpm: Option<PathBuf>) -> Result<memory_backend::KeyRoot, SettingError> {
-        match (self, tpm) {
-            (Self::Tpm, path) => Ok(memory_backend::KeyRoot::Tpm(path.unwrap_or(TPM.into()))),
+    /// The root that `--key-root` and `--tpm` give.
+    pub fn of_flags(
+        root: Option<Self>,
+        tpm: Option<PathBuf>,
+    ) -> Result<memory_backend::KeyRoot, SettingError> {
+        use memory_backend::KeyRoot as Root;
+        match (root, tpm) {
+            (None, None) => Ok(Root::OfTheHost),
+            (Some(Self::Memory), None) => Ok(Root::Memory),
+            (Some(Self::Cpu), None) => Ok(Root::Cpu),
+            (Some(Self::Tpm), path) => Ok(Root::Tpm(path.unwrap_or(TPM.into()))),
+            (None, Some(path)) if matches!(Root::chosen()?, Some(Root::Tpm(_))) => {
+                Ok(Root::Tpm(path))
+            }
             (_, Some(_)) => Err(SettingError::Needs("--tpm", "--key-root tpm")),
-            (Self::Memory, None) => Ok(memory_backend::KeyRoot::Memory),
-            (Self::Cpu, None) => Ok(memory_backend::KeyRoot::Cpu),
         }
     }
 }
