@@ -100,7 +100,8 @@ fn bad_input_is_named_and_changes_no_file() {
     };
     refuses(&[], "Give --identity");
     refuses(&["--identity=other"], "not encrypted to the identity other");
-    refuses(&["--identity=raw"], "not an age identity");
+    refuses(&["--identity=wrong"], "not an age identity");
+    refuses(&["--identity=raw"], "it is over 1048576 bytes");
     refuses(&["--passphrase-file=wrong"], "passphrase is wrong");
     for (places, words) in [
         (&[5000, 21000][..], "header is damaged"),
