@@ -123,8 +123,11 @@ impl Plan {
         to: &dyn Memory,
         config: &VmConfig,
     ) -> Result<(Entry, setup_header), BootError> {
-        // Only the kernel knows which addresses such words leave it.
-        let limits_memory = |word: &str| word.starts_with("mem=") || word.starts_with("memmap=");
+        // Only the kernel knows which addresses such words leave it (`boot/compressed/kaslr.c`).
+        let limits_memory = |word: &str| {
+            let names = ["mem=", "memmap=", "hugepagesz="];
+            names.iter().any(|name| word.starts_with(name))
+        };
         let words = || self.cmdline.split_ascii_whitespace();
         if config.unpack_kernel
             && !words().any(limits_memory)

@@ -163,6 +163,7 @@ fn whatever_is_unusual_is_left_to_unpack_itself() {
         (packed("bzip2", &usual), ""),
         (cut, ""),
         (packed("zstd", &usual), "mem=64M"),
+        (packed("zstd", &usual), "hugepagesz=1G hugepages=2"),
         (packed("zstd", &usual), "memmap=8M$32M"),
         (packed("zstd", &code()), ""),
         (packed("zstd", &vec![0; 9 << 20]), ""),
