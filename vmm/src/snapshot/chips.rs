@@ -40,7 +40,9 @@ impl Chips {
             clock: (self.clock).saturating_add(if advance_clock { away } else { 0 }),
             ..Default::default()
         })?;
-        Ok((self.controllers.iter()).try_for_each(|controller| vm.set_irqchip(controller))?)
+        // The second 8259 before the first, on which KVM would raise again what the second still has.
+        let mut controllers = self.controllers.iter().rev();
+        Ok(controllers.try_for_each(|controller| vm.set_irqchip(controller))?)
     }
 }
 
