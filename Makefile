@@ -14,7 +14,7 @@ NEED := scripts/install-deps.sh
 GO := $(shell PATH="$(PATH)"; command -v go >/dev/null || echo golang-go)
 FOR_SIGNER := age openssl libengine-pkcs11-openssl opensc openssh-client rsakeyfind
 FOR_EXEC := apache2-utils curl openssl pkgconf python3 redis-tools sqlite3 strace xz-utils
-FOR_TESTS := $(FOR_EXEC) $(FOR_SIGNER) qemu-system-x86 iproute2 zstd git swtpm aeskeyfind cryptsetup-bin jq e2fsprogs erofs-utils passt $(GO)
+FOR_TESTS := $(FOR_EXEC) $(FOR_SIGNER) qemu-system-x86 iproute2 zstd git swtpm aeskeyfind cryptsetup-bin fdisk btrfs-progs jq e2fsprogs erofs-utils passt $(GO)
 FOR_GUEST_BENCHES := qemu-system-x86 iproute2 apache2-utils openssl sqlite3 bzip2
 
 build:

@@ -2,11 +2,14 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::thread;
 
 use anyhow::{Context, Result};
-use vmm::disk::{CreateError, NewDisk};
+use nix::sys::signal::Signal;
+use vmm::disk::{Canceller, CreateError, NewDisk};
 
 use crate::progress::Progress;
+use crate::run::Signals;
 use crate::{Usage, forbid_core_dumps};
 
 #[derive(clap::Subcommand)]
@@ -45,6 +48,7 @@ pub fn run(Action::Create(args): Action) -> Result<ExitCode> {
         .context("cannot read the passphrase")?;
     (disk.size, disk.recipients) = (args.size.map(|bytes| bytes as u64), args.to);
     disk.from = args.from;
+    remove_on_a_signal(disk.canceller.clone())?;
     let mut progress = Progress::of("encrypting");
     match disk.create(&args.file, |done, all| progress.show(done, all)) {
         Err(error @ (CreateError::Usage(_) | CreateError::Recipient(_))) => {
@@ -56,4 +60,19 @@ pub fn run(Action::Create(args): Action) -> Result<ExitCode> {
         tracing::info!("done. {} is still there, in plaintext.", from.display());
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn remove_on_a_signal(draft: Canceller) -> Result<()> {
+    let signals = Signals::block().context("cannot block signals")?;
+    thread::Builder::new()
+        .name("signals".into())
+        .spawn(move || {
+            // That one locks VMs, and may be sent to all of our processes.
+            while signals.next() == Ok(Signal::SIGUSR1) {}
+            draft.cancel(|| {
+                tracing::error!("a signal ended the command. No unfinished file is left.");
+                std::process::exit(1);
+            });
+        })?;
+    Ok(())
 }

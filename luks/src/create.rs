@@ -7,6 +7,7 @@ use serde_json::json;
 
 use crate::header::{self, BINARY, HASH, MAGIC, MOST, SALT};
 use crate::metadata::{Bytes, CIPHER, Config, Digest, Metadata, Number, Segment};
+use crate::origin::{MARK, MARK_AT, SUBSYSTEM};
 use crate::slot::{AREA_BYTES, Argon2Cost, Kdf, Key, Slot, fill_randomly};
 use crate::{Error, KEY_BYTES, Layout, TOKEN_TYPE};
 
@@ -30,7 +31,7 @@ pub enum NewSlot<'a> {
     Passphrase(&'a [u8]),
 }
 
-/// Returns the bytes with which a new disk starts, its layout and its random key.
+/// Returns all of a new disk that precedes its data, its layout and its random key.
 pub fn format(slots: &[NewSlot<'_>]) -> Result<(Vec<u8>, Layout, Secret), Error> {
     let mut key = Secret::new(KEY_BYTES)?;
     let start = scrubbed_deeply(|| {
@@ -97,7 +98,10 @@ fn start_of_disk(key: &Key, slots: &[NewSlot<'_>]) -> Result<Vec<u8>, Error> {
         },
     };
     let copies = both_copies(json!(metadata).to_string().as_bytes(), size)?;
-    Ok([copies, areas].concat())
+    let mut start = [copies, areas].concat();
+    start.resize(MARK_AT, 0);
+    start.extend(MARK);
+    Ok(start)
 }
 
 impl NewSlot<'_> {
@@ -145,6 +149,7 @@ pub(crate) fn both_copies(json: &[u8], size: usize) -> Result<Vec<u8>, Error> {
             (header::SEQUENCE_AT, &1_u64.to_be_bytes()),
             (HASH.start, b"sha256"),
             (header::UUID_AT, uuid.to_string().as_bytes()),
+            (header::SUBSYSTEM_AT, SUBSYSTEM),
             (header::OFFSET_AT, &offset.to_be_bytes()),
             (BINARY, json),
         ] {

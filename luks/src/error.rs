@@ -14,16 +14,30 @@ pub enum Error {
         "its LUKS2 header is damaged. Nothing has been written to it. Try `cryptsetup repair`, or \
          `cryptsetup luksHeaderRestore` with a backup."
     )]
-    Damaged {
-        /// Whether what is left of it has a token of ours.
-        is_ours: bool,
-    },
-    /// Only the second copy is left, and it has a token of ours.
+    Damaged,
+    /// Only the second copy is left.
     #[error(
         "its first LUKS2 header has been overwritten, but the second is whole. `cryptsetup repair` \
-         brings the first back. If it is meant to be a plain disk now, use `wipefs --all`."
+         brings the first back."
     )]
     OnlySecondHeader,
+    /// Its making was cut short.
+    #[error("`cryptvmm disk create` did not finish it. Run that again.")]
+    Unfinished,
+    /// The header is past a limit.
+    #[error("its LUKS2 header is too large: the limit is {0}")]
+    OverLimit(&'static str),
+    /// The data is in another file.
+    #[error(
+        "it is a detached LUKS2 header or a backup of one, and has no data. Only a disk that starts \
+         with its header is supported."
+    )]
+    Detached,
+    /// Its data is under two keys.
+    #[error(
+        "it is in the middle of a re-encryption. Finish that with `cryptsetup reencrypt --resume-only`."
+    )]
+    Reencrypting,
     /// It has the older format.
     #[error("it is LUKS1, and only LUKS2 is supported. Use `cryptsetup convert --type luks2`.")]
     Luks1,
@@ -36,12 +50,21 @@ pub enum Error {
     )]
     Unsupported(String),
     /// The data's end, or a key slot, is missing.
-    #[error("it is shorter than its LUKS2 header says")]
+    #[error("it is shorter than its LUKS2 header says: it was cut, or is a detached header")]
     Cut,
-    /// The passphrase, or a token's secret, opens no key slot.
+    /// The passphrase opens no key slot.
     #[error("no key slot opens: the passphrase is wrong, or its slot is damaged")]
     WrongPassphrase,
-    /// Likewise, and a slot was not tried.
+    /// The key slots that a token names are gone.
+    #[error("the identity has been revoked: its key slot was removed from the disk")]
+    Revoked,
+    /// They are there, and the token's secret opens none.
+    #[error("the identity has been revoked by a change of its key slot, or that slot is damaged")]
+    StaleToken,
+    /// Nothing can open it.
+    #[error("all of its key slots have been erased. Only a backup of its header can open it.")]
+    Erased,
+    /// No key slot opens, and a slot was not tried.
     #[error(
         "no key slot opens, and slot {0} was not tried, since it would take more than 2 GiB or \
          about a minute. Lower its cost with `cryptsetup luksConvertKey`."

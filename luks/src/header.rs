@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::metadata::Metadata;
+use crate::origin::{Origin, UNFINISHED, is_luks1};
 use crate::slot::{self, Allowance, Slot};
 use crate::{Error, KEY_BYTES, Layout};
 
@@ -15,7 +16,6 @@ use crate::{Error, KEY_BYTES, Layout};
 pub const TOKEN_TYPE: &str = "cryptvmm-age";
 
 pub(crate) const MAGIC: [&[u8; 8]; 2] = [b"LUKS\xba\xbe\0\x02", b"SKUL\xba\xbe\0\x02"];
-const LUKS1: &[u8; 8] = b"LUKS\xba\xbe\0\x01";
 /// The JSON follows this many bytes of binary fields.
 pub(crate) const BINARY: usize = 4096;
 pub(crate) const SIZE_AT: usize = 8;
@@ -23,10 +23,15 @@ pub(crate) const SEQUENCE_AT: usize = 16;
 pub(crate) const HASH: Range<usize> = 72..104;
 pub(crate) const SALT: Range<usize> = 104..168;
 pub(crate) const UUID_AT: usize = 168;
+pub(crate) const SUBSYSTEM_AT: usize = 208;
 pub(crate) const OFFSET_AT: usize = 256;
 const CHECKSUM: Range<usize> = 448..512;
 /// The most key slots, and the most tokens.
 pub(crate) const MOST: u8 = 32;
+/// A value takes a hundred times more memory than text. 32 slots and tokens have about a thousand.
+const MOST_VALUES: usize = 10_000;
+/// For all of our tokens together, each of which may cost age seconds.
+const MOST_WRAPPED_BYTES: usize = 1 << 20;
 
 /// The sizes that a copy may have. The second starts where the first ends.
 pub(crate) fn sizes() -> impl Iterator<Item = usize> {
@@ -90,23 +95,29 @@ impl Copy {
         u64::from_be_bytes(std::array::from_fn(|byte| self.0[at + byte]))
     }
 
-    fn json(&self, offset: usize) -> Option<Value> {
+    /// `None` if it is damaged.
+    fn json(&self, offset: usize) -> Result<Option<Value>, Error> {
         let is_whole = self.number(SIZE_AT) == self.0.len() as u64
             && self.number(OFFSET_AT) == offset as u64
-            && self.0[CHECKSUM] == checksum(&self.0)?;
-        let json = is_whole.then(|| serde_json::from_slice(before_nul(&self.0[BINARY..])));
-        json?.ok()
-    }
-
-    fn names_our_token(&self) -> bool {
-        memchr::memmem::find(&self.0, TOKEN_TYPE.as_bytes()).is_some()
+            && checksum(&self.0).is_some_and(|sum| self.0[CHECKSUM] == sum);
+        if !is_whole {
+            return Ok(None);
+        }
+        let text = before_nul(&self.0[BINARY..]);
+        if memchr::memchr3_iter(b'{', b'[', b',', text).count() > MOST_VALUES {
+            return Err(Error::OverLimit("10000 JSON values"));
+        }
+        Ok(serde_json::from_slice(text).ok())
     }
 }
 
-fn start_of(disk: &dyn ReadAt, offset: usize, most: usize) -> io::Result<Vec<u8>> {
+pub(crate) fn start_of(disk: &dyn ReadAt, offset: usize, most: usize) -> io::Result<Vec<u8>> {
     let left = disk.size().saturating_sub(offset as u64);
     let mut bytes = vec![0; usize::try_from(left).unwrap_or(most).min(most)];
-    disk.read_at(&mut bytes, offset as u64).map(|()| bytes)
+    if !bytes.is_empty() {
+        disk.read_at(&mut bytes, offset as u64)?;
+    }
+    Ok(bytes)
 }
 
 fn before_nul(bytes: &[u8]) -> &[u8] {
@@ -129,36 +140,54 @@ pub(crate) fn set_checksum(copy: &mut [u8]) {
 }
 
 impl<'disk> Header<'disk> {
-    /// The newer of the copies that are whole, or `None` for a disk that is not LUKS.
+    /// The newer of the copies that are whole, or `None` for a disk that has no [`Origin`].
     pub fn find(disk: &'disk dyn ReadAt) -> Result<Option<Self>, Error> {
-        if start_of(disk, 0, LUKS1.len())? == LUKS1 {
+        let start = start_of(disk, 0, BINARY)?;
+        if Origin::of(disk)?.is_none() {
+            return Ok(None);
+        } else if start.starts_with(UNFINISHED) {
+            return Err(Error::Unfinished);
+        } else if is_luks1(&start) {
             return Err(Error::Luks1);
         }
-        let (mut has_first, mut is_ours, mut whole) = (false, false, Vec::new());
+        let (mut has_first, mut whole) = (false, Vec::new());
         for offset in [0].into_iter().chain(sizes()) {
             if let Some(copy) = Copy::read(disk, offset)? {
                 has_first |= offset == 0;
-                is_ours |= copy.names_our_token();
                 let (age, size) = (copy.number(SEQUENCE_AT), copy.number(SIZE_AT));
-                whole.extend(copy.json(offset).map(|json| (age, size, json)));
+                whole.extend(copy.json(offset)?.map(|json| (age, size, json)));
                 if offset > 0 {
                     break;
                 }
             }
         }
         let needs_repair = whole.len() < 2;
-        match whole.into_iter().rev().max_by_key(|(age, ..)| *age) {
-            // It may be a plain disk that once was LUKS, and must not be written as one.
-            Some(_) if !has_first && is_ours => Err(Error::OnlySecondHeader),
-            _ if !has_first && !is_ours => Ok(None),
-            None => Err(Error::Damaged { is_ours }),
-            Some((_, size, json)) => Ok(Some(Self {
-                disk,
-                json,
-                size,
-                allowance: Allowance(Allowance::WHOLE),
-                needs_repair,
-            })),
+        let newest = whole.into_iter().rev().max_by_key(|(age, ..)| *age);
+        let (_, size, json) = newest.ok_or(Error::Damaged)?;
+        if !has_first {
+            // A file system may have been made over it, which a write as LUKS would destroy.
+            return Err(Error::OnlySecondHeader);
+        }
+        Ok(Some(Self {
+            disk,
+            json,
+            size,
+            allowance: Allowance(Allowance::WHOLE),
+            needs_repair,
+        }))
+    }
+
+    /// Refuses a disk that no key would open.
+    pub fn check(&self) -> Result<(), Error> {
+        let metadata = Metadata::read(&self.json)?;
+        metadata.layout(self.size, self.disk.size())?;
+        let wrapped: usize = self.tokens().iter().map(|it| it.wrapped.len()).sum();
+        if metadata.keyslots.is_empty() {
+            Err(Error::Erased)
+        } else if wrapped > MOST_WRAPPED_BYTES {
+            Err(Error::OverLimit("1 MiB of age tokens"))
+        } else {
+            Ok(())
         }
     }
 
@@ -177,7 +206,7 @@ impl<'disk> Header<'disk> {
         (0..MOST).filter_map(read).collect()
     }
 
-    /// Tries `passphrase` on `slots` or, with none named, on all.
+    /// Tries `passphrase` on a token's `slots` or, with none named, on all.
     /// Returns the layout and the disk's key. All calls together take about a minute at most.
     pub fn open(
         &mut self,
@@ -190,7 +219,12 @@ impl<'disk> Header<'disk> {
         let digest = metadata.digests.values().find(is_of_data);
         let digest = digest.ok_or(Error::Malformed("the key has no digest"))?;
 
-        let mut refusal = Error::WrongPassphrase;
+        let exists = |number: &u8| metadata.keyslots.contains_key(&number.to_string());
+        let mut refusal = match slots {
+            None => Error::WrongPassphrase,
+            Some(named) if named.iter().any(exists) => Error::StaleToken,
+            Some(_) => Error::Revoked,
+        };
         for number in (0..MOST).filter(|number| slots.is_none_or(|named| named.contains(number))) {
             let name = number.to_string();
             let slot = metadata.keyslots.get(&name);
@@ -233,6 +267,7 @@ pub fn fuzz_header(mut disk: Vec<u8>, json: &[u8]) -> bool {
     let Ok(Some(mut header)) = Header::find(&disk) else {
         return false;
     };
+    drop(header.check());
     header.allowance = Allowance(50_000);
     let slots = header.tokens().pop().map(|token| token.slots);
     let opened = header.open(b"fuzz", slots.as_deref());

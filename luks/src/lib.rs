@@ -10,6 +10,7 @@ mod create;
 mod error;
 mod header;
 mod metadata;
+mod origin;
 mod slot;
 #[cfg(test)]
 mod tests;
@@ -21,4 +22,5 @@ pub use error::Error;
 pub use header::fuzz_header;
 pub use header::{Header, ReadAt, TOKEN_TYPE, Token};
 pub use metadata::Layout;
+pub use origin::{Origin, UNFINISHED};
 pub use xts::{KEY_BYTES, Xts};

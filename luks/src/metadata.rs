@@ -113,7 +113,10 @@ pub(crate) fn unsupported(what: &str, word: &str) -> Error {
 impl Metadata {
     pub(crate) fn read(json: &Value) -> Result<Self, Error> {
         if let Some(needed) = json["config"]["requirements"]["mandatory"][0].as_str() {
-            return Err(unsupported("the requirement", needed));
+            return Err(match needed.contains("line-reencrypt") {
+                true => Error::Reencrypting,
+                false => unsupported("the requirement", needed),
+            });
         }
         Self::deserialize(json).map_err(|_| Error::Malformed("a field is missing or wrong"))
     }
@@ -135,8 +138,10 @@ impl Metadata {
             Err(Error::Unsupported("dm-integrity".into()))
         } else if ![512, 1024, 2048, 4096].contains(&sector) {
             Err(Error::Malformed("the size of a sector is impossible"))
-        } else if offset < self.config.keyslots_size.0.saturating_add(2 * header_size) {
-            Err(Error::Unsupported("a detached header".into()))
+        } else if offset < self.config.keyslots_size.0.saturating_add(2 * header_size)
+            || offset == len
+        {
+            Err(Error::Detached)
         } else if !offset.is_multiple_of(4096) {
             Err(Error::Unsupported(
                 "data that is not aligned to 4 KiB".into(),

@@ -5,7 +5,7 @@ use aes::cipher::KeyInit;
 use serde_json::{Value, json};
 
 use crate::header::fuzz_header;
-use crate::{Error, Header, NewSlot, Xts};
+use crate::{Error, Header, NewSlot, Origin, Xts};
 
 const COPY: usize = 16 << 10;
 
@@ -64,7 +64,7 @@ fn either_copy_of_the_header_will_do_and_damage_to_both_is_named() {
             disk[at] ^= 1;
             match open(&disk, b"fuzz") {
                 Ok(found) => assert!(is_left && found == key),
-                Err(error) => assert!(!is_left && matches!(error, Error::Damaged { .. })),
+                Err(error) => assert!(!is_left && matches!(error, Error::Damaged)),
             }
         }
     }
@@ -93,6 +93,12 @@ fn what_a_hostile_header_asks_for_is_refused_by_name_before_any_work() {
         ("/segments/0/size", json!(u64::MAX.to_string()), "shorter"),
         ("/segments/0/sector_size", json!(0), "sector"),
         ("/segments/0/encryption", json!("\x1b[2J"), r#""\u{1b}[2J""#),
+        ("/segments/0/offset", json!("17825792"), "detached"),
+        (
+            "/config",
+            json!({"requirements": {"mandatory": ["online-reencrypt-v2"]}}),
+            "re-encryption",
+        ),
         (
             "/config",
             json!({"requirements": {"mandatory": ["x"]}}),
@@ -126,4 +132,69 @@ fn no_change_to_the_json_panics_or_puts_the_data_out_of_place() {
         opened += usize::from(fuzz_header(disk.clone(), &text));
     }
     assert!((20..500).contains(&opened), "{opened}");
+}
+
+#[test]
+fn a_header_past_the_limits_is_refused() {
+    let (mut disk, _) = disk();
+    let sound = json_of(&disk);
+    for (place, value, named) in [
+        (
+            "/tokens/0/type",
+            json!(vec![json!({"": 0}); 400_000]),
+            "JSON values",
+        ),
+        (
+            "/tokens/0/wrapped",
+            json!("A".repeat(2 << 20)),
+            "age tokens",
+        ),
+    ] {
+        let mut json = sound.clone();
+        *json.pointer_mut(place).unwrap() = value;
+        json["config"]["keyslots_size"] = "0".into();
+        let copies = crate::create::both_copies(json.to_string().as_bytes(), 4 << 20).unwrap();
+        disk[..copies.len()].copy_from_slice(&copies);
+        let refusal = Header::find(&disk).and_then(|header| header.unwrap().check());
+        assert!(matches!(refusal, Err(Error::OverLimit(limit)) if limit.contains(named)));
+    }
+}
+
+#[test]
+fn a_disk_is_known_as_ours_by_any_part_that_is_left() {
+    let ((sound, _), mut rng) = (disk(), fastrand::Rng::with_seed(19));
+    let mark = crate::origin::MARK_AT;
+    let parts = [
+        0..4096,
+        4096..COPY,
+        COPY..COPY + 4096,
+        COPY + 4096..2 * COPY,
+        mark..mark + 512,
+    ];
+    let mut disk = sound.clone();
+    for left in 0..32 {
+        for (index, part) in parts.iter().cloned().enumerate() {
+            match left >> index & 1 {
+                1 => disk[part.clone()].copy_from_slice(&sound[part]),
+                _ => rng.fill(&mut disk[part]),
+            }
+        }
+        let origin = Origin::of(&disk).unwrap();
+        assert_eq!(origin, (left != 0).then_some(Origin::Ours), "{left:b}");
+    }
+}
+
+#[test]
+fn a_disk_of_the_first_release_with_no_token_is_ours_and_a_luks_partition_is_nobodys() {
+    let (mut disk, _) = disk();
+    let mut json = json_of(&disk);
+    json["tokens"] = json!({});
+    let copies = crate::create::both_copies(json.to_string().as_bytes(), COPY).unwrap();
+    disk[..2 * COPY].copy_from_slice(&copies);
+    for at in [208, COPY + 208, crate::origin::MARK_AT] {
+        disk[at..][..48].fill(0);
+    }
+    assert_eq!(Origin::of(&disk).unwrap(), Some(Origin::Ours));
+    let partitioned = [vec![0; 1 << 20], disk].concat();
+    assert_eq!(Origin::of(&partitioned).unwrap(), None);
 }

@@ -14,11 +14,11 @@ use crate::error::{ControlError, During, Error};
 pub enum Exit {
     /// The guest powered off.
     PowerOff,
-    /// The guest rebooted, which by default it also does after a panic.
+    /// The guest rebooted. Under [`OnPanic::Exit`](crate::OnPanic::Exit) that may follow a panic.
     Reboot,
     /// A [`Stopper`] asked, or a [`Controller`](crate::Controller) wiped it.
     Stopped,
-    /// The guest's kernel panicked, under [`OnPanic::Fail`](crate::OnPanic::Fail).
+    /// The guest's kernel panicked or triple-faulted, under [`OnPanic::Fail`](crate::OnPanic::Fail).
     Panic,
 }
 
@@ -26,6 +26,8 @@ pub enum Exit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Signal {
     Reboot,
+    /// It resets the machine too.
+    TripleFault,
     Panic,
 }
 
@@ -35,7 +37,7 @@ impl fmt::Display for Exit {
             Self::PowerOff => "the guest powered off",
             Self::Reboot => "the guest rebooted",
             Self::Stopped => "the VM was stopped",
-            Self::Panic => "the VM ends after its guest's panic",
+            Self::Panic => "the VM ends after its guest's crash",
         })
     }
 }
@@ -55,6 +57,8 @@ pub(crate) enum Request {
     Ping,
     Pause,
     Resume,
+    /// Succeeds once a paused VM has no I/O in hand.
+    Settle,
     Save(File),
     CtrlAltDel,
 }

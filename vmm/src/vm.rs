@@ -136,6 +136,7 @@ impl Vm {
         let keys = config.disk_keys.for_now();
         let mut devices = Devices::open_disks_and_ports(&config, is_paused)?;
         drop(keys);
+        devices.check_keys(&config, matches!(origin, Origin::Snapshot { .. }))?;
         let api_socket = config.api_sock.as_deref().map(Socket::bind);
         let api_socket = api_socket.transpose()?.map(Arc::new);
         let vsock = (config.vsock.as_ref()).map(|it| Socket::bind_for("vsock", &it.uds_path));

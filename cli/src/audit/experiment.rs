@@ -21,7 +21,7 @@ pub const SECOND_DISK: &str = "disk";
 pub const ENCRYPTED_DISK: &str = "disk.luks";
 pub const IDENTITY: &str = "identity";
 const SOCKET: &str = "api";
-const GUEST: [&str; 6] = ["run", "--kernel", KERNEL, "--identity", IDENTITY, "--disk"];
+const GUEST: [&str; 4] = ["run", "--kernel", KERNEL, "--disk"];
 const PROGRAM: [&str; 2] = ["audit", "--as-the-program"];
 
 pub const RUNNING: &str = "running";
@@ -109,6 +109,9 @@ impl Filled {
         let (folder, binary) = (tempfile::tempdir_in("/run")?, current_exe()?);
         let mut command = Command::new(&binary);
         match subject {
+            Subject::Vm if disk == ENCRYPTED_DISK => {
+                command.args(GUEST).args([disk, "--identity", IDENTITY])
+            }
             Subject::Vm => command.args(GUEST).arg(disk),
             Subject::Program => command.arg("exec"),
         };
@@ -124,9 +127,13 @@ impl Filled {
         let mut command = Command::new(current_exe()?);
         let memory = format!("--memory={}", settings.size.memory >> 20);
         match subject {
-            Subject::Vm => command
-                .args(GUEST)
-                .args([ENCRYPTED_DISK, &memory, "--encryption=off"]),
+            Subject::Vm => command.args(GUEST).args([
+                ENCRYPTED_DISK,
+                "--identity",
+                IDENTITY,
+                &memory,
+                "--encryption=off",
+            ]),
             Subject::Program => command.args(PROGRAM),
         };
         Self::start(&mut command, tempfile::tempdir_in("/run")?)

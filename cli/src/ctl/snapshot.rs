@@ -43,7 +43,7 @@ pub fn run(args: &Args, client: &Client) -> Result<()> {
     let mut drives = config["drives"].as_array().into_iter().flatten();
     if drives.any(|drive| drive["is_read_only"] == false) {
         tracing::warn!(
-            "the VM runs on and changes its disks, but the snapshot needs them as they were. To \
+            "the VM runs on, and once it writes to a disk the snapshot cannot be restored. To \
              keep the two together: `ctl pause`, `ctl snapshot`, and then copy the disks or `ctl wipe`."
         );
     }

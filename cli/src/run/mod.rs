@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use vmm::settings::Settings;
 use vmm::{DiskConfig, Exit, Host, Publish, Vm, VmConfig, VsockConfig};
 
@@ -37,11 +37,11 @@ pub struct Args {
     /// The initial RAM disk
     #[arg(long, value_name = "FILE")]
     initrd: Option<PathBuf>,
-    /// Kernel arguments. They follow ours: console=ttyS0 reboot=k panic=-1, and root= with a disk
+    /// Kernel arguments. They follow ours: console=ttyS0 reboot=k panic=-1 reboot=panic_warm, and root= with a disk
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     cmdline: Option<String>,
-    /// A raw image, an encrypted disk or a block device; repeat for more
-    #[arg(long = "disk", value_name = "FILE[,ro]")]
+    /// A raw image, an encrypted disk or a block device; repeat for more. With ,plain the guest gets a LUKS file as it is
+    #[arg(long = "disk", value_name = "FILE[,ro][,plain][,sector=N]")]
     disks: Vec<PathBuf>,
     /// Add a disk of this size, under a random key that dies with the VM; repeat for more
     #[arg(long, value_name = "SIZE", value_parser = vmm::parse_size)]
@@ -99,6 +99,7 @@ fn machine(args: Args) -> VmConfig {
         None => config.disk_keys.disk_passphrase_file = args.passphrase_file,
         identity => identity::give_to(&mut config.disk_keys, identity, args.passphrase_file),
     }
+    config.disk_keys_must_open = true;
     config.taps = args.taps;
     config.publish = args.publish;
     config.vsock = args.vsock;
@@ -138,9 +139,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
         );
     }
 
-    let controller = vm.controller();
+    let (controller, console) = (vm.controller(), vm.console());
     let watcher = signals.act_on_arrival(move || Some(controller.clone()), || {})?;
-    run_to_the_end(vm, &watcher)
+    let status = run_to_the_end(vm, &watcher)?;
+    ensure!(
+        !console.has_lost_output(),
+        "some of the guest's output was lost"
+    );
+    Ok(status)
 }
 
 /// This process as a VM's host. After a fatal error, `clean_up` is the last thing that runs.
@@ -167,7 +173,11 @@ pub fn run_to_the_end(vm: Vm, watcher: &Watcher) -> Result<ExitCode> {
         console.drain(Duration::MAX);
         return Ok(ExitCode::SUCCESS);
     }
-    console.drain(LAST_OUTPUT);
+    // A crash's last words are its cause.
+    console.drain(match outcome {
+        Ok(Exit::Panic) => Duration::MAX,
+        _ => LAST_OUTPUT,
+    });
     let wiped = if is_encrypted {
         ", and its keys and Clear were wiped"
     } else {

@@ -38,7 +38,19 @@ pub fn open(path: &Path, given: VmConfig) -> Result<(VmConfig, SavedVm)> {
             ))
             .into());
         }
-        disk.path = new.path;
+        if new.is_plain && disk.must_be_encrypted
+            || new
+                .sector_size
+                .is_some_and(|it| Some(it) != disk.sector_size)
+        {
+            let name = new.path.display();
+            return Err(Usage(format!(
+                "the saved guest must see {name} as it did before. Leave out ,plain and ,sector."
+            ))
+            .into());
+        }
+        disk.is_plain = new.is_plain;
+        disk.use_copy(new.path);
     }
     for (interface, tap) in config.interfaces.iter_mut().zip(given.taps) {
         interface.tap = tap;
@@ -56,6 +68,7 @@ pub fn open(path: &Path, given: VmConfig) -> Result<(VmConfig, SavedVm)> {
         config.publish = given.publish;
     }
     (config.api_sock, config.disk_keys) = (given.api_sock, given.disk_keys);
-    config.dialect = Dialect::Cryptvmm;
+    (config.dialect, config.disk_keys_must_open) = (Dialect::Cryptvmm, true);
+    config.on_panic = given.on_panic;
     Ok((config, saved))
 }

@@ -108,6 +108,13 @@ fn no_input_and_no_reader_leave_the_vm_running_and_idle() {
         assert_comes_to_rest(&guest);
         guest.send("p");
         assert_eq!(guest.wait(), Some(0));
+
+        let mut launch = Guest::tiny(&[]);
+        launch.command.stdout(File::create("/dev/full").unwrap());
+        let mut guest = launch.start();
+        guest.send("p");
+        assert_eq!(guest.wait(), Some(1));
+        assert!(guest.messages.text().contains("No space left"));
     });
 }
 

@@ -27,7 +27,7 @@ fn ordinary_oddities_work_in_a_linux_guest() {
         guest.console.until("early42");
         guest.shell("stty -echo; PS1=");
 
-        let ours = "console=ttyS0 reboot=k panic=-1 root=/dev/vda rw";
+        let ours = "console=ttyS0 reboot=k panic=-1 reboot=panic_warm root=/dev/vda rw";
         assert_eq!(
             guest.shell("cat /proc/cmdline"),
             format!("{ours} {cmdline}")

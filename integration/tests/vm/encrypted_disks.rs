@@ -13,7 +13,7 @@ use crate::snapshots::{loader, make_identity};
 
 const MARK: &str = "plaintext-0123456789";
 
-fn create(name: &str, arguments: &[&str]) -> String {
+pub fn create(name: &str, arguments: &[&str]) -> String {
     let output = cryptvmm(&["disk", "create", name]).args(arguments).output();
     let output = output.unwrap();
     let messages = String::from_utf8(output.stderr).unwrap();
@@ -228,14 +228,14 @@ fn linux_and_cryptsetup_read_what_the_other_wrote() {
     assert_eq!(sum_by_dm_crypt("ours", &secret_of("ours"), 1), sum);
     assert_eq!(sum_by_dm_crypt("theirs", "cat exact", 1), sum);
 
-    // A slot that cryptsetup adds opens ours; theirs is passed through when it has no passphrase.
+    // A slot that cryptsetup adds opens ours; theirs is passed through if it is called plain.
     sh(&format!(
         "{} | cryptsetup luksAddKey --key-file - --pbkdf argon2i --pbkdf-force-iterations 4 --pbkdf-memory 64 ours exact",
         secret_of("ours")
     ));
     for (arguments, keys) in [
         (["--disk=ours", "--passphrase-file=passphrase"], 1),
-        (["--disk=theirs", "--identity=identity"], 0),
+        (["--disk=theirs,plain", "--cpus=1"], 0),
     ] {
         let mut vm = Guest::tiny(&arguments).start();
         vm.console.until(">");

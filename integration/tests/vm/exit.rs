@@ -17,7 +17,8 @@ use crate::fail_closed::Arena;
 fn the_status_is_0_only_when_the_guest_ended_itself() {
     in_lab(|| {
         for (command, encryption) in [("p", "on"), ("r", "on"), ("t", "on"), ("p", "off")] {
-            let mut guest = Guest::tiny(&["--encryption", encryption]).start();
+            let mut guest =
+                Guest::tiny(&["--encryption", encryption, "--cmdline=reboot=t"]).start();
             guest.send(format!("wc{command}"));
             assert_eq!(
                 (guest.wait(), guest.console.text()),

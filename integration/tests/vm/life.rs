@@ -13,7 +13,7 @@ use crate::snapshots::{assert_intact, filled, make_identity};
 
 const PANICKED: &str = "kernel has panicked";
 
-fn restored(arguments: &[&str]) -> Guest {
+pub fn restored(arguments: &[&str]) -> Guest {
     let mut command = cryptvmm(&["run", "--restore=saved", "--identity=identity"]);
     command.args(arguments);
     Launch::new(command).start()
@@ -24,19 +24,27 @@ fn each_policy_acts_on_its_own_event_and_a_panic_is_always_logged() {
     in_lab(|| {
         // `n` tells pvpanic, and `m` marks the next reboot as a panic's.
         for (flag, keys, status, is_panic) in [
-            ("--cpus=1", "nr", 0, true),
-            ("--on-reboot=restart", "nr", 0, true),
+            ("--cpus=1", "n", 1, true),
+            ("--cpus=1", "mr", 1, true),
+            ("--cpus=1", "t", 1, false),
+            ("--on-reboot=restart", "n", 1, true),
+            ("--on-panic=exit", "nr", 0, true),
+            ("--on-panic=exit", "t", 0, false),
             ("--on-reboot=restart", "p", 0, false),
             ("--on-panic=restart", "r", 0, false),
-            ("--on-panic=fail", "r", 0, false),
-            ("--on-panic=fail", "n", 1, true),
-            ("--on-panic=fail", "mr", 1, true),
         ] {
             let mut vm = Guest::tiny(&[flag]).start();
             vm.send(keys);
             assert_eq!(vm.wait(), Some(status), "{flag} {keys}");
             assert_eq!(vm.messages.text().contains(PANICKED), is_panic);
         }
+        std::env::set_current_dir("/run").unwrap();
+        fs::write("tiny", integration::tiny::kernel()).unwrap();
+        let mut firecracker = Guest::firecracker(&[]).start().serving();
+        firecracker.ask("PUT /boot-source", r#"{"kernel_image_path": "tiny"}"#);
+        firecracker.ask("PUT /actions", crate::plain_disks::START);
+        firecracker.send("nr");
+        assert_eq!(firecracker.wait(), Some(0));
         a_restart_wipes_backs_off_and_can_be_locked_meanwhile();
     });
 }
@@ -97,6 +105,9 @@ fn ctl_saves_what_run_restores_and_acts_on_many_at_once() {
         }
         let mut second = restored(&["--lock-to", sh("age-keygen -y identity").trim()]);
         assert_intact(&mut second);
+        let mut third = restored(&[]);
+        third.send("n");
+        assert_eq!(third.wait(), Some(1));
         several_sockets([first, second]);
     });
 }
@@ -201,7 +212,7 @@ fn linux_keeps_its_port_and_its_encrypted_disk_through_a_panic_a_restore_and_a_r
 fn a_panic_before_any_driver_is_loaded_is_known_too() {
     in_lab(|| {
         for (flag, status, words) in [
-            ("--on-panic=fail", 1, PANICKED),
+            ("--cpus=1", 1, PANICKED),
             ("--on-panic=exit", 0, "told of a kernel panic"),
         ] {
             let arguments = [

@@ -282,7 +282,14 @@ fn stuck_disk_io_holds_up_neither_a_lock_nor_a_wipe_and_its_write_is_not_lost() 
     in_lab(|| {
         let recipient = lock_to("key");
         let (guest, release) = stuck_on_its_disk(&recipient);
-        guest.api().lock().unwrap();
+        let lock = || {
+            let left = guest.api().lock().unwrap_err().to_string();
+            assert!(
+                left.contains("a write to the plain disk /dev/loop"),
+                "{left}"
+            );
+        };
+        lock();
         assert!(
             guest.status().locked && guest.status().resident > 0,
             "a buffer is out"
@@ -295,12 +302,12 @@ fn stuck_disk_io_holds_up_neither_a_lock_nor_a_wipe_and_its_write_is_not_lost() 
             let files = crate::snapshots::files("/run/");
             scope.spawn(|| guest.refuses("PUT /snapshot/create", files, "locked"));
             std::thread::sleep(std::time::Duration::from_secs(1));
-            guest.api().lock().unwrap();
+            lock();
         });
         unlock(&guest);
         guest.ask("PATCH /vm", r#"{"state": "Resumed"}"#);
         release();
-        // The wiped buffer reaches the disk first. The guest reads back what it wrote.
+        // The guest reads back what it wrote.
         let rounds = guest.console.text().len();
         eventually("more rounds", || {
             (guest.console.text().len() > rounds + 3).then_some(())
@@ -308,12 +315,38 @@ fn stuck_disk_io_holds_up_neither_a_lock_nor_a_wipe_and_its_write_is_not_lost() 
         assert!(!guest.console.text().contains('!'));
         drop(guest);
 
+        // The write lands whole while the VM stays locked, and the next lock finds nothing left.
+        let (guest, release) = stuck_on_its_disk(&recipient);
+        guest.api().lock().unwrap_err();
+        lands_whole(release, || {
+            eventually("the write", || guest.api().lock().ok())
+        });
+        eventually("its buffer", || {
+            (guest.status().resident == 0).then_some(())
+        });
+        drop(guest);
+
         let (mut guest, release) = stuck_on_its_disk(&recipient);
         guest.api().wipe().unwrap();
         guest.messages.until("keys and Clear were wiped");
-        release();
-        assert_eq!(guest.wait(), Some(1));
+        assert!(guest.messages.text().contains("is stuck"));
+        lands_whole(release, || assert_eq!(guest.wait(), Some(1)));
     });
+}
+
+/// Lets a stuck write go, and checks that it has put data on the disk and no zeros.
+fn lands_whole(release: impl Fn(), wait: impl FnOnce()) {
+    const FILLER: u8 = 0xEE;
+    let file = fs::File::options().write(true).open("/run/disk").unwrap();
+    std::os::unix::fs::FileExt::write_all_at(&file, &vec![FILLER; 1 << 20], 0).unwrap();
+    release();
+    wait();
+    let disk = fs::read("/run/disk").unwrap();
+    assert!(
+        disk.iter().any(|&byte| byte != FILLER),
+        "nothing has landed"
+    );
+    assert!(!disk.chunks(512).any(|sector| sector == [0; 512]));
 }
 
 #[test]

@@ -31,6 +31,8 @@ mod manual;
 mod metadata;
 mod old_kernel;
 mod openapi;
+mod plain_disks;
+mod restored_disks;
 mod root;
 mod sandbox;
 mod saved_registers;

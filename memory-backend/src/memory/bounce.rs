@@ -10,8 +10,7 @@ use crate::sys::slots::SlotSet;
 use crate::sys::sync::{Bug, Condvar, Mutex, is_planted};
 use crate::{AccessError, PAGE_SIZE, SetupError};
 
-/// How long a lock or a wipe lets I/O finish, so that what is on its way to a disk gets there
-/// unchanged.
+/// How long a lock or a wipe lets I/O finish.
 const GRACE: Duration = Duration::from_millis(500);
 
 pub(crate) struct BounceReserve {
@@ -37,7 +36,7 @@ pub(crate) enum Recall {
 
 struct Entry {
     /// The bytes of the reserve that a recall wipes.
-    secret: [Range<usize>; 2],
+    secret: Range<usize>,
     is_recalled: bool,
 }
 
@@ -79,7 +78,7 @@ impl BounceReserve {
         let run = run.filter(|run| run.len() == count && book.recall.is_none())?;
         book.free.remove(run.clone());
         book.loans[run.start] = Some(Entry {
-            secret: [run.start * PAGE_SIZE..run.end * PAGE_SIZE, 0..0],
+            secret: run.start * PAGE_SIZE..run.end * PAGE_SIZE,
             is_recalled: false,
         });
         Some(Loan {
@@ -121,9 +120,8 @@ impl BounceReserve {
     }
 
     fn wipe(&self, entry: &Entry) {
-        for bytes in &entry.secret {
-            self.frames.wipe_bytes(bytes.start, bytes.len());
-        }
+        self.frames
+            .wipe_bytes(entry.secret.start, entry.secret.len());
     }
 }
 
@@ -138,27 +136,21 @@ pub(crate) struct Loan<'reserve> {
 }
 
 impl Loan<'_> {
-    /// Spares all but these `parts` of the loan from a recall.
-    pub(crate) fn limit_secret(&self, parts: [Range<usize>; 2]) {
-        let start = self.run.start * PAGE_SIZE;
-        if let Some(entry) = &mut self.reserve.book.lock().loans[self.run.start] {
-            entry.secret = parts.map(|part| start + part.start..start + part.end);
-        }
-    }
-
     /// Spares all of it from a recall, unless one has wiped it already.
     pub(crate) fn spare(&self) -> Result<(), AccessError> {
         let mut book = self.reserve.book.lock();
         let entry = book.loans[self.run.start]
             .as_mut()
             .filter(|e| !e.is_recalled);
-        entry.ok_or(AccessError::Locked)?.secret = [0..0, 0..0];
+        entry.ok_or(AccessError::Locked)?.secret = 0..0;
         Ok(())
     }
 
-    /// Undoes that, and [`Self::limit_secret`].
+    /// Undoes that.
     pub(crate) fn all_is_secret(&self) {
-        self.limit_secret([0..self.len(), 0..0]);
+        if let Some(entry) = &mut self.reserve.book.lock().loans[self.run.start] {
+            entry.secret = self.run.start * PAGE_SIZE..self.run.end * PAGE_SIZE;
+        }
     }
 
     /// Fails if it has been recalled, and then wipes what its holder may have put in since.

@@ -153,16 +153,6 @@ impl Buffer<'_> {
         self.loan.check()
     }
 
-    /// Says that only `part` will hold the memory's bytes, so that such a wipe spares the rest.
-    ///
-    /// # Panics
-    /// If `part` is not inside the buffer.
-    pub fn limit_secret(&self, part: Range<usize>) {
-        assert!(part.start <= part.end && part.end <= self.len);
-        let scratch = self.loan.len() - PAGE_SIZE..self.loan.len();
-        self.loan.limit_secret([part, scratch]);
-    }
-
     /// Runs `work` on the buffer with the key that is at `offset` in the memory, on stack that is then
     /// scrubbed. All of the buffer counts as secret again.
     pub fn with_key<const N: usize>(
@@ -183,8 +173,8 @@ impl Buffer<'_> {
         })
     }
 
-    /// Says that it holds only ciphertext until the next [`Self::with_key`], so that no lock or wipe
-    /// changes it on its way to a disk. Fails if one has already.
+    /// Says that until the next [`Self::with_key`] it holds only what a disk is to have, so that no lock
+    /// or wipe changes it on its way there. Fails if one has already.
     pub fn spare_from_wipes(&mut self) -> Result<(), AccessError> {
         self.loan.wipe_last();
         self.loan.spare()

@@ -86,23 +86,14 @@ fn clear_may_shrink_while_it_is_locked() {
 fn a_buffer_that_is_stuck_is_wiped_and_its_holder_is_told() {
     let memory = memory(16, 128, 1);
     memory.write(0, &[7; PAGE_SIZE]).unwrap();
-    let (mut whole, mut partly) = (memory.buffer(8).unwrap(), memory.buffer(8).unwrap());
-    partly.fill(1);
-    partly.limit_secret(2..6);
-    partly.load(2..6, 0).unwrap();
+    let mut whole = memory.buffer(8).unwrap();
     whole.load(0..8, 0).unwrap();
-    assert_eq!(
-        (&*whole, &*partly),
-        (&[7; 8][..], &[1, 1, 7, 7, 7, 7, 1, 1][..])
-    );
+    assert_eq!(*whole, [7; 8]);
 
     let key = lock(&memory, &[]);
-    assert_eq!(
-        (&*whole, &*partly),
-        (&[0; 8][..], &[1, 1, 0, 0, 0, 0, 1, 1][..])
-    );
+    assert_eq!(*whole, [0; 8]);
     memory.unlock(&key).unwrap();
-    assert_eq!(partly.check(), Err(AccessError::Locked));
+    assert_eq!(whole.check(), Err(AccessError::Locked));
     assert_eq!(whole.store(0..8, 0), Err(AccessError::Locked));
     let mut first = [0];
     memory.read(0, &mut first).unwrap();

@@ -135,8 +135,24 @@ impl Disk {
         }
     }
 
-    fn is_at(&self, path: &Path) -> bool {
+    /// Whether `path` leads to its file.
+    pub fn is_at(&self, path: &Path) -> bool {
         self.image().is_some_and(|image| image.is_at(path))
+    }
+
+    /// What messages call it.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Its file or device, if it has one.
+    pub fn file(&self) -> Option<&File> {
+        self.image().map(|image| &image.file)
+    }
+
+    /// False while it is [only looked at](Self::open_unclaimed).
+    pub fn is_claimed(&self) -> bool {
+        self.is_claimed
     }
 
     fn image(&self) -> Option<&Image> {
@@ -157,15 +173,16 @@ impl Disk {
                 "disk {name}: the guest will not see its last {tail} bytes, which are less than a sector"
             );
         }
-        if self.is_claimed && image.direct_alignment.is_none() && self.encryption.is_none() {
+        if self.is_claimed && image.is_cached() && self.encryption.is_none() {
             tracing::warn!(
-                "disk {name}: its file system has no direct I/O, so what the guest reads and \
-                 writes stays in the host's page cache"
+                "disk {name}: its file system does not bypass the host's page cache, so what the \
+                 guest reads and writes stays there. `cryptvmm disk create` makes an encrypted disk."
             );
         }
     }
 
-    pub(super) fn sectors(&self) -> u64 {
+    /// The size that the guest sees, in units of 512 bytes.
+    pub fn sectors(&self) -> u64 {
         let len = luks::ReadAt::size(self);
         self.encryption.as_ref().map_or(len, |it| it.len_in(len)) / SECTOR
     }

@@ -3,6 +3,7 @@
 //! Nothing is in flight between two batches, so a pause, a lock and a snapshot need know nothing of it.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
 
 use memory_backend::{Buffer, MAX_BUFFER, PAGE_SIZE};
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT};
@@ -47,6 +48,7 @@ impl Request<'_> {
         let mut buffer = self.memory.buffer(len)?;
         let outcomes = self.transfer(&members, &mut all, &mut buffer, aio)?;
         drop(buffer);
+        self.is_writing_plaintext.store(false, SeqCst);
         for (member, outcome) in members.iter().zip(outcomes) {
             results[member.index] = Some(outcome);
         }
@@ -96,7 +98,7 @@ impl Request<'_> {
         for write in of_kind(true) {
             (all[write.index].chain.readable).load(buffer, write.part.clone())?;
         }
-        self.encrypt(buffer, &sectors(true))?;
+        self.prepare_write(buffer, &sectors(true))?;
 
         let mut rest = &mut buffer[..];
         let transfer = |member: &Member| Transfer {

@@ -2,11 +2,12 @@
 
 use std::cell::RefCell;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use virtio_bindings::virtio_blk::{
-    VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN,
-    VIRTIO_BLK_T_OUT,
+    VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX,
+    VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
 };
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
@@ -44,6 +45,7 @@ impl Device {
             kind: VIRTIO_ID_BLOCK,
             features: u64::from(can_flush) << VIRTIO_BLK_F_FLUSH
                 | 1 << VIRTIO_BLK_F_SEG_MAX
+                | u64::from(drive.options.sector_size.is_some()) << VIRTIO_BLK_F_BLK_SIZE
                 | u64::from(drive.disk().read_only) << VIRTIO_BLK_F_RO,
             link: Arc::clone(&drive.link),
             queues: 1,
@@ -109,12 +111,14 @@ impl Handler for Block {
             write_through: options.cache == Cache::Writeback && turn.features & FLUSH == 0,
             serial: &options.serial,
             staging: &self.staging,
+            is_writing_plaintext: &self.drive.is_writing_plaintext,
         };
         let aio = (chains.len() > 1).then(|| self.aio.get_or_insert_with(|| Aio::new().ok()));
         let served = match aio {
             Some(Some(aio)) => request.serve_all(&mut chains, aio),
             _ => chains.iter_mut().map(|it| request.serve(it)).collect(),
         };
+        self.drive.is_writing_plaintext.store(false, SeqCst);
         let Some(all) = queue.unless_locked(served)? else {
             (1..chains.len()).for_each(|_| queue.put_back());
             return Ok(true);

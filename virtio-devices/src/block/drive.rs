@@ -3,6 +3,7 @@
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 
@@ -28,6 +29,8 @@ pub struct DriveOptions {
     pub serial: String,
     /// When writes are made durable.
     pub cache: Cache,
+    /// The size of a sector that the guest is told, if it is not 512 bytes.
+    pub sector_size: Option<u32>,
     /// Limits reads and writes together.
     pub limiter: RateLimiter,
 }
@@ -38,6 +41,7 @@ pub struct Drive {
     disk: Arc<Mutex<Arc<Disk>>>,
     pub(super) options: DriveOptions,
     pub(super) link: Arc<Link>,
+    pub(super) is_writing_plaintext: Arc<AtomicBool>,
 }
 
 impl Drive {
@@ -47,30 +51,38 @@ impl Drive {
         // A request's header and status take a descriptor each.
         let max_segments = u32::from(QUEUE_SIZE) - 2;
         let (capacity, no_size_max) = (disk.sectors().to_le_bytes(), [0; 4]);
-        let config = [&capacity[..], &no_size_max, &max_segments.to_le_bytes()].concat();
+        let mut config = [&capacity[..], &no_size_max, &max_segments.to_le_bytes()].concat();
+        if let Some(size) = options.sector_size {
+            let no_geometry = [0; 4];
+            config.extend([no_geometry, size.to_le_bytes()].concat());
+        }
         Self {
             disk: Arc::new(Mutex::new(Arc::new(disk))),
             options,
             link: Link::new(config, &[]),
+            is_writing_plaintext: Arc::default(),
         }
     }
 
     /// Puts in the disk at `path`, which may be the same one with a new size, and tells the guest.
     /// A request in hand ends on the old disk. After an error nothing has changed.
     pub fn swap(&self, path: &Path) -> Result<(), DiskError> {
-        self.swap_with(path, Ok)
+        self.swap_with(path, |disk, _| Ok(disk))
     }
 
-    /// The same, and `prepare` may make another file an [encrypted](Disk::encrypted) disk. It must, if
-    /// the one before was.
+    /// The same, and `prepare` may refuse a plain disk or make it [encrypted](Disk::encrypted). It
+    /// must, if the one before was. It is told whether that is the file which the guest has already.
     pub fn swap_with(
         &self,
         path: &Path,
-        prepare: impl FnOnce(Disk) -> Result<Disk, DiskError>,
+        prepare: impl FnOnce(Disk, bool) -> Result<Disk, DiskError>,
     ) -> Result<(), DiskError> {
         let old = self.disk();
-        let another = || prepare(Disk::open(path, old.read_only)?);
-        let new = Arc::new(old.measured_again(path).unwrap_or_else(another)?);
+        let new = Arc::new(match old.measured_again(path).transpose()? {
+            Some(same) if same.encryption.is_some() => same,
+            Some(same) => prepare(same, true)?,
+            None => prepare(Disk::open(path, old.read_only)?, false)?,
+        });
         old.check_successor(&new)?;
         new.announce();
         let mut disk = self.disk.lock();
@@ -79,13 +91,19 @@ impl Drive {
         Ok(())
     }
 
-    /// Opens and locks each disk that is [unclaimed](Disk::open_unclaimed). After an error nothing
-    /// has changed.
-    pub fn claim_all<'a>(drives: impl IntoIterator<Item = &'a Self>) -> Result<(), DiskError> {
+    /// Opens and locks each disk that is [unclaimed](Disk::open_unclaimed), if `check` accepts it at
+    /// its place among the `drives`. After an error nothing has changed.
+    pub fn claim_all<'a>(
+        drives: impl IntoIterator<Item = &'a Self>,
+        check: impl Fn(usize, &Disk) -> Result<(), DiskError>,
+    ) -> Result<(), DiskError> {
         let mut claimed = Vec::new();
-        for (drive, old) in drives.into_iter().map(|drive| (drive, drive.disk())) {
+        for (index, drive) in drives.into_iter().enumerate() {
+            let old = drive.disk();
             if !old.is_claimed {
-                claimed.push((drive, old.claimed()?));
+                let new = old.claimed()?;
+                check(index, &new)?;
+                claimed.push((drive, new));
             }
         }
         for (drive, new) in claimed {
@@ -108,7 +126,18 @@ impl Drive {
         self.disk().encryption.is_some()
     }
 
-    pub(super) fn disk(&self) -> Arc<Disk> {
+    /// Whether plaintext is on its way to the disk, in a buffer that no lock or wipe changes.
+    pub fn is_writing_plaintext(&self) -> bool {
+        self.is_writing_plaintext.load(SeqCst)
+    }
+
+    /// The size of a sector, as the guest is told it.
+    pub fn sector_size(&self) -> u32 {
+        self.options.sector_size.unwrap_or(512)
+    }
+
+    /// The disk that is in it now.
+    pub fn disk(&self) -> Arc<Disk> {
         Arc::clone(&self.disk.lock())
     }
 }

@@ -1,22 +1,32 @@
 //! A raw image or a block device: a locked file, read and written past the page cache.
 
-use std::fs::{File, Metadata, TryLockError};
+use std::fs::{File, Metadata};
 use std::io::{self, Seek, SeekFrom};
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::Path;
 
 use memory_backend::PAGE_SIZE;
 use memory_backend::host::OnDisk;
-use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_setfl, fstatfs, major, minor, statx};
+use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_setfl, fstatfs, statx};
 
-use super::SECTOR;
+use super::{SECTOR, claim};
 
 /// Image formats that would boot as garbage, by their first bytes.
-const FORMATS: [(&[u8], &str); 3] = [
+const FORMATS: [(&[u8], &str); 8] = [
     (b"QFI\xfb", "qcow2"),
     (b"KDMV", "vmdk"),
+    (b"# Disk DescriptorFile", "vmdk"),
     (b"vhdxfile", "vhdx"),
+    (b"conectix", "vhd"),
+    (b"<<< Oracle VM VirtualBox Disk Image", "vdi"),
+    (b"<<< QEMU VM Virtual Disk Image", "vdi"),
+    (b"QED\0", "qed"),
 ];
+
+/// File systems that accept `O_DIRECT`, and keep data in RAM even so. btrfs does for a file with
+/// checksums or compression, and ZFS for what is not a whole record, or for all before its 2.3.
+const CACHING: [i64; 3] = [libc::TMPFS_MAGIC, libc::BTRFS_SUPER_MAGIC, ZFS_MAGIC];
+const ZFS_MAGIC: i64 = 0x2FC1_2FC1;
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Problem {
@@ -27,9 +37,13 @@ pub(super) enum Problem {
     #[error("it is read-only. Add \",ro\" after its name, or make it writable.")]
     ReadOnly,
     #[error(
-        "it is in use by another VM, or mounted. A disk can be shared only if all use \",ro\"."
+        "it is in use by another VM or program, or mounted. A disk can be shared only if all use \",ro\"."
     )]
     InUse,
+    #[error(
+        "it is in use by /dev/{0}. Unmount or close what is on that, and detach it: losetup -d /dev/{0}"
+    )]
+    Looped(String),
     #[error(
         "it is a {0} image, and only raw ones are supported. \
          Convert it: qemu-img convert -O raw FILE FILE.raw"
@@ -51,11 +65,11 @@ pub(super) struct Image {
 
 impl Image {
     pub(super) fn open(path: &Path, read_only: bool) -> Result<Self, Problem> {
-        Self::of(open_locked(path, read_only)?)
+        Self::of(claim::open(path, read_only)?)
     }
 
     pub(super) fn open_unclaimed(path: &Path) -> Result<Self, Problem> {
-        metadata_of_disk(path).and_then(|_| Self::of(File::open(path)?))
+        claim::metadata_of_disk(path).and_then(|_| Self::of(File::open(path)?))
     }
 
     pub(super) fn of(mut file: File) -> Result<Self, Problem> {
@@ -80,6 +94,14 @@ impl Image {
 
     pub(super) fn measured_again(&self) -> Result<Self, Problem> {
         Self::of(self.file.try_clone()?)
+    }
+
+    /// Whether the host keeps copies of what is read and written.
+    pub(super) fn is_cached(&self) -> bool {
+        // A device's node is on a tmpfs, and its data is not.
+        let is_device = (self.file.metadata()).is_ok_and(|it| it.file_type().is_block_device());
+        let is_caching = fstatfs(&self.file).is_ok_and(|fs| CACHING.contains(&fs.f_type));
+        self.direct_alignment.is_none() || is_caching && !is_device
     }
 
     pub(super) fn is_at(&self, path: &Path) -> bool {
@@ -116,57 +138,6 @@ impl Image {
         }
         Ok(())
     }
-}
-
-/// It comes before opening, which would wait for ever on a pipe.
-fn metadata_of_disk(path: &Path) -> Result<Metadata, Problem> {
-    let metadata = path.metadata()?;
-    if !metadata.file_type().is_block_device() && !metadata.is_file() {
-        return Err(Problem::NotADisk);
-    }
-    Ok(metadata)
-}
-
-fn open_locked(path: &Path, read_only: bool) -> Result<File, Problem> {
-    let metadata = metadata_of_disk(path)?;
-    let is_device = metadata.file_type().is_block_device();
-    // Root could write in spite of the mode, and a read-only device opens for writing.
-    if !read_only
-        && (metadata.permissions().readonly() || is_device && is_protected(metadata.rdev()))
-    {
-        return Err(Problem::ReadOnly);
-    }
-    let mut options = File::options();
-    options.read(true).write(!read_only);
-    // On a block device, O_EXCL fails if it is mounted.
-    options.custom_flags(if is_device && !read_only {
-        libc::O_EXCL
-    } else {
-        0
-    });
-    let file = options
-        .open(path)
-        .map_err(|error| match error.raw_os_error() {
-            Some(libc::EBUSY) => Problem::InUse,
-            Some(libc::EROFS | libc::EACCES | libc::EPERM) if File::open(path).is_ok() => {
-                Problem::ReadOnly
-            }
-            _ => error.into(),
-        })?;
-    match if read_only {
-        file.try_lock_shared()
-    } else {
-        file.try_lock()
-    } {
-        Ok(()) => Ok(file),
-        Err(TryLockError::WouldBlock) => Err(Problem::InUse),
-        Err(TryLockError::Error(error)) => Err(error.into()),
-    }
-}
-
-fn is_protected(device: u64) -> bool {
-    let flag = format!("/sys/dev/block/{}:{}/ro", major(device), minor(device));
-    std::fs::read(flag).is_ok_and(|flag| flag.starts_with(b"1"))
 }
 
 /// Turns on `O_DIRECT` and returns the alignment it needs, unless it would not work.

@@ -2,6 +2,7 @@
 
 mod backend;
 mod batch;
+mod claim;
 mod device;
 mod drive;
 mod encryption;

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::io;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use memory_backend::{Buffer, Memory};
 use virtio_bindings::virtio_blk::{
@@ -27,6 +28,8 @@ pub(super) struct Request<'a> {
     pub(super) write_through: bool,
     pub(super) serial: &'a str,
     pub(super) staging: &'a RefCell<Staging>,
+    /// Set here, and cleared once the buffers are gone.
+    pub(super) is_writing_plaintext: &'a AtomicBool,
 }
 
 /// A request that has its status.
@@ -131,13 +134,19 @@ impl Request<'_> {
         }
     }
 
-    /// After this an encrypted disk's buffer holds no secret, so no lock wipes it under a write.
-    pub(super) fn encrypt(&self, buffer: &mut Buffer<'_>, all: &[Sectors]) -> Result<(), Fault> {
-        if let Some(encryption) = &self.disk.encryption {
-            encryption.encrypt(buffer, all)?;
-            buffer.spare_from_wipes()?;
+    /// Makes the buffer what is to be on the disk. From then on no lock or wipe changes it, since
+    /// zeros would land in place of a write that is stuck.
+    pub(super) fn prepare_write(
+        &self,
+        buffer: &mut Buffer<'_>,
+        all: &[Sectors],
+    ) -> Result<(), Fault> {
+        match &self.disk.encryption {
+            Some(encryption) => encryption.encrypt(buffer, all)?,
+            None if all.is_empty() => return Ok(()),
+            None => self.is_writing_plaintext.store(true, SeqCst),
         }
-        Ok(())
+        Ok(buffer.spare_from_wipes()?)
     }
 
     pub(super) fn decrypt(&self, buffer: &mut Buffer<'_>, all: &[Sectors]) -> Result<(), Fault> {
@@ -178,6 +187,7 @@ impl Request<'_> {
             self.write_staged(bytes.start, data)?;
         } else {
             self.write_chunks(bytes, data)?;
+            self.is_writing_plaintext.store(false, SeqCst);
         }
         if self.write_through {
             self.disk.flush().map_err(Failure::Host)?;
@@ -188,13 +198,11 @@ impl Request<'_> {
     fn write_chunks(&self, bytes: Range<u64>, data: &mut Segments) -> Result<(), Failure> {
         self.for_each_chunk(bytes, |buffer, part, offset| {
             if part.len() < buffer.len() {
-                // The rest is other sectors, which writing the request again would not repair.
-                buffer.limit_secret(part.clone());
                 self.fill(buffer, offset)?;
             }
             data.load(buffer, part)?;
             let (place, all) = (self.disk.place_of(offset), 0..buffer.len());
-            self.encrypt(buffer, &[(all, offset)])?;
+            self.prepare_write(buffer, &[(all, offset)])?;
             self.disk.write(buffer, place).map_err(Failure::Host)?;
             buffer
                 .check()

@@ -53,7 +53,7 @@ impl Request<'_> {
             for (chunk, offset) in stage.chunks_mut(CHUNK).zip((offset..).step_by(CHUNK)) {
                 let mut buffer = self.memory.buffer(chunk.len()).map_err(Fault::from)?;
                 data.load(&mut buffer, 0..chunk.len())?;
-                self.encrypt(&mut buffer, &[(0..chunk.len(), offset)])?;
+                self.prepare_write(&mut buffer, &[(0..chunk.len(), offset)])?;
                 chunk.copy_from_slice(&buffer);
                 buffer.check().map_err(Fault::from)?;
             }

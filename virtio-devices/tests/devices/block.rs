@@ -152,6 +152,7 @@ fn a_disk_is_shared_only_if_nobody_writes() {
 #[test]
 fn what_is_no_raw_writable_disk_is_refused_with_the_way_out() {
     assert!(refusal(image(b"QFI\xfb\0\0\0\x03").path(), false).contains("qemu-img convert"));
+    assert!(refusal(image(b"conectix").path(), false).contains("a vhd image"));
     assert!(refusal(Path::new("/"), true).contains("neither a file nor a block device"));
     let file = image(&[0; 512]);
     fs::set_permissions(&file, fs::Permissions::from_mode(0o444)).unwrap();

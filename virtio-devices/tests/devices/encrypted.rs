@@ -192,16 +192,16 @@ fn a_write_that_locks_cut_short_lands_whole() {
 }
 
 #[test]
-fn a_lock_spares_the_ciphertext_of_a_stuck_write_and_no_plaintext() {
-    for is_encrypted in [true, false] {
+fn a_lock_wipes_a_stuck_buffer_unless_it_was_spared() {
+    for is_spared in [true, false] {
         let memory = memory_with_key();
         let mut buffer = memory.buffer(PAGE_SIZE).unwrap();
         buffer.fill(1);
-        if is_encrypted {
+        if is_spared {
             buffer.spare_from_wipes().unwrap();
         }
         memory.lock(LockKey::generate().unwrap(), &[]).unwrap();
-        assert!(buffer.iter().all(|&byte| byte == u8::from(is_encrypted)));
+        assert!(buffer.iter().all(|&byte| byte == u8::from(is_spared)));
         assert!(buffer.spare_from_wipes().is_err());
         let at = key_page() * PAGE_SIZE;
         assert!(buffer.with_key::<64>(at, |_, _| unreachable!()).is_err());

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use luks::Origin;
 use virtio_devices::balloon::Balloon;
 
 use super::bodies::{
@@ -24,11 +25,21 @@ pub(super) fn patch_drive(vm: &Controller, id: &str, new: PartialDrive) -> Outco
     let handle = &devices.drives[index];
     let _changing = vm.changing.lock();
     if let Some(path) = new.path_on_host {
-        let keys = vm.config.lock().disk_keys.clone();
-        handle.swap(&path, &keys)?;
-        let disk = &mut vm.config.lock().disks[index];
-        (disk.path, disk.medium) = (path, Medium::Path);
+        let config = vm.config.lock().clone();
+        let (mut disk, old) = (config.disks[index].clone(), handle.drive.disk());
+        if !old.is_at(&path) {
+            // What was said of the file before does not hold for this one.
+            (disk.is_plain, disk.stamp) = (false, None);
+        } else if old.is_claimed() {
+            disk.is_plain |= disk
+                .stamp
+                .take()
+                .is_some_and(|it| it.luks == Some(Origin::Ours));
+        }
+        (disk.path, disk.medium, disk.must_be_encrypted) = (path, Medium::Path, false);
+        handle.swap(&disk, &config)?;
         disk.must_be_encrypted = handle.drive.is_encrypted();
+        vm.config.lock().disks[index] = disk;
     }
     if let Some(limits) = new.rate_limiter {
         set_limits(&handle.limiter, limits);

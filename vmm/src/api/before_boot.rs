@@ -183,7 +183,7 @@ impl Api {
         for new in load.drive_overrides {
             let disk = config.disks.iter_mut().find(|disk| disk.id == new.drive_id);
             disk.ok_or_else(|| none("drive_overrides", &new.drive_id))?
-                .path = new.path_on_host;
+                .use_copy(new.path_on_host);
         }
         for new in load.network_overrides {
             let net = config

@@ -53,12 +53,20 @@ impl VmConfig {
     /// Whether a panic must be told from a reboot, and the kernel is asked to make only a panic's
     /// reboot a warm one.
     pub(crate) fn marks_panics(&self) -> bool {
-        let modes = self
-            .kernel_words()
-            .filter_map(|w| w.strip_prefix("reboot="));
         let is_chosen = |mode: &str| mode.starts_with('w') || mode.starts_with("panic_");
         let matters = self.can_restart() || self.on_panic != OnPanic::Exit;
-        matters && !modes.flat_map(|list| list.split(',')).any(is_chosen)
+        matters && !self.reboot_modes().any(is_chosen)
+    }
+
+    pub(crate) fn reboots_by_triple_fault(&self) -> bool {
+        self.reboot_modes().any(|mode| mode.starts_with('t'))
+    }
+
+    fn reboot_modes(&self) -> impl Iterator<Item = &str> {
+        let lists = self
+            .kernel_words()
+            .filter_map(|w| w.strip_prefix("reboot="));
+        lists.flat_map(|list| list.split(','))
     }
 
     fn kernel_words(&self) -> impl Iterator<Item = &str> {
@@ -133,6 +141,7 @@ mod tests {
     fn config(dialect: Dialect, cmdline: &str) -> VmConfig {
         let mut config = VmConfig::new("");
         (config.dialect, config.cmdline) = (dialect, cmdline.into());
+        config.on_panic = OnPanic::Exit;
         config.disks = vec![DiskConfig::new("a", false), DiskConfig::new("b", true)];
         config
     }

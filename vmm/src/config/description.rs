@@ -5,6 +5,7 @@ use serde_json::{Map, Value};
 
 use super::json::{self, JsonError};
 use super::sections::{BootSource, LoggerConfig, MachineConfig, MetricsConfig};
+use super::settings::OnPanic;
 use super::{
     BalloonConfig, Dialect, DiskConfig, EntropyConfig, MmdsConfig, NetConfig, VmConfig, VsockConfig,
 };
@@ -85,7 +86,7 @@ impl Description {
 
     pub(crate) fn to_config(&self) -> VmConfig {
         let mut config = VmConfig::new("");
-        config.dialect = Dialect::Firecracker;
+        (config.dialect, config.on_panic) = (Dialect::Firecracker, OnPanic::Exit);
         if let Some(source) = self.boot_source.clone() {
             (config.kernel, config.initrd) = (source.kernel_image_path, source.initrd_path);
             config.cmdline = source.boot_args.unwrap_or(DEFAULT_ARGS.into());

@@ -10,6 +10,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use virtio_devices::block::Source;
 
+use super::Stamp;
+
 /// One disk.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -39,9 +41,19 @@ pub struct DiskConfig {
     /// Whether it is refused, and not passed through, unless it is one that we decrypt.
     #[serde(skip)]
     pub must_be_encrypted: bool,
-    /// A restored guest has seen it as it is, whatever its header says now.
+    /// Whether the guest gets the file as it is, even if that is LUKS.
     #[serde(skip)]
-    pub(crate) is_passed_through: bool,
+    pub is_plain: bool,
+    /// The size of a sector for the guest: by default 512 bytes, unless its partition table is for the
+    /// larger sectors of its cipher or device.
+    #[serde(skip)]
+    pub sector_size: Option<u32>,
+    /// What the disk was when its guest was saved.
+    #[serde(skip)]
+    pub(crate) stamp: Option<Stamp>,
+    /// The user has named the file as a copy of that one.
+    #[serde(skip)]
+    pub(crate) is_copy: bool,
     #[serde(skip)]
     pub(crate) medium: Medium,
 }
@@ -81,7 +93,10 @@ impl DiskConfig {
             io_engine: IoEngine::Sync,
             rate_limiter: None,
             must_be_encrypted: false,
-            is_passed_through: false,
+            is_plain: false,
+            sector_size: None,
+            stamp: None,
+            is_copy: false,
             medium: Medium::Path,
         }
     }
@@ -104,12 +119,26 @@ impl DiskConfig {
         }
     }
 
-    /// Reads `FILE[,ro]`. Any other comma belongs to the name.
+    /// Reads `FILE[,ro][,plain][,sector=512|4096]`, in any order. Any other comma belongs to the name.
     pub fn from_argument(text: &Path) -> Self {
-        match text.as_os_str().as_bytes().strip_suffix(b",ro") {
-            Some(path) => Self::new(OsStr::from_bytes(path), true),
-            None => Self::new(text, false),
+        let (mut disk, mut name) = (Self::new("", false), text.as_os_str().as_bytes());
+        while let Some(comma) = name.iter().rposition(|&byte| byte == b',') {
+            match &name[comma + 1..] {
+                b"ro" if !disk.read_only => disk.read_only = true,
+                b"plain" if !disk.is_plain => disk.is_plain = true,
+                b"sector=512" if disk.sector_size.is_none() => disk.sector_size = Some(512),
+                b"sector=4096" if disk.sector_size.is_none() => disk.sector_size = Some(4096),
+                _ => break,
+            }
+            name = &name[..comma];
         }
+        disk.path = OsStr::from_bytes(name).into();
+        disk
+    }
+
+    /// Gives a saved guest the file at `path`, which the user says is a copy of its disk.
+    pub fn use_copy(&mut self, path: PathBuf) {
+        (self.path, self.is_copy) = (path, true);
     }
 }
 
@@ -312,4 +341,27 @@ pub struct TokenBucket {
     pub one_time_burst: u64,
     /// In milliseconds.
     pub refill_time: u64,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_disks_options_come_in_any_order_and_other_commas_are_its_name() {
+        for (text, path, options) in [
+            ("a,b", "a,b", (false, false, None)),
+            ("a,ro,plain", "a", (true, true, None)),
+            (
+                "a,plain,b,sector=4096,ro",
+                "a,plain,b",
+                (true, false, Some(4096)),
+            ),
+            ("a,ro,ro", "a,ro", (true, false, None)),
+        ] {
+            let disk = DiskConfig::from_argument(text.as_ref());
+            assert_eq!(disk.path, Path::new(path));
+            assert_eq!((disk.read_only, disk.is_plain, disk.sector_size), options);
+        }
+    }
 }

@@ -9,6 +9,7 @@ mod metadata;
 mod sections;
 pub mod settings;
 mod size;
+mod stamp;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -36,6 +37,7 @@ pub(crate) use sections::{BootSource, MachineConfig, MetricsConfig};
 pub use sections::{Level, LoggerConfig};
 use settings::{OnPanic, OnReboot};
 pub use size::{ClearSize, SizeError, parse_pages, parse_size};
+pub(crate) use stamp::{FileStamp, Stamp};
 
 /// The most vCPUs that a VM can have.
 pub const MAX_CPUS: usize = 32;
@@ -61,6 +63,10 @@ pub struct VmConfig {
     pub disks: Vec<DiskConfig>,
     /// What opens those that are encrypted.
     pub disk_keys: DiskKeys,
+    /// Whether a key among those that opens no disk is an error, since one may have lost its header.
+    pub disk_keys_must_open: bool,
+    /// The IDs of drives whose guest gets any file as it is, even one that is LUKS.
+    pub plain_drives: Vec<String>,
     /// Where scratch disks are kept; by default `/var/tmp`.
     pub scratch_folder: Option<PathBuf>,
     /// The taps behind the guest's `eth0`, `eth1` and so on.
@@ -224,6 +230,8 @@ impl VmConfig {
             dialect: Dialect::Cryptvmm,
             disks: Vec::new(),
             disk_keys: DiskKeys::default(),
+            disk_keys_must_open: false,
+            plain_drives: Vec::new(),
             scratch_folder: None,
             taps: Vec::new(),
             interfaces: Vec::new(),
@@ -251,7 +259,7 @@ impl VmConfig {
             lock_to: Vec::new(),
             lock_unless_pinged: None,
             on_reboot: OnReboot::Exit,
-            on_panic: OnPanic::Exit,
+            on_panic: OnPanic::Fail,
             seccomp: true,
             landlock: true,
         }

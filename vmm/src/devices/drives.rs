@@ -1,7 +1,6 @@
 //! A VM's drives, and the place of each one's key in its memory.
 
 use std::ops::Range;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -9,9 +8,13 @@ use virtio_devices::balloon::Discard;
 use virtio_devices::block::{Cache, DiskError, Drive, DriveOptions};
 use virtio_devices::{GuestRam, RateLimiter};
 
-use crate::config::{CacheType, DiskConfig, DiskKeys};
+use crate::config::{CacheType, DiskConfig, VmConfig};
 use crate::disk::{Opened, unlock};
 use crate::memory::Ram;
+
+#[derive(Debug, thiserror::Error)]
+#[error("its partition table is for sectors of {0} bytes, and this drive has sectors of {1}")]
+struct OtherSectors(u32, u32);
 
 pub(crate) struct DriveHandle {
     pub(crate) drive: Drive,
@@ -36,6 +39,10 @@ impl DriveHandle {
                 CacheType::Unsafe => Cache::Unsafe,
                 CacheType::Writeback => Cache::Writeback,
             },
+            sector_size: config
+                .sector_size
+                .or(opened.sector_size)
+                .filter(|&size| size != 512),
             limiter: limiter.clone(),
         };
         let key_pages = ram.key_pages(index);
@@ -50,12 +57,24 @@ impl DriveHandle {
         })
     }
 
-    /// Puts in the disk at `path`, opened as at the start.
-    pub(crate) fn swap(&self, path: &Path, keys: &DiskKeys) -> Result<(), DiskError> {
-        let (_keys, swaps) = (keys.for_now(), self.swaps.load(Relaxed) + 1);
+    /// Puts in the disk of `config`, opened as at the start.
+    pub(crate) fn swap(&self, config: &DiskConfig, vm: &VmConfig) -> Result<(), DiskError> {
+        let (_keys, swaps) = (vm.disk_keys.for_now(), self.swaps.load(Relaxed) + 1);
         let page = self.key_pages.start + swaps % self.key_pages.len();
-        self.drive.swap_with(path, |disk| {
-            let opened = unlock(disk, path, keys, false)?;
+        // What is in a placeholder now, the guest has not written.
+        let was_empty = self.drive.disk().sectors() == 0;
+        self.drive.swap_with(&config.path, |disk, is_same_file| {
+            let guest_has_it = is_same_file && !was_empty;
+            let (opened, ours) = (
+                unlock(disk, (config, vm), guest_has_it)?,
+                self.drive.sector_size(),
+            );
+            if let Some(its) = opened
+                .sector_size
+                .filter(|&its| its != ours && !guest_has_it)
+            {
+                return Err(DiskError::new(&config.path, OtherSectors(its, ours)));
+            }
             let disk = opened.seal_key(page, (self.ram.memory(), &self.discard))?;
             self.swaps.store(swaps, Relaxed);
             Ok(disk)

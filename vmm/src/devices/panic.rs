@@ -29,6 +29,11 @@ impl PanicWatch {
         (new & PANICKED != 0).then_some(Signal::Panic)
     }
 
+    /// Whether the pvpanic device has been told of either event.
+    pub(crate) fn has_reported(&self) -> bool {
+        self.reported.load(SeqCst) & EVENTS != 0
+    }
+
     /// A byte on the console.
     pub(super) fn overhear(&self, byte: u8) {
         let next = |matched: usize| match *LAST_WORDS.get(matched)? {
@@ -38,7 +43,7 @@ impl PanicWatch {
         let _ = self.matched.fetch_update(SeqCst, SeqCst, next);
     }
 
-    /// Any program can print them, so this is good for a message and for no action.
+    /// Any program can print them, so this is the last resort.
     pub(crate) fn has_overheard(&self) -> bool {
         self.matched.load(SeqCst) == LAST_WORDS.len()
     }

@@ -15,7 +15,7 @@ use virtio_devices::{
 
 use super::drives::DriveHandle;
 use crate::config::{RateLimits, TokenBucket, VmConfig};
-use crate::disk::{self, Opened};
+use crate::disk::{self, KeyFile, Opened};
 use crate::error::{During, Error};
 use crate::layout;
 use crate::memory::Ram;
@@ -68,6 +68,16 @@ impl Devices {
             passt,
             ..Self::default()
         })
+    }
+
+    /// A restore has used the identity already.
+    pub(crate) fn check_keys(&self, config: &VmConfig, is_restored: bool) -> Result<(), Error> {
+        let mut used: Vec<_> = self.disks.iter().filter_map(Opened::opened_by).collect();
+        used.extend(is_restored.then_some(KeyFile::Identity));
+        if config.disk_keys_must_open {
+            disk::check_all_were_used(&config.disk_keys, &used)?;
+        }
+        Ok(())
     }
 
     /// Whether a disk has a key, or one that is put in later may.

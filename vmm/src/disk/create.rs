@@ -2,15 +2,17 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use control::{Recipients, WrapError};
-use luks::{Layout, NewSlot, ReadAt, Xts};
+use luks::{Layout, NewSlot, Origin, ReadAt, Xts};
 use memory_backend::{LockKey, Secret, scrubbed_deeply};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use virtio_devices::block::{Disk, DiskError};
+
+use super::draft::{Canceller, Draft};
 
 const CHUNK: usize = 1 << 20;
 /// So that the progress is true, and the host's cache stays small.
@@ -28,6 +30,8 @@ pub struct NewDisk {
     pub recipients: Vec<String>,
     /// A passphrase that opens it too.
     pub passphrase: Option<String>,
+    /// A clone of this can remove the file while it is being made.
+    pub canceller: Canceller,
 }
 
 /// Why no disk was made.
@@ -43,6 +47,16 @@ pub enum CreateError {
     /// The image cannot be read.
     #[error(transparent)]
     From(#[from] DiskError),
+    /// It would be encrypted twice, and a guest would take the result for a blank disk.
+    #[error(
+        "{} is encrypted already, and --from takes a plain image. To copy what is in it, open it \
+         with cryptsetup and give its /dev/mapper device.",
+        .0.display()
+    )]
+    FromLuks(PathBuf),
+    /// It could change in the middle of the copy.
+    #[error("{} is mounted or in use, so a copy would be torn. Unmount it first.", .0.display())]
+    FromBusy(PathBuf),
     /// The image would be cut short.
     #[error("--size is smaller than the image, which has {0} bytes")]
     TooSmall(u64),
@@ -65,40 +79,28 @@ impl NewDisk {
         path: &Path,
         progress: impl FnMut(u64, u64),
     ) -> Result<Secret, CreateError> {
-        let source = self.from.as_deref().map(|from| Disk::open(from, true));
-        let source = source.transpose()?;
-        let size = self.size_for(source.as_ref().map(ReadAt::size))?;
-        let (Some(name), Err(_)) = (path.file_name(), path.symlink_metadata()) else {
+        let source = self.from.as_deref().map(open_source).transpose()?;
+        let source = source.as_ref().map(|(disk, _)| disk);
+        let size = self.size_for(source.map(ReadAt::size))?;
+        if path.file_name().is_none() || path.symlink_metadata().is_ok() {
             return Err(CreateError::Exists(path.into()));
-        };
+        }
         let (header, layout, key) = self.header()?;
 
         let at = |error: io::Error| CreateError::Write(path.into(), error);
-        let absolute = std::path::absolute(path).map_err(at)?;
-        let folder = absolute.parent().unwrap_or(&absolute);
-        let mut draft = tempfile::Builder::new();
-        draft.prefix(name).suffix(".partial").rand_bytes(0);
-        let draft = draft
-            .tempfile_in(folder)
-            .map_err(|error| match error.kind() {
-                io::ErrorKind::AlreadyExists => CreateError::Exists(
-                    [path.as_os_str(), ".partial".as_ref()]
-                        .join("".as_ref())
-                        .into(),
-                ),
-                _ => at(error),
-            })?;
-        let file = draft.as_file();
-        match fallocate(file, FallocateFlags::empty(), 0, layout.offset + size) {
-            Ok(()) | Err(Errno::OPNOTSUPP) => file.write_all_at(&header, 0).map_err(at)?,
+        let draft = Draft::new(path, &self.canceller)?;
+        match fallocate(
+            &draft.file,
+            FallocateFlags::empty(),
+            0,
+            layout.offset + size,
+        ) {
+            Ok(()) | Err(Errno::OPNOTSUPP) => {}
             Err(error) => return Err(at(error.into())),
         }
-        let from = source.as_ref().zip(self.from.as_deref());
-        scrubbed_deeply(|| fill((file, path), (layout, size), &key, from, progress))?;
-        (draft.persist_noclobber(path)).map_err(|failed| at(failed.error))?;
-        File::open(folder)
-            .and_then(|it| it.sync_all())
-            .map_err(at)?;
+        let from = source.zip(self.from.as_deref());
+        scrubbed_deeply(|| fill((&draft.file, path), (layout, size), &key, from, progress))?;
+        draft.finish(&header).map_err(at)?;
         Ok(key)
     }
 
@@ -133,6 +135,24 @@ impl NewDisk {
             None => {}
         }
         Ok(luks::format(&slots)?)
+    }
+}
+
+/// With a second descriptor, which keeps a device from being mounted. On a file it does nothing.
+fn open_source(path: &Path) -> Result<(Disk, File), CreateError> {
+    let (disk, at) = (Disk::open(path, true)?, |error| DiskError::new(path, error));
+    if Origin::of(&disk).map_err(at)?.is_some() {
+        return Err(CreateError::FromLuks(path.into()));
+    }
+    match File::options()
+        .read(true)
+        .custom_flags(libc::O_EXCL)
+        .open(path)
+    {
+        Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+            Err(CreateError::FromBusy(path.into()))
+        }
+        alone => Ok((disk, alone.map_err(at)?)),
     }
 }
 

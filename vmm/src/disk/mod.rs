@@ -1,7 +1,14 @@
-//! Encrypted disks: makes them, and opens them for a VM.
+//! Disks: makes encrypted ones, and opens any for a VM.
 
 mod create;
+mod draft;
+mod key;
 mod open;
+mod partitions;
+pub(crate) mod stamp;
 
 pub use create::{CreateError, NewDisk};
-pub(crate) use open::{Opened, open, unlock};
+pub use draft::Canceller;
+pub use key::UnusedKey;
+pub(crate) use key::{KeyFile, check_all_were_used};
+pub(crate) use open::{Opened, check_restored, open, unlock};

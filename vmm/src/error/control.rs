@@ -37,6 +37,13 @@ pub enum ControlError {
         "the VM stays paused until it can have its drives, or PATCH /drives/ID gives it others: {0}"
     )]
     Disk(#[from] virtio_devices::block::DiskError),
+    /// A lock or a wipe is in force, and has left what zeros must not take the place of.
+    #[error(
+        "the keys and Clear are gone, but a write to the plain disk {} is stuck. Up to 64 KiB of it \
+         stay in RAM until that disk takes them.",
+        .0.display()
+    )]
+    StuckWrite(std::path::PathBuf),
     /// The memory refused.
     #[error(transparent)]
     Memory(#[from] ActionError),

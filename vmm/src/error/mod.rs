@@ -24,6 +24,9 @@ pub enum Error {
     /// A disk cannot be used.
     #[error(transparent)]
     Disk(#[from] virtio_devices::block::DiskError),
+    /// A disk that should be encrypted may not be.
+    #[error(transparent)]
+    UnusedKey(#[from] crate::disk::UnusedKey),
     /// A tap cannot be used.
     #[error(transparent)]
     Tap(#[from] virtio_devices::net::TapError),

@@ -33,6 +33,8 @@ struct State {
     /// To the thread that warns of lost output, until it has.
     alarm: Option<Sender<()>>,
     is_closed: bool,
+    /// Output that somebody wanted has been dropped.
+    has_lost: bool,
 }
 
 /// The serial port's end. Dropping it ends the thread, once all is written.
@@ -80,7 +82,12 @@ impl Shared {
             drop(state);
 
             // With the reader gone, output goes nowhere, like that of an unplugged port.
-            let _ = write_patiently(&mut *sink, &chunk);
+            if let Err(error) = write_patiently(&mut *sink, &chunk)
+                && error.kind() != io::ErrorKind::BrokenPipe
+                && !std::mem::replace(&mut self.state.lock().has_lost, true)
+            {
+                tracing::warn!("cannot write the console, so its output is lost: {error}");
+            }
             if chunk.len() < CHUNK {
                 thread::sleep(GATHER);
             }
@@ -116,6 +123,7 @@ impl Write for Output {
             state.queue.extend(bytes);
             self.0.filled.notify_one();
         } else if let Some(alarm) = state.alarm.take() {
+            state.has_lost = true;
             let _ = alarm.send(());
         }
         Ok(bytes.len())
@@ -134,6 +142,10 @@ impl Drop for Output {
 }
 
 impl Drain {
+    pub(super) fn has_lost(&self) -> bool {
+        self.0.state.lock().has_lost
+    }
+
     pub(super) fn wait(&self, patience: Duration) -> bool {
         let mut state = self.0.state.lock();
         let is_pending = |state: &mut State| !state.queue.is_empty();

@@ -108,6 +108,12 @@ impl Console {
         self.0.drain.wait(patience)
     }
 
+    /// Whether output was dropped because its reader stalled or a write failed. A reader that has
+    /// closed its end does not count.
+    pub fn has_lost_output(&self) -> bool {
+        self.0.drain.has_lost()
+    }
+
     pub(crate) fn with_interrupt<T>(&self, work: impl FnOnce(&EventFd) -> T) -> T {
         work(&self.0.port.lock().uart.interrupt_evt().0)
     }

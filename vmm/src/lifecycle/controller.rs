@@ -10,14 +10,18 @@ use std::time::{Duration, Instant};
 use memory_backend::EncryptedMemory;
 use parking_lot::Mutex;
 use virtio_devices::Counters;
-use virtio_devices::block::Drive;
+use virtio_devices::block::{Disk, Drive};
 
-use crate::config::{DiskConfig, Medium, VmConfig};
+use crate::config::{DiskConfig, Medium, Stamp, VmConfig};
 use crate::devices::{Handles, Label};
+use crate::disk;
 use crate::error::ControlError;
 use crate::event::{Event, Exit, Request, Stopper};
 use crate::snapshot::{SnapshotError, files};
 use crate::vcpu::clock;
+
+/// How long a snapshot waits for I/O in hand.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// A handle on a VM. Requests wait until [`Vm::run`](crate::Vm::run) is called.
 #[derive(Clone)]
@@ -75,7 +79,10 @@ impl Controller {
         if self.wrapped_key().is_some() {
             return Err(ControlError::Locked);
         }
-        Drive::claim_all(self.devices()?.drives.iter().map(|it| &it.drive))?;
+        let (devices, config) = (self.devices()?, self.config.lock().clone());
+        let check =
+            |index: usize, it: &Disk| disk::check_restored(it, &config.disks[index], &config);
+        Drive::claim_all(devices.drives.iter().map(|it| &it.drive), check)?;
         self.ask(Request::Resume)
     }
 
@@ -111,29 +118,37 @@ impl Controller {
             return Err(SnapshotError::Scratch.into());
         }
         let _changing = self.changing.lock();
-        files::replace((marker_path, memory_path), |file| {
-            self.save_to(&file)?;
-            // The saved guest counts on what it has written.
-            let flushed = (self.devices()?.drives.iter()).try_for_each(|it| it.drive.flush());
-            flushed.map_err(|error| ControlError::from(SnapshotError::Save(error)))
-        })?;
+        let start = Instant::now();
+        // Slow I/O is waited for here and not in the supervisor, where it would hold up a lock.
+        loop {
+            match files::replace((marker_path, memory_path), |file| self.save_to(file)) {
+                Err(ControlError::Snapshot(SnapshotError::Busy(_)))
+                    if start.elapsed() < PATIENCE => {}
+                outcome => break outcome?,
+            }
+        }
         tracing::info!("the VM is saved in {}", memory_path.display());
         Ok(())
     }
 
-    /// Waits for slow I/O here and not in the supervisor, where it would hold up a lock.
-    fn save_to(&self, file: &File) -> Result<(), ControlError> {
-        const PATIENCE: Duration = Duration::from_secs(10);
-        let start = Instant::now();
-        loop {
-            match self.ask(Request::Save(
-                file.try_clone().map_err(SnapshotError::Save)?,
-            )) {
-                Err(ControlError::Snapshot(SnapshotError::Busy(_)))
-                    if start.elapsed() < PATIENCE => {}
-                outcome => return outcome,
-            }
+    fn save_to(&self, file: File) -> Result<(), ControlError> {
+        // A flush would wait behind a write that is stuck, so the devices must be still first.
+        self.ask(Request::Settle)?;
+        let stamps = self.stamps()?;
+        for (disk, stamp) in self.config.lock().disks.iter_mut().zip(stamps) {
+            disk.stamp = stamp.or(disk.stamp.take());
         }
+        self.ask(Request::Save(file))
+    }
+
+    /// `None` for a disk that a restored guest has not had yet, whose stamp still holds.
+    fn stamps(&self) -> Result<Vec<Option<Stamp>>, ControlError> {
+        let stamp = |drive: &Drive| drive.disk().is_claimed().then(|| disk::stamp::of(drive));
+        let devices = self.devices()?;
+        let stamps = devices.drives.iter().map(|it| stamp(&it.drive).transpose());
+        Ok(stamps
+            .collect::<Result<_, _>>()
+            .map_err(SnapshotError::Save)?)
     }
 
     pub(crate) fn devices(&self) -> Result<Arc<Handles>, ControlError> {
@@ -149,7 +164,20 @@ impl Controller {
         if let Some(Err(error)) = self.memory.upgrade().map(|memory| memory.wipe_checked()) {
             tracing::error!("{error}");
         }
+        if let Err(error) = self.check_no_write_is_stuck() {
+            tracing::error!("{error}");
+        }
         self.stopper.send(Event::End(Ok(Exit::Stopped)));
+    }
+
+    /// After a lock or a wipe, which leave such a write whole.
+    pub(crate) fn check_no_write_is_stuck(&self) -> Result<(), ControlError> {
+        let drives = self.devices.upgrade();
+        let mut drives = drives.iter().flat_map(|it| &it.drives);
+        match drives.find(|it| it.drive.is_writing_plaintext()) {
+            Some(stuck) => Err(ControlError::StuckWrite(stuck.drive.disk().path().into())),
+            None => Ok(()),
+        }
     }
 
     fn ask(&self, request: Request) -> Result<(), ControlError> {

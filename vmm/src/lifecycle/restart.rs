@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use kvm_ioctls::VmFd;
 use memory_backend::{AccessError, PAGE_SIZE, scrubbed_deeply};
 
-use super::supervisor::{PAUSING, Step, Supervisor, Until, answer, or_end};
+use super::supervisor::{Step, Supervisor, Until, answer, or_end};
 use crate::arch::boot::Plan;
 use crate::arch::generation;
 use crate::config::VmConfig;
@@ -79,7 +79,9 @@ impl Supervisor<'_> {
             let config = self.controller.config.lock();
             (config.on_reboot, config.on_panic)
         };
-        if signal == Signal::Panic || self.has_marked_a_panic() {
+        if signal == Signal::TripleFault && self.is_a_crash_by_triple_fault() {
+            life.has_panicked = true;
+        } else if signal == Signal::Panic || self.has_marked_a_panic() {
             if !std::mem::replace(&mut life.has_panicked, true) {
                 tracing::error!("the guest's kernel has panicked");
             }
@@ -99,12 +101,36 @@ impl Supervisor<'_> {
         Continue(())
     }
 
-    /// For a guest with no driver for pvpanic. With `reboot=panic_warm`, Linux sets the BIOS's flag.
+    /// A guest that powers off from its crash kernel has panicked all the same.
+    pub(super) fn true_exit(&self, exit: Exit) -> Exit {
+        let must_fail = self.controller.config.lock().on_panic == OnPanic::Fail;
+        match exit {
+            Exit::PowerOff if must_fail && self.bus.panic.has_reported() => Exit::Panic,
+            _ => exit,
+        }
+    }
+
+    /// Under [`OnPanic::Exit`] it is a reboot, as under Firecracker.
+    fn is_a_crash_by_triple_fault(&self) -> bool {
+        let config = self.controller.config.lock();
+        config.on_panic != OnPanic::Exit && !config.reboots_by_triple_fault()
+    }
+
+    /// At a reboot. With `reboot=panic_warm`, Linux sets the BIOS's flag, and needs no driver for
+    /// pvpanic. A guest whose own `reboot=` rules that out has only its console to say it.
     fn has_marked_a_panic(&self) -> bool {
         let (mut flag, memory) = ([0; 2], self.ram.guest.memory());
-        self.controller.config.lock().marks_panics()
-            && memory.read(WARM_BOOT_FLAG, &mut flag).is_ok()
-            && flag == WARM_BOOT.to_le_bytes()
+        let (marks_panics, on_panic) = {
+            let config = self.controller.config.lock();
+            (config.marks_panics(), config.on_panic)
+        };
+        if self.bus.panic.has_reported() {
+            true
+        } else if marks_panics {
+            memory.read(WARM_BOOT_FLAG, &mut flag).is_ok() && flag == WARM_BOOT.to_le_bytes()
+        } else {
+            on_panic == OnPanic::Fail && self.bus.panic.has_overheard()
+        }
     }
 
     pub(super) fn restart(&self, vcpus: &mut RunningVcpus) -> Step {
@@ -118,7 +144,7 @@ impl Supervisor<'_> {
             _ => tracing::warn!("the guest did not last a minute, so the VM restarts in {delay:?}"),
         }
         let (mut vcpus, ready_at) = (vcpus.pause(), Instant::now() + delay);
-        while !(vcpus.settle(Instant::now() + PAUSING) && self.pause_devices(PAUSING)) {
+        while self.settle(&mut vcpus).is_err() {
             self.serve_until(&mut vcpus, Instant::now())?;
         }
         or_end(
@@ -142,6 +168,9 @@ impl Supervisor<'_> {
         let load = || -> Result<(), Error> {
             let entry = Plan::new(&config)?.load(&self.ram.guest, &config)?;
             generation::renew(self.ram.guest.memory()).during("make the generation ID")?;
+            // KVM delivers a device's interrupt on a thread of its own, perhaps after the reset.
+            self.reset_chips()
+                .during("reset the interrupt controllers")?;
             vcpus.set_entry(entry).during("set up a vCPU")
         };
         if let Err(error) = load() {
@@ -162,7 +191,13 @@ impl Supervisor<'_> {
         self.bus.keyboard.reset();
         self.bus.panic.reset();
         self.bus.console.reset()?;
-        vcpus.reset(&power_on.vcpus)?;
+        // First, so that the timer reaches no vCPU that has been reset.
+        self.reset_chips()?;
+        vcpus.reset(&power_on.vcpus)
+    }
+
+    fn reset_chips(&self) -> std::io::Result<()> {
+        let power_on = self.power_on.expect("the VM can restart");
         power_on.chips.restore(self.kvm.0, true)
     }
 
@@ -185,7 +220,9 @@ impl Supervisor<'_> {
                     answer(reply, Ok(()));
                     return Break(Ok(Exit::Reboot));
                 }
-                Request::Pause | Request::Save(_) => (reply, Err(ControlError::Restarting)),
+                Request::Pause | Request::Settle | Request::Save(_) => {
+                    (reply, Err(ControlError::Restarting))
+                }
             };
             answer(reply, result);
         }

@@ -37,7 +37,7 @@ use crate::vcpu::{Paused, RunningVcpus, clock};
 /// How long a lock waits for the devices to finish their requests in hand.
 const DEVICES: Duration = Duration::from_millis(5);
 /// The same for a pause, and for one try at a snapshot. A lock may be waiting behind either.
-pub(super) const PAUSING: Duration = Duration::from_millis(100);
+const PAUSING: Duration = Duration::from_millis(100);
 /// How long a lock waits for a request that has read the metadata, and still works on its copy.
 const METADATA: Duration = Duration::from_millis(500);
 /// A timeout does not count the host's sleep, so the deadline for a ping is checked this often.
@@ -83,7 +83,7 @@ impl Supervisor<'_> {
                 false => self.serve_one(vcpus),
             };
             if let Break(outcome) = step {
-                return outcome;
+                return outcome.map(|exit| self.true_exit(exit));
             }
         }
     }
@@ -107,7 +107,7 @@ impl Supervisor<'_> {
             Request::Unlock(_) => Err(ControlError::NotLocked),
             Request::Ping => self.accept_ping(),
             Request::Resume => Ok(()),
-            Request::Save(_) => Err(SnapshotError::NotPaused.into()),
+            Request::Settle | Request::Save(_) => Err(SnapshotError::NotPaused.into()),
             Request::CtrlAltDel => {
                 self.life.borrow_mut().is_shutting_down = true;
                 self.bus.keyboard.press_ctrl_alt_del();
@@ -134,6 +134,7 @@ impl Supervisor<'_> {
                 Request::Unlock(_) => (reply, Err(ControlError::NotLocked)),
                 Request::Ping => (reply, self.accept_ping()),
                 Request::Pause => (reply, Ok(())),
+                Request::Settle => (reply, self.settle(&mut vcpus).map_err(Into::into)),
                 Request::Save(file) => match self.save(&mut vcpus, file, reply.clone()) {
                     Ok(()) => continue,
                     Err(error) => (reply, Err(error.into())),
@@ -151,7 +152,7 @@ impl Supervisor<'_> {
     }
 
     /// None starts a new request from now. Returns whether all have finished the one in hand.
-    pub(super) fn pause_devices(&self, patience: Duration) -> bool {
+    fn pause_devices(&self, patience: Duration) -> bool {
         let (now, devices) = (Instant::now(), &self.bus.virtio);
         devices.iter().for_each(|device| _ = device.pause(now));
         devices.iter().all(|device| device.pause(now + patience))
@@ -195,6 +196,17 @@ impl Supervisor<'_> {
         self.ping_period.map(drop).ok_or(ControlError::NoDeadline)
     }
 
+    /// Waits a moment for the I/O that a pause has left in hand.
+    pub(super) fn settle(&self, vcpus: &mut Paused<'_>) -> Result<(), SnapshotError> {
+        if !vcpus.settle(Instant::now() + PAUSING) {
+            Err(SnapshotError::Busy("a vCPU"))
+        } else if !self.pause_devices(PAUSING) {
+            Err(SnapshotError::Busy("a device"))
+        } else {
+            Ok(())
+        }
+    }
+
     /// Returns once the state is sealed. Another thread writes the pages and answers, so that no lock
     /// waits for a disk.
     fn save(
@@ -204,11 +216,7 @@ impl Supervisor<'_> {
         reply: Option<Reply>,
     ) -> Result<(), SnapshotError> {
         let (memory, recipients) = self.locking.ok_or(SnapshotError::NoRecipient)?;
-        if !vcpus.settle(Instant::now() + PAUSING) {
-            return Err(SnapshotError::Busy("a vCPU"));
-        } else if !self.pause_devices(PAUSING) {
-            return Err(SnapshotError::Busy("a device"));
-        }
+        self.settle(vcpus)?;
         let config = self.controller.config.lock().clone();
         let (key, wrapped_key) = new_key(recipients).map_err(SnapshotError::Save)?;
         let captured = scrubbed_deeply(|| state::capture(&config, self.kvm, vcpus, self.bus));
@@ -287,7 +295,8 @@ impl Supervisor<'_> {
     fn finish_lock(&self) -> Result<(), ControlError> {
         let overwritten = memory_backend::host::overwrite_saved_registers();
         let told = self.tell_host();
-        overwritten.map_err(ControlError::from).and(told)
+        overwritten.map_err(ControlError::from).and(told)?;
+        self.controller.check_no_write_is_stuck()
     }
 
     fn tell_host(&self) -> Result<(), ControlError> {

@@ -5,7 +5,7 @@ use std::io;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::config::{Description, VmConfig};
+use crate::config::{Description, Stamp, VmConfig};
 
 /// It is left out when there is nothing to say.
 const OUR_KEY: &str = "cryptvmm";
@@ -16,6 +16,8 @@ struct Ours {
     publish: Vec<String>,
     /// The IDs of the drives whose plaintext the guest sees.
     encrypted_drives: Vec<String>,
+    /// One for each drive, or none.
+    stamps: Vec<Stamp>,
 }
 
 pub(super) fn write(config: &VmConfig) -> io::Result<Vec<u8>> {
@@ -23,6 +25,11 @@ pub(super) fn write(config: &VmConfig) -> io::Result<Vec<u8>> {
     let ours = Ours {
         publish: config.publish.iter().map(ToString::to_string).collect(),
         encrypted_drives: encrypted.map(|disk| disk.id.clone()).collect(),
+        stamps: config
+            .disks
+            .iter()
+            .filter_map(|disk| disk.stamp.clone())
+            .collect(),
     };
     let mut all = serde_json::to_value(Description::of(config))?;
     if ours != Ours::default() {
@@ -38,9 +45,10 @@ pub(super) fn read(json: &[u8]) -> io::Result<VmConfig> {
     let mut config = Description::deserialize(Value::Object(all))?.to_config();
     let ports = ours.publish.iter().map(|port| port.parse());
     config.publish = ports.collect::<Result<_, _>>().map_err(io::Error::other)?;
+    let mut stamps = ours.stamps.into_iter();
     for disk in &mut config.disks {
         disk.must_be_encrypted = ours.encrypted_drives.contains(&disk.id);
-        disk.is_passed_through = !disk.must_be_encrypted;
+        disk.stamp = stamps.next();
     }
     config.validate().map_err(io::Error::other)?;
     Ok(config)

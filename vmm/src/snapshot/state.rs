@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::chips::Chips;
 use super::{SnapshotError, VERSION, description};
-use crate::config::VmConfig;
+use crate::config::{Stamp, VmConfig};
 use crate::devices::Bus;
 use crate::parts::{Reader, Writer, malformed};
 use crate::vcpu::{MAX_SAVED_BYTES, Paused, SavedVcpu};
@@ -62,7 +62,7 @@ impl<'state> State<'state> {
     fn parts(mut from: Reader<'state>) -> io::Result<Self> {
         let config = description::read(from.part()?)?;
         let (cpus, devices) = (0..config.cpus, 0..config.device_count());
-        let state = Self {
+        let mut state = Self {
             config,
             chips: from.one::<Chips>()?,
             vcpus: (cpus.map(|_| SavedVcpu::read(&mut from))).collect::<io::Result<_>>()?,
@@ -70,6 +70,13 @@ impl<'state> State<'state> {
             keyboard: from.part()?,
             virtio: devices.map(|_| from.part()).collect::<io::Result<_>>()?,
         };
+        for (disk, device) in state.config.disks.iter_mut().zip(&state.virtio) {
+            // With no stamp, a drive's state ends in 16 bytes of configuration: first its capacity.
+            let config = device.last_chunk::<16>().ok_or_else(malformed)?;
+            let sectors = u64::from_le_bytes(std::array::from_fn(|byte| config[byte]));
+            let stamp = disk.stamp.get_or_insert(Stamp::of_size(sectors));
+            disk.sector_size = Some(stamp.sector_size);
+        }
         from.0.is_empty().then_some(state).ok_or_else(malformed)
     }
 
@@ -113,6 +120,11 @@ mod tests {
         assert_eq!(
             (&*config.disks[0].id, &*config.interfaces[0].tap),
             ("vda", "tap0")
+        );
+        let stamp = config.disks[0].stamp.as_ref().unwrap();
+        assert_eq!(
+            (stamp.sectors, stamp.sector_size, &stamp.file),
+            (2048, 512, &None)
         );
         let console = crate::legacy::Console::new(Box::new(io::sink())).unwrap();
         console.put_state(&mut { state.serial }).unwrap();

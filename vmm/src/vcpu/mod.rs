@@ -79,7 +79,7 @@ impl Vcpu {
 
     /// A vCPU that has reset stays out of the guest until it is resumed.
     fn pass_on(&mut self, signal: Signal, events: &Stopper) {
-        if signal == Signal::Reboot {
+        if signal != Signal::Panic {
             self.fd.set_kvm_immediate_exit(1);
         }
         events.send(Event::Guest(signal));
@@ -118,7 +118,7 @@ impl Vcpu {
                     tracing::warn!(
                         "the guest reset by a triple fault: a crash, unless it uses reboot=t"
                     );
-                    self.pass_on(Signal::Reboot, events);
+                    self.pass_on(Signal::TripleFault, events);
                 }
                 Ok(VcpuExit::Intr) => {}
                 // A signal, or a vCPU that has just been started by another.

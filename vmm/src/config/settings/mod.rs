@@ -54,12 +54,15 @@ pub struct Settings {
     /// What follows when the guest reboots [default: exit]
     #[arg(long, value_enum)]
     pub on_reboot: Option<OnReboot>,
-    /// What follows when its kernel panics [default: exit]
+    /// What follows when its kernel panics [default: fail, but exit in Firecracker's mode]
     #[arg(long, value_enum)]
     pub on_panic: Option<OnPanic>,
     /// Open LUKS2 disks with the first line of this file, unless --identity opens them; - is stdin
     #[arg(long, value_name = "FILE")]
     pub disk_passphrase_file: Option<PathBuf>,
+    /// Give the guest this drive as it is, even if it is LUKS; repeat for more
+    #[arg(long, value_name = "ID")]
+    pub plain_drives: Option<Vec<String>>,
     /// Record the number of each page that faults, for the replay tool
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,
@@ -146,7 +149,7 @@ macro_rules! for_each_field {
 
 for_each_field!(Settings {
     encryption, boot_clear_pages, boot_clear_for, on_reboot, on_panic, disk_passphrase_file, trace,
-    unpack_kernel, no_seccomp, no_landlock; memory
+    plain_drives, unpack_kernel, no_seccomp, no_landlock; memory
 });
 for_each_field!(MemorySettings {
     clear_pages,
@@ -187,6 +190,7 @@ impl Settings {
         set(&mut config.on_panic, self.on_panic);
         let passphrase_file = self.disk_passphrase_file.clone().map(Some);
         set(&mut config.disk_keys.disk_passphrase_file, passphrase_file);
+        set(&mut config.plain_drives, self.plain_drives.clone());
         set(&mut config.trace, self.trace.clone().map(Some));
         set(&mut config.seccomp, self.no_seccomp.map(|no| !no));
         set(&mut config.landlock, self.no_landlock.map(|no| !no));

@@ -1,0 +1,168 @@
+//! Decides whether a guest gets a disk as it is, and otherwise finds the disk's key.
+//!
+//! A file with any trace of LUKS is opened or refused, since a guest would take it for a blank disk
+//! and format it. Only [`passes_as_it_is`] makes exceptions.
+
+use std::path::PathBuf;
+use std::{fmt, io};
+
+use luks::{Header, Layout, Origin};
+use memory_backend::{Secret, scrubbed_deeply};
+use virtio_devices::block::{Disk, DiskError};
+
+use crate::config::{Dialect, DiskConfig, DiskKeys, UnwrapError, VmConfig};
+
+pub(super) struct Key {
+    pub(super) layout: Layout,
+    pub(super) bytes: Secret,
+    /// Unless it is a scratch disk's.
+    pub(super) from: Option<KeyFile>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum KeyFile {
+    Identity,
+    Passphrase,
+}
+
+/// A key was given, and has opened nothing.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the {0} {path} opened no disk. If one should be encrypted, its header is lost or detached, and \
+     the guest must not get it. Otherwise leave the {0} out.",
+    path = .1.display()
+)]
+pub struct UnusedKey(&'static str, PathBuf);
+
+#[derive(Debug, thiserror::Error)]
+enum Problem {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Luks(#[from] luks::Error),
+    #[error(transparent)]
+    Unwrap(#[from] UnwrapError),
+    #[error("it is encrypted, and has no token for an identity. Give --disk-passphrase-file FILE.")]
+    NoPassphrase,
+    #[error("it must be encrypted, and is not a disk from `cryptvmm disk create`")]
+    NotEncrypted,
+    #[error("it is encrypted, and the guest has had a plain disk in its place")]
+    WasPlain,
+}
+
+/// A problem, and how to have the file passed through, if that is possible.
+#[derive(Debug, thiserror::Error)]
+struct Refusal(Problem, Option<String>);
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(problem, Some(way)) = self else {
+            return self.0.fmt(out);
+        };
+        let problem = problem.to_string();
+        let problem = problem.trim_end_matches('.');
+        write!(
+            out,
+            "{problem}. If the header is the guest's own, {way} gives it the file as it is."
+        )
+    }
+}
+
+/// `None` if the guest is to have the disk as it is. With `guest_has_it`, this guest has been using
+/// the file, and may have written a header to it.
+pub(super) fn find(
+    disk: &Disk,
+    (config, vm): (&DiskConfig, &VmConfig),
+    guest_has_it: bool,
+) -> Result<Option<Key>, DiskError> {
+    let find = || match Origin::of(disk)? {
+        None if config.must_be_encrypted => Err(Problem::NotEncrypted),
+        None => Ok(None),
+        Some(origin) if passes_as_it_is(origin, (config, vm), guest_has_it) => Ok(None),
+        Some(_) if (guest_has_it || config.stamp.is_some()) && !config.must_be_encrypted => {
+            Err(Problem::WasPlain)
+        }
+        Some(_) => open(disk, config, &vm.disk_keys).map(Some),
+    };
+    find().map_err(|problem| {
+        let is_of_a_file = matches!(
+            problem,
+            Problem::Io(_) | Problem::Unwrap(UnwrapError::Identity(_))
+        );
+        let way = match vm.dialect {
+            _ if is_of_a_file || config.must_be_encrypted => None,
+            Dialect::Cryptvmm => Some("--disk FILE,plain".into()),
+            Dialect::Firecracker => Some(format!("the setting plain_drives={}", config.id)),
+        };
+        DiskError::new(&config.path, Refusal(problem, way))
+    })
+}
+
+fn passes_as_it_is(
+    origin: Origin,
+    (config, vm): (&DiskConfig, &VmConfig),
+    guest_has_it: bool,
+) -> bool {
+    let was_chosen = config.is_plain || vm.plain_drives.contains(&config.id);
+    let was_saved_so = config
+        .stamp
+        .as_ref()
+        .is_some_and(|it| it.luks >= Some(origin));
+    // A restore always has an identity, which says nothing of the drives.
+    let has_no_key = !vm.disk_keys.are_given() || config.stamp.is_some();
+    let is_the_guests = origin == Origin::Foreign
+        && (guest_has_it || vm.dialect == Dialect::Firecracker && has_no_key);
+    !config.must_be_encrypted && (was_chosen || was_saved_so || is_the_guests)
+}
+
+fn open(disk: &Disk, config: &DiskConfig, keys: &DiskKeys) -> Result<Key, Problem> {
+    let mut header = Header::find(disk)?.ok_or(luks::Error::Damaged)?;
+    header.check()?;
+    if header.needs_repair {
+        let name = config.path.display();
+        tracing::warn!("disk {name}: one copy of its header is damaged. Run `cryptsetup repair`.");
+    }
+    let key = |from, (layout, bytes)| Key {
+        layout,
+        bytes,
+        from: Some(from),
+    };
+    let mut refusal: Option<Problem> = None;
+    for token in header.tokens() {
+        match keys.unwrap(&token.wrapped) {
+            Ok(secret) => {
+                let passphrase = scrubbed_deeply(|| hex::encode(secret));
+                match header.open(passphrase.as_bytes(), Some(&token.slots)) {
+                    Ok(opened) => return Ok(key(KeyFile::Identity, opened)),
+                    Err(error) => refusal = Some(error.into()),
+                }
+            }
+            Err(error @ UnwrapError::Identity(_)) => return Err(error.into()),
+            Err(error) => refusal = refusal.or(Some(error.into())),
+        }
+    }
+    match keys.disk_passphrase()? {
+        Some(passphrase) => Ok(key(
+            KeyFile::Passphrase,
+            header.open(passphrase.as_bytes(), None)?,
+        )),
+        None => Err(refusal.unwrap_or(Problem::NoPassphrase)),
+    }
+}
+
+/// Refuses any of `keys` that is not among those `used`.
+pub(crate) fn check_all_were_used(keys: &DiskKeys, used: &[KeyFile]) -> Result<(), UnusedKey> {
+    for (kind, name, path) in [
+        (KeyFile::Identity, "identity", &keys.identity),
+        (
+            KeyFile::Passphrase,
+            "passphrase file",
+            &keys.disk_passphrase_file,
+        ),
+    ] {
+        if let Some(path) = path.as_ref().filter(|_| !used.contains(&kind)) {
+            return Err(UnusedKey(name, path.clone()));
+        }
+    }
+    Ok(())
+}
