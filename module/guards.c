@@ -4,28 +4,29 @@
  */
 #include "internal.h"
 
-#include <linux/kprobes.h>
 #include <linux/notifier.h>
 #include <linux/panic_notifier.h>
 #include <linux/suspend.h>
 #include <asm/kdebug.h>
 
+#include "hooks.h"
+
 /*
  * Any warning or oops prints DR0 to DR3. A report in the mode for user space
  * lacks only those, and the control and segment registers.
  */
-static int before_show_regs(struct kprobe *probe, struct pt_regs *regs)
+static bool before_show_regs(struct hook *hook, struct pt_regs *regs)
 {
 	if ((enum show_regs_mode)regs->si == SHOW_REGS_ALL)
 		regs->si = SHOW_REGS_USER;
-	return 0;
+	return true;
 }
 
 /* A panic or a reboot halts the other CPUs there. */
-static int before_stop_this_cpu(struct kprobe *probe, struct pt_regs *regs)
+static bool before_stop_this_cpu(struct hook *hook, struct pt_regs *regs)
 {
 	registers_clear();
-	return 0;
+	return true;
 }
 
 static int on_panic(struct notifier_block *block, unsigned long event, void *data)
@@ -50,17 +51,8 @@ static int on_power_event(struct notifier_block *block, unsigned long event, voi
 	return NOTIFY_DONE;
 }
 
-static struct kprobe show_regs_probe = {
-	.symbol_name = "__show_regs",
-	.pre_handler = before_show_regs,
-};
-
-static struct kprobe stop_probe = {
-	.symbol_name = "stop_this_cpu",
-	.pre_handler = before_stop_this_cpu,
-};
-
-static struct kprobe *probes[] = { &show_regs_probe, &stop_probe };
+static struct hook show_regs_hook = { .before = before_show_regs };
+static struct hook stop_hook = { .before = before_stop_this_cpu };
 
 static struct notifier_block panic_block = {
 	.notifier_call = on_panic,
@@ -73,20 +65,36 @@ static struct notifier_block power_block = {
 
 int __init guards_init(void)
 {
-	int err = register_kprobes(probes, ARRAY_SIZE(probes));
+	int err = hook_install(&show_regs_hook, "__show_regs");
 
-	if (err) {
-		pr_err("without kprobes the master could reach the log: error %d\n", err);
-		return err;
-	}
+	if (!err)
+		err = hook_install(&stop_hook, "stop_this_cpu");
+	if (err)
+		goto unhook;
+	err = idle_init();
+	if (err)
+		goto unhook;
+	err = guests_init();
+	if (err)
+		goto allow_idle;
 	atomic_notifier_chain_register(&panic_notifier_list, &panic_block);
 	register_pm_notifier(&power_block);
 	return 0;
+
+allow_idle:
+	idle_exit();
+unhook:
+	hook_remove(&stop_hook);
+	hook_remove(&show_regs_hook);
+	return err;
 }
 
 void guards_exit(void)
 {
 	unregister_pm_notifier(&power_block);
 	atomic_notifier_chain_unregister(&panic_notifier_list, &panic_block);
-	unregister_kprobes(probes, ARRAY_SIZE(probes));
+	guests_exit();
+	idle_exit();
+	hook_remove(&stop_hook);
+	hook_remove(&show_regs_hook);
 }

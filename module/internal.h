@@ -15,6 +15,8 @@
 asmlinkage void registers_load(const u8 master[KEY_BYTES]);
 asmlinkage void registers_store(u8 master[KEY_BYTES]);
 asmlinkage void registers_clear(void);
+asmlinkage void registers_hide(u8 vectors[KEY_BYTES]);
+asmlinkage void registers_unhide(const u8 vectors[KEY_BYTES]);
 asmlinkage void registers_mix_rdrand(void);
 asmlinkage u64 registers_derive(const u8 fixed[FIXED_BYTES], u8 key[KEY_BYTES]);
 
@@ -38,5 +40,13 @@ void pathless_exit(void);
 /* guards.c */
 int guards_init(void);
 void guards_exit(void);
+
+/* guests.c */
+int guests_init(void);
+void guests_exit(void);
+
+/* idle.c */
+int idle_init(void);
+void idle_exit(void);
 
 #endif

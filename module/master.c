@@ -1,7 +1,7 @@
 /*
  * Keeps one master in DR0 to DR3 of every CPU.
  *
- * Another hypervisor's guest can overwrite a CPU's copy at any time. So every
+ * A hypervisor other than KVM can overwrite a CPU's copy at any time. So every
  * derivation is checked, and a damaged CPU is given the master of an intact
  * one. With none intact the master is lost: its users get errors from then on,
  * and the next user gets a new one.
@@ -113,8 +113,11 @@ static void create(void)
 	exists = true;
 }
 
-/* Afterwards either every CPU has had the master, or it no longer exists. */
-static void repair(void)
+/*
+ * Afterwards either every CPU has had the master, or it no longer exists.
+ * Only a @newcomer is expected to lack it.
+ */
+static void share(const struct cpumask *newcomer)
 {
 	bool lent = false;
 	int cpu;
@@ -125,6 +128,9 @@ static void repair(void)
 	on_each_cpu_mask(&holders, inspect_here, NULL, true);
 	if (cpumask_empty(&damaged))
 		return;
+	if (!cpumask_subset(&damaged, newcomer))
+		pr_warn_ratelimited("the debug registers of CPUs %*pbl were overwritten. Does a hypervisor other than KVM run?\n",
+				    cpumask_pr_args(&damaged));
 
 	preempt_disable();
 	for_each_cpu(cpu, &holders) {
@@ -140,6 +146,11 @@ static void repair(void)
 	forget();
 	if (users)
 		pr_err("the master is lost: every CPU's debug registers were overwritten\n");
+}
+
+static void repair(void)
+{
+	share(cpu_none_mask);
 }
 
 static void patrol(struct work_struct *work)
@@ -269,7 +280,7 @@ static int cpu_arrives(unsigned int cpu)
 		return err;
 	mutex_lock(&lock);
 	cpumask_set_cpu(cpu, &holders);
-	repair();
+	share(cpumask_of(cpu));
 	mutex_unlock(&lock);
 	return 0;
 }

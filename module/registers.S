@@ -68,6 +68,19 @@
 	xor	%eax, %eax
 .endm
 
+.macro write_word n, vector, lane
+	pextrq	$\lane, \vector, %rax
+	mov	%rax, %db\n
+	xor	%eax, %eax
+.endm
+
+.macro read_master
+	read_word 0, MASTER_LOW, 0
+	read_word 1, MASTER_LOW, 1
+	read_word 2, MASTER_HIGH, 0
+	read_word 3, MASTER_HIGH, 1
+.endm
+
 /*
  * u64 registers_derive(const u8 fixed[60], u8 key[32])
  *
@@ -84,10 +97,7 @@ SYM_FUNC_START(registers_derive)
 .irp n, VECTORS
 	movdqu	%xmm\n, 16 * \n(%rsp)
 .endr
-	read_word 0, MASTER_LOW, 0
-	read_word 1, MASTER_LOW, 1
-	read_word 2, MASTER_HIGH, 0
-	read_word 3, MASTER_HIGH, 1
+	read_master
 
 	pxor	BLOCK_A, BLOCK_A
 	pcmpeqb	BLOCK_B, BLOCK_B
@@ -162,6 +172,30 @@ SYM_FUNC_START(registers_clear)
 .endr
 	RET
 SYM_FUNC_END(registers_clear)
+
+/*
+ * void registers_hide(u8 vectors[32])
+ *
+ * Moves the master to two vector registers, which the kernel's C code never
+ * uses. What those held waits in the array.
+ */
+SYM_FUNC_START(registers_hide)
+	movdqu	MASTER_LOW, (%rdi)
+	movdqu	MASTER_HIGH, 16(%rdi)
+	read_master
+	jmp	registers_clear
+SYM_FUNC_END(registers_hide)
+
+/* void registers_unhide(const u8 vectors[32]) */
+SYM_FUNC_START(registers_unhide)
+	write_word 0, MASTER_LOW, 0
+	write_word 1, MASTER_LOW, 1
+	write_word 2, MASTER_HIGH, 0
+	write_word 3, MASTER_HIGH, 1
+	movdqu	(%rdi), MASTER_LOW
+	movdqu	16(%rdi), MASTER_HIGH
+	RET
+SYM_FUNC_END(registers_unhide)
 
 /* void registers_mix_rdrand(void). An RDRAND that fails gives zero. */
 SYM_FUNC_START(registers_mix_rdrand)

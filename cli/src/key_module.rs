@@ -14,7 +14,8 @@ pub struct Args {
     #[arg(long, value_name = "DIR", default_value = WHERE_DKMS_LOOKS)]
     out: PathBuf,
     /// Also build it with DKMS, and load it now and at every boot. It takes hardware breakpoints
-    /// from debuggers, and refuses sleep while it is in use
+    /// from debuggers and guests, keeps cores out of deep idle states, keeps SEV-ES and TDX guests
+    /// from running, and refuses sleep while it is in use
     #[arg(long, conflicts_with = "out")]
     install: bool,
 }

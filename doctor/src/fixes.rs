@@ -64,7 +64,8 @@ pub(super) fn key_module() -> String {
     let program = std::env::current_exe().unwrap_or_else(|_| "cryptvmm".into());
     let program = String::from_utf8_lossy(&lab::shell_quote(program)).into_owned();
     format!(
-        "# The module takes hardware breakpoints from debuggers, and refuses sleep while it is in use.
+        "# The module takes hardware breakpoints from debuggers and guests, keeps cores out of deep idle
+# states, keeps SEV-ES and TDX guests from running, and refuses sleep while it is in use.
 {program} key-module --install
 {}",
         open_to_group("cryptvmm-key")

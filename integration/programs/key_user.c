@@ -4,6 +4,10 @@
  *        key_user load          derives one key for ever, and checks that it stays the same
  *        key_user watch         prints what ptrace and perf say to a watchpoint
  *        key_user guest         runs a KVM guest that writes to its debug registers
+ *        key_user armed         prints the real DR7 of a guest that has a breakpoint, and of one
+ *                               whose debugger has
+ *        key_user protected     runs the vCPU that the test build takes for SEV-ES's, once and then
+ *                               for each byte of stdin, and prints the outcomes
  */
 #include "check.h"
 #include "../../module/cryptvmm_key.h"
@@ -92,27 +96,58 @@ static void watch(void) {
     fputs(status >= 0 ? "set" : strerrorname_np(errno), stdout);
 }
 
-static void run_guest(void) {
-    /* inc ax; mov dr0, eax; mov dr3, eax; hlt */
-    static const unsigned char code[] = {0x40, 0x0F, 0x23, 0xC0, 0x0F, 0x23, 0xD8, 0xF4};
+struct vcpu {
+    int fd;
+    struct kvm_run *run;
+};
+
+static struct vcpu new_vcpu(int id) {
+    /* inc ax; mov dr0, eax; mov dr3, eax; hlt; hlt */
+    static const unsigned char code[] = {0x40, 0x0F, 0x23, 0xC0, 0x0F, 0x23, 0xD8, 0xF4, 0xF4};
+    CHECK(access("/run/lab", F_OK) == 0);
     char *ram = memcpy(map(1), code, sizeof code);
     struct kvm_userspace_memory_region region = {.memory_size = PAGE};
     region.userspace_addr = (uintptr_t)ram;
     int vm = ioctl(open("/dev/kvm", O_RDWR), KVM_CREATE_VM, 0);
     CHECK(ioctl(vm, KVM_SET_USER_MEMORY_REGION, &region) == 0);
-    int vcpu = ioctl(vm, KVM_CREATE_VCPU, 0);
+    int vcpu = ioctl(vm, KVM_CREATE_VCPU, id);
     struct kvm_run *run = mmap(NULL, PAGE, RW, MAP_SHARED, vcpu, 0);
     struct kvm_regs registers = {.rflags = 2};
     struct kvm_sregs special;
     CHECK(run != MAP_FAILED && ioctl(vcpu, KVM_GET_SREGS, &special) == 0);
     special.cs.base = special.cs.selector = 0;
     CHECK(ioctl(vcpu, KVM_SET_SREGS, &special) == 0 && ioctl(vcpu, KVM_SET_REGS, &registers) == 0);
-    CHECK(ioctl(vcpu, KVM_RUN, 0) == 0 && run->exit_reason == KVM_EXIT_HLT);
+    return (struct vcpu){vcpu, run};
+}
+
+static void run_guest(void) {
+    struct vcpu vcpu = new_vcpu(0);
+    CHECK(ioctl(vcpu.fd, KVM_RUN, 0) == 0 && vcpu.run->exit_reason == KVM_EXIT_HLT);
 
     /* It has seen nothing of the host's. */
     struct kvm_debugregs debug;
-    CHECK(ioctl(vcpu, KVM_GET_DEBUGREGS, &debug) == 0);
+    CHECK(ioctl(vcpu.fd, KVM_GET_DEBUGREGS, &debug) == 0);
     CHECK(debug.db[0] == 1 && debug.db[1] == 0 && debug.db[2] == 0 && debug.db[3] == 1);
+}
+
+/* The exit after a single step tells what the CPU had in DR7. */
+static unsigned real_dr7(__u32 control) {
+    struct vcpu vcpu = new_vcpu(0);
+    struct kvm_debugregs own = {.db = {0x800}, .dr7 = 0x402};
+    struct kvm_guest_debug debuggers = {.arch.debugreg = {[0] = 0x800, [7] = 0x402}};
+    debuggers.control = KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_SINGLESTEP | control;
+    CHECK(control || ioctl(vcpu.fd, KVM_SET_DEBUGREGS, &own) == 0);
+    CHECK(ioctl(vcpu.fd, KVM_SET_GUEST_DEBUG, &debuggers) == 0);
+    CHECK(ioctl(vcpu.fd, KVM_RUN, 0) == 0 && vcpu.run->exit_reason == KVM_EXIT_DEBUG);
+    return (unsigned)vcpu.run->debug.arch.dr7;
+}
+
+static void run_protected(void) {
+    struct vcpu vcpu = new_vcpu(99);
+    do {
+        puts(ioctl(vcpu.fd, KVM_RUN, 0) == 0 ? "ran" : strerrorname_np(errno));
+        fflush(stdout);
+    } while (getchar() != EOF);
 }
 
 int main(int count, char **arguments) {
@@ -124,8 +159,12 @@ int main(int count, char **arguments) {
         load();
     } else if (strcmp(arguments[1], "watch") == 0) {
         watch();
+    } else if (strcmp(arguments[1], "armed") == 0) {
+        printf("%x %x", real_dr7(0), real_dr7(KVM_GUESTDBG_USE_HW_BP));
+    } else if (strcmp(arguments[1], "protected") == 0) {
+        run_protected();
     } else {
-        CHECK(strcmp(arguments[1], "guest") == 0 && access("/run/lab", F_OK) == 0);
+        CHECK(strcmp(arguments[1], "guest") == 0);
         run_guest();
     }
     return 0;

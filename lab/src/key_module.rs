@@ -16,10 +16,15 @@ macro_rules! source {
 
 const SOURCE: &[(&str, &str)] = source![
     "Kbuild",
+    "call.S",
     "cryptvmm_key.h",
     "device.c",
     "dkms.conf",
     "guards.c",
+    "guests.c",
+    "hooks.c",
+    "hooks.h",
+    "idle.c",
     "internal.h",
     "master.c",
     "pathless.c",

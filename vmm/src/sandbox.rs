@@ -80,9 +80,6 @@ const SOCKETS: &[c_long] = &[
 
 const KVM_RUN: u64 = 0xAE80;
 const KVM_GET_DIRTY_LOG: u64 = 0x4010_AE42;
-const KVM_SET_GUEST_DEBUG: u64 = 0x4048_AE9B;
-const KVM_GET_DEBUGREGS: u64 = 0x8080_AEA1;
-const KVM_SET_DEBUGREGS: u64 = 0x4080_AEA2;
 const DERIVE_KEY: u64 = memory_backend::host::KEY_DEVICE_IOCTL as u64;
 const TUNSETOFFLOAD: u64 = 0x4004_54D0;
 const UFFDIO_WAKE: u64 = 0x8010_AA02;
@@ -144,15 +141,7 @@ fn deny_everything() -> io::Result<bool> {
 
 fn filter(role: Role) -> Result<BpfProgram, BackendError> {
     let (calls, requests): (&[&[c_long]], &[u64]) = match role {
-        Role::Vcpu => (
-            &[ANY_THREAD],
-            &[
-                KVM_RUN,
-                KVM_GET_DEBUGREGS,
-                KVM_SET_DEBUGREGS,
-                KVM_SET_GUEST_DEBUG,
-            ],
-        ),
+        Role::Vcpu => (&[ANY_THREAD], &[KVM_RUN]),
         // A device moves frames for a packet, and to wipe Clear if it finds a bad tag.
         Role::Device => (
             &[ANY_THREAD, PAGING, DISK, PASST],

@@ -1,7 +1,6 @@
 //! The vCPUs and their threads.
 
 pub(crate) mod clock;
-mod debug;
 mod model;
 mod persist;
 mod running;
@@ -45,15 +44,10 @@ impl Vcpu {
         let count = u8::try_from(config.cpus).expect("the configuration was validated");
         let available = available_features(kvm).during("read KVM's CPU features")?;
         let template = model::for_a_new_guest(&available);
-        // Others may rely on the master even if this VM does not.
-        let spare_debug_registers = memory_backend::host::has_key_module();
         let create = |index: u8| {
             let (fd, second) = create_vcpu(vm, index)?;
             set_cpuid(&fd, &model::for_vcpu(&template, index, count, config.smt))?;
             registers::set_msrs(&fd)?;
-            if spare_debug_registers {
-                debug::keep_off_the_hosts_registers(&fd)?;
-            }
             if let (0, Some(entry)) = (index, entry) {
                 registers::set_entry(&fd, entry)?;
             }
@@ -91,13 +85,7 @@ impl Vcpu {
             if state.is_stopped.load(SeqCst) {
                 return Ok(None);
             }
-            let exit = match self.fd.run() {
-                // Before a pause can take the vCPU's state, which must include the exception.
-                Ok(VcpuExit::Debug(causes)) => {
-                    debug::give_back(&self.fd, causes.dr6).map(|()| VcpuExit::Intr)
-                }
-                other => other,
-            };
+            let exit = self.fd.run();
             let is_io = exit
                 .as_ref()
                 .is_ok_and(|exit| !matches!(exit, VcpuExit::Intr));

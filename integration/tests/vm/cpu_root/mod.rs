@@ -1,6 +1,9 @@
 //! The root in the CPU's registers. Its kernel module is loaded in the lab alone.
 
+mod guests;
+mod kvm;
 mod module;
+mod neighbour;
 mod outside;
 mod vm;
 

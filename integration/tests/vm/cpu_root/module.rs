@@ -1,31 +1,36 @@
 //! The kernel module by itself: its keys, and each hazard to its master.
 
 use std::fs::{self, File};
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read};
 use std::process::{Child, Command};
 use std::thread;
 
+use integration::signer::Daemon;
 use integration::{cryptvmm, eventually, lab_for, sh, stdout_of};
 use lab::Kernel;
 
-use super::outside::{in_watched_lab, registers, words_in_log, words_in_ram};
+use super::kvm::Vendor;
+use super::outside::{in_watched_lab, registers, reveal, words_in_log, words_in_ram};
 use super::{DEVICE, open_device};
 
-const LOST: &str = "EKEYREVOKED";
+pub const LOST: &str = "EKEYREVOKED";
 const REFUSED: &str = "ENOSPC ENOSPC";
+const FTRACE_SWITCH: &str = "/proc/sys/kernel/ftrace_enabled";
+/// In the part of a dump that has the debug registers, unless they are all clear.
+const FULL_DUMP: &str = "CR3:";
 
-fn key_user(cpu: u8, arguments: &[&str]) -> Command {
+pub fn key_user(cpu: u8, arguments: &[&str]) -> Command {
     let mut command = Command::new("taskset");
     command.args(["-c", &cpu.to_string(), "./key_user"]);
     command.args(arguments);
     command
 }
 
-fn derive(cpu: u8, device: &File) -> String {
+pub fn derive(cpu: u8, device: &File) -> String {
     stdout_of(key_user(cpu, &["derive", "7"]).stdin(device.try_clone().unwrap()))
 }
 
-fn on_cpu(cpu: u8, action: &str) -> String {
+pub fn on_cpu(cpu: u8, action: &str) -> String {
     stdout_of(&mut key_user(cpu, &[action]))
 }
 
@@ -57,13 +62,13 @@ impl Drop for Load {
 }
 
 /// Has the kernel log the registers of a CPU that is in kernel mode, as a warning would.
-fn dump_registers_to_the_log() {
+fn dump_registers_to_the_log() -> String {
     sh("dmesg -c");
     eventually("a dump from kernel mode", || {
         let log = sh("echo l >/proc/sysrq-trigger; dmesg");
         let mut lines = log.lines().skip_while(|line| !line.contains("RIP: 0010:"));
-        lines.any(|line| line.contains("R13:")).then_some(())
-    });
+        lines.any(|line| line.contains("R13:")).then_some(log)
+    })
 }
 
 fn debuggers_are_refused_and_unloading_waits() {
@@ -74,7 +79,8 @@ fn debuggers_are_refused_and_unloading_waits() {
     assert_eq!(registers(), "AA");
 }
 
-fn another_hypervisors_guest_is_repaired_after() {
+fn an_unknown_hypervisors_guest_is_repaired_after() {
+    Vendor::loaded().disguise();
     let key = derive(0, &open_device());
     // The control: nobody repairs a master that is not in use.
     eventually("damage", || {
@@ -141,25 +147,49 @@ fn a_lost_master_gives_errors_and_never_another_key() {
     assert_eq!(derive(0, &old), LOST);
 }
 
-/// The control for both searches, and for the probe.
-fn without_the_probe_the_log_has_the_master() {
-    assert_eq!((words_in_log(), words_in_ram()), (0, 0));
+fn no_switch_lets_the_master_into_the_log() {
+    let refusal = fs::write(FTRACE_SWITCH, "0").unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::ResourceBusy);
     sh("mount -t debugfs none /sys/kernel/debug; echo 0 >/sys/kernel/debug/kprobes/enabled");
     let _load = Load::start();
-    eventually("the master in the log", || {
-        dump_registers_to_the_log();
-        (words_in_log() >= 4).then_some(())
-    });
-    assert!(words_in_ram() >= 4);
-    sh("echo 1 >/sys/kernel/debug/kprobes/enabled");
+    assert!(!dump_registers_to_the_log().contains(FULL_DUMP));
+    assert_eq!((words_in_log(), words_in_ram()), (0, 0));
+
+    // The control for both searches.
+    fs::write("/dev/kmsg", reveal() + "\n").unwrap();
+    assert!(words_in_log() == 4 && words_in_ram() >= 4);
 }
 
-fn unloading_clears_the_registers_and_gives_them_back() {
+/// The longest that a CPU may take to wake, in microseconds.
+fn idle_limit() -> i32 {
+    let mut limit = [0; 4];
+    let mut device = File::open("/dev/cpu_dma_latency").unwrap();
+    device.read_exact(&mut limit).unwrap();
+    i32::from_ne_bytes(limit)
+}
+
+fn unloading_clears_the_registers_and_gives_all_back() {
+    assert_eq!(idle_limit(), 10);
     sh("/run/lab/bin/rmmod cryptvmm_key");
     assert_eq!(registers(), "00");
     let report = stdout_of(&mut cryptvmm(&["doctor", "--fixes"]));
     assert!(report.contains("key-module --install"), "{report}");
     assert_eq!(on_cpu(1, "watch"), "set set");
+    assert!(idle_limit() > 1_000_000);
+    let mut busy = Command::new("taskset");
+    let _busy = Daemon::start(busy.args(["-c", "1", "dd", "if=/dev/zero", "of=/dev/null"]));
+    sh("dmesg -c");
+    eventually("a full dump", || {
+        let log = sh("echo l >/proc/sysrq-trigger; dmesg");
+        log.contains(FULL_DUMP).then_some(())
+    });
+}
+
+fn it_does_not_load_without_its_hooks() {
+    fs::write(FTRACE_SWITCH, "0").unwrap();
+    sh("! /run/lab/bin/insmod real.ko");
+    assert!(sh("dmesg").contains("Set kernel.ftrace_enabled=1"));
+    fs::write(FTRACE_SWITCH, "1").unwrap();
 }
 
 fn keys_are_openssls_for_each_user_and_secret() {
@@ -193,13 +223,14 @@ fn survives_each_hazard(kernel: Kernel) {
             let report = stdout_of(&mut cryptvmm(&["doctor"]));
             assert!(report.contains("the key module is usable"), "{report}");
             debuggers_are_refused_and_unloading_waits();
-            another_hypervisors_guest_is_repaired_after();
+            an_unknown_hypervisors_guest_is_repaired_after();
             a_cpu_leaves_empty_and_comes_back_reserved();
             no_word_is_in_ram_or_the_log_under_load();
             sleep_is_refused_while_the_master_is_in_use();
             a_lost_master_gives_errors_and_never_another_key();
-            without_the_probe_the_log_has_the_master();
-            unloading_clears_the_registers_and_gives_them_back();
+            no_switch_lets_the_master_into_the_log();
+            unloading_clears_the_registers_and_gives_all_back();
+            it_does_not_load_without_its_hooks();
             keys_are_openssls_for_each_user_and_secret();
         },
     );

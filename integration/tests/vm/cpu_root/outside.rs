@@ -1,5 +1,5 @@
 //! Lets a test in the lab ask what its CPUs' debug registers hold, and whether that is in RAM.
-//! The emulator tells, so the master itself never enters the lab.
+//! The emulator tells, so the master itself enters the lab only for a control.
 
 use std::fs;
 use std::path::Path;
@@ -10,9 +10,19 @@ use lab::{KeyModule, Lab};
 
 const REGISTERS: &str = "registers";
 const RAM: &str = "ram";
+const MASTER: &str = "master";
 const ANSWER: &str = "answer";
 
-/// Runs `body` in a lab that has the module, and `key_user` and both builds in its folder.
+/// Has `lab` load the module, and puts `key_user` and both builds in its folder.
+pub fn equip(lab: &mut Lab) {
+    lab.key_module = true;
+    let module = KeyModule::for_lab(lab.kernel).unwrap();
+    fs::copy(module.file(), lab.folder.join("real.ko")).unwrap();
+    fs::copy(module.file_with_known_master(), lab.folder.join("test.ko")).unwrap();
+    compile(&lab.folder, "key_user", &[]);
+}
+
+/// Runs `body` in a lab with that equipment.
 pub fn in_watched_lab(configure: impl FnOnce(&mut Lab), body: impl FnOnce()) {
     if role().is_some() {
         return body();
@@ -20,12 +30,9 @@ pub fn in_watched_lab(configure: impl FnOnce(&mut Lab), body: impl FnOnce()) {
     let private = tempfile::tempdir().unwrap();
     let monitor = private.path().join("monitor");
     let prepare = |lab: &mut Lab| {
-        (lab.key_module, lab.monitor, lab.memory_mib) = (true, Some(monitor.clone()), 512);
+        (lab.monitor, lab.memory_mib) = (Some(monitor.clone()), 512);
         configure(lab);
-        let module = KeyModule::for_lab(lab.kernel).unwrap();
-        fs::copy(module.file(), lab.folder.join("real.ko")).unwrap();
-        fs::copy(module.file_with_known_master(), lab.folder.join("test.ko")).unwrap();
-        compile(&lab.folder, "key_user", &[]);
+        equip(lab);
     };
     let mut masters = Vec::new();
     observe_in_lab(prepare, |question, ram, folder| {
@@ -34,6 +41,7 @@ pub fn in_watched_lab(configure: impl FnOnce(&mut Lab), body: impl FnOnce()) {
         let answer = match question {
             REGISTERS => names,
             RAM => words_in(ram, &masters).to_string(),
+            MASTER => format!("{:016x?}", cpus[0]),
             file => words_in(&folder.join(file), &masters).to_string(),
         };
         fs::write(folder.join(ANSWER), answer).unwrap();
@@ -55,6 +63,11 @@ pub fn words_in_ram() -> usize {
 pub fn words_in_log() -> usize {
     integration::sh("dmesg >log; sync");
     ask("log").parse().unwrap()
+}
+
+/// The master as text, to show that the searches can find it.
+pub fn reveal() -> String {
+    ask(MASTER)
 }
 
 fn ask(question: &str) -> String {

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use control::{Client, KeyRoot};
 use integration::signer::{Keyring, P256, key_uri};
-use integration::{Guest, cryptvmm, sh, stdout_of};
+use integration::{Guest, built, cryptvmm, sh, stdout_of};
 use memory_backend::{Config, EncryptedMemory, Memory, host};
 
 use super::outside::{in_watched_lab, registers, words_in_ram};
@@ -107,6 +107,19 @@ fn it_is_the_default_and_keeps_no_key_through_a_lock_a_rekey_and_a_snapshot() {
     assert_eq!(words_in_ram(), 0);
 }
 
+fn status_and_doctor_say_when_the_host_is_a_vm() {
+    let vm = filled(&[]);
+    let socket = vm.socket();
+    let (binary, socket) = (built().binary.display(), socket.display());
+    let both = format!("{binary} doctor; {binary} ctl status --api-sock {socket}");
+    let warnings = |script: &str| sh(script).matches("as the outer host's memory").count();
+    assert_eq!(warnings(&both), 2);
+    sh("sed 's/ hypervisor//' /proc/cpuinfo >/run/cpuinfo");
+    let on_hardware =
+        format!("unshare -m sh -ec 'mount --bind /run/cpuinfo /proc/cpuinfo; {both}'");
+    assert_eq!(warnings(&on_hardware), 0);
+}
+
 fn memories_share_one_descriptor_and_close_it() {
     let descriptors = || {
         let all = fs::read_dir("/proc/self/fd").unwrap().flatten();
@@ -120,6 +133,7 @@ fn memories_share_one_descriptor_and_close_it() {
 }
 
 fn a_lost_master_ends_the_vm_with_a_message() {
+    super::kvm::Vendor::loaded().disguise();
     let mut vm = filled(&["--clear-pages=256"]);
     stdout_of(Command::new("./key_user").arg("guest"));
     vm.send("c");
@@ -149,6 +163,7 @@ fn vms_and_the_library_use_it_and_fail_closed() {
             assert_eq!(registers(), "A");
             our_guests_leave_the_master_alone_whatever_their_own_root();
             it_is_the_default_and_keeps_no_key_through_a_lock_a_rekey_and_a_snapshot();
+            status_and_doctor_say_when_the_host_is_a_vm();
             memories_share_one_descriptor_and_close_it();
             a_lost_master_ends_the_vm_with_a_message();
             a_handed_in_descriptor_serves_old_memories_and_new();
