@@ -11,6 +11,7 @@ use serde::Serialize;
 
 pub use fixes::quick_fix;
 pub use root::root_for_a_trial;
+pub use safety::is_in_a_vm;
 pub use self_test::{Finding, LinuxGuest, self_test};
 
 /// The name could not go into a script and a systemd unit as it is.

@@ -58,7 +58,20 @@ pub(super) fn checks() -> Vec<Check> {
             "present, so the kernel can limit devices' DMA",
             "none: any device that can do DMA can read Clear and the keys",
         ),
+        judge(
+            "outer host",
+            !is_in_a_vm(),
+            "no hypervisor shows itself",
+            "this host is a VM: a root in the CPU is only as safe as the outer host's memory",
+        ),
     ]
+}
+
+/// Whether this host is itself a guest, whose hypervisor keeps its debug registers in RAM.
+pub fn is_in_a_vm() -> bool {
+    let cpuinfo = read("/proc/cpuinfo");
+    let flags = cpuinfo.lines().find(|line| line.starts_with("flags"));
+    flags.is_some_and(|flags| flags.split_whitespace().any(|flag| flag == "hypervisor"))
 }
 
 /// The balancer passes over Clear and the keys, but not over the stacks on which the cipher runs.

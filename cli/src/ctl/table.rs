@@ -33,6 +33,10 @@ pub fn counters(status: &ClearStatus) -> String {
         format!("{name:<10} {word:>9}{:15}{meaning}", "")
     };
     let root = match status.key_root {
+        KeyRoot::Cpu if doctor::is_in_a_vm() => (
+            "cpu",
+            "in a VM's debug registers: only as safe as the outer host's memory",
+        ),
         KeyRoot::Cpu => ("cpu", "in the debug registers, and in no image of RAM"),
         KeyRoot::Tpm => ("tpm", "in a TPM, until the host is reset"),
         _ => ("memory", "in RAM, shielded against slight decay"),

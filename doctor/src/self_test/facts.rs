@@ -1,6 +1,6 @@
 //! What a bug report should say of the host. Only what all machines of a kind share goes in.
 
-use crate::read;
+use crate::{is_in_a_vm, read};
 
 const KVM_PARAMETERS: [(&str, &str); 6] = [
     ("kvm_intel", "ept"),
@@ -15,8 +15,7 @@ pub(super) fn of_this_host() -> Vec<(&'static str, String)> {
     let (cpuinfo, system) = (read("/proc/cpuinfo"), read("/etc/os-release"));
     let model = field(&cpuinfo, "model name", ':');
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let mut flags = field(&cpuinfo, "flags", ':').split_whitespace();
-    let nesting = match flags.any(|flag| flag == "hypervisor") {
+    let nesting = match is_in_a_vm() {
         true => ", under a hypervisor",
         false => "",
     };
