@@ -74,7 +74,7 @@ fn unload_beside(neighbour: &mut Neighbour) {
     let mut debugger = Debugger::attach();
     debugger.ask("Z1,7000,1", "OK");
     debugger.ask("D", "OK");
-    neighbour.arm();
+    neighbour.check();
 }
 
 fn the_module_arrives_beside_a_running_guest(neighbour: &mut Neighbour) {

@@ -13,8 +13,8 @@ const FIRMWARE: &str = "/run/neighbour.bin";
 const GDB: &str = "/run/neighbour.gdb";
 
 // The last bytes of its firmware. It keeps comparing DR0 to DR3 with what it wrote last, at first
-// zeros. For each byte on the serial port it writes them anew, arms a breakpoint and a watchpoint,
-// and writes to the watched byte. It answers with `ok`, or with `no` once anything has differed.
+// zeros. For an `a` on the serial port it writes them anew, arms a breakpoint and a watchpoint, and
+// writes to the watched byte. It answers any byte with `ok`, or `no` once anything has differed.
 std::arch::global_asm!(
     r#"
     .pushsection .rodata.neighbour, "a"
@@ -46,6 +46,8 @@ neighbour:
 
     mov $0x3F8, %dx
     in %dx, %al
+    cmp $0x61, %al
+    jne 5f
     add $0x100, %si
     .irp n, 0, 1, 2, 3
     mov %esi, %dr\n
@@ -56,6 +58,7 @@ neighbour:
     mov %dr7, %eax
     xor %ebx, %eax
     or %eax, %edi
+5:  test %edi, %edi
     mov $0x6B6F, %ax
     jz 4f
     mov $0x6F6E, %ax
@@ -100,14 +103,24 @@ impl Neighbour {
         let mut qemu = Daemon::start(qemu.stdin(Stdio::piped()).stdout(Stdio::piped()));
         let console = Stream::collect(qemu.child.stdout.take().unwrap());
         let mut neighbour = Self { qemu, console };
-        neighbour.arm();
+        neighbour.check();
         neighbour
     }
 
-    /// Has the guest arm its breakpoints anew. All that it has ever read must have been its own.
+    /// All that the guest has ever read must have been its own.
+    pub fn check(&mut self) {
+        self.ask(b"?");
+    }
+
+    /// Has it arm its breakpoints anew, and checks. Only for a guarded KVM: a guest that writes the
+    /// real DR7 can crash the emulator of the AMD lab.
     pub fn arm(&mut self) {
+        self.ask(b"a");
+    }
+
+    fn ask(&mut self, request: &[u8]) {
         let serial = self.qemu.child.stdin.as_mut().unwrap();
-        serial.write_all(b".").unwrap();
+        serial.write_all(request).unwrap();
         assert_eq!(self.console.until("\n"), "ok");
     }
 
