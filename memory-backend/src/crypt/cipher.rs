@@ -172,7 +172,7 @@ mod tests {
     use crate::crypt::pages::PageTable;
 
     fn crypt() -> (Crypt, PageTable) {
-        let crypt = Crypt::new(512, &Protection::default(), None).unwrap();
+        let crypt = Crypt::new(512, &Protection::with_root(crate::KeyRoot::Memory), None).unwrap();
         (crypt, PageTable::new(512, |_| 0))
     }
 

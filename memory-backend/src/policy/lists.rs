@@ -309,7 +309,7 @@ mod tests {
         let mut policy = Lists::new(Policy::Adaptive, TOTAL, budget(128));
         (0..3).for_each(|page| policy.faulted(page));
         for _ in 0..IDLE_SWEEPS {
-            assert_eq!(policy.sweep(), []);
+            assert!(policy.sweep().is_empty());
             policy.touched(1);
         }
         assert_eq!(policy.sweep(), [0, 2]);

@@ -383,7 +383,7 @@ mod tests {
 
     #[test]
     fn a_child_opens_its_parents_pages_and_seals_under_a_root_of_its_own() {
-        let mut store = Store::new(Protection::default());
+        let mut store = Store::new(Protection::with_root(KeyRoot::Memory));
         let (kept, freed) = (sealed(&mut store, 1), sealed(&mut store, 2));
         let parents = key_of(&store, kept);
         // The control: the parent itself goes on with that key.
@@ -408,7 +408,7 @@ mod tests {
 
     #[test]
     fn time_drops_idle_keys_and_replaces_old_ones() {
-        let mut store = Store::new(Protection::default());
+        let mut store = Store::new(Protection::with_root(KeyRoot::Memory));
         let slot = sealed(&mut store, 7);
         let first = key_of(&store, slot);
         let after = |store: &mut Store, seconds| {

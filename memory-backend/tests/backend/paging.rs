@@ -113,7 +113,7 @@ fn a_seal_empties_clear_and_loses_nothing() {
     fill(&memory);
     memory.seal().unwrap();
     assert_eq!((memory.stats().resident, memory.stats().crypt), (0, 4096));
-    assert_eq!(memory.hook_mapped_pages(), []);
+    assert!(memory.hook_mapped_pages().is_empty());
     assert_filled(&memory);
 }
 

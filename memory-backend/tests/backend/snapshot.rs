@@ -165,7 +165,7 @@ fn an_inherited_key_is_in_ram_only_while_it_is_warm() {
             .filter(|&n| contains(&vault, &inherited[n]))
             .collect()
     };
-    assert_eq!(in_ram(), []);
+    assert!(in_ram().is_empty());
     for section in 0..4 {
         child.read(section * 128 * PAGE_SIZE, &mut [0]).unwrap();
         assert_eq!((in_ram(), child.stats().exposed), (vec![section], 128));

@@ -86,7 +86,7 @@ mod tests {
 
     /// Whether the copy's frames, as a child would see them, still have the root after `action`.
     fn copy_outlives(action: fn(Keys) -> Option<Keys>) -> bool {
-        let mut keys = Keys::new(1, &Protection::default(), false).unwrap();
+        let mut keys = Keys::new(1, &Protection::with_root(crate::KeyRoot::Memory), false).unwrap();
         keys.copy_for_child().unwrap();
         let childs_view = keys.fork_copy.as_ref().unwrap().0.second_view().unwrap();
         let _alive = action(keys);

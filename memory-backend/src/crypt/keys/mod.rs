@@ -308,7 +308,7 @@ mod tests {
 
     #[test]
     fn a_section_has_its_own_key_from_its_first_page_to_its_last() {
-        let keys = Keys::new(256, &Protection::default(), false).unwrap();
+        let keys = Keys::new(256, &Protection::with_root(crate::KeyRoot::Memory), false).unwrap();
         let stored = || {
             let mut salt = [0; SALT_BYTES];
             keys.vault.read(salt_at(0), &mut salt);
@@ -334,7 +334,7 @@ mod tests {
 
     #[test]
     fn one_decayed_bit_anywhere_in_the_prekey_gives_another_key() {
-        let keys = Keys::new(1, &Protection::default(), false).unwrap();
+        let keys = Keys::new(1, &Protection::with_root(crate::KeyRoot::Memory), false).unwrap();
         keys.retain(0).unwrap();
         let cold = Section::default();
         let derive = || scrubbed(|stack| *keys.current(stack, 0, &cold).unwrap().expose());
@@ -351,7 +351,7 @@ mod tests {
 
     #[test]
     fn a_key_named_before_a_rekey_is_the_same_key_during_it() {
-        let keys = Keys::new(1, &Protection::default(), false).unwrap();
+        let keys = Keys::new(1, &Protection::with_root(crate::KeyRoot::Memory), false).unwrap();
         keys.retain(0).unwrap();
         let (id, nonce) = keys.for_sealing(0);
         let old = keys.revealed(id).unwrap();
@@ -367,7 +367,7 @@ mod tests {
 
     #[test]
     fn destroyed_keys_seal_nothing() {
-        let keys = Keys::new(1, &Protection::default(), false).unwrap();
+        let keys = Keys::new(1, &Protection::with_root(crate::KeyRoot::Memory), false).unwrap();
         keys.retain(0).unwrap();
         keys.destroy();
         assert!(keys.revealed(keys.for_sealing(0).0).is_err());

@@ -176,7 +176,12 @@ mod tests {
     }
 
     fn follow_a_model(limit: usize) {
-        let mut keys = Keys::new(8 * 128, &Protection::default(), false).unwrap();
+        let mut keys = Keys::new(
+            8 * 128,
+            &Protection::with_root(crate::KeyRoot::Memory),
+            false,
+        )
+        .unwrap();
         keys.warm.limit = limit;
         let mut rng = fastrand::Rng::with_seed(21);
         let (mut crypt, mut known) = (BTreeSet::new(), BTreeMap::new());

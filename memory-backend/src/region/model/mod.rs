@@ -77,7 +77,12 @@ impl Machine {
         let pool = Pool::new(Box::new(Arc::clone(&kernel)), budget);
         let engine = Engine::new(
             Clear::new(PageTable::new(shape.pages, |_| 0), pool, shape.policy),
-            Crypt::new(shape.pages, &Protection::default(), None).unwrap(),
+            Crypt::new(
+                shape.pages,
+                &Protection::with_root(crate::KeyRoot::Memory),
+                None,
+            )
+            .unwrap(),
             BounceReserve::new().unwrap(),
             Trace::new(None),
             Box::new(|fatal| panic!("{fatal}")),
