@@ -1,9 +1,9 @@
 //! An OCI runtime that runs each container in a VM on encrypted RAM.
 //!
 //! ```text
-//! engine ── create ──> proxy ── forks ──> monitor: the VM
-//!                        │                   │
-//!                        └── vsock ──> agent, in the guest ──> the container's processes
+//! engine ── create ─┬─ forks ──> monitor: the VM
+//!                   │              │
+//!                   └─ forks ──> proxy ── vsock ──> agent, in the guest ──> the container's processes
 //! ```
 //!
 //! The *proxy* is the process that the engine knows: it has the streams, takes the signals and ends
@@ -21,7 +21,13 @@ mod sys;
 mod log;
 
 #[forbid(unsafe_code)]
+mod cgroup;
+
+#[forbid(unsafe_code)]
 mod store;
+
+#[forbid(unsafe_code)]
+mod locks;
 
 #[forbid(unsafe_code)]
 mod hooks;
@@ -44,10 +50,11 @@ mod runtime;
 pub use config::{Changes, features, parse_signal};
 pub use container_protocol::Listed;
 pub use error::Error;
+pub use locks::LockRecord;
 pub use log::{Log, LogFormat};
-pub use runtime::{Handover, Runtime};
+pub use runtime::{Handover, Runtime, api_socket_of};
 pub use served::ServedDisk;
-pub use store::{State, Status, api_socket_of};
+pub use store::{State, Status};
 
 /// The version of the runtime specification that is followed.
 pub const OCI_VERSION: &str = store::OCI_VERSION;

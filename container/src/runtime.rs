@@ -12,14 +12,16 @@ use lab::Image;
 use nix::sys::signal::{SigSet, SigmaskHow};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
 
+use crate::cgroup::Cgroup;
 use crate::config::{self, Changes, Plan};
 use crate::error::{During, Error, Result, printable, refuse};
+use crate::monitor::Monitor;
 use crate::proxy::session::{self, Session, ask_agent};
-use crate::proxy::{self, KILLED, Order, terminal};
+use crate::proxy::{self, KILLED, Order, confine, terminal};
 use crate::store::{
-    self, Folder, LOG, MONITOR_LOCK, PROXY_LOCK, PROXY_SOCKET, Record, State, Status,
+    self, Folder, LOG, MONITOR_LOCK, PROXY_LOCK, PROXY_SOCKET, Record, State, Status, VSOCK,
 };
-use crate::{hooks, log, sys};
+use crate::{LockRecord, hooks, locks, log, sys};
 
 /// The containers whose state is kept in one folder.
 #[derive(Clone, Debug)]
@@ -62,16 +64,50 @@ impl Handover {
     }
 }
 
-/// Forks a process that has all signals blocked, and returns once that has said that it is ready.
-fn fork_proxy(body: impl FnOnce(UnixStream) -> u8) -> Result<Pid> {
+/// The pid namespace of a new process.
+enum Place {
+    /// This process's.
+    Beside,
+    /// One of its own.
+    Apart,
+}
+
+/// Forks a process that has all signals blocked and lacks `parents`, and returns once that has said
+/// that it is ready.
+fn spawn<T>(
+    place: Place,
+    name: &str,
+    parents: T,
+    body: impl FnOnce(UnixStream) -> u8,
+) -> Result<(Pid, T)> {
     let (ours, theirs) = UnixStream::pair().during("make a socket")?;
     let earlier = SigSet::all()
         .thread_swap_mask(SigmaskHow::SIG_SETMASK)
         .during("block signals")?;
-    let forked = sys::fork(ours, move || body(theirs));
+    let child = move || body(theirs);
+    let forked = match place {
+        Place::Beside => sys::fork((ours, parents), child),
+        Place::Apart => sys::fork_apart((ours, parents), child),
+    };
     earlier.thread_set_mask().during("unblock signals")?;
-    let (pid, link) = forked.during("fork")?;
-    proxy::hear(&link, "the container's process").map(|()| pid)
+    let (pid, (link, parents)) = forked.during(format_args!("start {name}, which needs root"))?;
+    proxy::hear(&link, name).map(|()| (pid, parents))
+}
+
+/// The API socket of the running container with this id, or of the only one whose id starts so.
+pub fn api_socket_of(id: &str) -> Result<PathBuf> {
+    if let Some(link) = store::link_of(id)? {
+        return Ok(link);
+    }
+    match LockRecord::find(id)? {
+        Some(record) => refuse(format_args!(
+            "container {id} has ended while it was locked. It can start again after: {}",
+            record.way_out()
+        )),
+        None => refuse(format_args!(
+            "no running container has an id that starts with {id:?}. Give its id, not its name."
+        )),
+    }
 }
 
 impl Runtime {
@@ -89,8 +125,12 @@ impl Runtime {
         let bundle = fs::canonicalize(bundle)
             .during(format_args!("find the bundle {}", bundle.display()))?;
         let plan = Plan::new(&bundle, self.config.as_deref())?;
-        let folder = Folder::create(&self.root, id)?;
-        create_in(&folder, &plan, bundle, handover).inspect_err(|_| _ = destroy(&folder))
+        locks::check_start(id, &plan.vm)?;
+        let mut folder = Folder::create(&self.root, id)?;
+        create_in(&mut folder, &plan, bundle, handover).inspect_err(|_| {
+            let _ = destroy(&folder);
+            plan.cgroup.iter().for_each(Cgroup::remove);
+        })
     }
 
     /// Boots the VM, and returns when the container's command runs.
@@ -127,9 +167,15 @@ impl Runtime {
             (state, _) if state.status == Status::Stopped && all => Ok(()),
             (state, _) if state.status == Status::Stopped => Err(Error::Stopped(id.into())),
             (_, 0) => Ok(()),
-            (state, libc::SIGKILL) => kill_proxy(&folder, &state),
-            _ if all => order(&folder, &Order::Pass(Control::SignalAll(signal))).map(drop),
-            _ => order(&folder, &Order::Pass(Control::Signal(signal))).map(drop),
+            (state, _) => {
+                locks::check_signal(&folder)?;
+                let control = match signal {
+                    libc::SIGKILL => return kill_proxy(&folder, state.pid),
+                    _ if all => Control::SignalAll(signal),
+                    _ => Control::Signal(signal),
+                };
+                order(&folder, &Order::Pass(control)).map(drop)
+            }
         }
     }
 
@@ -156,13 +202,13 @@ impl Runtime {
         handover: &Handover,
         detach: bool,
     ) -> Result<u8> {
-        let (folder, record) = self.in_status(id, Status::Running, "exec in")?;
+        let (mut folder, record) = self.in_status(id, Status::Running, "exec in")?;
         if !folder.is_held(MONITOR_LOCK) {
             return refuse(format_args!("container {id} has no VM to run a process in"));
         }
         let process = config::for_exec(&record.state.bundle, changes)?;
-        let start = || {
-            let session = Session::start(&folder, &process)?;
+        let start = |vsock: &Path| {
+            let session = Session::start(vsock, &process)?;
             session::watch_signals(process.terminal.is_some(), session.controller())
                 .map(|()| session)
         };
@@ -175,13 +221,17 @@ impl Runtime {
                 .terminal
                 .and_then(|_| terminal::Raw::if_a_terminal());
             handover.write_pid(rustix::process::getpid())?;
-            return Ok(start()?.wait().unwrap_or(KILLED));
+            return Ok(start(&folder.vsock())?.wait().unwrap_or(KILLED));
         }
         let terminal = handover.terminal(&process)?;
-        let pid = fork_proxy(|parent| {
+        let first = open_proxy(&folder, record.state.pid).ok_or(Error::Stopped(id.into()))?;
+        let (pid, ()) = spawn(Place::Apart, "the process's proxy", (), |parent| {
             let session = terminal::start_session(terminal)
                 .during("start a session")
-                .and_then(|()| start());
+                .and_then(|()| record.cgroup.iter().try_for_each(Cgroup::join))
+                .and_then(|()| confine::share_network(&first))
+                .and_then(|()| confine::leave_host(&mut folder))
+                .and_then(|()| start(VSOCK.as_ref()));
             proxy::tell(Some(parent), &session);
             session.ok().and_then(Session::wait).unwrap_or(KILLED)
         })?;
@@ -204,7 +254,7 @@ impl Runtime {
     /// The container's processes, as its guest reports them.
     pub fn processes(&self, id: &str) -> Result<Vec<Listed>> {
         let (folder, _) = self.in_status(id, Status::Running, "list the processes of")?;
-        let listed = ask_agent(&folder, &Request::List).and_then(receive);
+        let listed = ask_agent(&folder.vsock(), &Request::List).and_then(receive);
         let mut listed: Vec<Listed> = listed.during("reach the agent")?;
         listed
             .iter_mut()
@@ -228,15 +278,17 @@ impl Runtime {
     }
 }
 
-fn create_in(folder: &Folder, plan: &Plan, bundle: PathBuf, handover: &Handover) -> Result<()> {
+fn create_in(folder: &mut Folder, plan: &Plan, bundle: PathBuf, handover: &Handover) -> Result<()> {
     log::also_to(&folder.file(LOG))?;
     let image = match &plan.guest {
         _ if plan.is_sandbox => None,
         Some(chosen) => Some(Image::in_folder(chosen)),
         None => Some(lab::container_guest(false).during("get the guest's kernel")?),
     };
-    let terminal = handover.terminal(&plan.process)?;
-    let pid = fork_proxy(|creator| proxy::run(plan, image.as_ref(), folder, terminal, creator))?;
+    if let Some(cgroup) = &plan.cgroup {
+        cgroup.make(&plan.on_host)?;
+    }
+    let pid = start_processes(folder, plan, image, handover.terminal(&plan.process)?)?;
     let state = State {
         oci_version: store::OCI_VERSION.into(),
         id: folder.id.clone(),
@@ -251,6 +303,7 @@ fn create_in(folder: &Folder, plan: &Plan, bundle: PathBuf, handover: &Handover)
         state,
         hooks: plan.hooks.clone(),
         link: folder.link(),
+        cgroup: plan.cgroup.clone(),
     };
     folder
         .save(&record)
@@ -260,7 +313,41 @@ fn create_in(folder: &Folder, plan: &Plan, bundle: PathBuf, handover: &Handover)
     hooks::run(plan.hooks.create_runtime(), &record.state)?;
     record.state.status = Status::Created;
     folder.save(&record)?;
+    if let Some(marker) = &plan.runs_once {
+        fs::write(marker, "").during(format_args!("write {}", marker.display()))?;
+    }
     handover.write_pid(pid)
+}
+
+/// Starts the proxy, and the monitor if there is an `image` to boot. Returns the proxy's pid.
+///
+/// The monitor is not the proxy's child, since all in the proxy's pid namespace die with it.
+fn start_processes(
+    folder: &mut Folder,
+    plan: &Plan,
+    image: Option<Image>,
+    terminal: Option<OwnedFd>,
+) -> Result<Pid> {
+    let (to_monitor, to_proxy) = UnixStream::pair().during("make a socket")?;
+    let to_monitor = image.is_some().then_some(to_monitor);
+    let for_errors = terminal.as_ref().map(OwnedFd::try_clone).transpose();
+    let monitors = (to_proxy, for_errors.during("copy the terminal")?);
+    let proxy = |creator| proxy::run(plan, folder, terminal, to_monitor, creator);
+    let (pid, (to_proxy, terminal)) =
+        spawn(Place::Apart, "the container's process", monitors, proxy)?;
+    let Some(image) = image else { return Ok(pid) };
+    let started = spawn(Place::Beside, "the VM's process", (), |creator| {
+        let proxy = pidfd_open(pid, PidfdFlags::empty()).during("find the container's process");
+        let ready = proxy
+            .and_then(|proxy| confine::share_network(&proxy))
+            .and_then(|()| proxy::take_place(plan))
+            .and_then(|()| Monitor::new(folder, terminal));
+        proxy::tell(Some(creator), &ready);
+        ready.map_or(1, |monitor| monitor.run(plan, &image, folder, &to_proxy))
+    });
+    started
+        .map(|_| pid)
+        .inspect_err(|_| _ = kill_proxy(folder, pid.as_raw_pid()))
 }
 
 fn order(folder: &Folder, order: &Order) -> Result<UnixStream> {
@@ -269,13 +356,14 @@ fn order(folder: &Folder, order: &Order) -> Result<UnixStream> {
     sent.map_err(|_| Error::Stopped(folder.id.clone()))
 }
 
-fn kill_proxy(folder: &Folder, state: &State) -> Result<()> {
-    let proxy = Pid::from_raw(state.pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+fn open_proxy(folder: &Folder, pid: i32) -> Option<OwnedFd> {
+    let proxy = pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok();
     // While the lock is held, the pid has not gone to another process.
-    match proxy
-        .filter(|_| folder.is_held(PROXY_LOCK))
-        .map(|proxy| pidfd_send_signal(proxy, Signal::KILL))
-    {
+    proxy.filter(|_| folder.is_held(PROXY_LOCK))
+}
+
+fn kill_proxy(folder: &Folder, pid: i32) -> Result<()> {
+    match open_proxy(folder, pid).map(|proxy| pidfd_send_signal(proxy, Signal::KILL)) {
         None | Some(Err(rustix::io::Errno::SRCH)) => Ok(()),
         Some(sent) => sent.during("kill the container's process"),
     }
@@ -284,10 +372,11 @@ fn kill_proxy(folder: &Folder, state: &State) -> Result<()> {
 fn destroy(folder: &Folder) -> Result<()> {
     let record = folder.load().ok();
     if let Some(record) = &record {
-        kill_proxy(folder, &record.state)?;
+        kill_proxy(folder, record.state.pid)?;
         folder.await_release(PROXY_LOCK);
         folder.await_release(MONITOR_LOCK);
         let _ = fs::remove_file(&record.link);
+        record.cgroup.iter().for_each(Cgroup::remove);
     }
     folder.remove()?;
     if let Some(mut record) = record {

@@ -14,15 +14,19 @@ use std::time::Duration;
 use oci_spec::runtime::Hooks;
 use serde::{Deserialize, Serialize};
 
+use crate::cgroup::Cgroup;
 use crate::error::{During, Error, Result, refuse};
 
 pub(crate) const OCI_VERSION: &str = "1.1.0";
 pub(crate) const API_SOCKET: &str = "api.sock";
 pub(crate) const PROXY_SOCKET: &str = "proxy.sock";
+/// The one folder that the proxy can reach.
+pub(crate) const GUEST_FOLDER: &str = "guest";
+/// In that folder.
 pub(crate) const VSOCK: &str = "vsock";
+/// It is empty until the container has been started.
 pub(crate) const PROXY_LOCK: &str = "proxy.lock";
 pub(crate) const MONITOR_LOCK: &str = "monitor.lock";
-pub(crate) const STARTED: &str = "started";
 pub(crate) const LOG: &str = "log";
 const RECORD: &str = "state.json";
 /// Where the API sockets of a host's VMs are. A container's is linked there.
@@ -84,6 +88,7 @@ pub(crate) struct Record {
     pub(crate) hooks: Hooks,
     /// The link to its API socket.
     pub(crate) link: PathBuf,
+    pub(crate) cgroup: Option<Cgroup>,
 }
 
 pub(crate) struct Folder {
@@ -115,6 +120,8 @@ impl Folder {
             }
             made => made.during(format_args!("make {}", path.display())),
         }?;
+        let made = private.create(path.join(GUEST_FOLDER));
+        made.during(format_args!("write to {}", path.display()))?;
         Self::open(root, id)
     }
 
@@ -132,6 +139,15 @@ impl Folder {
     /// A path to `name` that is short enough for a socket, however long the folder's own is.
     pub(crate) fn file(&self, name: &str) -> PathBuf {
         format!("/proc/self/fd/{}/{name}", self.open.as_raw_fd()).into()
+    }
+
+    pub(crate) fn vsock(&self) -> PathBuf {
+        self.file(GUEST_FOLDER).join(VSOCK)
+    }
+
+    /// Closes the folder, which leads to the rest of the host, and keeps `other` in its place.
+    pub(crate) fn forget(&mut self, other: File) {
+        self.open = other;
     }
 
     pub(crate) fn api(&self) -> control::Client {
@@ -168,7 +184,7 @@ impl Folder {
         let mut record: Record = serde_json::from_slice(&json?).during("read the state")?;
         if !self.is_held(PROXY_LOCK) {
             (record.state.status, record.state.pid) = (Status::Stopped, 0);
-        } else if self.file(STARTED).exists() {
+        } else if fs::metadata(self.file(PROXY_LOCK)).is_ok_and(|about| about.len() > 0) {
             record.state.status = if self.is_paused() {
                 Status::Paused
             } else {
@@ -187,15 +203,14 @@ impl Folder {
     }
 
     /// Two engines may each have a container with this id, so the name also has a hash of the folder.
-    pub(crate) fn link(&self) -> PathBuf {
+    pub(crate) fn unique_name(&self) -> String {
         let mut hasher = DefaultHasher::new();
         self.path.hash(&mut hasher);
-        let name = format!(
-            "{LINK_PREFIX}{:.ID_IN_LINK$}.{:08x}.sock",
-            self.id,
-            hasher.finish() >> 32
-        );
-        Path::new(SOCKETS).join(name)
+        format!("{:.ID_IN_LINK$}.{:08x}", self.id, hasher.finish() >> 32)
+    }
+
+    pub(crate) fn link(&self) -> PathBuf {
+        Path::new(SOCKETS).join(format!("{LINK_PREFIX}{}.sock", self.unique_name()))
     }
 
     pub(crate) fn publish_api(&self) -> Result<()> {
@@ -217,35 +232,39 @@ pub(crate) fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
     fs::write(&partial, contents).and_then(|()| fs::rename(&partial, path))
 }
 
-/// The API socket of the running container with this id, or of the only one whose id starts so.
-pub fn api_socket_of(id: &str) -> Result<PathBuf> {
-    find_link(SOCKETS.as_ref(), id)
+/// The link to the API socket of the running container whose id is `wanted`, or starts so.
+pub(crate) fn link_of(wanted: &str) -> Result<Option<PathBuf>> {
+    find_link(SOCKETS.as_ref(), wanted)
 }
 
-fn find_link(folder: &Path, wanted: &str) -> Result<PathBuf> {
-    let wanted = wanted.get(..ID_IN_LINK).unwrap_or(wanted);
+fn find_link(folder: &Path, wanted: &str) -> Result<Option<PathBuf>> {
     let with_id = |entry: fs::DirEntry| {
         let name = entry.file_name().into_string().ok()?;
         let (id, _) = name
             .strip_prefix(LINK_PREFIX)?
             .strip_suffix(".sock")?
             .rsplit_once('.')?;
-        (id.starts_with(wanted) && !wanted.is_empty()).then(|| (id == wanted, entry.path()))
+        Some((id.to_owned(), entry.path()))
     };
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut found: Vec<_> = entries.filter_map(with_id).collect();
-    if found.iter().any(|(is_exact, _)| *is_exact) {
-        found.retain(|(is_exact, _)| *is_exact);
+    let wanted = wanted.get(..ID_IN_LINK).unwrap_or(wanted);
+    only_match(wanted, entries.filter_map(with_id))
+}
+
+/// What goes with the id `wanted`, or else with the only id that starts so.
+pub(crate) fn only_match<T>(
+    wanted: &str,
+    all: impl Iterator<Item = (String, T)>,
+) -> Result<Option<T>> {
+    let found = all.filter(|(id, _)| id.starts_with(wanted) && !wanted.is_empty());
+    let mut found: Vec<_> = found.collect();
+    if found.iter().any(|(id, _)| id == wanted) {
+        found.retain(|(id, _)| id == wanted);
     }
-    match &found[..] {
-        [(_, link)] => Ok(link.clone()),
-        [] => refuse(format_args!(
-            "no running container has an id that starts with {wanted:?}. Give its id, not its name."
-        )),
-        _ => refuse(format_args!(
-            "{} containers match {wanted:?}. Give more of the id, or its socket in {}.",
-            found.len(),
-            folder.display()
+    match found.len() {
+        0 | 1 => Ok(found.pop().map(|(_, one)| one)),
+        count => refuse(format_args!(
+            "{count} containers match {wanted:?}. Give more of the id, or its socket in {SOCKETS}."
         )),
     }
 }
@@ -261,7 +280,7 @@ mod tests {
         assert!(std::os::unix::net::SocketAddr::from_pathname(&link).is_ok());
         let copy = root.path().join(link.file_name().unwrap());
         File::create(&copy).unwrap();
-        assert_eq!(find_link(root.path(), &id).unwrap(), copy);
+        assert_eq!(find_link(root.path(), &id).unwrap(), Some(copy));
     }
 
     #[test]
@@ -276,12 +295,11 @@ mod tests {
             File::create(folder.path().join(name)).unwrap();
         }
         let find = |id| find_link(folder.path(), id).map_err(|error| error.to_string());
-        assert!(find("web").unwrap().ends_with("oci-web.1.sock"));
-        assert!(find("web.2").unwrap().ends_with("oci-web.2.2.sock"));
-        assert!(find("d").unwrap().ends_with("oci-db.3.sock"));
+        let path = |id| find(id).unwrap().unwrap();
+        assert!(path("web").ends_with("oci-web.1.sock"));
+        assert!(path("web.2").ends_with("oci-web.2.2.sock"));
+        assert!(path("d").ends_with("oci-db.3.sock"));
         assert!(find("w").unwrap_err().contains("2 containers"));
-        for id in ["", "x"] {
-            assert!(find(id).unwrap_err().contains("no running"));
-        }
+        assert_eq!([find(""), find("x")], [Ok(None), Ok(None)]);
     }
 }

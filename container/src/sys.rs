@@ -4,8 +4,18 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{fs, io};
 
+use nix::sched::{CloneFlags, setns, unshare};
 use nix::unistd::{self, ForkResult};
 use rustix::process::Pid;
+
+/// The same as [`fork`], and the child is the first process of a pid namespace of its own.
+pub(crate) fn fork_apart<T>(parents: T, child: impl FnOnce() -> u8) -> io::Result<(Pid, T)> {
+    let ours = fs::File::open("/proc/self/ns/pid")?;
+    unshare(CloneFlags::CLONE_NEWPID)?;
+    let (pid, (ours, parents)) = fork((ours, parents), child)?;
+    setns(ours, CloneFlags::CLONE_NEWPID)?;
+    Ok((pid, parents))
+}
 
 /// Runs `child` in a copy of this process, which drops `parents` first and ends with the status that
 /// `child` returns. The caller gets the pid, and `parents` back.

@@ -34,7 +34,7 @@ fn tour() {
     install_engines();
     import("nginx", &["CMD [\"nginx\"]"]);
     show(&format!(
-        "{RUN} -d --name web -p 8080:80 --annotation cryptvmm.clear_pages=4096 nginx"
+        "{RUN} -d --rm --name web -p 8080:80 --annotation cryptvmm.clear_pages=4096 nginx"
     ));
     let fetch = "curl -fsS http://localhost:8080/";
     once_up("web", fetch);

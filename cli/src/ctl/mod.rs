@@ -136,9 +136,16 @@ fn describe(report: &Report) -> String {
 pub fn run(args: &Args) -> Result<ExitCode> {
     let mut sockets = args.sockets.clone();
     for id in &args.containers {
-        sockets.push(container::api_socket_of(id)?);
+        match (container::api_socket_of(id), &args.action) {
+            (Err(not_running), Action::Unlock(args)) => match container::LockRecord::find(id)? {
+                Some(record) => unlock::ended(args, record)?,
+                None => return Err(not_running.into()),
+            },
+            (socket, _) => sockets.push(socket?),
+        }
     }
     let client = match (&sockets[..], args.timeout) {
+        ([], _) if !args.containers.is_empty() => return Ok(ExitCode::SUCCESS),
         ([], _) => {
             let missing =
                 "ctl needs --api-sock PATH, as given to `cryptvmm run`, or --container ID";

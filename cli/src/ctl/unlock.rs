@@ -28,6 +28,14 @@ pub fn run(args: &Args, client: &Client) -> Result<()> {
     scrubbed_deeply(|| Ok(client.unlock(&identity.unwrap(&wrapped_key)?)?))
 }
 
+/// For a container that has ended while it was locked. It can then start again.
+pub fn ended(args: &Args, record: container::LockRecord) -> Result<()> {
+    let identity = IdentityFile::new(args.identity.clone(), args.passphrase_file.clone())?;
+    forbid_core_dumps()?;
+    scrubbed_deeply(|| identity.unwrap(record.wrapped_key()).map(drop))?;
+    Ok(record.lift()?)
+}
+
 /// Opens the identity once. The result unlocks one VM, and says what became of it.
 pub fn for_many(args: &Args) -> Result<impl Fn(&Client) -> Result<&'static str> + use<>> {
     let file = IdentityFile::new(args.identity.clone(), args.passphrase_file.clone())?;

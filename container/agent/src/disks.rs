@@ -8,6 +8,7 @@ use std::process::Command;
 use container_protocol::{Container, Mount, ROOT, Source};
 use rustix::mount::{MountFlags, UnmountFlags, unmount};
 
+use crate::copy;
 use crate::error::{Answer, During};
 use crate::files::{self, mount_new};
 
@@ -91,13 +92,13 @@ pub fn holds_another(container: &Container, mount: &Mount) -> bool {
 fn make_writable(name: &str) -> Answer<()> {
     let (lower, path) = (Path::new(SERVED).join(name), staged(name));
     if !lower.is_dir() {
-        let copied = fs::copy(&lower, &path).and_then(|_| files::copy_ownership(&lower, &path));
+        let copied = fs::copy(&lower, &path).and_then(|_| copy::attributes(&lower, &path));
         return copied.during("copy it");
     }
     let [upper, work] = ["upper", "work"].map(|kind| path.with_extension(kind));
     fs::create_dir(&work)
         .and_then(|()| fs::create_dir(&upper))
-        .and_then(|()| files::copy_ownership(&lower, &upper))
+        .and_then(|()| copy::attributes(&lower, &upper))
         .during("write to the scratch disk")?;
     let [lower, upper, work] = [&lower, &upper, &work].map(|path| path.display());
     let layers = format!("lowerdir={lower},upperdir={upper},workdir={work},redirect_dir=on");
@@ -108,8 +109,17 @@ fn make_writable(name: &str) -> Answer<()> {
 fn mount_volume(disk: u8, mount: &Mount) -> Answer<()> {
     let (device, path) = (device(disk), staged(&format!("volume{disk}")));
     let flags = MountFlags::from_bits_retain(mount.flags) & MountFlags::RDONLY;
-    let is_new = flags.is_empty() && is_blank(&device).during("read the volume")?;
-    if is_new {
+    let start = start_of(&device).during("read the volume")?;
+    let is_new = start.iter().all(|&byte| byte == 0);
+    if !flags.is_empty() && (is_new || has_unwritten_journal(&start)) {
+        let state = match is_new {
+            true => "is blank",
+            false => "was not unmounted, and its journal has to be replayed",
+        };
+        return Err(format!(
+            "the volume {state}. Run a container with it once without :ro"
+        ));
+    } else if is_new {
         format(&device, &["-E", "nodiscard"])?;
     }
     mount_new("ext4", &device, &path, flags, "")
@@ -119,8 +129,8 @@ fn mount_volume(disk: u8, mount: &Mount) -> Answer<()> {
         fs::remove_dir(path.join("lost+found"))?;
         let covered = files::resolve(&root(), &mount.destination)?;
         if covered.is_dir() {
-            files::copy_contents(&covered, &path)?;
-            files::copy_ownership(&covered, &path)?;
+            copy::contents(&covered, &path)?;
+            copy::attributes(&covered, &path)?;
         }
         Ok(rustix::fs::syncfs(File::open(&path)?)?)
     };
@@ -130,11 +140,20 @@ fn mount_volume(disk: u8, mount: &Mount) -> Answer<()> {
     }
 }
 
-/// Every file system and partition table leaves a mark in the first MiB.
-fn is_blank(device: &str) -> io::Result<bool> {
+/// The first MiB, where every file system and partition table leaves a mark.
+fn start_of(device: &str) -> io::Result<Vec<u8>> {
     let mut start = Vec::new();
     File::open(device)?.take(1 << 20).read_to_end(&mut start)?;
-    Ok(start.iter().all(|&byte| byte == 0))
+    Ok(start)
+}
+
+/// To mount such an ext4 without its journal would hide writes that were synced.
+fn has_unwritten_journal(start: &[u8]) -> bool {
+    const MAGIC: usize = 0x438;
+    const FEATURES: usize = 0x460;
+    const NEEDS_RECOVERY: u8 = 4;
+    let features = start.get(FEATURES).copied().unwrap_or(0);
+    start.get(MAGIC..MAGIC + 2) == Some(&[0x53, 0xef]) && features & NEEDS_RECOVERY != 0
 }
 
 /// Writes out every volume, also after one has failed.

@@ -3,24 +3,28 @@
 //! Its stdin is a socket to the agent. It reads a [`Task`] there, and sends back one byte with the
 //! far ends of its streams. The socket then closes as the program starts, or says why it did not.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, IoSlice};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::fchown;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use container_protocol::{Container, Process, Started, receive, send};
 use rustix::fs::Mode;
+use rustix::mount::MountFlags;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use rustix::process::{self, Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use rustix::{pty, stdio};
 
 use crate::error::{Answer, During};
-use crate::{cgroup, root, streams, sys};
+use crate::{cgroup, files, root, streams, sys};
 
 pub const ARGUMENT: &str = "enter";
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -37,9 +41,18 @@ pub fn run() {
         return;
     };
     let ends = enter(&process, &container, first)
-        .and_then(|()| open_streams(&process).during("open stdio"));
+        .and_then(|()| open_streams(&process, first.is_none()).during("open stdio"));
     let passed = pass(&agent, ends.as_deref().unwrap_or_default()).during("pass on stdio");
-    let ready = ends.and(passed).and_then(|()| drop_privileges(&process));
+    // As in runc, the filter comes as late as it can. With new privileges allowed, it needs ours.
+    let filter = |is_its_turn: bool| match is_its_turn && !container.seccomp.is_empty() {
+        true => sys::filter_calls(&container.seccomp).during("filter the system calls"),
+        false => Ok(()),
+    };
+    let ready = ends
+        .and(passed)
+        .and_then(|()| filter(!process.no_new_privileges))
+        .and_then(|()| drop_privileges(&process))
+        .and_then(|()| filter(process.no_new_privileges));
     let _ = send(
         &agent,
         &ready.map_or_else(Started::Failed, |()| execute(&process)),
@@ -64,8 +77,8 @@ fn enter(process: &Process, container: &Container, first: Option<i32>) -> Answer
     }
 }
 
-/// Returns the far ends: a terminal's master, or three pipes.
-fn open_streams(process: &Process) -> io::Result<Vec<OwnedFd>> {
+/// Returns the far ends: a terminal's master, or three pipes. The first terminal is the console too.
+fn open_streams(process: &Process, is_first: bool) -> io::Result<Vec<OwnedFd>> {
     let (near, far): ([OwnedFd; 3], _) = if let Some(size) = process.terminal {
         let flags = pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY | pty::OpenptFlags::CLOEXEC;
         let master = pty::openpt(flags)?;
@@ -73,6 +86,11 @@ fn open_streams(process: &Process) -> io::Result<Vec<OwnedFd>> {
         streams::resize(&master, size);
         let slave = pty::ioctl_tiocgptpeer(&master, flags)?;
         process::ioctl_tiocsctty(&slave)?;
+        if is_first {
+            let name = pty::ptsname(&master, Vec::new())?;
+            let name = Path::new(OsStr::from_bytes(name.as_bytes()));
+            files::bind(name, "/dev/console".as_ref(), MountFlags::empty())?;
+        }
         (
             [slave.try_clone()?, slave.try_clone()?, slave],
             vec![master],

@@ -1,9 +1,8 @@
-//! Paths, copies and mounts.
+//! Paths and mounts.
 
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{MetadataExt, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use rustix::mount::{self, MountFlags};
@@ -29,38 +28,6 @@ pub fn resolve(root: &Path, path: &Path) -> io::Result<PathBuf> {
         }
         rest = start.join(parts.as_path());
     }
-}
-
-/// Gives `to` the owner and mode of `from`.
-pub fn copy_ownership(from: &Path, to: &Path) -> io::Result<()> {
-    let about = fs::symlink_metadata(from)?;
-    lchown(to, Some(about.uid()), Some(about.gid()))?;
-    match about.is_symlink() {
-        true => Ok(()),
-        false => fs::set_permissions(to, about.permissions()),
-    }
-}
-
-/// Copies the folders, files and links in `from` into the folder `to`.
-pub fn copy_contents(from: &Path, to: &Path) -> io::Result<()> {
-    for entry in fs::read_dir(from)? {
-        let entry = entry?;
-        let (from, to, kind) = (entry.path(), to.join(entry.file_name()), entry.file_type()?);
-        if kind.is_dir() {
-            fs::create_dir(&to)?;
-            copy_contents(&from, &to)?;
-        } else if kind.is_symlink() {
-            symlink(fs::read_link(&from)?, &to)?;
-        } else if kind.is_file() {
-            fs::copy(&from, &to)?;
-            let file = File::options().write(true).open(&to)?;
-            file.set_modified(entry.metadata()?.modified()?)?;
-        } else {
-            continue;
-        }
-        copy_ownership(&from, &to)?;
-    }
-    Ok(())
 }
 
 /// Mounts a file system on a folder, which is made if it is missing.
@@ -99,6 +66,8 @@ pub fn bind(source: &Path, path: &Path, flags: MountFlags) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::symlink;
+
     use super::*;
 
     #[test]

@@ -50,6 +50,8 @@ fn boot() -> Answer<()> {
         files::mount_new(kind, kind, path, MountFlags::empty(), "")?;
     }
     sys::set_limit(libc::RLIMIT_NOFILE, 1 << 16, 1 << 20).during("raise the limit on files")?;
+    // The guest has little more RAM than the container's limit. The limit should be what stops it.
+    fs::write("/proc/sys/vm/overcommit_memory", "1").during("allow overcommitting")?;
     let modules = fs::read_dir("/modules").during("list the modules")?;
     let mut modules: Vec<_> = modules.flatten().map(|entry| entry.path()).collect();
     modules.sort();

@@ -4,6 +4,8 @@
 #[forbid(unsafe_code)]
 mod cgroup;
 #[forbid(unsafe_code)]
+mod copy;
+#[forbid(unsafe_code)]
 mod disks;
 #[forbid(unsafe_code)]
 mod enter;

@@ -10,9 +10,9 @@ use container_protocol::{Container, Source};
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use rustix::mount::{self, MountFlags};
 
-use crate::disks;
 use crate::error::{Answer, During};
-use crate::files::{self, bind, mount_new, resolve};
+use crate::files::{bind, mount_new, resolve};
+use crate::{copy, disks};
 
 const DEVICES: [(&str, u32, u32); 6] = [
     ("/dev/null", 1, 3),
@@ -78,7 +78,7 @@ fn add(source: &Source, path: &Path, flags: MountFlags) -> Answer<()> {
             let aside = Path::new("/aside");
             mount_new(kind, kind, aside, flags - MountFlags::RDONLY, data)?;
             let fill = || -> io::Result<()> {
-                files::copy_contents(path, aside)?;
+                copy::contents(path, aside)?;
                 if !data.contains("mode=") {
                     fs::set_permissions(aside, path.metadata()?.permissions())?;
                 }

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use container_protocol::PORT;
+use container_protocol::{Instruction, PORT};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 type Call = unsafe extern "C" fn(i32, *const libc::sockaddr, libc::socklen_t) -> i32;
@@ -74,6 +74,19 @@ pub fn signal(process: &OwnedFd, number: i32) {
             0,
         )
     };
+}
+
+/// Filters this thread's system calls from now on.
+pub fn filter_calls(filter: &[Instruction]) -> io::Result<()> {
+    let convert = |&(code, jt, jf, k): &Instruction| libc::sock_filter { code, jt, jf, k };
+    let mut filter: Vec<_> = filter.iter().map(convert).collect();
+    let program = libc::sock_fprog {
+        len: filter.len().try_into().map_err(io::Error::other)?,
+        filter: filter.as_mut_ptr(),
+    };
+    let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
+    // SAFETY: the call reads `program` and the `len` instructions that it points to.
+    checked(unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) })
 }
 
 pub fn set_limit(resource: u32, soft: u64, hard: u64) -> io::Result<()> {

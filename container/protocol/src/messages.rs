@@ -28,9 +28,14 @@ pub struct Container {
     pub sysctls: Vec<(String, String)>,
     /// Files of its cgroup, and their values.
     pub limits: Vec<(String, String)>,
+    /// The filter of its system calls, unless this is empty.
+    pub seccomp: Vec<Instruction>,
     /// In the order of the VM's network devices.
     pub interfaces: Vec<Interface>,
 }
+
+/// The fields of a `struct sock_filter`.
+pub type Instruction = (u16, u8, u8, u32);
 
 /// One mount.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

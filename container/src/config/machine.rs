@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use oci_spec::runtime::{LinuxCpu, LinuxResources};
 use vmm::{DiskConfig, EntropyConfig, MAX_CPUS, OnPanic, OnReboot, VmConfig};
 
 use super::operator::{Choices, Operator};
+use super::resources::Limits;
 use crate::error::{Error, Result, refuse};
 
 const MIB: usize = 1 << 20;
@@ -18,43 +18,13 @@ const SMALLEST_SCRATCH: usize = 16 * MIB;
 /// The kernel says only why it fails, and skips the tests of its ciphers.
 const CMDLINE: &str = "quiet loglevel=3 cryptomgr.notests";
 
-/// The machine, and the files of the container's cgroup in the guest.
-pub(super) fn plan(
-    resources: Option<&LinuxResources>,
-    choices: &Choices,
-    operator: &Operator,
-) -> Result<(VmConfig, Vec<(String, String)>)> {
-    let (mut vm, mut limits) = (VmConfig::new(PathBuf::new()), Vec::new());
-    let positive = |number: i64| usize::try_from(number).ok().filter(|&number| number > 0);
-    let resources = resources.cloned().unwrap_or_default();
-    let mut limit = |name: &str, value: String| limits.push((name.to_owned(), value));
-
-    vm.memory = choices.memory.unwrap_or(DEFAULT_MEMORY);
-    if let Some(bytes) = resources
-        .memory()
-        .and_then(|memory| positive(memory.limit()?))
-    {
-        vm.memory = (bytes + bytes / 32 + FOR_THE_KERNEL).next_multiple_of(MIB);
-        limit("memory.max", bytes.to_string());
-    }
-    let cpu = resources.cpu().clone().unwrap_or_default();
-    let period = cpu
-        .period()
-        .and_then(|period| positive(period.try_into().ok()?));
-    let quota = cpu.quota().and_then(positive).zip(period.or(Some(100_000)));
-    let by_quota = quota.map(|(quota, period)| {
-        limit("cpu.max", format!("{quota} {period}"));
-        quota.div_ceil(period)
-    });
-    let by_engine = by_quota.into_iter().chain(cpus_in_set(&cpu)?).min();
-    vm.cpus = by_engine
-        .map(|cpus| cpus.min(MAX_CPUS))
-        .or(choices.cpus)
-        .unwrap_or(1);
-    if let Some(pids) = resources.pids().and_then(|pids| positive(pids.limit())) {
-        limit("pids.max", pids.min(4 << 20).to_string());
-    }
-
+pub(super) fn plan(limits: &Limits, choices: &Choices, operator: &Operator) -> Result<VmConfig> {
+    let mut vm = VmConfig::new(PathBuf::new());
+    let with_kernel = |bytes: usize| (bytes + bytes / 32 + FOR_THE_KERNEL).next_multiple_of(MIB);
+    let memory = limits.memory.map(with_kernel).or(choices.memory);
+    vm.memory = memory.unwrap_or(DEFAULT_MEMORY);
+    let cpus = limits.cpus.map(|cpus| cpus.min(MAX_CPUS));
+    vm.cpus = cpus.or(choices.cpus).unwrap_or(1);
     (vm.cmdline, vm.clear_pages) = (CMDLINE.into(), Some(DEFAULT_CLEAR_PAGES));
     vm.entropy = Some(EntropyConfig::default());
     add_disks(&mut vm, choices, operator)?;
@@ -72,25 +42,7 @@ pub(super) fn plan(
             FOR_THE_KERNEL / MIB
         ));
     }
-    Ok((vm, limits))
-}
-
-/// How many CPUs a list such as `0-2,7` has.
-fn cpus_in_set(cpu: &LinuxCpu) -> Result<Option<usize>> {
-    let Some(list) = cpu.cpus().as_deref().filter(|list| !list.is_empty()) else {
-        return Ok(None);
-    };
-    let count = |range: &str| {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let [first, last] = [first, last].map(|number| number.trim().parse::<u16>().ok());
-        Some(usize::from(last?.checked_sub(first?)?) + 1)
-    };
-    match list.split(',').map(count).sum() {
-        None => refuse(format_args!(
-            "linux.resources.cpu.cpus: {list:?} is not a list of CPUs"
-        )),
-        cpus => Ok(cpus),
-    }
+    Ok(vm)
 }
 
 fn add_disks(vm: &mut VmConfig, choices: &Choices, operator: &Operator) -> Result<()> {

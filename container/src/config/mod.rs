@@ -1,34 +1,34 @@
 //! Turns a bundle and the operator's file into a [`Plan`], or refuses them. It changes nothing.
 
 mod features;
+mod losses;
 mod machine;
 mod mounts;
 mod operator;
+mod pod;
 mod process;
+mod resources;
+mod seccomp;
+mod sharing;
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use container_protocol::{Container, Process};
-use oci_spec::runtime::{Hooks, Linux, LinuxDeviceType, LinuxNamespaceType, Spec};
+use oci_spec::runtime::{Hooks, LinuxNamespaceType, Spec};
 use serde::de::DeserializeOwned;
 use vmm::VmConfig;
 
-use crate::error::{During, Error, Result, refuse};
+use crate::cgroup::Cgroup;
+use crate::error::{Error, Result, refuse};
 pub use features::features;
+use losses::Writes;
 use operator::Operator;
+use pod::Pod;
 pub(crate) use process::for_exec;
 pub use process::{Changes, parse_signal};
-
-/// How containerd and CRI-O mark the container that only holds a pod's namespaces.
-const SANDBOX_MARKS: [&str; 2] = [
-    "io.kubernetes.cri.container-type",
-    "io.kubernetes.cri-o.ContainerType",
-];
-
-/// podman 4 marks none, but its own has this command, which only waits for a signal.
-const PODMANS_PAUSE: [&str; 2] = ["/catatonit", "-P"];
+pub(crate) use sharing::HOST_NETWORK;
+use sharing::namespace;
 
 /// All that is needed to run a container.
 pub(crate) struct Plan {
@@ -47,13 +47,17 @@ pub(crate) struct Plan {
     /// The network and UTS namespaces to join, where they are not to be new.
     pub(crate) network: Option<PathBuf>,
     pub(crate) uts: Option<PathBuf>,
+    /// The cgroup on the host, and its files with their values.
+    pub(crate) cgroup: Option<Cgroup>,
+    pub(crate) on_host: Vec<(String, String)>,
+    /// A file to create with the container. It is refused a second start.
+    pub(crate) runs_once: Option<PathBuf>,
     /// A pod's sandbox runs nothing, and gets no VM.
     pub(crate) is_sandbox: bool,
 }
 
 fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let json = fs::read(path).during(format_args!("read {}", path.display()))?;
-    control::parse_body(&json)
+    control::read_json_file(path)
         .map_err(|error| Error::Refused(format!("{}: {error}", path.display())))
 }
 
@@ -81,88 +85,56 @@ impl Plan {
             return refuse(format_args!("root.path: {rootfs:?} is not a folder"));
         }
         let annotations = BTreeMap::from_iter(spec.annotations().clone().unwrap_or_default());
-        let is_marked = |mark: &&str| annotations.get(*mark).is_some_and(|kind| kind == "sandbox");
-        let only_pauses = process.args().iter().flatten().eq(PODMANS_PAUSE);
-        let is_sandbox = only_pauses || SANDBOX_MARKS.iter().any(is_marked);
+        let pod = Pod::of(&annotations, process.args().as_deref().unwrap_or_default());
         let hooks = spec.hooks().clone().unwrap_or_default();
-        check_features(linux, &hooks)?;
+        sharing::check_namespaces(linux, &pod)?;
+        sharing::check_features(linux, &hooks)?;
 
-        let choices = operator.settle(&annotations)?;
-        let wanted = spec.mounts().as_deref().filter(|_| !is_sandbox);
+        let choices = operator.settle(&annotations, &pod)?;
+        let wanted = spec.mounts().as_deref().filter(|_| !pod.is_sandbox);
         let mounts = mounts::plan(wanted.unwrap_or_default(), bundle, &choices)?;
-        let (vm, limits) = machine::plan(linux.resources().as_ref(), &choices, &operator)?;
+        let limits = resources::plan(linux.resources().as_ref())?;
+        let vm = machine::plan(&limits, &choices, &operator)?;
+        let cgroup = linux.cgroups_path().as_deref();
+        let cgroup = cgroup.filter(|path| !path.as_os_str().is_empty());
+        let filter = linux.seccomp().as_ref().map(seccomp::compile);
         let paths = |list: &Option<Vec<String>>| list.iter().flatten().map(Into::into).collect();
         let container = Container {
             hostname: spec.hostname().clone().unwrap_or_default(),
             domainname: spec.domainname().clone(),
             read_only: root.readonly().unwrap_or(false),
             mounts: mounts.for_guest,
-            devices: devices(linux)?,
+            devices: sharing::devices(linux)?,
             masked_paths: paths(linux.masked_paths()),
             read_only_paths: paths(linux.readonly_paths()),
             sysctls: linux.sysctl().iter().flatten().map(sysctl).collect(),
-            limits,
+            limits: limits.in_guest,
+            seccomp: filter.transpose()?.unwrap_or_default(),
             interfaces: Vec::new(),
         };
-        let Some(network) = namespace(linux, LinuxNamespaceType::Network) else {
-            return refuse(HOST_NETWORK);
+        let process = process::convert(process)?;
+        let writes = Writes {
+            bundle,
+            has_writable_root: !container.read_only && !pod.is_sandbox,
+            anonymous: &mounts.anonymous,
         };
+        let runs_once = losses::check(&writes, &annotations, &pod, &choices)?;
         Ok(Self {
             rootfs,
             annotations,
             hooks,
-            process: process::convert(process)?,
+            process,
             container,
             served: mounts.served,
             vm,
             guest: operator.guest,
-            network,
+            network: namespace(linux, LinuxNamespaceType::Network).flatten(),
             uts: namespace(linux, LinuxNamespaceType::Uts).flatten(),
-            is_sandbox,
+            cgroup: cgroup.map(Cgroup::parse).transpose()?,
+            on_host: limits.on_host,
+            runs_once,
+            is_sandbox: pod.is_sandbox,
         })
-    }
-}
-
-pub(crate) const HOST_NETWORK: &str = "a VM cannot share the host's network. Give the container a \
-                                       network namespace, and publish its ports.";
-
-/// Whether the container has such a namespace, and its path unless it is new.
-fn namespace(linux: &Linux, kind: LinuxNamespaceType) -> Option<Option<PathBuf>> {
-    let found = linux
-        .namespaces()
-        .iter()
-        .flatten()
-        .find(|it| it.typ() == kind)?;
-    Some(
-        found
-            .path()
-            .clone()
-            .filter(|path| !path.as_os_str().is_empty()),
-    )
-}
-
-fn check_features(linux: &Linux, hooks: &Hooks) -> Result<()> {
-    let has = |hooks: &Option<Vec<_>>| hooks.iter().flatten().next().is_some();
-    let lacking = [
-        (
-            "a user namespace",
-            namespace(linux, LinuxNamespaceType::User).is_some(),
-        ),
-        (
-            "linux.timeOffsets",
-            linux.time_offsets().iter().flatten().next().is_some(),
-        ),
-        (
-            "linux.netDevices",
-            linux.net_devices().iter().flatten().next().is_some(),
-        ),
-        ("linux.personality", linux.personality().is_some()),
-        ("a createContainer hook", has(hooks.create_container())),
-        ("a startContainer hook", has(hooks.start_container())),
-    ];
-    match lacking.into_iter().find(|(_, is_asked)| *is_asked) {
-        Some((name, _)) => refuse(format_args!("a container in a VM cannot have {name}")),
-        None => Ok(()),
     }
 }
 
@@ -175,28 +147,6 @@ fn sysctl((name, value): (&String, &String)) -> (String, String) {
         other => other,
     };
     (name.chars().map(swap).collect(), value.clone())
-}
-
-fn devices(linux: &Linux) -> Result<Vec<(PathBuf, u32, u32)>> {
-    let mut all = Vec::new();
-    for device in linux.devices().iter().flatten() {
-        let number = |number: i64| u32::try_from(number).unwrap_or(u32::MAX);
-        match (device.typ(), number(device.major()), number(device.minor())) {
-            // null, zero, full, the two of random, tty and fuse: the guest has its own.
-            (LinuxDeviceType::C, major @ 1, minor @ (3 | 5 | 7..=9))
-            | (LinuxDeviceType::C, major @ 5, minor @ 0)
-            | (LinuxDeviceType::C, major @ 10, minor @ 229) => {
-                all.push((device.path().clone(), major, minor));
-            }
-            _ => {
-                return refuse(format_args!(
-                    "the host's device {:?} cannot be passed to a VM. Do without --device and --privileged.",
-                    device.path()
-                ));
-            }
-        }
-    }
-    Ok(all)
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ use container_protocol::{Mount, Source};
 use oci_spec::runtime::Mount as Wanted;
 use rustix::mount::MountFlags as Flags;
 
+use super::losses::Anonymous;
 use super::operator::Choices;
 use crate::error::{Error, Result};
 
@@ -15,7 +16,9 @@ const FIRST_VOLUME: u8 = 2;
 const OF_THE_KERNEL: [&str; 7] = [
     "proc", "sysfs", "tmpfs", "devpts", "mqueue", "cgroup", "cgroup2",
 ];
-/// Engines mount these as writable without being asked. Here they are read-only.
+/// Engines write these anew for each start, so what a container writes to them need not last.
+const MADE_FOR_EACH_START: [&str; 3] = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"];
+/// Engines mount these as writable without being asked. Otherwise they are read-only here.
 const OF_THE_ENGINE: [&str; 9] = [
     "/dev/termination-log",
     "/etc/group",
@@ -58,6 +61,8 @@ pub(super) const COPY_UP: &str = "tmpcopyup";
 pub(super) struct Mounts {
     pub(super) for_guest: Vec<Mount>,
     pub(super) served: Vec<(String, PathBuf)>,
+    /// Those that are ephemeral, though the user has not said so.
+    pub(super) anonymous: Vec<Anonymous>,
 }
 
 pub(super) fn plan(wanted: &[Wanted], bundle: &Path, choices: &Choices) -> Result<Mounts> {
@@ -138,15 +143,18 @@ impl Mounts {
             || options
                 .iter()
                 .any(|option| ["bind", "rbind"].contains(option));
-        let source = if is_bind && destination == Path::new("/dev/shm") {
-            kernels("tmpfs", "mode=1777".into())
-        } else if is_bind {
+        let source = if is_bind {
             let path = bundle.join(wanted.source().as_ref().ok_or("it has no source")?);
-            let is_ephemeral = choices.ephemeral.iter().any(|chosen| chosen == destination);
+            let is_fresh = MADE_FOR_EACH_START.map(Path::new).contains(&destination);
+            let is_ephemeral =
+                choices.is_ephemeral(destination) || (is_fresh && is_in_engines_folder(&path));
             if is_the_engines(destination, &path) && !is_ephemeral {
                 flags |= Flags::RDONLY;
             }
-            self.serve(path, destination, flags, is_ephemeral)?
+            match shared_memory(destination, &path) {
+                Some(size) => kernels("tmpfs", format!("mode=1777,size={size}")),
+                None => self.serve(path, destination, flags, is_ephemeral)?,
+            }
         } else if kind.starts_with("cgroup") && OF_THE_KERNEL.contains(&kind) {
             kernels("cgroup2", String::new())
         } else if OF_THE_KERNEL.contains(&kind) {
@@ -194,10 +202,11 @@ impl Mounts {
         } else if is_ephemeral {
             Source::Ephemeral(name.clone())
         } else if is_anonymous_volume(&path) {
-            tracing::warn!(
-                "what is written to {destination:?} ends with the container. To keep it, use the \
-                 annotation cryptvmm.volume.NAME."
-            );
+            let (destination, source) = (destination.into(), path.clone());
+            self.anonymous.push(Anonymous {
+                destination,
+                source,
+            });
             Source::Ephemeral(name.clone())
         } else {
             return Err(format!(
@@ -212,6 +221,27 @@ impl Mounts {
     }
 }
 
+/// The size of the tmpfs that an engine has mounted for a container's `/dev/shm`, if this is that.
+fn shared_memory(destination: &Path, source: &Path) -> Option<u64> {
+    let system = rustix::fs::statfs(source).ok()?;
+    let is_own = destination == Path::new("/dev/shm") && is_in_engines_folder(source);
+    is_own.then_some(system.f_blocks * system.f_bsize.cast_unsigned())
+}
+
+/// Whether it is one of the files that an engine keeps for a container or a pod, in a folder named by
+/// its id. podman, CRI-O and Docker have one more folder in between for some.
+fn is_in_engines_folder(path: &Path) -> bool {
+    let folder = path.parent().unwrap_or(path);
+    let is_between = folder.ends_with("userdata") || folder.ends_with("mounts");
+    has_random_name(folder.parent().filter(|_| is_between).unwrap_or(folder))
+}
+
+/// Engines name what they make by 64 random hexadecimal digits.
+fn has_random_name(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    name.len() == 64 && name.iter().all(u8::is_ascii_hexdigit)
+}
+
 /// The last are podman's `--secret`, which can be anywhere.
 fn is_the_engines(destination: &Path, source: &Path) -> bool {
     OF_THE_ENGINE.iter().any(|own| destination.starts_with(own))
@@ -220,15 +250,13 @@ fn is_the_engines(destination: &Path, source: &Path) -> bool {
             .is_some_and(|folder| folder.ends_with("userdata/secrets"))
 }
 
-/// What an engine makes for an image's `VOLUME`: it is named by 64 random hexadecimal digits.
+/// What an engine makes for an image's `VOLUME`.
 fn is_anonymous_volume(path: &Path) -> bool {
     let folder = path
         .parent()
         .filter(|_| path.ends_with("_data"))
         .unwrap_or(path);
-    let name = folder.file_name().unwrap_or_default().as_encoded_bytes();
-    name.len() == 64
-        && name.iter().all(u8::is_ascii_hexdigit)
+    has_random_name(folder)
         && folder
             .parent()
             .is_some_and(|parent| parent.ends_with("volumes"))

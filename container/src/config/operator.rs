@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use vmm::settings::{Settings, ValueError};
 
+use super::pod::Pod;
 use super::read_json;
 use crate::error::{Error, Result, refuse};
 
@@ -55,6 +56,9 @@ pub(super) struct Volumes {
     folder: PathBuf,
     pub(super) identity: Option<PathBuf>,
     pub(super) passphrase_file: Option<PathBuf>,
+    /// The volumes that pods may name, by `NAMESPACE/NAME`. `*` ends a prefix, on either side.
+    #[serde(default)]
+    pods: BTreeMap<String, Vec<String>>,
 }
 
 /// The settings of one container.
@@ -64,9 +68,15 @@ pub(super) struct Choices {
     pub(super) memory: Option<usize>,
     pub(super) cpus: Option<usize>,
     pub(super) scratch_size: Option<usize>,
-    /// The writable mounts whose writes need not last.
+    /// The writable mounts whose writes need not last. `/` is the root's own.
     pub(super) ephemeral: Vec<PathBuf>,
     pub(super) volumes: Vec<Volume>,
+}
+
+impl Choices {
+    pub(super) fn is_ephemeral(&self, mount: &Path) -> bool {
+        self.ephemeral.iter().any(|chosen| chosen == mount)
+    }
 }
 
 pub(super) struct Volume {
@@ -83,6 +93,13 @@ fn canonical(name: &str) -> String {
         lowered if lowered == "pages" => "clear_pages".into(),
         lowered if lowered.starts_with(VOLUME) => format!("{VOLUME}{}", &name[VOLUME.len()..]),
         lowered => lowered,
+    }
+}
+
+fn matches(pattern: &str, name: &str) -> bool {
+    match pattern.strip_suffix('*') {
+        Some(start) => name.starts_with(start),
+        None => name == pattern,
     }
 }
 
@@ -125,17 +142,36 @@ impl Operator {
     }
 
     fn allows(&self, name: &str) -> bool {
-        let matches = |pattern: &str| match pattern.strip_suffix('*') {
-            Some(start) => name.starts_with(&canonical(start)),
-            None => name == canonical(pattern),
-        };
+        let matches = |pattern: &str| matches(&canonical(pattern), name);
         match &self.allow {
             Some(patterns) => patterns.iter().any(|pattern| matches(pattern)),
             None => USUALLY_ALLOWED.into_iter().any(matches),
         }
     }
 
-    pub(super) fn settle(&self, annotations: &BTreeMap<String, String>) -> Result<Choices> {
+    /// Whoever can make a pod is not trusted with the host, so a pod has only the volumes given to it.
+    fn check_given(&self, volume: &str, pod: &Pod, place: &str) -> Result<()> {
+        let grants = self.volumes.iter().flat_map(|volumes| &volumes.pods);
+        let has_it = |pod: &&String| {
+            let its = grants.clone().filter(|(pattern, _)| matches(pattern, pod));
+            its.flat_map(|(_, volumes)| volumes)
+                .any(|pattern| matches(pattern, volume))
+        };
+        match pod.names.iter().find(|pod| !has_it(pod)) {
+            None => Ok(()),
+            Some(pod) => refuse(format_args!(
+                "{place}: the operator has not given this volume to this pod. To give it, add \
+                 \"pods\": {{{pod:?}: [{volume:?}]}} to \"volumes\" in {}.",
+                self.file.display()
+            )),
+        }
+    }
+
+    pub(super) fn settle(
+        &self,
+        annotations: &BTreeMap<String, String>,
+        pod: &Pod,
+    ) -> Result<Choices> {
         let file = self.file.display();
         let section = |title: &str, values: &BTreeMap<String, Value>| -> BTreeMap<_, _> {
             let placed = |(name, value): (&String, _)| {
@@ -165,7 +201,12 @@ impl Operator {
                         "{place}: {file} fixes clear_pages, which this would override"
                     ));
                 }
-                None if self.allows(&name) => _ = all.insert(name, (value.clone(), place)),
+                None if self.allows(&name) => {
+                    if let Some(volume) = name.strip_prefix(VOLUME) {
+                        self.check_given(volume, pod, &place)?;
+                    }
+                    all.insert(name, (value.clone(), place));
+                }
                 None => {
                     return refuse(format_args!(
                         "{place}: a container may not set this. The operator can add it to \"allow\" in {file}."

@@ -6,6 +6,7 @@ use container_protocol::{Capabilities, Process, Size};
 use nix::sys::signal::Signal;
 use oci_spec::runtime as oci;
 
+use super::sharing::refuse_any;
 use super::{read_json, read_spec};
 use crate::error::{Error, Result, refuse};
 
@@ -17,6 +18,14 @@ pub(super) const CAPABILITIES: &str = "CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER
     SYSLOG WAKE_ALARM BLOCK_SUSPEND AUDIT_READ PERFMON BPF CHECKPOINT_RESTORE";
 const LIMITS: &str = "CPU FSIZE DATA STACK CORE RSS NPROC NOFILE MEMLOCK AS LOCKS SIGPENDING MSGQUEUE \
     NICE RTPRIO RTTIME";
+/// The starts of the names of the engines' own AppArmor profiles. Those guard the host, as the VM does.
+const USUAL_PROFILES: [&str; 5] = [
+    "containers-default-",
+    "cri-containerd.",
+    "crio-default",
+    "docker-default",
+    "unconfined",
+];
 const LAST_SIGNAL: i32 = 64;
 
 /// How a process for `exec` differs from the container's own.
@@ -89,6 +98,17 @@ pub(super) fn convert(process: &oci::Process) -> Result<Process> {
     {
         return refuse("process.user: 4294967295 is no user or group");
     }
+    let is_usual =
+        |name: &str| name.is_empty() || USUAL_PROFILES.iter().any(|it| name.starts_with(it));
+    let profile = process.apparmor_profile().as_deref();
+    refuse_any([
+        (
+            "an AppArmor profile of its own",
+            !profile.is_none_or(is_usual),
+        ),
+        ("process.scheduler", process.scheduler().is_some()),
+        ("process.ioPriority", process.io_priority().is_some()),
+    ])?;
     let limit = |limit: &oci::PosixRlimit| {
         let number = number_in(LIMITS, limit.typ().to_string().strip_prefix("RLIMIT_")?)?;
         Some((number, limit.soft(), limit.hard()))

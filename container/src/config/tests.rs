@@ -9,9 +9,9 @@ fn plan(changes: &[(&str, Value)], operator: Value) -> Result<Plan, String> {
     let folder = tempfile::tempdir().unwrap();
     let mut spec = json!({
         "ociVersion": "1.0.2-dev",
-        "root": {"path": "."},
+        "root": {"path": ".", "readonly": true},
         "process": {"args": ["x"], "cwd": "/", "user": {"uid": 0, "gid": 0}},
-        "linux": {"namespaces": [{"type": "network"}]},
+        "linux": {"namespaces": [{"type": "network"}, {"type": "pid"}, {"type": "ipc"}]},
     });
     for (path, value) in changes {
         *path.split('/').fold(&mut spec, |at, key| &mut at[key]) = value.clone();
@@ -91,6 +91,23 @@ fn what_a_vm_cannot_give_is_refused_by_name() {
             json!([{"type": "user"}]),
             &["user namespace"],
         ),
+        (
+            "linux/namespaces",
+            json!([{"type": "network"}]),
+            &["host's processes"],
+        ),
+        (
+            "linux/resources/blockIO/weight",
+            json!(10),
+            &["host's disks"],
+        ),
+        (
+            "linux/resources/unified",
+            json!({"memory.a/../../b": "1"}),
+            &["cannot set"],
+        ),
+        ("linux/cgroupsPath", json!("/.."), &["cgroupsPath"]),
+        ("process/apparmorProfile", json!("strict"), &["AppArmor"]),
         ("linux/devices", device, &["/dev/sda"]),
         ("linux/resources/cpu/cpus", json!("3-1"), &["3-1"]),
         (
@@ -133,7 +150,11 @@ fn what_a_vm_cannot_give_is_refused_by_name() {
 fn each_mount_is_read_only_ephemeral_or_a_volume() {
     let mounts = json!([
         bind("/etc/hosts", "v.img", "rw"),
-        bind("/dev/shm", "@", "rw"),
+        bind(
+            "/dev/shm",
+            &format!("@/volumes/{}/_data", "0".repeat(64)),
+            "rw"
+        ),
         bind("/data", "@", "rw"),
         bind("/data/conf", "@", "ro"),
         bind("cache/", "@", "rw"),
@@ -143,7 +164,8 @@ fn each_mount_is_read_only_ephemeral_or_a_volume() {
             "rw"
         ),
     ]);
-    let annotations = json!({"cryptvmm.volume.v": "/data/", "cryptvmm.ephemeral": "/x:/cache"});
+    let annotations =
+        json!({"cryptvmm.volume.v": "/data/", "cryptvmm.ephemeral": "/x:/cache:/anonymous"});
     let changes = [("mounts", mounts), ("annotations", annotations)];
     let plan = plan(&changes, json!({"volumes": {"folder": "@"}})).unwrap();
     let kinds = plan
@@ -167,6 +189,102 @@ fn each_mount_is_read_only_ephemeral_or_a_volume() {
     ];
     assert_eq!(Vec::from_iter(kinds), expected);
     assert!(plan.vm.disks[1].must_be_encrypted && plan.vm.disks[1].path.ends_with("v.img"));
+}
+
+#[test]
+fn what_the_engine_would_keep_is_refused_unless_the_user_lets_it_go() {
+    let anonymous = format!("@/volumes/{}/_data", "0".repeat(64));
+    let with = |annotations: Value| {
+        let changes = [
+            ("root/readonly", json!(false)),
+            ("mounts", json!([bind("/srv/data", &anonymous, "rw")])),
+            ("annotations", annotations),
+        ];
+        plan(&changes, json!({"volumes": {"folder": "@"}}))
+    };
+    let (removed, pod) = (
+        "io.podman.annotations.autoremove",
+        "io.kubernetes.cri-o.ContainerType",
+    );
+    for going in [
+        json!({removed: "TRUE"}),
+        json!({pod: "container"}),
+        json!({"cryptvmm.ephemeral": "/:/srv/data"}),
+        json!({"cryptvmm.ephemeral": "/", "cryptvmm.volume.v": "/srv/data"}),
+    ] {
+        assert_eq!(with(going).err(), None);
+    }
+    let both = r#"["/", "/srv/data"]"#;
+    for (kept, lost, way_out) in [
+        (json!({}), both, "=/:/srv/data"),
+        (json!({removed: "FALSE"}), both, "--rm"),
+        (
+            json!({pod: "container", "io.container.manager": "libpod"}),
+            both,
+            "--rm",
+        ),
+        (
+            json!({"cryptvmm.ephemeral": "/"}),
+            r#"["/srv/data"]"#,
+            "=/:/srv/data",
+        ),
+        (
+            json!({removed: "TRUE", "cryptvmm.volume.v": "/srv"}),
+            r#"["/srv/data"]"#,
+            "=/srv/data",
+        ),
+    ] {
+        assert_refused(with(kept), &[lost, way_out]);
+    }
+}
+
+#[test]
+fn a_pod_has_only_the_volumes_that_the_operator_has_given_it() {
+    let named = |names: Value, pods: Value| {
+        let mut annotations = names;
+        annotations["cryptvmm.volume.v"] = json!("/data");
+        plan(
+            &[("annotations", annotations)],
+            json!({"volumes": {"folder": "@", "pods": pods}}),
+        )
+    };
+    let containerds = json!({
+        "io.kubernetes.cri.container-type": "container",
+        "io.kubernetes.cri.sandbox-namespace": "shop",
+        "io.kubernetes.cri.sandbox-name": "db-0",
+    });
+    let mut forged = containerds.clone();
+    forged["io.kubernetes.pod.namespace"] = json!("other");
+    forged["io.kubernetes.pod.name"] = json!("thief");
+    let podmans = json!({"io.container.manager": "libpod", "io.kubernetes.cri-o.SandboxID": "12"});
+    for (names, pods) in [
+        (json!({}), json!({})),
+        (containerds.clone(), json!({"shop/db-0": ["v"]})),
+        (containerds.clone(), json!({"shop/*": ["w", "v*"]})),
+        (podmans.clone(), json!({"podman/*": ["v"]})),
+    ] {
+        assert_eq!(named(names, pods).err(), None);
+    }
+    for (names, pods, name) in [
+        (containerds.clone(), json!({}), "shop/db-0"),
+        (
+            containerds,
+            json!({"shop/*": ["w"], "shop/db": ["v"], "shops/*": ["*"]}),
+            "shop/db-0",
+        ),
+        (forged, json!({"shop/*": ["v"]}), "other/thief"),
+        (podmans, json!({"shop/*": ["v"]}), "podman/12"),
+        (
+            json!({"io.kubernetes.cri.container-type": "container"}),
+            json!({}),
+            "/",
+        ),
+    ] {
+        assert_refused(
+            named(names, pods),
+            &["has not given", &format!("{{\"{name}\": [\"v\"]}}")],
+        );
+    }
 }
 
 #[test]

@@ -1,14 +1,15 @@
 //! The process that has a container's VM. However the container ends, it wipes.
 //!
-//! On its link to the proxy it sends an [`Answer`] when it is ready, and waits for the word to
-//! start. It sends another when the container is made, and a last one when the VM is gone.
+//! It waits on its link to the proxy for the word to start. It answers `None` when the container is
+//! made, and with an [`Ending`] when the VM is gone.
 
 mod boot;
 mod network;
 
 use std::fs::{self, File};
 use std::io::Read;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::Arc;
 use std::thread;
@@ -19,12 +20,14 @@ use lab::Image;
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
-use vmm::{Controller, DiskConfig, Exit, Host, Vm, VmConfig, VsockConfig};
+use serde::{Deserialize, Serialize};
+use vmm::{ControlError, Controller, DiskConfig, Exit, Host, Vm, VmConfig, VsockConfig};
 
 use crate::config::Plan;
 use crate::error::{During, Error, Result, printable};
+use crate::locks;
 use crate::served::ServedDisk;
-use crate::store::{API_SOCKET, Folder, MONITOR_LOCK, VSOCK};
+use crate::store::{API_SOCKET, Folder, MONITOR_LOCK};
 use boot::BootConsole;
 use network::Network;
 
@@ -32,33 +35,59 @@ use network::Network;
 const BOOT_CLEAR_PAGES: usize = 32768;
 /// How long a guest may take to write out its volumes, before it is wiped all the same.
 const WRITE_OUT: Duration = Duration::from_secs(60);
-/// The last answer if the VM was wiped under a running container.
-pub(crate) const WIPED: &str = "the container's VM was wiped";
 
-/// The whole life of the process. All signals are blocked.
-pub(crate) fn run(plan: &Plan, image: &Image, folder: &Folder, link: UnixStream) -> u8 {
-    let (_held, outcome) =
-        match detach().and_then(|()| Ok((network::claim()?, folder.hold(MONITOR_LOCK)?))) {
-            Ok((claim, lock)) => {
-                let started = send(&link, &Answer::Ok(())).and_then(|()| receive::<()>(&link));
-                let outcome = started.map_or(Ok(()), |()| run_vm(plan, image, folder, &link));
-                let _ = fs::remove_file(folder.link());
-                drop(claim);
-                (Some(lock), outcome)
-            }
-            Err(error) => (None, Err(error)),
-        };
-    if let Err(error) = &outcome
-        && send(&link, &Answer::<()>::Err(error.to_string())).is_err()
-    {
-        tracing::error!("{error}");
-    }
-    let _ = send(&link, &Answer::Ok(()));
-    // The lock lasts as long as the process, so that `delete` leaves none behind.
-    std::process::exit(outcome.is_err().into())
+/// Why the VM is gone.
+#[derive(Debug, thiserror::Error, Serialize, Deserialize)]
+pub(crate) enum Ending {
+    #[error("the container's VM was stopped")]
+    Stopped,
+    /// Under a container that may have been running.
+    #[error("the container's VM was wiped")]
+    Wiped,
+    #[error("{0}")]
+    Failed(String),
 }
 
-fn detach() -> Result<()> {
+impl From<Error> for Ending {
+    fn from(error: Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+/// This process, once it is ready for the word to start. All signals are blocked.
+pub(crate) struct Monitor {
+    claim: UnixDatagram,
+    _lock: File,
+}
+
+impl Monitor {
+    /// Its messages go to the container's `terminal`, if there is one.
+    pub(crate) fn new(folder: &Folder, terminal: Option<OwnedFd>) -> Result<Self> {
+        detach(terminal)?;
+        Ok(Self {
+            claim: network::claim()?,
+            _lock: folder.hold(MONITOR_LOCK)?,
+        })
+    }
+
+    /// The rest of the process's life.
+    pub(crate) fn run(self, plan: &Plan, image: &Image, folder: &Folder, link: &UnixStream) -> u8 {
+        let ending = match receive::<()>(link) {
+            Ok(()) => run_vm(plan, image, folder, link).unwrap_or_else(Ending::from),
+            Err(_) => Ending::Stopped,
+        };
+        let _ = fs::remove_file(folder.link());
+        drop(self.claim);
+        let is_clean = matches!(ending, Ending::Stopped);
+        if send(link, &Some(&ending)).is_err() && !is_clean {
+            tracing::error!("{ending}");
+        }
+        // The lock lasts as long as the process, so that `delete` leaves none behind.
+        std::process::exit((!is_clean).into())
+    }
+}
+
+fn detach(terminal: Option<OwnedFd>) -> Result<()> {
     let no_core = Rlimit {
         current: Some(0),
         maximum: Some(0),
@@ -71,12 +100,16 @@ fn detach() -> Result<()> {
     process::setsid()
         .and_then(|_| rustix::stdio::dup2_stdin(&null))
         .and_then(|()| rustix::stdio::dup2_stdout(&null))
+        .and_then(|()| terminal.map_or(Ok(()), rustix::stdio::dup2_stderr))
+        // The engine must be able to unmount the bundle.
+        .and_then(|()| process::chdir("/"))
         .and_then(|()| process::setrlimit(Resource::Core, no_core))
         .and_then(|()| process::set_dumpable_behavior(DumpableBehavior::NotDumpable))
         .during("set up the VM's process")
 }
 
-fn run_vm(plan: &Plan, image: &Image, folder: &Folder, link: &UnixStream) -> Result<()> {
+fn run_vm(plan: &Plan, image: &Image, folder: &Folder, link: &UnixStream) -> Result<Ending> {
+    locks::check_start(&folder.id, &plan.vm)?;
     let (mut network, mut container) = (Network::find()?, plan.container.clone());
     container.interfaces = network.for_guest()?;
     container.hostname = rustix::system::uname().nodename().to_string_lossy().into();
@@ -88,15 +121,16 @@ fn run_vm(plan: &Plan, image: &Image, folder: &Folder, link: &UnixStream) -> Res
     config
         .disks
         .insert(0, DiskConfig::served(Arc::new(served_disk(plan)?)));
-    config.vsock = Some(VsockConfig::new(folder.file(VSOCK), 3));
+    config.vsock = Some(VsockConfig::new(folder.vsock(), 3));
     config.api_sock = Some(folder.file(API_SOCKET));
     announce(&config);
     let final_clear = enlarge_for_boot(&mut config);
 
-    let listener = UnixListener::bind(folder.file(&format!("{VSOCK}_{PORT}")))
+    let listener = UnixListener::bind(format!("{}_{PORT}", folder.vsock().display()))
         .during("listen for the agent")?;
     let mut host = Host::default();
     host.console = Box::new(console.clone());
+    host.on_lock = locks::recorder(folder, &plan.vm)?;
     host.on_fatal = Box::new(|fatal| tracing::error!("{fatal}. The VM was stopped, and wiped."));
     let vm = Vm::new(&config, host).map_err(|error| match doctor::quick_fix(&error) {
         Some(fix) => Error::Failed(format!("{error} {fix}")),
@@ -115,14 +149,14 @@ fn run_vm(plan: &Plan, image: &Image, folder: &Folder, link: &UnixStream) -> Res
             .iter()
             .any(|mount| matches!(mount.source, Source::Volume(_))),
         agent: Mutex::new(None),
-        outcome: Mutex::new(None),
+        ending: Mutex::new(None),
     });
     let proxy = || link.try_clone().during("copy a socket");
     let (to_proxy, from_proxy) = (proxy()?, proxy()?);
     guest.on_thread("agent", move |guest| {
         match guest.make(&listener, &container, final_clear) {
-            Ok(()) => _ = send(&to_proxy, &Answer::Ok(())),
-            Err(error) => guest.end_with(Err(error)),
+            Ok(()) => _ = send(&to_proxy, &None::<Ending>),
+            Err(error) => guest.end_with(error.into()),
         }
     })?;
     guest.on_thread("proxy", move |guest| {
@@ -133,9 +167,9 @@ fn run_vm(plan: &Plan, image: &Image, folder: &Folder, link: &UnixStream) -> Res
 
     let serial = vm.console();
     let exit = vm.run().during("run the VM")?;
-    let outcome = guest.outcome.lock().take();
-    match (exit, outcome) {
-        (Exit::Stopped, outcome) => outcome.unwrap_or(Err(Error::Failed(WIPED.into()))),
+    let ending = guest.ending.lock().take();
+    match (exit, ending) {
+        (Exit::Stopped, ending) => Ok(ending.unwrap_or(Ending::Wiped)),
         (exit, _) => {
             serial.drain(Duration::from_secs(1));
             let said = guest.console.close();
@@ -191,7 +225,7 @@ struct Guest {
     /// The agent's connection, once the container is made. It is held while the guest stops.
     agent: Mutex<Option<UnixStream>>,
     /// Why this process has wiped the VM, if it has.
-    outcome: Mutex<Option<Result<()>>>,
+    ending: Mutex<Option<Ending>>,
 }
 
 impl Guest {
@@ -226,8 +260,8 @@ impl Guest {
         Ok(())
     }
 
-    fn end_with(&self, outcome: Result<()>) {
-        self.outcome.lock().get_or_insert(outcome);
+    fn end_with(&self, ending: Ending) {
+        self.ending.lock().get_or_insert(ending);
         self.vm.wipe();
     }
 
@@ -236,11 +270,14 @@ impl Guest {
         let mut agent = self.agent.lock();
         let with_volumes = agent.take().filter(|_| self.has_volumes);
         let written = with_volumes.map_or(Ok(()), |agent| self.write_out(&agent));
-        self.end_with(written.map_err(|why| {
-            Error::Failed(format!(
+        self.end_with(match written {
+            Ok(()) => Ending::Stopped,
+            // A wipe from outside has come first, and is why the guest is silent.
+            Err(_) if matches!(self.vm.pause(), Err(ControlError::Ended)) => Ending::Wiped,
+            Err(why) => Ending::Failed(format!(
                 "writes to a volume that were not synced may be lost: {why}"
-            ))
-        }));
+            )),
+        });
     }
 
     fn write_out(&self, agent: &UnixStream) -> Answer<()> {
@@ -277,10 +314,10 @@ impl Guest {
                         tracing::error!("SIGUSR1 did not lock: {error}");
                     }
                 }),
-                Signal::SIGUSR2 => Err(Error::Failed(WIPED.into())),
+                Signal::SIGUSR2 => return self.end_with(Ending::Wiped),
                 _ => self.on_thread("stop", |guest| guest.stop()),
             };
-            done.unwrap_or_else(|error| self.end_with(Err(error)));
+            done.unwrap_or_else(|error| self.end_with(error.into()));
         }
     }
 }

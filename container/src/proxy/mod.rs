@@ -1,30 +1,28 @@
 //! The process that the engine takes for the container.
 
+pub(crate) mod confine;
 pub(crate) mod session;
 pub(crate) mod terminal;
 
 use std::cell::Cell;
 use std::fs::{self, File};
+use std::io::{self, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
 
 use container_protocol::{Answer, Control, receive, send};
-use lab::Image;
-use nix::sched::{CloneFlags, setns, unshare};
 use parking_lot::Mutex;
-use rustix::process::{Pid, WaitOptions, waitpid};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{HOST_NETWORK, Plan};
+use crate::cgroup::Cgroup;
+use crate::config::Plan;
 use crate::error::{During, Error, Result, refuse};
-use crate::store::{Folder, PROXY_LOCK, PROXY_SOCKET, STARTED};
-use crate::{monitor, sys};
+use crate::monitor::Ending;
+use crate::store::{Folder, PROXY_LOCK, PROXY_SOCKET, VSOCK};
 use session::Session;
 
 /// The status of a process whose VM was wiped under it, as if by SIGKILL.
@@ -47,25 +45,30 @@ enum Event {
 
 struct Proxy<'a> {
     plan: &'a Plan,
-    folder: &'a Folder,
     /// A pod's sandbox has none.
     monitor: Option<Monitor>,
     events: Arc<Mutex<Receiver<Event>>>,
-    _lock: File,
+    lock: File,
 }
 
 /// The whole life of the process. It tells `creator` whether it is ready. All signals are blocked.
 pub(crate) fn run(
     plan: &Plan,
-    image: Option<&Image>,
-    folder: &Folder,
+    folder: &mut Folder,
     terminal: Option<OwnedFd>,
+    monitor: Option<UnixStream>,
     creator: UnixStream,
 ) -> u8 {
-    let mut creator = Some(creator);
-    let proxy = Proxy::new(plan, image, folder, terminal, &mut creator);
-    tell(creator.take(), &proxy);
+    let proxy = Proxy::new(plan, folder, terminal, monitor);
+    tell(Some(creator), &proxy);
     proxy.map_or(FAILED, Proxy::serve)
+}
+
+/// Makes this process count as the container's on the host, and not as its engine's.
+pub(crate) fn take_place(plan: &Plan) -> Result<()> {
+    plan.cgroup.iter().try_for_each(Cgroup::join)?;
+    let score = plan.process.oom_score_adj.to_string();
+    fs::write("/proc/self/oom_score_adj", score).during("set oom_score_adj")
 }
 
 /// Sends an [`Answer`] to one who may have stopped waiting.
@@ -84,23 +87,19 @@ pub(crate) fn hear(link: &UnixStream, process: &str) -> Result<()> {
 impl<'a> Proxy<'a> {
     fn new(
         plan: &'a Plan,
-        image: Option<&Image>,
-        folder: &'a Folder,
+        folder: &mut Folder,
         terminal: Option<OwnedFd>,
-        creator: &mut Option<UnixStream>,
+        monitor: Option<UnixStream>,
     ) -> Result<Self> {
         terminal::start_session(terminal).during("start a session")?;
-        // The engine must be able to unmount the bundle.
-        rustix::process::chdir("/").during("leave the bundle")?;
-        enter_namespaces(plan)?;
-        let monitor = image
-            .map(|image| Monitor::start(plan, image, folder, creator))
-            .transpose()?;
+        take_place(plan)?;
+        confine::enter_network(plan)?;
         let lock = folder.hold(PROXY_LOCK)?;
-
-        let (sender, events) = channel();
         let listener =
             UnixListener::bind(folder.file(PROXY_SOCKET)).during("listen for commands")?;
+        confine::leave_host(folder)?;
+
+        let (sender, events) = channel();
         let for_orders = sender.clone();
         thread::Builder::new()
             .spawn(move || take_orders(&listener, &for_orders))
@@ -109,23 +108,23 @@ impl<'a> Proxy<'a> {
         session::watch_signals(plan.process.terminal.is_some(), pass_on)?;
         Ok(Self {
             plan,
-            folder,
-            monitor,
+            monitor: monitor.map(Monitor::new),
             events: Arc::new(events.into()),
-            _lock: lock,
+            lock,
         })
     }
 
     fn serve(self) -> u8 {
         let status = self.run_container();
-        let ended = self.monitor.map_or(Ok(()), Monitor::stop);
-        if let Err(error) = &ended {
-            tracing::error!("{error}");
-        }
-        let status = match ended {
-            Ok(()) => status.unwrap_or(KILLED),
-            Err(error) if error.to_string() == monitor::WIPED => KILLED,
-            Err(_) => FAILED,
+        let status = match self.monitor.and_then(Monitor::stop) {
+            None | Some(Ending::Stopped) => status.unwrap_or(KILLED),
+            Some(ending) => {
+                tracing::error!("{ending}");
+                match ending {
+                    Ending::Wiped => KILLED,
+                    _ => FAILED,
+                }
+            }
         };
         // The lock lasts as long as the process, so that "stopped" is never said early.
         std::process::exit(status.into())
@@ -137,7 +136,7 @@ impl<'a> Proxy<'a> {
             Ok(starter) => starter,
             Err(signal) => return u8::try_from(128 + signal).ok(),
         };
-        let mark = || fs::write(self.folder.file(STARTED), "").during("save the state");
+        let mark = || (&self.lock).write_all(b"started").during("save the state");
         let Some(monitor) = &self.monitor else {
             tell(Some(starter), &mark());
             while self.await_start().is_ok() {}
@@ -145,7 +144,7 @@ impl<'a> Proxy<'a> {
         };
         let session = monitor
             .boot()
-            .and_then(|()| Session::start(self.folder, &self.plan.process));
+            .and_then(|()| Session::start(VSOCK.as_ref(), &self.plan.process));
         let session = session.and_then(|session| mark().map(|()| session));
         tell(Some(starter), &session);
         let Ok(session) = session else {
@@ -198,87 +197,39 @@ fn take_orders(listener: &UnixListener, events: &Sender<Event>) {
     }
 }
 
-/// The engine and its hooks find the container's network through this process.
-fn enter_namespaces(plan: &Plan) -> Result<()> {
-    let identity = |path: &Path| {
-        fs::metadata(path)
-            .map(|about| (about.dev(), about.ino()))
-            .ok()
-    };
-    if plan
-        .network
-        .as_deref()
-        .is_some_and(|path| identity(path) == identity("/proc/self/ns/net".as_ref()))
-    {
-        return refuse(HOST_NETWORK);
-    }
-    for (path, kind) in [
-        (&plan.network, CloneFlags::CLONE_NEWNET),
-        (&plan.uts, CloneFlags::CLONE_NEWUTS),
-    ] {
-        match path {
-            Some(path) => File::open(path)
-                .and_then(|namespace| Ok(setns(namespace, kind)?))
-                .during(format_args!("join the namespace {path:?}"))?,
-            None => unshare(kind).during("make a namespace, which needs root")?,
-        }
-    }
-    // A copy, so that a name of its own changes no other container's.
-    let name = &plan.container.hostname;
-    if !name.is_empty() {
-        unshare(CloneFlags::CLONE_NEWUTS).during("make a namespace")?;
-        rustix::system::sethostname(name.as_bytes())
-            .during(format_args!("set the host name {name:?}"))?;
-    }
-    Ok(())
-}
-
 /// The proxy's hold on the VM's process, which wipes when the link closes.
 struct Monitor {
-    pid: Pid,
     link: UnixStream,
-    has_failed: Cell<bool>,
+    has_ended: Cell<bool>,
 }
 
 impl Monitor {
-    fn start(
-        plan: &Plan,
-        image: &Image,
-        folder: &Folder,
-        creator: &mut Option<UnixStream>,
-    ) -> Result<Self> {
-        let (ours, theirs) = UnixStream::pair().during("make a socket")?;
-        let child = move || monitor::run(plan, image, folder, theirs);
-        let (pid, (link, kept)) =
-            sys::fork((ours, creator.take()), child).during("start the VM's process")?;
-        *creator = kept;
-        let monitor = Self {
-            pid,
-            link,
-            has_failed: Cell::new(false),
-        };
-        monitor.hear().map(|()| monitor)
+    fn new(link: UnixStream) -> Self {
+        let has_ended = Cell::new(false);
+        Self { link, has_ended }
     }
 
-    fn hear(&self) -> Result<()> {
-        hear(&self.link, "the VM's process").inspect_err(|_| {
-            self.has_failed.set(true);
-            let _ = waitpid(Some(self.pid), WaitOptions::empty());
-        })
+    /// Returns when the container is made, or else when the process is gone.
+    fn hear(&self) -> Option<Ending> {
+        let silent = || Ending::Failed("the VM's process has ended without a word".into());
+        let ending = receive(&self.link).unwrap_or_else(|_| Some(silent()))?;
+        self.has_ended.set(true);
+        let _ = io::copy(&mut &self.link, &mut io::sink());
+        Some(ending)
     }
 
     fn boot(&self) -> Result<()> {
         let _ = send(&self.link, &());
         self.hear()
+            .map_or(Ok(()), |ending| Err(Error::Failed(ending.to_string())))
     }
 
-    /// Returns when the VM has been wiped and its process is gone.
-    fn stop(self) -> Result<()> {
-        if self.has_failed.get() {
-            return Ok(());
+    /// Returns when the VM has been wiped and its process is gone: how it ended, unless that is known.
+    fn stop(self) -> Option<Ending> {
+        if self.has_ended.get() {
+            return None;
         }
         let _ = self.link.shutdown(Shutdown::Write);
         self.hear()
-            .inspect(|()| _ = waitpid(Some(self.pid), WaitOptions::empty()))
     }
 }

@@ -4,6 +4,7 @@ use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
@@ -18,11 +19,10 @@ use zeroize::Zeroize;
 
 use super::terminal;
 use crate::error::{During, Error, Result, printable};
-use crate::store::{Folder, VSOCK};
 
 /// Connects to the agent, and sends it `request`.
-pub(crate) fn ask_agent(folder: &Folder, request: &Request) -> io::Result<UnixStream> {
-    let mut stream = UnixStream::connect(folder.file(VSOCK))?;
+pub(crate) fn ask_agent(vsock: &Path, request: &Request) -> io::Result<UnixStream> {
+    let mut stream = UnixStream::connect(vsock)?;
     stream.write_all(format!("CONNECT {PORT}\n").as_bytes())?;
     // The device answers with one line, and closes if the guest refuses.
     let mut byte = [0];
@@ -43,13 +43,13 @@ pub(crate) enum Session {
 }
 
 impl Session {
-    pub(crate) fn start(folder: &Folder, process: &Process) -> Result<Self> {
+    pub(crate) fn start(vsock: &Path, process: &Process) -> Result<Self> {
         let mut process = process.clone();
         process.terminal = process
             .terminal
             .map(|asked| terminal::size().unwrap_or(asked));
         let streams = if process.terminal.is_some() { 2 } else { 3 };
-        let answers = ask_agent(folder, &Request::Run(process)).during("reach the agent")?;
+        let answers = ask_agent(vsock, &Request::Run(process)).during("reach the agent")?;
         let number = match receive(&answers).during("hear from the agent")? {
             Started::Running(number) => number,
             Started::Failed(reason) => return Err(Error::Failed(printable(&reason))),
@@ -59,7 +59,7 @@ impl Session {
             }
         };
         let attach = |stream: u8| {
-            let guest = ask_agent(folder, &Request::Attach(number, stream))?;
+            let guest = ask_agent(vsock, &Request::Attach(number, stream))?;
             thread::Builder::new().spawn(move || {
                 // Whichever side closes, the other sees the end of its stream.
                 let _ = match stream {

@@ -17,14 +17,16 @@ const INODE: usize = 64;
 const EXTENDED_AND_PLAIN: u16 = 1;
 const ATTRIBUTES_HEADER: usize = 12;
 const ENTRY: usize = 12;
-/// The extended attributes that are served: the start of the name, its code, and what must follow.
-/// The others belong to the host's overlay or its security module.
-const ATTRIBUTES: [(&str, u8, &str); 4] = [
-    ("user.", 1, ""),
-    ("system.posix_acl_access", 2, ""),
-    ("system.posix_acl_default", 3, ""),
-    ("security.", 6, "capability"),
+/// The kinds of extended attribute: the start of the name, and its code.
+const ATTRIBUTES: [(&str, u8); 5] = [
+    ("user.", 1),
+    ("system.posix_acl_access", 2),
+    ("system.posix_acl_default", 3),
+    ("trusted.", 4),
+    ("security.", 6),
 ];
+/// The starts of those that belong to the host's overlay or its security module.
+const OF_THE_HOST: [&str; 3] = ["trusted.overlay.", "security.selinux", "security.SMACK"];
 
 /// A number is too large for its field.
 type Fitted<T> = Result<T, TryFromIntError>;
@@ -130,12 +132,12 @@ fn inode(node: &Node, index: usize, start: u64) -> Fitted<Vec<u8>> {
 fn attributes(node: &Node) -> Fitted<Vec<u8>> {
     let mut bytes = Vec::new();
     for (name, value) in &node.attributes {
-        let known = ATTRIBUTES.iter().find_map(|&(start, code, required)| {
-            let rest = name.strip_prefix(start.as_bytes())?;
-            rest.starts_with(required.as_bytes())
-                .then_some((code, rest))
-        });
-        if let Some((code, rest)) = known {
+        let split =
+            |&(start, code): &(&str, u8)| Some((code, name.strip_prefix(start.as_bytes())?));
+        let is_hosts = OF_THE_HOST
+            .iter()
+            .any(|start| name.starts_with(start.as_bytes()));
+        if let Some((code, rest)) = ATTRIBUTES.iter().find_map(split).filter(|_| !is_hosts) {
             bytes.resize(bytes.len().max(ATTRIBUTES_HEADER), 0);
             bytes.extend([u8::try_from(rest.len())?, code]);
             bytes.extend(u16::try_from(value.len())?.to_le_bytes());

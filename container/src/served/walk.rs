@@ -1,6 +1,7 @@
 //! Lists a tree of the host. It follows no link, not even one that appears meanwhile.
 
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::fd::AsRawFd;
@@ -9,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, getxattr, listxattr, openat2, readlinkat};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2, readlinkat};
 
 use crate::error::{During, Result};
 
@@ -177,9 +178,7 @@ impl Walk {
             device: about.rdev(),
             ..Node::default()
         };
-        if about.is_dir() || about.is_file() {
-            node.attributes = attributes(&path_to(&handle))?;
-        }
+        node.attributes = attributes(&path_to(&handle))?;
         if about.is_dir() {
             (node.links, node.entries) = (1, vec![(".".into(), index), ("..".into(), parent)]);
             let names = fs::read_dir(path_to(&handle))?.map(|entry| Ok(entry?.file_name()));
@@ -203,21 +202,15 @@ impl Walk {
     }
 }
 
+/// Of the very file that `path`, a link in `/proc`, stands for.
 fn attributes(path: &Path) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
-    let mut names = match listxattr(path, &mut [0_u8; 0]) {
-        Ok(0) | Err(rustix::io::Errno::NOTSUP) => return Ok(Vec::new()),
-        len => vec![0_u8; len?],
+    let names = match xattr::list_deref(path) {
+        Err(error) if error.kind() == io::ErrorKind::Unsupported => return Ok(Vec::new()),
+        names => names?,
     };
-    let len = listxattr(path, &mut names[..])?;
-    let with_value = |name: &[u8]| {
-        let mut value = vec![0_u8; getxattr(path, name, &mut [0_u8; 0])?];
-        let len = getxattr(path, name, &mut value[..])?;
-        value.truncate(len);
-        Ok((name.to_vec(), value))
+    let with_value = |name: OsString| {
+        let value = xattr::get_deref(path, &name).transpose()?;
+        Some(value.map(|value| (name.into_vec(), value)))
     };
-    let names = names[..len].split(|&byte| byte == 0);
-    names
-        .filter(|name| !name.is_empty())
-        .map(with_value)
-        .collect()
+    names.filter_map(with_value).collect()
 }

@@ -27,7 +27,7 @@ fn under_its_other_name_it_answers_as_runc_does() {
     };
     assert!(stdout_of(&mut oci(&["--version"])).contains("\nspec: 1."));
     let features: Value = serde_json::from_str(&stdout_of(&mut oci(&["features"]))).unwrap();
-    assert_eq!(features["linux"]["seccomp"]["enabled"], false);
+    assert_eq!(features["linux"]["seccomp"]["enabled"], true);
     assert_eq!(stdout_of(&mut oci(&["list", "--format", "json"])), "[]\n");
     stdout_of(&mut oci(&["delete", "--force", "absent"]));
     for command in [
@@ -58,7 +58,7 @@ fn under_its_other_name_it_answers_as_runc_does() {
         "root": {"path": "."},
         "process": {"args": ["x"], "cwd": "/", "user": {"uid": 0, "gid": 0}},
         "mounts": [{"destination": "/a \"b\"", "type": "bind", "source": "."}],
-        "linux": {"namespaces": [{"type": "network"}]},
+        "linux": {"namespaces": [{"type": "network"}, {"type": "pid"}, {"type": "ipc"}]},
     });
     fs::write(folder.path().join("config.json"), spec.to_string()).unwrap();
     assert_refused(&mut oci(&["create", "a"]), 1, &["writable"]);

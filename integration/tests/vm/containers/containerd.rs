@@ -12,7 +12,8 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::{assert_nothing_is_left, outcome};
 
-const CTR_RUN: &str = "ctr run --runc-binary /usr/bin/cryptvmm-oci";
+const CTR_RUN: &str =
+    "ctr run --runc-binary /usr/bin/cryptvmm-oci --annotation cryptvmm.ephemeral=/";
 
 /// Runs `body` in a lab whose podman and containerd have the image `localhost/go:latest`.
 pub(super) fn with_containerd_in_lab(body: impl FnOnce()) {

@@ -74,6 +74,7 @@ fn inside() {
         format!("clear_pages={CLEAR}"),
         format!("lock_to={recipient}"),
         "volume.data=/data".into(),
+        "ephemeral=/".into(),
     ];
     let flags = settings
         .map(|setting| format!("--annotation cryptvmm.{setting}"))

@@ -3,7 +3,7 @@
 use integration::containers::{RUN, import, once_up};
 use integration::sh;
 
-use super::{make_volume, outcome, with_engines_in_lab};
+use super::{make_volume, our_processes, outcome, with_engines_in_lab};
 
 #[test]
 #[ignore = "slow"]
@@ -13,7 +13,7 @@ fn a_container_outlives_its_limits_and_can_be_stopped_while_locked() {
         sh("mkdir /run/cache; echo old >/run/cache/file");
         let settings = [
             "scratch_size=16M".into(),
-            "ephemeral=/cache".into(),
+            "ephemeral=/:/cache".into(),
             format!("lock_to={}", make_volume()),
         ];
         let settings = settings.map(|setting| format!("--annotation cryptvmm.{setting}"));
@@ -38,9 +38,12 @@ fn a_container_outlives_its_limits_and_can_be_stopped_while_locked() {
         let (status, _, said) = inside("true");
         assert!(status != 0 && said.contains("paused or locked"), "{said}");
         assert_eq!(
-            sh("podman stop --time 1 box; podman wait box; podman rm box"),
-            "box\n137\nbox\n"
+            sh("podman stop --time 1 box; podman wait box"),
+            "box\n137\n"
         );
+        let (status, _, said) = outcome("podman start box");
+        assert!(status != 0 && said.contains("a lock holds"), "{said}");
+        sh("podman rm box");
     });
 }
 
@@ -56,11 +59,12 @@ fn a_panic_or_a_killed_vm_fails_the_container_and_leaves_nothing() {
         assert!(status == 255 && said.contains("panic"), "{status}: {said}");
 
         sh(&format!(
-            "{RUN} -d --name box busybox sh -c 'echo up; sleep 9999'"
+            "{RUN} -d --name box --read-only busybox sh -c 'echo up; sleep 9999'"
         ));
         once_up("box", "podman logs box | grep up");
-        sh("proxy=$(podman inspect -f '{{.State.Pid}}' box)
-            kill -KILL $(cat /proc/$proxy/task/$proxy/children)");
+        let proxy = sh("podman inspect -f '{{.State.Pid}}' box");
+        let monitor = our_processes().into_iter().find(|pid| pid != proxy.trim());
+        sh(&format!("kill -KILL {}", monitor.unwrap()));
         assert_eq!(sh("podman wait box"), "255\n");
         assert!(sh("podman logs box 2>&1; podman rm box").contains("the VM's process has ended"));
     });

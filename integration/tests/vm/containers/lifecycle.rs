@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use super::{assert_nothing_is_left, our_processes, outcome};
 use crate::assert_refused;
 
+const CGROUP: &str = "/sys/fs/cgroup/a.slice/a-b.slice/test-box.scope";
 const SCRIPT: &str = r#"trap 'echo ended; exit 42' TERM
 read -r line; echo to stderr >&2
 echo "$line|$1|$WORD|$HOME|$$|$(id -u):$(id -G)|$PWD|$(hostname)|$(ulimit -n)|$(umask)|$(cat /conf/é)"
@@ -44,9 +45,11 @@ fn bundle() -> Value {
             {"destination": "/conf", "type": "bind", "source": "conf", "options": ["ro"]},
         ],
         "hooks": {"createRuntime": hook("created"), "poststop": hook("stopped")},
-        "annotations": {"cryptvmm.clear_pages": "9000"},
+        "annotations": {"cryptvmm.clear_pages": "9000", "cryptvmm.ephemeral": "/"},
         "linux": {
-            "namespaces": [{"type": "network"}],
+            "namespaces": [{"type": "network"}, {"type": "pid"}, {"type": "ipc"}],
+            "cgroupsPath": "a-b.slice:test:box",
+            "seccomp": {"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [{"names": ["symlink"], "action": "SCMP_ACT_ERRNO"}]},
             "resources": {"memory": {"limit": 64 << 20}},
             "maskedPaths": ["/proc/version"],
         },
@@ -61,13 +64,43 @@ fn status() -> Value {
     serde_json::from_str::<Value>(&oci("state box")).unwrap()["status"].clone()
 }
 
+/// Engines enter the namespaces of the pid that they know, and read its cgroup.
+fn assert_nothing_of_the_host_is_at(pid: &str) {
+    for kind in ["cgroup", "ipc", "mnt", "net", "pid", "uts"] {
+        let namespace = |pid| fs::read_link(format!("/proc/{pid}/ns/{kind}")).unwrap();
+        assert_ne!(namespace(pid), namespace("self"));
+    }
+    let root = format!("/proc/{pid}/root");
+    for failure in [
+        fs::read_dir(&root).err(),
+        fs::read(format!("{root}/etc/passwd")).err(),
+        fs::write(format!("{root}/new"), "").err(),
+    ] {
+        assert_eq!(failure.unwrap().raw_os_error(), Some(nix::libc::ESRCH));
+    }
+    let within_reach = sh(&format!(
+        "cd /proc/{pid}; for it in cwd fd/*; do [ ! -d $it ] || ls $it/../..; done | sort -u"
+    ));
+    assert_eq!(within_reach, "vsock\nvsock_1024\n");
+    assert_eq!(
+        sh(&format!("grep CapPrm /proc/{pid}/status")),
+        "CapPrm:\t0000000000000000\n"
+    );
+    assert!(
+        sh(&format!("cat {CGROUP}/cgroup.procs"))
+            .lines()
+            .any(|it| it == pid)
+    );
+}
+
 #[test]
 fn a_container_gets_all_that_its_bundle_asks_for_and_leaves_nothing() {
     if role().is_none() {
         return run_in_lab("lab", with_images);
     }
     nix::sys::prctl::set_child_subreaper(true).unwrap();
-    sh("mount -t tmpfs tmpfs /var/tmp; mkdir -m 777 conf; echo setting >conf/é; chmod 644 conf/é");
+    sh("mount -t tmpfs tmpfs /var/tmp; mount -t cgroup2 cgroup2 /sys/fs/cgroup");
+    sh("mkdir -m 777 conf; echo setting >conf/é; chmod 644 conf/é");
     fs::write("config.json", bundle().to_string()).unwrap();
     let mut create = cryptvmm(&["oci", "create", "--pid-file=pid", "box"]);
     create.stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -106,6 +139,8 @@ fn a_container_gets_all_that_its_bundle_asks_for_and_leaves_nothing() {
         serde_json::from_str::<Value>(&clear).unwrap()["pages"],
         9000
     );
+    assert_nothing_of_the_host_is_at(&pid);
+    assert_eq!(sh(&format!("wc -l <{CGROUP}/cgroup.procs")), "2\n");
     assert!(oci("ps box").contains("33       1        sh"));
     assert_eq!(oci("ps --format json box"), format!("[{pid}]\n"));
 
@@ -124,10 +159,17 @@ fn a_container_gets_all_that_its_bundle_asks_for_and_leaves_nothing() {
         "{written:?}"
     );
     assert!(!image("busybox").join("tmp/new").exists());
+    assert!(inside("ln -s a /tmp/link").2.contains("not permitted"));
     assert_eq!(inside("sleep 9999 & kill -9 $$").0, 137);
     assert_eq!(outcome(&format!("{exec} box absent")).0, 127);
     let through = sh(&format!("seq 100000 | {exec} box cat | md5sum"));
     assert_eq!(through, sh("seq 100000 | md5sum"));
+
+    sh(&format!(
+        "{exec} --detach --pid-file second box sleep 9999 >/dev/null 2>&1"
+    ));
+    let second = fs::read_to_string("second").unwrap();
+    assert_nothing_of_the_host_is_at(&second);
 
     oci("pause box");
     assert_eq!(status(), "paused");
@@ -136,6 +178,11 @@ fn a_container_gets_all_that_its_bundle_asks_for_and_leaves_nothing() {
     oci("resume box");
     let pid = Pid::from_raw(pid.parse().unwrap());
     assert_eq!(waitpid(pid, None).unwrap(), WaitStatus::Exited(pid, 42));
+    let second = Pid::from_raw(second.parse().unwrap());
+    assert_eq!(
+        waitpid(second, None).unwrap(),
+        WaitStatus::Exited(second, 137)
+    );
     assert_eq!(Vec::from_iter(lines), ["ended"]);
     assert_eq!(outcome("cat /run/errors >&2").2, "to stderr\n");
     assert!(status() == "stopped" && our_processes().is_empty());
@@ -146,5 +193,6 @@ fn a_container_gets_all_that_its_bundle_asks_for_and_leaves_nothing() {
     );
     oci("delete box");
     assert!(sh("cat /run/stopped").contains("\"stopped\"") && sh("ls -A /var/tmp").is_empty());
+    assert!(!fs::exists(CGROUP).unwrap());
     assert_nothing_is_left();
 }

@@ -2,9 +2,11 @@
 
 mod command_line;
 mod containerd;
+mod differential;
 mod dumps;
 mod failures;
 mod lifecycle;
+mod locks;
 mod podman;
 mod pods;
 

@@ -13,7 +13,8 @@ fn nginx_serves_a_published_port_and_is_found_by_name() {
     with_engines_in_lab(|| {
         import("nginx", &["CMD [\"nginx\"]"]);
         sh("podman network create --ipv6 sites");
-        let flags = "--network sites -p 8080:80 --annotation cryptvmm.clear_pages=4096";
+        let flags = "--network sites -p 8080:80 --annotation cryptvmm.clear_pages=4096 \
+                     --annotation cryptvmm.ephemeral=/";
         let id = sh(&format!("{RUN} -d --name web {flags} nginx"));
         let page = once_up("web", "curl -fsS http://127.0.0.1:8080/");
         assert!(page.starts_with("Served by nginx"));
@@ -58,7 +59,8 @@ fn redis_runs_in_a_pod_that_takes_no_second_vm_and_sigkill_leaves_nothing() {
         import("redis", &["VOLUME /data", "WORKDIR /data"]);
         sh("podman --runtime cryptvmm-oci pod create --name pod -p 6379:6379");
         sh(&format!(
-            "{RUN} -d --name db --pod pod redis redis-server --protected-mode no"
+            "{RUN} -d --name db --pod pod --annotation cryptvmm.ephemeral=/:/data redis \
+             redis-server --protected-mode no"
         ));
         once_up("db", "redis-cli set key value | grep OK");
         assert_eq!(sh("podman exec db redis-cli get key"), "value\n");
@@ -66,7 +68,6 @@ fn redis_runs_in_a_pod_that_takes_no_second_vm_and_sigkill_leaves_nothing() {
             sh("redis-cli save; podman exec db ls; podman exec db hostname"),
             "OK\ndump.rdb\npod\n"
         );
-        assert!(sh("podman logs db 2>&1").contains("\"/data\" ends with the container"));
         assert_eq!(sh("find /var/lib/containers -name dump.rdb"), "");
         let (status, _, said) = outcome(&format!("{RUN} --rm --pod pod redis true"));
         assert!(
@@ -109,7 +110,9 @@ fn postgresql_keeps_its_table_in_a_volume_that_outlives_it() {
             &["ENV PGDATA=/data/db", "VOLUME /data", "STOPSIGNAL SIGINT"],
         );
         make_volume();
-        let run = format!("{RUN} --annotation cryptvmm.volume.data=/data");
+        let run = format!(
+            "{RUN} --annotation cryptvmm.volume.data=/data --annotation cryptvmm.ephemeral=/"
+        );
         // Nothing syncs this, and the container is killed.
         sh(&format!(
             "{run} -d --name first postgres sh -c 'chown postgres /data; echo done; sleep 9999'"

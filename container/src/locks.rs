@@ -1,0 +1,154 @@
+//! A lock holds until an unlock, even if its VM ends first.
+//!
+//! An engine would start the container again, and the operator's identity would open its volumes.
+//! So each lock has a record on the host's disk, which stops that container and any other that names
+//! one of its volumes.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use vmm::VmConfig;
+
+use crate::error::{During, Result, refuse};
+use crate::store::{self, Folder};
+
+const RECORDS: &str = "/var/lib/cryptvmm/locks";
+const EXTENSION: &str = "json";
+
+/// What is kept of a locked container.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LockRecord {
+    #[serde(skip)]
+    file: PathBuf,
+    id: String,
+    /// Each volume's file, and whether the container could write to it.
+    volumes: Vec<(PathBuf, bool)>,
+    wrapped_key: String,
+}
+
+impl LockRecord {
+    /// The record of the locked container with this id, or of the only one whose id starts so.
+    pub fn find(id: &str) -> Result<Option<Self>> {
+        let records = all()?.into_iter().map(|it| (it.id.clone(), it));
+        store::only_match(id, records)
+    }
+
+    /// The key of the lock, as an armoured age file. Whoever can unwrap it may [`Self::lift`] it.
+    pub fn wrapped_key(&self) -> &str {
+        &self.wrapped_key
+    }
+
+    /// Lets the container, and others with its volumes, start again.
+    pub fn lift(self) -> Result<()> {
+        remove(&self.file).during(format_args!("remove {:?}", self.file))
+    }
+
+    /// The command that lifts it.
+    pub(crate) fn way_out(&self) -> String {
+        let id = &self.id;
+        format!("cryptvmm ctl --container {id} unlock --identity FILE")
+    }
+}
+
+fn file_of(folder: &Folder) -> PathBuf {
+    Path::new(RECORDS).join(format!("{}.{EXTENSION}", folder.unique_name()))
+}
+
+fn read(file: &Path) -> Result<Option<LockRecord>> {
+    let attempt = || -> io::Result<LockRecord> { Ok(serde_json::from_slice(&fs::read(file)?)?) };
+    match attempt() {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        read => {
+            let record = read.during(format_args!("read the record of a lock, {file:?}"))?;
+            let file = file.into();
+            Ok(Some(LockRecord { file, ..record }))
+        }
+    }
+}
+
+fn all() -> Result<Vec<LockRecord>> {
+    let entries = match fs::read_dir(RECORDS) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.during(format_args!("list {RECORDS}"))?,
+    };
+    let files = entries.flatten().map(|entry| entry.path());
+    let files = files.filter(|file| file.extension().is_some_and(|it| it == EXTENSION));
+    files.filter_map(|file| read(&file).transpose()).collect()
+}
+
+fn remove(file: &Path) -> io::Result<()> {
+    match fs::remove_file(file) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    }
+}
+
+fn volumes_of(vm: &VmConfig) -> Vec<(PathBuf, bool)> {
+    let real = |disk: &vmm::DiskConfig| Some((fs::canonicalize(&disk.path).ok()?, !disk.read_only));
+    let volumes = vm.disks.iter().filter(|disk| disk.must_be_encrypted);
+    volumes.filter_map(real).collect()
+}
+
+/// Refuses a container that was locked, or that has a volume of one that was.
+pub(crate) fn check_start(id: &str, vm: &VmConfig) -> Result<()> {
+    let volumes = volumes_of(vm);
+    for record in all()? {
+        let is_its = |file| record.volumes.iter().any(|(its, _)| its == file);
+        let what = match volumes.iter().find(|(file, _)| is_its(file)) {
+            _ if record.id == id => "this container".into(),
+            Some((file, _)) => format!("a container with the volume {file:?}"),
+            None => continue,
+        };
+        return refuse(format_args!(
+            "{what} was locked, and a lock holds until an unlock: {}",
+            record.way_out()
+        ));
+    }
+    Ok(())
+}
+
+/// Refuses a signal for a locked container that could not write out its volumes before it ended.
+pub(crate) fn check_signal(folder: &Folder) -> Result<()> {
+    match read(&file_of(folder))? {
+        Some(record) if record.volumes.iter().any(|(_, writes)| *writes) => refuse(format_args!(
+            "container {} is locked, and to end it would lose what it has not yet written to its \
+             volumes. First: {}. `cryptvmm ctl wipe` ends it all the same.",
+            folder.id,
+            record.way_out()
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// Keeps the record of this container's VM. It fails now if there would be no place for one.
+pub(crate) fn recorder(folder: &Folder, vm: &VmConfig) -> Result<vmm::OnLock> {
+    if !vm.lock_to.is_empty() {
+        let made = DirBuilder::new()
+            .mode(0o700)
+            .recursive(true)
+            .create(RECORDS);
+        made.during(format_args!("make {RECORDS}, for the records of locks"))?;
+    }
+    let (file, id, volumes) = (file_of(folder), folder.id.clone(), volumes_of(vm));
+    Ok(Box::new(move |wrapped_key| {
+        let save = |wrapped_key: &str| {
+            let record = LockRecord {
+                file: file.clone(),
+                id: id.clone(),
+                volumes: volumes.clone(),
+                wrapped_key: wrapped_key.into(),
+            };
+            store::replace(&file, &serde_json::to_vec(&record)?)?;
+            File::open(&file)?.sync_all()?;
+            File::open(RECORDS)?.sync_all()
+        };
+        let (outcome, meaning) = match wrapped_key {
+            Some(key) => (save(key), "it is locked, but a restart would undo that"),
+            None => (remove(&file), "it is unlocked, but cannot be restarted"),
+        };
+        outcome.map_err(|error| io::Error::other(format!("{meaning}: {file:?}: {error}")))
+    }))
+}
