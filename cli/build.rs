@@ -5,5 +5,8 @@ mod carry;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let packages = ["cryptvmm-preload", "cryptvmm-capi"];
-    carry::libraries(&packages, &["process", "memory-backend/src"])
+    carry::libraries(
+        &packages,
+        &["process", "memory-backend/src", "control/src/text.rs"],
+    )
 }

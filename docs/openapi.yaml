@@ -551,6 +551,7 @@ components:
         key_root: {type: string, enum: [memory, tpm, cpu]}
         can_lock: {type: boolean}
         locked: {type: boolean}
+        stuck_thread: {type: boolean}
         # Only under cryptvmm exec.
         resident_total: {$ref: "#/components/schemas/Count"}
         unprotected: {$ref: "#/components/schemas/Count"}

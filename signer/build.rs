@@ -4,5 +4,8 @@
 mod carry;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    carry::libraries(&["cryptvmm-pkcs11"], &["signer/pkcs11", "signer/src/wire"])
+    carry::libraries(
+        &["cryptvmm-pkcs11"],
+        &["signer/pkcs11", "signer/src/wire", "control/src/text.rs"],
+    )
 }

@@ -109,7 +109,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let matches = firecracker::named(Cli::command()).get_matches_from(oci::arguments());
+    let matches = messages::parse(firecracker::named(Cli::command()), &oci::arguments());
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let log = Log::default();
     if !matches!(cli.command, Some(Command::Oci(_))) {
@@ -120,7 +120,7 @@ fn main() -> ExitCode {
         None => firecracker::run(cli.firecracker, log),
     };
     result.unwrap_or_else(|error| {
-        tracing::error!("{error:#}");
+        messages::report(&error);
         let is_usage = error.is::<Usage>() || error.is::<vmm::settings::SettingError>();
         ExitCode::from(if is_usage { 2 } else { 1 })
     })

@@ -62,6 +62,7 @@ impl<S: Subscriber> Layer<S> for Log {
         };
         let mut message = String::new();
         event.record(&mut |_: &Field, value: &dyn fmt::Debug| _ = write!(message, "{value:?}"));
+        let message = control::text::OneLine(message).to_string();
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
         let line = |format| match format {
             LogFormat::Text => format!("{time} {level}: {message}\n"),

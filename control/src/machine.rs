@@ -31,8 +31,8 @@ pub trait Machine: Send + Sync {
     /// Puts off the automatic lock.
     fn ping(&self) -> Result<(), String>;
 
-    /// Returns once the keys and Clear are gone. The machine then ends.
-    fn wipe(&self);
+    /// Returns once the keys and Clear are gone, or says what is left. The machine ends either way.
+    fn wipe(&self) -> Result<(), String>;
 }
 
 /// A Clear that other processes keep. Each method may wait. Errors are for people.

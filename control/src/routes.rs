@@ -136,10 +136,7 @@ fn act_here(here: &Here, action: &Action) -> Result<(), Fault> {
         ActionType::Lock => machine.lock().map_err(fault),
         ActionType::Unlock => machine.unlock(&action.key().map_err(fault)?).map_err(fault),
         ActionType::Ping => machine.ping().map_err(fault),
-        ActionType::Wipe => {
-            machine.wipe();
-            Ok(())
-        }
+        ActionType::Wipe => machine.wipe().map_err(fault),
     }
 }
 

@@ -54,6 +54,9 @@ pub struct ClearStatus {
     pub can_lock: bool,
     /// Whether it is locked now.
     pub locked: bool,
+    /// Whether that lock has missed a thread, whose saved registers may hold a key.
+    #[serde(default)]
+    pub stuck_thread: bool,
 }
 
 /// Where the root of all keys is kept.
@@ -119,6 +122,7 @@ impl ClearStatus {
             rekeys: stats.rekeys,
             can_lock: false,
             locked: false,
+            stuck_thread: stats.has_stuck_thread,
         }
     }
 }

@@ -42,8 +42,8 @@ impl Machine for Recorder {
         Err("no pings here".into())
     }
 
-    fn wipe(&self) {
-        self.note("wipe").unwrap();
+    fn wipe(&self) -> Result<(), String> {
+        self.note("wipe")
     }
 }
 

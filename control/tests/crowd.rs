@@ -46,8 +46,9 @@ impl Machine for Mock {
         Ok(())
     }
 
-    fn wipe(&self) {
+    fn wipe(&self) -> Result<(), String> {
         self.started.send("wipe").unwrap();
+        Ok(())
     }
 }
 

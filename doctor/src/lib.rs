@@ -113,8 +113,8 @@ impl Report {
         let rows = |checks: &[Check]| -> String {
             let row = |check: &Check| {
                 let status = check.status.word();
-                let detail = check.detail.replace('\n', &format!("\n{:21}", ""));
-                format!("  {status:<5}{:<14}{detail}\n", check.name)
+                let detail = check.detail.replace('\n', &format!("\n{:23}", ""));
+                format!("  {status:<5}{:<15} {detail}\n", check.name)
             };
             checks.iter().map(row).collect()
         };

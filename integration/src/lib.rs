@@ -11,6 +11,7 @@ mod rest;
 pub mod signer;
 mod threads;
 pub mod tiny;
+mod tpm;
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -21,6 +22,7 @@ pub use relaunch::{
 };
 pub use rest::exchange;
 pub use threads::{Thread, threads_of};
+pub use tpm::relay_to_tpm;
 
 /// How long any one thing may take. It only has to tell slow from hung.
 pub const PATIENCE: Duration = Duration::from_secs(900);

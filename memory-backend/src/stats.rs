@@ -43,4 +43,6 @@ pub struct Stats {
     /// The memory was locked throughout this reading. Then `resident` counts only the buffers that
     /// stuck I/O has yet to return.
     pub is_locked: bool,
+    /// Whether that lock has missed a thread, whose saved registers may hold a key.
+    pub has_stuck_thread: bool,
 }

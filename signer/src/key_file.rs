@@ -4,6 +4,7 @@
 //! Keys pass through the ordinary heap here. Call these on scrubbed stack, in a program whose
 //! allocator wipes what is freed.
 
+use std::fs::File;
 use std::io;
 use std::path::Path;
 
@@ -23,7 +24,9 @@ pub fn encrypt(key: &PrivateKey, recipients: &Recipients) -> Result<String, Erro
 pub fn create(path: &Path, key: &PrivateKey, recipients: &Recipients) -> Result<(), Error> {
     let file = temporary_beside(path, encrypt(key, recipients)?.as_bytes())?;
     file.persist_noclobber(path).map_err(io::Error::from)?;
-    Ok(())
+    // It may be the only copy of the key, so its name must outlast a crash too.
+    let path = std::path::absolute(path)?;
+    Ok(File::open(path.parent().unwrap_or(&path))?.sync_all()?)
 }
 
 /// Opens the contents of a key file: with what `passphrase` gives if it has one, and otherwise with

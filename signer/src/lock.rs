@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use control::{Machine, Recipients};
-use memory_backend::LockKey;
+use memory_backend::{ActionError, LockKey};
 use parking_lot::Mutex;
 
 use crate::{Error, Signer};
@@ -16,15 +16,15 @@ pub struct Locker {
     changing: Mutex<()>,
     /// Held only for moments, since a status reads it on the API's one thread.
     wrapped_key: Mutex<Option<String>>,
-    on_wipe: Box<dyn Fn() + Send + Sync>,
+    on_wipe: Box<dyn Fn(Result<(), ActionError>) + Send + Sync>,
 }
 
 impl Locker {
-    /// `recipients` can undo a lock. `on_wipe` is called once no key is left.
+    /// `recipients` can undo a lock. `on_wipe` is told how a wipe has come out.
     pub fn new(
         signer: Arc<Signer>,
         recipients: Option<Recipients>,
-        on_wipe: impl Fn() + Send + Sync + 'static,
+        on_wipe: impl Fn(Result<(), ActionError>) + Send + Sync + 'static,
     ) -> Self {
         Self {
             signer,
@@ -84,8 +84,10 @@ impl Machine for Locker {
         Err("a signer needs no pings".into())
     }
 
-    fn wipe(&self) {
-        self.signer.wipe();
-        (self.on_wipe)();
+    fn wipe(&self) -> Result<(), String> {
+        let outcome = self.signer.wipe();
+        let answer = outcome.as_ref().map_err(ToString::to_string).copied();
+        (self.on_wipe)(outcome);
+        answer
     }
 }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use control::Client;
+use control::text::OneLine;
 use serde_json::{Value, json};
 
 use super::{Action, describe};
@@ -70,7 +71,9 @@ pub fn run(action: &Action, sockets: &[PathBuf], patience: Duration) -> Result<(
     let missed = on_all(sockets, &work, patience, |socket, outcome| {
         let name = socket.display().to_string();
         let reply = match outcome {
-            Ok(Value::String(text)) if !as_json => return print(format!("{name}: {text}")),
+            Ok(Value::String(text)) if !as_json => {
+                return print(format!("{}: {text}", OneLine(name)));
+            }
             Ok(reply) => reply,
             Err(error) => {
                 tracing::error!("{name}: {error:#}");

@@ -1,11 +1,16 @@
 //! What `cryptvmm ctl status` adds for a program.
 
+use control::text::OneLine;
 use control::{ClearStatus, ProcessStatus, ProgramStatus};
 
 use super::table::{counters, in_an_image, size};
 
 pub fn describe(mut clear: ClearStatus, program: &ProgramStatus) -> String {
-    let parts = [totals(program), counters(&clear), list(program)].join("\n");
+    let a_lock = format!(
+        "leaves the {} unprotected pages and the registers",
+        program.unprotected
+    );
+    let parts = [totals(program), counters(&clear, &a_lock), list(program)].join("\n");
     clear.resident = program.resident_total;
     format!(
         "{parts}\n\nAn image of RAM would now give the {} unprotected pages and the registers.\n\
@@ -28,7 +33,7 @@ fn totals(program: &ProgramStatus) -> String {
         size(
             "unprotected",
             program.unprotected,
-            "never sealed, for the reasons below",
+            "never sealed, locked or wiped, for the reasons below",
         ),
         "\nThe next three lines are of the highest process.".into(),
     ]
@@ -45,11 +50,11 @@ fn list(program: &ProgramStatus) -> String {
             why,
             ..
         } = process;
-        let command = process.command.escape_debug().to_string();
+        let command = OneLine(&process.command).to_string();
         let trouble = process
             .trouble
             .as_ref()
-            .map(|trouble| format!(" ({trouble})"));
+            .map(|trouble| format!(" ({})", OneLine(trouble)));
         let trouble = trouble.unwrap_or_default();
         format!("{pid:>8}  {command:<15} {resident:>9} {unprotected:>12}  {why}{trouble}")
     };
@@ -57,7 +62,7 @@ fn list(program: &ProgramStatus) -> String {
     let errors = program
         .errors
         .iter()
-        .map(|error| error.replace(char::is_control, " "));
+        .map(|error| OneLine(error).to_string());
     let lines = [heading]
         .into_iter()
         .chain(program.processes.iter().map(row))

@@ -21,12 +21,14 @@ pub fn table(status: &ClearStatus) -> String {
     };
     format!(
         "{}\n\nAn image of RAM would now give {}.{key_file}",
-        counters(status),
+        counters(status, "leaves no page and no key"),
         in_an_image(status)
     )
 }
 
-pub fn counters(status: &ClearStatus) -> String {
+/// `a_lock` says what one would leave.
+pub fn counters(status: &ClearStatus, a_lock: &str) -> String {
+    let a_lock = format!("`cryptvmm ctl lock` {a_lock}");
     let count =
         |name: &str, count: u64, meaning: &str| format!("{name:<10} {count:>9}{:15}{meaning}", "");
     let word = |name: &str, (word, meaning): (&str, &str)| {
@@ -43,7 +45,7 @@ pub fn counters(status: &ClearStatus) -> String {
     };
     let lock = match (status.locked, status.can_lock) {
         (true, _) => ("locked", "`cryptvmm ctl unlock` resumes it"),
-        (false, true) => ("ready", "`cryptvmm ctl lock` leaves no page and no key"),
+        (false, true) => ("ready", &*a_lock),
         (false, false) => ("none", "a lock would be refused: there is no --lock-to"),
     };
     let disk_keys = format!(
@@ -99,7 +101,7 @@ pub fn in_an_image(status: &ClearStatus) -> String {
         within_reach += &format!(",\nand the keys of {exposed} disks and of any that is in use");
     }
     match status.key_root {
-        _ if status.locked => "no page and no key".into(),
+        _ if status.locked => left_by_the_lock(status),
         KeyRoot::Cpu => within_reach,
         KeyRoot::Tpm => {
             format!(
@@ -107,5 +109,34 @@ pub fn in_an_image(status: &ClearStatus) -> String {
             )
         }
         _ => "everything, if it is flawless, since it holds the root".into(),
+    }
+}
+
+fn left_by_the_lock(status: &ClearStatus) -> String {
+    let pages = match status.resident {
+        0 => "no page".into(),
+        pages => format!("up to {pages} pages of I/O that is stuck,"),
+    };
+    match status.stuck_thread {
+        true => format!("{pages} and perhaps a key, which was saved with a thread that is stuck"),
+        false => format!("{pages} and no key"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lock_that_has_left_something_says_so() {
+        let mut status = control::Report::new(Default::default(), None).clear;
+        status.locked = true;
+        assert_eq!(in_an_image(&status), "no page and no key");
+        (status.resident, status.stuck_thread) = (16, true);
+        let said = in_an_image(&status);
+        assert!(
+            said.contains("16 pages") && said.contains("perhaps a key"),
+            "{said}"
+        );
     }
 }

@@ -42,7 +42,8 @@ pub fn run(image: &Image) -> Result<()> {
     let mut vm = start(image, &root, &socket, &console)?;
     steps(&mut vm, &Client::new(socket)).inspect_err(|_| {
         let output = fs::read(&console).unwrap_or_default();
-        tracing::info!("the guest's console:\n{}", String::from_utf8_lossy(&output));
+        tracing::info!("the guest's console:");
+        crate::messages::show_details(&String::from_utf8_lossy(&output));
     })
 }
 

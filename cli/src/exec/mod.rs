@@ -56,9 +56,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             tracing::warn!("{shown} runs unprotected: {refusal}");
             refusal.can_keep_the_library()
         }
-        Err(refusal) => {
-            bail!("will not run {shown} unprotected: {refusal}. --allow-unprotected runs it")
-        }
+        Err(refusal) => bail!("{}", launch::will_not_run(name, refusal)),
     };
     for warning in qemu::warnings(&program, arguments) {
         tracing::warn!("{warning}");

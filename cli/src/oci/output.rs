@@ -3,7 +3,7 @@
 use anyhow::Result;
 use container::{Runtime, State};
 
-use crate::messages::print;
+use crate::messages::print_line;
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
 pub enum Format {
@@ -14,9 +14,9 @@ pub enum Format {
 
 pub fn list(states: &[State], format: Format, only_ids: bool) -> Result<()> {
     if only_ids {
-        return Ok(states.iter().try_for_each(|state| print(&state.id))?);
+        return Ok(states.iter().try_for_each(|state| print_line(&state.id))?);
     } else if let Format::Json = format {
-        return Ok(print(serde_json::to_string(states)?)?);
+        return Ok(print_line(serde_json::to_string(states)?)?);
     }
     let width = states
         .iter()
@@ -24,7 +24,7 @@ pub fn list(states: &[State], format: Format, only_ids: bool) -> Result<()> {
         .max()
         .unwrap_or(0)
         .max(2);
-    print(format_args!(
+    print_line(format_args!(
         "{:width$}  {:7}  {:8}  {:30}  BUNDLE",
         "ID", "PID", "STATUS", "CREATED"
     ))?;
@@ -37,7 +37,7 @@ pub fn list(states: &[State], format: Format, only_ids: bool) -> Result<()> {
         ..
     } in states
     {
-        print(format_args!(
+        print_line(format_args!(
             "{id:width$}  {pid:<7}  {status:8}  {created:30}  {}",
             bundle.display()
         ))?;
@@ -49,12 +49,12 @@ pub fn processes(runtime: &Runtime, id: &str, format: Format) -> Result<()> {
     // Engines take these for pids of the host.
     if let Format::Json = format {
         let pid = Some(runtime.state(id)?.pid).filter(|&pid| pid != 0);
-        return Ok(print(serde_json::to_string(pid.as_slice())?)?);
+        return Ok(print_line(serde_json::to_string(pid.as_slice())?)?);
     }
     let processes = runtime.processes(id)?;
-    print(format_args!("{:7}  {:7}  CMD", "UID", "PID"))?;
+    print_line(format_args!("{:7}  {:7}  CMD", "UID", "PID"))?;
     for process in processes {
-        print(format_args!(
+        print_line(format_args!(
             "{:<7}  {:<7}  {}",
             process.uid, process.pid, process.name
         ))?;

@@ -190,7 +190,10 @@ pub fn run_to_the_end(vm: Vm, watcher: &Watcher) -> Result<ExitCode> {
 pub fn explain(error: vmm::Error) -> anyhow::Error {
     match (doctor::quick_fix(&error), error) {
         (_, vmm::Error::Config(error)) => Usage(error.to_string()).into(),
-        (Some(fix), error) => anyhow!("{error}\n{fix}"),
+        (Some(fix), error) => {
+            let error = error.to_string();
+            anyhow!(crate::messages::WithFix { error, fix })
+        }
         (None, error) => error.into(),
     }
 }

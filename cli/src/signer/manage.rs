@@ -9,7 +9,7 @@ use signer::{ApiClient, KeyStatus, PrivateKey};
 
 use super::open::{Secrets, attach_certificates, with_certificates};
 use crate::forbid_core_dumps;
-use crate::messages::print;
+use crate::messages::print_line;
 
 #[derive(clap::Args)]
 struct Running {
@@ -109,10 +109,10 @@ pub fn remove(args: &RemoveArgs) -> Result<()> {
 pub fn list(args: &ListArgs) -> Result<()> {
     let keys = args.signer.client().status()?;
     if args.json {
-        return Ok(print(serde_json::to_string(&keys)?)?);
+        return Ok(print_line(serde_json::to_string(&keys)?)?);
     }
     let row = |[id, kind, signatures, expires, label]: [&str; 5]| {
-        print(format_args!(
+        print_line(format_args!(
             "{id:<40}  {kind:<11}  {signatures:>10}  {expires:<20}  {label}"
         ))
     };
@@ -120,7 +120,7 @@ pub fn list(args: &ListArgs) -> Result<()> {
     for key in &keys {
         let (signatures, expires) = (key.signatures.to_string(), expiry(key));
         let state = if key.retired { " (retired)" } else { "" };
-        let label = key.label.replace(char::is_control, "?") + state;
+        let label = key.label.clone() + state;
         row([&key.id, &key.kind, &signatures, &expires, &label])?;
     }
     Ok(())

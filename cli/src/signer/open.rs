@@ -4,6 +4,7 @@ use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use control::text::OneLine;
 use memory_backend::scrubbed_deeply;
 use signer::{Certificates, PrivateKey, key_file};
 
@@ -62,7 +63,10 @@ impl Secrets {
             (Some(file), _) => {
                 passphrase(Some(file), "").map(|text| from_file.get_or_init(|| text).clone())
             }
-            (None, _) => passphrase(None, &format!("The passphrase of {}: ", path.display())),
+            (None, _) => passphrase(
+                None,
+                &format!("The passphrase of {}: ", OneLine(path.display())),
+            ),
         };
         let identity = self.identity.as_ref().map(|path| {
             let file = IdentityFile::new(path.clone(), self.passphrase_file.clone())?;

@@ -45,7 +45,7 @@ pub struct Finding {
 impl fmt::Display for Finding {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (status, subject, name) = (self.status.word(), self.subject, self.name);
-        write!(out, "{status:<5}{subject:<8}{name:<11}{}", self.detail)
+        write!(out, "{status:<4} {subject:<7} {name:<10} {}", self.detail)
     }
 }
 

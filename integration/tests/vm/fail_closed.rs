@@ -118,3 +118,56 @@ fn a_panic_in_the_pager_stops_the_vm() {
         assert!(console.contains('>') && !console.contains('!'), "{console}");
     });
 }
+
+#[test]
+fn a_wipe_that_misses_a_thread_on_a_tpm_fails_and_nothing_reports_success() {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+    use integration::signer::{Keyring, P256};
+
+    const LEFT: &str = "may have a key on its stack";
+    /// Returns the flags for a TPM, and what makes a rekey hang on it and then wipes.
+    fn deaf_tpm(socket: &str) -> ([String; 3], impl FnOnce(control::Client) + use<>) {
+        let (tpm, is_deaf) = (
+            lab::Swtpm::start().unwrap(),
+            Arc::new(AtomicBool::new(false)),
+        );
+        let unanswered = integration::relay_to_tpm(socket.as_ref(), &tpm, Arc::clone(&is_deaf));
+        let flags = [
+            "--key-root=tpm",
+            &format!("--tpm={socket}"),
+            "--drop-keys-after=1h",
+        ];
+        (flags.map(String::from), move |api| {
+            is_deaf.store(true, SeqCst);
+            let rekeyer = api.clone();
+            std::thread::spawn(move || rekeyer.rekey());
+            // It stays open, and so unanswered, until the test ends.
+            std::mem::forget(unanswered.recv().unwrap());
+            assert!(api.wipe().unwrap_err().to_string().contains(LEFT));
+            drop(tpm);
+        })
+    }
+    integration::in_lab(|| {
+        let (flags, hang_and_wipe) = deaf_tpm("/run/vm-tpm");
+        let mut guest = integration::Guest::tiny(&flags.each_ref().map(String::as_str)).start();
+        guest.order('w');
+        guest.api().seal().unwrap();
+        hang_and_wipe(control::Client::new(guest.socket()));
+        assert_eq!(guest.wait(), Some(1));
+        guest.messages.until(LEFT);
+        assert!(!guest.messages.text().contains("were wiped"));
+
+        std::fs::create_dir("/run/keys").unwrap();
+        let keyring = Keyring::new("/run/keys".as_ref());
+        keyring.add("ec", P256);
+        let ([root, tpm, drop_after], hang_and_wipe) = deaf_tpm("/run/signer-tpm");
+        let mut signer =
+            keyring.serve(&["--key=ec.age", "--api-sock=api", &root, &tpm, &drop_after]);
+        hang_and_wipe(control::Client::new("/run/keys/api"));
+        assert_eq!(signer.child.wait().unwrap().code(), Some(1));
+        signer.messages.until(LEFT);
+        assert!(!signer.messages.text().contains("were wiped"));
+    });
+}

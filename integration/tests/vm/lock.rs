@@ -203,6 +203,10 @@ fn it_locks_itself_when_the_pings_stop_and_any_wipe_ends_a_locked_vm() {
             unlock(&guest);
             guest.order('x');
         }
+        guest.signal(Signal::SIGSTOP);
+        std::thread::sleep(PERIOD);
+        guest.signal(Signal::SIGCONT);
+        guest.messages.until("the VM is locked, for no ping came");
 
         for signal in [None, Some(Signal::SIGUSR2), Some(Signal::SIGTERM)] {
             let mut guest = Guest::tiny(&[&recipient]).start();
@@ -294,6 +298,7 @@ fn stuck_disk_io_holds_up_neither_a_lock_nor_a_wipe_and_its_write_is_not_lost() 
             guest.status().locked && guest.status().resident > 0,
             "a buffer is out"
         );
+        assert!(stdout_of(&mut ctl(&guest, &["status"])).contains("pages of I/O that is stuck"));
         unlock(&guest);
 
         // A snapshot waits for the disk, and a lock overtakes it.

@@ -42,6 +42,11 @@ impl LockKey {
             .map_err(|_| io::ErrorKind::InvalidInput.into())
     }
 
+    /// As a drop does, but it frees nothing.
+    pub(crate) fn wipe(&mut self) {
+        self.0.wipe(0..KEY_BYTES);
+    }
+
     /// Its 32 bytes.
     pub fn expose(&self) -> &[u8] {
         &self.0

@@ -114,16 +114,20 @@ impl Locked {
         keys.mark_all_cold();
         let mut scratch = [0; PAGE_SIZE];
         for part in &self.parts {
-            match part.label {
-                Label::Proof | Label::Clear(_) => {}
-                Label::State(offset) => part.open(key, &mut state[offset..])?,
-                Label::Vault(page) => {
-                    part.open(key, &mut scratch)?;
-                    keys.vault.write(page * PAGE_SIZE, &scratch);
-                }
+            if let Label::Vault(page) = part.label {
+                part.open(key, &mut scratch)?;
+                keys.vault.write(page * PAGE_SIZE, &scratch);
             }
         }
-        Ok(())
+        self.open_state(key, state)
+    }
+
+    /// Fills only `state`.
+    pub(crate) fn open_state(&self, key: &ExpandedKey<'_>, state: &mut [u8]) -> Result<(), Fatal> {
+        self.parts.iter().try_for_each(|part| match part.label {
+            Label::State(offset) => part.open(key, &mut state[offset..]),
+            _ => Ok(()),
+        })
     }
 
     /// As a drop does, but it frees nothing.
@@ -209,6 +213,12 @@ impl<'s> Locking<'s> {
                 keys.vault.wipe(page..page + 1);
             }
         }
+        self.seal_state(state)
+    }
+
+    /// Seals only the caller's `state`.
+    pub(crate) fn seal_state(&mut self, state: &[u8]) -> Result<(), Fatal> {
+        let mut scratch = [0; PAGE_SIZE];
         self.locked.state_len = state.len();
         for (offset, chunk) in (0..).step_by(PAGE_SIZE).zip(state.chunks(PAGE_SIZE)) {
             scratch[..chunk.len()].copy_from_slice(chunk);

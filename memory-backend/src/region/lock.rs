@@ -12,6 +12,7 @@ use crate::crypt::key::ExpandedKey;
 use crate::crypt::locked::{Locked, Locking};
 use crate::crypt::pages::Batch;
 use crate::memory::bounce::{BounceReserve, Recall};
+use crate::sys::registers;
 use crate::sys::scrub::Scrubbed;
 use crate::sys::sync::{AtomicUsize, Mutex};
 use crate::{ActionError, Fatal, LockKey, Secret, Stats};
@@ -151,6 +152,7 @@ impl Locker {
         if !self.steps.gate.is_shut() {
             stats.crypt += self.pages.load(Relaxed);
             stats.is_locked = turns % 2 == 1 && turns == self.turns.load(SeqCst);
+            stats.has_stuck_thread = stats.is_locked && registers::has_missed_a_thread();
         }
         stats
     }

@@ -104,6 +104,7 @@ impl Space {
         self.locked
             .iter_mut()
             .for_each(|locked| locked.sealed.wipe());
+        self.late.wipe();
         registers::forget();
     }
 

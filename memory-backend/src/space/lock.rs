@@ -4,17 +4,43 @@
 #![forbid(unsafe_code)]
 
 use super::Space;
+use super::frames::Pulled;
 use super::paging::Fate;
 use crate::crypt::key::random;
 use crate::crypt::locked::{Locked, Locking};
 use crate::sys::scrub::Scrubbed;
 use crate::{ActionError, Fatal, LockKey};
 
-/// The keys of one shard. All the processes of a program are locked with one key, so each shard's
+/// The keys of one shard, or one late page. All the processes of a program are locked with one key, so each shard's
 /// are sealed under a key that is derived from that and a random salt.
 pub(super) struct LockedKeys {
     salt: [u8; 32],
     pub(super) sealed: Locked,
+}
+
+/// The pages that were pinned when the rest was locked. By the time that they can leave Clear, the
+/// keys of Crypt are gone.
+#[derive(Default)]
+pub(super) struct Latecomers {
+    salt: [u8; 32],
+    /// Derived from the key of the lock with that salt, and kept only while a pinned page is left.
+    /// It opens nothing but these pages.
+    key: Option<LockKey>,
+    /// Each with its number.
+    sealed: Vec<(usize, LockedKeys)>,
+}
+
+impl Latecomers {
+    /// Those that a key in RAM opens.
+    pub(super) fn exposed(&self) -> usize {
+        self.key.as_ref().map_or(0, |_| self.sealed.len())
+    }
+
+    /// It frees nothing.
+    pub(super) fn wipe(&mut self) {
+        self.key.iter_mut().for_each(LockKey::wipe);
+        (self.sealed.iter_mut()).for_each(|(_, page)| page.sealed.wipe());
+    }
 }
 
 impl Space {
@@ -24,7 +50,7 @@ impl Space {
     }
 
     /// Seals all of Clear, and then the keys under the 32 random bytes of `key`. With
-    /// [`ActionError::Pinned`] it is locked, but those pages are still plaintext.
+    /// [`ActionError::Pinned`] it is locked, but those pages are plaintext until [`Self::finish_lock`].
     pub fn lock(&mut self, key: &[u8]) -> Result<Result<(), ActionError>, Fatal> {
         if self.is_locked() {
             return Ok(Err(ActionError::Locked));
@@ -45,6 +71,14 @@ impl Space {
                     Err(_) => return Ok(false),
                 }
             }
+            if !stuck.is_empty() {
+                self.late.salt = random()?;
+                match LockKey::derived(stack, key, &self.late.salt) {
+                    Ok(own) => self.late.key = Some(own),
+                    Err(_) => return Ok(false),
+                }
+                self.late.sealed.reserve(stuck.len());
+            }
             self.locked.reserve(lockings.len());
             for (keys, (salt, own)) in self.store.keys().zip(lockings) {
                 let mut locking = Locking::new(stack, own)?;
@@ -58,6 +92,62 @@ impl Space {
             true => Ok(stuck.is_empty().then_some(()).ok_or(ActionError::Pinned)),
             false => self.bring_back_kept().map(|()| Err(ActionError::NoMemory)),
         }
+    }
+
+    /// Seals the pages that a lock had to leave, as far as their pins have ended. It needs no key.
+    pub fn finish_lock(&mut self) -> Result<Result<(), ActionError>, Fatal> {
+        if self.late.key.is_none() {
+            return Ok(Ok(()));
+        }
+        self.wipe_unpinned()?;
+        let mut pages = self.pages.clear();
+        pages.retain(|page| !self.set_aside.contains(page));
+        Scrubbed::deeply(|stack| (pages.into_iter()).try_for_each(|it| self.seal_late(stack, it)))?;
+        self.frames.trim(0);
+        if self.pages.resident() > 0 {
+            return Ok(Err(ActionError::Pinned));
+        }
+        self.late.key = None;
+        Ok(Ok(()))
+    }
+
+    fn seal_late(&mut self, stack: Scrubbed<'_>, page: usize) -> Result<(), Fatal> {
+        let salt = random()?;
+        let derive = |key: &LockKey| LockKey::derived(stack, key.expose(), &salt).ok();
+        let Some(own) = self.late.key.as_ref().and_then(derive) else {
+            return Ok(());
+        };
+        let (mut frames, mut pulled) = (self.frames.outgoing(&self.headroom), Pulled::Pinned);
+        frames.pull(page..page + 1, |_, outcome| pulled = outcome)?;
+        if pulled == Pulled::Taken {
+            let mut locking = Locking::new(stack, own)?;
+            locking.seal_state(frames.bytes())?;
+            let (sealed, _) = locking.finish();
+            self.late.sealed.push((page, LockedKeys { salt, sealed }));
+        }
+        if matches!(pulled, Pulled::Taken | Pulled::Absent) {
+            self.pages.set_sealed(page, None);
+        }
+        Ok(())
+    }
+
+    /// Moves them to Crypt, whose keys are back.
+    fn open_latecomers(&mut self, stack: Scrubbed<'_>, key: &[u8]) -> Result<(), Fatal> {
+        let derive = |key: &[u8], salt: &[u8]| {
+            let derived = self.headroom.lend(|| LockKey::derived(stack, key, salt));
+            derived.map_err(Fatal::during("derive a key"))
+        };
+        for (page, LockedKeys { salt, sealed }) in &self.late.sealed {
+            let own = derive(derive(key, &self.late.salt)?.expose(), salt)?;
+            let own = sealed.key(stack, own.expose()).ok_or(Fatal::BadParcel)?;
+            let slots = self.frames.with_scratch(|scratch| {
+                sealed.open_state(&own, scratch)?;
+                self.store.seal(scratch)
+            })?;
+            self.pages.set_sealed(*page, slots[0]);
+        }
+        self.late = Latecomers::default();
+        Ok(())
     }
 
     /// Lets the program go on, given the key of the lock.
@@ -88,7 +178,7 @@ impl Space {
                 let own = open(locked).map_err(|_| Fatal::Crypto("derive a key"))?;
                 locked.sealed.open_keys_and_state(&own, keys, &mut [])?;
             }
-            Ok::<_, Fatal>(Ok(()))
+            self.open_latecomers(stack, key).map(Ok)
         })?;
         if opened.is_ok() {
             self.locked.clear();

@@ -44,7 +44,7 @@ pub use calls::{Answer, Source};
 use frames::Frames;
 use headroom::Headroom;
 use kept::Kept;
-use lock::LockedKeys;
+use lock::{Latecomers, LockedKeys};
 use pages::Pages;
 use regions::Regions;
 use store::Store;
@@ -74,6 +74,7 @@ pub struct Space {
     set_aside: Vec<usize>,
     /// Empty unless it is locked.
     locked: Vec<LockedKeys>,
+    late: Latecomers,
     headroom: Headroom,
     request_page: Mapping,
     waiting: Waiting,
@@ -134,6 +135,7 @@ impl Space {
             kept: Kept::default(),
             set_aside: Vec::new(),
             locked: Vec::new(),
+            late: Latecomers::default(),
             headroom: Headroom::new(program).map_err(failed)?,
             request_page,
             waiting: Waiting::default(),
@@ -248,7 +250,7 @@ impl Space {
         self.last_tick = Instant::now();
         registers::overwrite_own();
         if self.is_locked() {
-            return Ok(());
+            return self.finish_lock().map(drop);
         }
         self.wipe_unpinned()?;
         self.release_kept();
@@ -274,6 +276,7 @@ impl Space {
             ..self.stats
         };
         self.store.count_into(&mut stats);
+        stats.exposed += self.late.exposed();
         stats
     }
 

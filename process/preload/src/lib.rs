@@ -20,6 +20,9 @@ mod pager;
 mod patch;
 mod start;
 mod sys;
+#[allow(dead_code, reason = "only a part is needed here")]
+#[path = "../../../control/src/text.rs"]
+mod text;
 
 /// The loader passes a constructor the arguments of `main`.
 #[used]

@@ -8,6 +8,7 @@ use process::launch::{FileId, tasks::COMPLAINT};
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 
 use crate::sys;
+use crate::text::OneLine;
 
 const BYTES: usize = 512;
 
@@ -27,12 +28,7 @@ impl Default for Line {
 
 impl Write for Line {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        for letter in text.chars() {
-            match letter.is_control() {
-                true => letter.escape_default().for_each(|part| self.push(part)),
-                false => self.push(letter),
-            }
-        }
+        text.chars().for_each(|letter| self.push(letter));
         Ok(())
     }
 }
@@ -40,7 +36,7 @@ impl Write for Line {
 impl Line {
     pub fn of(text: impl Display) -> Self {
         let mut line = Self::default();
-        let _ = write!(line, "{text}");
+        let _ = write!(line, "{}", OneLine(text));
         line
     }
 

@@ -38,6 +38,8 @@ pub(crate) enum ActionError {
     Key(io::Error),
     #[error(transparent)]
     Wrap(#[from] control::WrapError),
+    #[error("it has ended, but a wiper has not finished: Clear and the keys may still be in RAM")]
+    WiperIsStuck,
     #[error("{result}, for {}", list(missed))]
     Missed {
         result: &'static str,
@@ -102,6 +104,7 @@ impl Program {
                     .key_of(process.id)
                     .is_some_and(|key| reached.links.contains(&key));
                 !has_done_it
+                    && !process.borrows_memory()
                     && reached
                         .missed
                         .iter()
@@ -129,7 +132,12 @@ impl Program {
 
     /// `result` says what has come of it if a process is missed.
     fn on_all(&self, task: Task, result: &'static str) -> Result<(), ActionError> {
-        if self.wrapped().is_some() {
+        // What a lock has missed can still be sealed.
+        let is_refused = match task {
+            Task::Order(Order::Seal) => self.is_all_locked()?,
+            _ => self.wrapped().is_some(),
+        };
+        if is_refused {
             return Err(memory_backend::ActionError::Locked.into());
         }
         ActionError::unless_none(result, self.ask(self.processes()?, task))
@@ -168,11 +176,8 @@ impl Clear for Program {
         let (stats, program) = self
             .status()
             .map_err(|error| ActionError::from(error).to_string())?;
-        let are_locked = program
-            .processes
-            .iter()
-            .all(|process| self.is_locked(process.pid));
-        let locked = are_locked && program.resident_total == 0 && self.wrapped().is_some();
+        let is_all_locked = self.is_all_locked().unwrap_or(false);
+        let locked = is_all_locked && program.resident_total == 0;
         let mut report = Report::new(stats, Some(program));
         (report.clear.can_lock, report.clear.locked) = (self.locking.is_some(), locked);
         report.clear.key_root = self.first.key_root;

@@ -9,6 +9,7 @@ use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use control::text::OneLine;
 use process::launch::{PAGER_NAME, WIPER_NAME};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
@@ -22,6 +23,8 @@ pub(crate) struct Process {
     threads: u64,
     /// Tells it from a later one with the same id.
     started: u64,
+    /// The bytes of its address space.
+    size: u64,
 }
 
 impl Display for Process {
@@ -30,7 +33,7 @@ impl Display for Process {
             formatter,
             "process {} ({})",
             self.id,
-            self.command.escape_debug()
+            OneLine(&self.command)
         )
     }
 }
@@ -68,6 +71,7 @@ impl Process {
             parent: fields.get(1)?.parse().ok()?,
             threads: fields.get(17)?.parse().ok()?,
             started: fields.get(19)?.parse().ok()?,
+            size: fields.get(20)?.parse().ok()?,
         })
     }
 
@@ -82,6 +86,22 @@ impl Process {
 
     pub(crate) fn is_still_there(&self) -> bool {
         Self::with_id(self.id).is_some_and(|now| now.started == self.started)
+    }
+
+    /// Whether it runs in the memory of a parent that has a pager, as after `vfork` and during
+    /// `posix_spawn`. What is done to that parent is then done to it.
+    ///
+    /// The two have one size, which anybody may read. A child of `fork` is smaller from the start,
+    /// since it inherits neither the frames nor the keys.
+    pub(crate) fn borrows_memory(&self) -> bool {
+        let alone = Self::with_id(self.id).filter(|now| now.threads == 1 && now.size > 0);
+        alone.is_some_and(|now| {
+            Self::with_id(now.parent).is_some_and(|parent| {
+                let lends = |thread: &Self| thread.is_a_pager() && thread.size == now.size;
+                parent.threads().iter().any(lends)
+                    || (parent.size == now.size && parent.borrows_memory())
+            })
+        })
     }
 
     /// Returns whether it was there to be killed.
@@ -183,6 +203,6 @@ mod tests {
         let (_, fields) = own.rsplit_once(") ").unwrap();
         let process = Process::parse(&format!("7 (a) Z 1 (\n\x1b) {fields}")).unwrap();
         assert_eq!(process.parent, std::os::unix::process::parent_id());
-        assert_eq!(process.to_string(), r"process 7 (a) Z 1 (\n\u{1b})");
+        assert_eq!(process.to_string(), r"process 7 (a) Z 1 (\n\u001b)");
     }
 }

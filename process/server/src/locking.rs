@@ -1,38 +1,61 @@
-//! Locks all the processes of a program with one key.
+//! Locks all the processes of a program, for one key to unlock.
 //!
-//! The wrapped key is kept from before the first process is locked until the last is unlocked. So a
-//! lock or an unlock that misses some loses nothing.
+//! The wrapped keys are kept from before the first process is locked until the last is unlocked. So a
+//! lock or an unlock that misses some loses nothing, and another one finishes it.
 
 use std::collections::HashSet;
+use std::io;
 use std::time::Duration;
 
-use control::Recipients;
+use control::{LockKeys, Recipients};
 use memory_backend::{KeyPage, LockKey};
 use parking_lot::Mutex;
-use process::launch::tasks::Task;
+use process::launch::tasks::{IS_LOCKED, NEEDS_A_KEY, Task};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::actions::ActionError;
-use crate::links::Miss;
+use crate::census::Process;
+use crate::links::{Miss, Outcome};
 use crate::program::Program;
 
 /// A timeout does not count the host's sleep, so the deadline for a ping is checked this often.
+/// An overdue lock that has missed a process is tried again as often.
 const CHECK: Duration = Duration::from_millis(250);
 
 pub(crate) struct Locking {
     recipients: Recipients,
     ping_period: Option<Duration>,
     pinged: Mutex<Duration>,
-    /// Held throughout a lock or an unlock, with the number of the last offer in it.
-    page: Mutex<(KeyPage, u64)>,
+    /// Held throughout a lock or an unlock.
+    page: Mutex<Offers>,
     state: Mutex<State>,
+}
+
+struct Offers {
+    page: KeyPage,
+    last: u64,
+}
+
+impl Offers {
+    /// `work` gets the number under which the pagers find `key`.
+    fn offer<T>(&mut self, key: &[u8], work: impl FnOnce(u64) -> T) -> T {
+        self.last += 1;
+        self.page.offer(self.last, key, || work(self.last))
+    }
 }
 
 #[derive(Default)]
 struct State {
-    wrapped_key: Option<String>,
+    keys: Option<LockKeys>,
+    /// After an unlock that has missed some: the same keys behind a new first one, for the next lock.
+    /// The old one has crossed a socket, so it may still be in RAM.
+    renewed: Option<LockKeys>,
     /// The links of the pagers that are known to be locked.
     locked: HashSet<u64>,
+    /// Whether the last lock reached every process, and no unlock has come since.
+    is_whole: bool,
+    /// Whether a ping has been missed since the last unlock.
+    is_overdue: bool,
 }
 
 fn now() -> Duration {
@@ -51,9 +74,28 @@ impl Locking {
             recipients,
             ping_period,
             pinged: Mutex::new(now()),
-            page: Mutex::new((page, 0)),
+            page: Mutex::new(Offers { page, last: 0 }),
             state: Mutex::default(),
         }
+    }
+
+    /// A key that the unlock will have.
+    fn new_key(&self) -> Result<LockKey, ActionError> {
+        let key = LockKey::generate().map_err(ActionError::Key)?;
+        let state = &mut *self.state.lock();
+        state.keys = state.renewed.take().or(state.keys.take());
+        match &mut state.keys {
+            Some(keys) => keys.add(key.expose())?,
+            keys => *keys = Some(LockKeys::new(&key, &self.recipients)?),
+        }
+        Ok(key)
+    }
+
+    fn renew(&self, keys: &[Vec<u8>]) -> Result<LockKeys, ActionError> {
+        let first = LockKey::generate().map_err(ActionError::Key)?;
+        let mut renewed = LockKeys::new(&first, &self.recipients)?;
+        keys.iter().try_for_each(|key| renewed.add(key))?;
+        Ok(renewed)
     }
 }
 
@@ -63,60 +105,93 @@ impl Program {
     }
 
     pub(crate) fn wrapped(&self) -> Option<String> {
-        self.locking.as_ref()?.state.lock().wrapped_key.clone()
+        let state = self.locking.as_ref()?.state.lock();
+        Some(state.keys.as_ref()?.wrapped().into())
     }
 
-    pub(crate) fn is_locked(&self, process: u32) -> bool {
-        let (Some(locking), Some(link)) = (&self.locking, self.links.key_of(process)) else {
-            return false;
+    pub(crate) fn is_all_locked(&self) -> io::Result<bool> {
+        let Some(locking) = self.locking.as_ref().filter(|_| self.wrapped().is_some()) else {
+            return Ok(false);
         };
-        locking.state.lock().locked.contains(&link)
+        let others = self.ask_the_others(locking)?;
+        Ok(others.iter().all(|(_, answer)| *answer == Ok(IS_LOCKED)))
+    }
+
+    /// How it stands with the processes that are not known to be locked.
+    fn ask_the_others(&self, locking: &Locking) -> io::Result<Vec<(Process, Outcome)>> {
+        let (mut others, locked) = (self.processes()?, locking.state.lock().locked.clone());
+        let link_of = |process: &Process| self.links.key_of(process.id);
+        others.retain(|process| !link_of(process).is_some_and(|link| locked.contains(&link)));
+        let mut answers = self.links.ask(&others, Task::FinishLock);
+        let with_answer = |process: Process| answers.remove(&process.id).map(|it| (process, it));
+        Ok(others.into_iter().filter_map(with_answer).collect())
     }
 
     pub(crate) fn lock(&self) -> Result<(), ActionError> {
         let locking = self.locking()?;
-        let (page, offer) = &mut *locking.page.lock();
-        if self.wrapped().is_some() {
-            let mut others = self.processes()?;
-            others.retain(|process| !self.is_locked(process.id));
-            let missed = others.into_iter().map(|process| (process, Miss::NotLocked));
-            return ActionError::unless_none("unlock the rest, and lock again", missed.collect());
-        }
-        let key = LockKey::generate().map_err(ActionError::Key)?;
-        locking.state.lock().wrapped_key = Some(locking.recipients.wrap(key.expose())?);
-        *offer += 1;
-        let reached = page.offer(*offer, key.expose(), || self.reach_all(Task::Lock(*offer)))?;
-        locking.state.lock().locked = reached.links;
-        ActionError::unless_none("not everything is locked", reached.missed)
+        self.lock_with(locking, &mut locking.page.lock())
+    }
+
+    fn lock_with(&self, locking: &Locking, offers: &mut Offers) -> Result<(), ActionError> {
+        let others = self.wrapped().map(|_| self.ask_the_others(locking));
+        let needs_a_key = |(_, answer): &(Process, Outcome)| *answer == Ok(NEEDS_A_KEY);
+        let missed: Vec<_> = match others.transpose()? {
+            // Each key is kept until the unlock, so none is made that no process would take.
+            Some(others) if !others.iter().any(needs_a_key) => {
+                let miss = |(process, answer): (_, Outcome)| Some((process, answer.err()?));
+                others.into_iter().filter_map(miss).collect()
+            }
+            _ => {
+                let key = locking.new_key()?;
+                self.links.hold_newcomers(true);
+                let reached = offers.offer(key.expose(), |it| self.reach_all(Task::Lock(it)))?;
+                locking.state.lock().locked.extend(reached.links);
+                reached.missed
+            }
+        };
+        // One that was locked by an earlier attempt may have been stopped since.
+        let locked = locking.state.lock().locked.clone();
+        let is_open = |(process, _): &(Process, Miss)| {
+            let link = self.links.key_of(process.id);
+            !link.is_some_and(|link| locked.contains(&link))
+        };
+        let missed = Vec::from_iter(missed.into_iter().filter(is_open));
+        locking.state.lock().is_whole = missed.is_empty();
+        ActionError::unless_none("not everything is locked", missed)
     }
 
     pub(crate) fn unlock(&self, key: &[u8]) -> Result<(), ActionError> {
         let locking = self.locking()?;
-        let (page, offer) = &mut *locking.page.lock();
-        self.wrapped().ok_or(ActionError::NotLocked)?;
-        // One that does not answer may yet unlock, so none counts as locked unless it says so.
-        let were_locked = std::mem::take(&mut locking.state.lock().locked);
-        *offer += 1;
+        let offers = &mut *locking.page.lock();
+        let keys = {
+            let mut state = locking.state.lock();
+            let keys = state.keys.as_ref().ok_or(ActionError::NotLocked)?.open(key);
+            let keys = keys.ok_or(memory_backend::ActionError::WrongKey)?;
+            // One that does not answer may yet unlock, so none counts as locked unless it says so.
+            state.locked.clear();
+            (state.is_whole, state.is_overdue) = (false, false);
+            keys
+        };
+        self.links.hold_newcomers(false);
         let linked = self.links.processes();
         let mut processes = self.processes()?;
         processes.retain(|process| linked.contains(&process.id));
-        let missed = page.offer(*offer, key, || self.ask(processes, Task::Unlock(*offer)));
 
-        let wrong = memory_backend::ActionError::WrongKey;
-        let refusers = missed
-            .iter()
-            .filter(|(_, miss)| *miss == Miss::Failed(wrong.to_string()));
-        let refusers: HashSet<_> = refusers
-            .filter_map(|(process, _)| self.links.key_of(process.id))
-            .collect();
-        let mut state = locking.state.lock();
-        if !refusers.is_empty() {
-            state.locked = were_locked;
-            return Err(wrong.into());
-        } else if missed.is_empty() {
-            state.wrapped_key = None;
+        let (mut missed, mut refusers) = (Vec::new(), Vec::new());
+        for key in &keys {
+            let all = offers.offer(key, |it| self.ask(processes, Task::Unlock(it)));
+            let has_answered = |(_, miss): &(Process, Miss)| matches!(miss, Miss::Failed(_));
+            let unreached: Vec<_>;
+            (refusers, unreached) = all.into_iter().partition(has_answered);
+            missed.extend(unreached);
+            processes = Vec::from_iter(refusers.iter().map(|(process, _)| process.clone()));
         }
+        missed.extend(refusers);
         *locking.pinged.lock() = now();
+        match missed.is_empty() {
+            true => *locking.state.lock() = State::default(),
+            false => locking.state.lock().renewed = Some(locking.renew(&keys)?),
+        }
         ActionError::unless_none("not everything is unlocked", missed)
     }
 
@@ -129,27 +204,28 @@ impl Program {
         Ok(())
     }
 
-    /// Locks whenever a ping is overdue. It returns only if there is no deadline.
+    /// Locks when a ping is overdue, and keeps at it until every process is locked. It returns only
+    /// if there is no deadline.
     pub(crate) fn watch_for_pings(&self) {
-        while let Some(
-            locking @ Locking {
-                ping_period: Some(period),
-                ..
-            },
-        ) = &self.locking
-        {
+        let Some((locking, period)) =
+            (self.locking.as_ref()).and_then(|it| Some((it, it.ping_period?)))
+        else {
+            return;
+        };
+        loop {
+            let mut offers = locking.page.lock();
             let left = period.checked_sub(now().saturating_sub(*locking.pinged.lock()));
-            if let Some(left) = left {
-                std::thread::sleep(left.min(CHECK));
-                continue;
-            }
-            *locking.pinged.lock() = now();
-            if self.wrapped().is_none()
-                && let Err(error) = self.lock()
-            {
+            let must_lock = {
+                let mut state = locking.state.lock();
+                state.is_overdue |= left.is_none();
+                state.is_overdue && !state.is_whole
+            };
+            if must_lock && let Err(error) = self.lock_with(locking, &mut offers) {
                 self.links
                     .complain(format!("no ping came, but the lock failed: {error}"));
             }
+            drop(offers);
+            std::thread::sleep(left.map_or(CHECK, |left| left.min(CHECK)));
         }
     }
 }

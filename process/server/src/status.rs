@@ -24,7 +24,8 @@ impl Program {
 
         let (mut files, mut all_stats) = (SharedFiles::default(), Vec::new());
         let mut accounts = Vec::new();
-        for process in processes.iter().filter(|process| process.is_still_there()) {
+        let has_memory = |process: &&Process| process.is_still_there() && !process.borrows_memory();
+        for process in processes.iter().filter(has_memory) {
             let has_answered = matches!(outcomes.get(&process.id), Some(Ok(_)));
             let mut stats = self.links.stats_of(process.id).unwrap_or_default();
             let reported = has_answered.then_some(stats.resident);

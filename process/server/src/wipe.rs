@@ -15,19 +15,20 @@ impl Program {
         let _the_server_stays = self.wiping.lock();
         let (mut unwiped, start) = (Vec::new(), Instant::now());
         loop {
-            let processes = self.processes()?;
+            let mut processes = self.processes()?;
             if processes.is_empty() && !self.has_wipers()? {
                 return ActionError::unless_none(
                     "it has ended, but not everything is wiped",
                     unwiped,
                 );
             } else if start.elapsed() > 3 * PATIENCE {
-                unwiped.extend(processes.into_iter().map(|process| (process, Miss::Silent)));
-                return Err(ActionError::Missed {
-                    result: "it has not ended",
-                    missed: unwiped,
-                });
+                let left = processes.into_iter().map(|process| (process, Miss::Silent));
+                let result = "it has not ended, and some of its Clear and keys are still in RAM";
+                return ActionError::unless_none(result, left.collect())
+                    .and(Err(ActionError::WiperIsStuck));
             }
+            // Their parents' pagers wipe for them, and they must not start a program afterwards.
+            processes.retain(|process| !(process.borrows_memory() && process.kill()));
             for (process, miss) in self.ask(processes, Task::Wipe) {
                 let has_wiper = process.threads().iter().any(|thread| thread.is_a_pager());
                 if process.kill()

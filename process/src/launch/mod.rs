@@ -8,7 +8,7 @@ mod program;
 mod settings;
 pub mod tasks;
 
-pub use program::{Refusal, check, check_command};
+pub use program::{Refusal, check, check_command, will_not_run};
 pub use settings::{FileId, LinkAddress, Settings, strength};
 
 /// The variable that holds the size of Clear, in pages. Without it the library does nothing.

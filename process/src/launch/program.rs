@@ -2,8 +2,10 @@
 //!
 //! It runs between `vfork` and `exec` too, so it allocates nothing and uses little stack.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, OsStr};
+use std::fmt::{self, Display};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 
 use rustix::fs::{self, Access, AtFlags, CWD, FileType, Mode, OFlags};
 use rustix::io::{Errno, pread};
@@ -26,7 +28,8 @@ pub enum Refusal {
     Static,
     /// The loader would ignore the library.
     #[error(
-        "it is setuid or setgid, or has file capabilities, so the loader would ignore our library"
+        "it is setuid or setgid, or has file capabilities, so the loader would ignore our library. \
+         A copy that `cp` makes has none of these, and is protected"
     )]
     Privileged,
     /// The same, for any program.
@@ -61,6 +64,26 @@ impl Refusal {
             Self::Foreign | Self::Unreadable | Self::GoWithoutLocking => false,
         }
     }
+}
+
+/// The message for a `program` that is not run, with the ways out.
+pub fn will_not_run(program: &OsStr, cause: impl Display) -> impl Display {
+    struct Message<'name, T>(&'name OsStr, T);
+    impl<T: Display> Display for Message<'_, T> {
+        fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+            let Self(program, cause) = self;
+            write!(
+                out,
+                "will not run {} unprotected: {cause}. ",
+                program.display()
+            )?;
+            if Path::new(program).ends_with("ssh-agent") {
+                out.write_str("`cryptvmm signer serve --agent-socket` can take its place. ")?;
+            }
+            out.write_str("--allow-unprotected runs it as it is")
+        }
+    }
+    Message(program, cause)
 }
 
 /// Checks the program at `path`, or the interpreter if that is a script. An empty path means
@@ -185,7 +208,6 @@ pub(super) fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
 mod tests {
     use std::ffi::CString;
     use std::os::unix::fs::PermissionsExt;
-    use std::path::Path;
 
     use super::*;
 

@@ -11,6 +11,11 @@ pub const MAX_NEWS: usize = 1024;
 /// How a [`News::Complaint`] starts. No serial number gets so high.
 pub const COMPLAINT: &str = "cryptvmm exec: ";
 
+/// An answer to [`Task::FinishLock`]: the process has no plaintext and no key.
+pub const IS_LOCKED: usize = 1;
+/// The other: it waits for a [`Task::Lock`].
+pub const NEEDS_A_KEY: usize = 0;
+
 /// What the server wants of a pager.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -28,7 +33,11 @@ pub enum Task {
     Rekey,
     /// Lock, with the key that is offered in the key page under this number.
     Lock(u64),
-    /// Unlock in the same way. It is done if there is no lock.
+    /// Seal what a lock had to leave. The answer is [`IS_LOCKED`] or [`NEEDS_A_KEY`].
+    FinishLock,
+    /// Do not let the program start before an unlock. It comes with the key page, or not at all.
+    Hold,
+    /// Unlock in the same way as [`Self::Lock`]. It is done if there is no lock.
     Unlock(u64),
     /// Wipe, and end the process.
     Wipe,
@@ -103,6 +112,8 @@ impl Task {
             Self::StopWatching => encode(&[serial, 9]),
             Self::Forecast(pages) => encode(&[serial, 10, pages as u64]),
             Self::ForgetWatch => encode(&[serial, 11]),
+            Self::FinishLock => encode(&[serial, 12]),
+            Self::Hold => encode(&[serial, 13]),
         }
     }
 
@@ -124,6 +135,8 @@ impl Task {
             9 => Self::StopWatching,
             10 => Self::Forecast(size(first)),
             11 => Self::ForgetWatch,
+            12 => Self::FinishLock,
+            13 => Self::Hold,
             _ => Self::Order(Request::from_bytes(bytes).order),
         };
         (serial, task)
@@ -195,6 +208,8 @@ mod tests {
             Task::StopWatching,
             Task::Forecast(1280),
             Task::ForgetWatch,
+            Task::FinishLock,
+            Task::Hold,
         ] {
             assert_eq!(Task::from_bytes(&task.to_bytes(serial)), (serial, task));
         }

@@ -54,7 +54,11 @@ pub fn close_all() {
 
 /// PKCS#11 has only numbers for errors, so the cause goes to stderr.
 pub fn report(problem: &str) {
-    let _ = writeln!(io::stderr(), "cryptvmm-pkcs11: {problem}");
+    let _ = writeln!(
+        io::stderr(),
+        "cryptvmm-pkcs11: {}",
+        crate::text::OneLine(problem)
+    );
 }
 
 fn open() -> io::Result<UnixStream> {

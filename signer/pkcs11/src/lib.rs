@@ -8,6 +8,9 @@ mod mechanisms;
 #[forbid(unsafe_code)]
 mod objects;
 mod sys;
+#[allow(dead_code, reason = "only a part is needed here")]
+#[path = "../../../control/src/text.rs"]
+mod text;
 #[forbid(unsafe_code)]
 mod token;
 #[forbid(unsafe_code)]

@@ -1,5 +1,7 @@
 //! `GET /metrics`, in Prometheus' text format.
 
+use control::text::metric_label;
+
 use crate::{KeyStatus, Signer};
 
 struct PerKey {
@@ -53,7 +55,6 @@ fn family(name: &str, samples: impl IntoIterator<Item = (String, u64)>) -> Strin
 }
 
 fn labels(key: &KeyStatus) -> String {
-    let label = key.label.replace('\\', r"\\").replace('"', "\\\"");
-    let (label, id, kind) = (label.replace('\n', r"\n"), &key.id, &key.kind);
+    let (label, id, kind) = (metric_label(&key.label), &key.id, &key.kind);
     format!(r#"{{key="{label}",id="{id}",type="{kind}"}}"#)
 }

@@ -137,7 +137,7 @@ impl PrivateKey {
             return Err(Error::NotForSsh);
         }
         let key = openssh::public(&self.public).ok_or(Error::Damaged)?;
-        let line = ssh_key::PublicKey::new(key, comment.replace(char::is_control, " "));
+        let line = ssh_key::PublicKey::new(key, control::text::OneLine(comment).to_string());
         line.to_openssh().map_err(|_| Error::Damaged)
     }
 

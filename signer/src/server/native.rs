@@ -4,7 +4,7 @@ use std::io::{self, BufReader};
 
 use super::{Client, Protocol};
 use crate::Signer;
-use crate::wire::{self, AnyRequest, Entry, KeyKind, LIST, LIST_ALL, PublicKey, Refusal};
+use crate::wire::{self, AnyRequest, Entry, KeyKind, LIST, LIST_ALL, Refusal};
 
 pub(super) const PROTOCOL: Protocol = Protocol {
     name: "pkcs11",
@@ -36,7 +36,7 @@ fn answer(signer: &Signer, client: &Client) -> io::Result<()> {
 
 /// The first module would take any other kind of key for P-256.
 fn first_listing(signer: &Signer) -> Vec<u8> {
-    let is_known = |key: &&PublicKey| matches!(key.kind(), KeyKind::Rsa | KeyKind::P256);
-    let known = signer.keys().filter(is_known);
-    known.flat_map(PublicKey::encode).collect()
+    let current = signer.entries().into_iter().filter(|it| !it.is_retired);
+    let known = current.filter(|it| matches!(it.key.kind(), KeyKind::Rsa | KeyKind::P256));
+    known.flat_map(|it| it.key.encode()).collect()
 }

@@ -3,6 +3,7 @@
 use std::borrow::Borrow;
 use std::sync::Arc;
 
+use control::text::OneLine;
 use memory_backend::{ActionError, Memory, PAGE_SIZE, scrubbed_deeply};
 
 use super::{Signer, Stored};
@@ -56,7 +57,10 @@ impl Signer {
         let _one_at_a_time = self.changing.lock();
         let is_chosen = |stored: &Stored| {
             let (entry, id) = (&stored.entry, hex::encode(&stored.entry.key.id));
-            let is_named = entry.key.label == name || id.eq_ignore_ascii_case(name);
+            let label = &entry.key.label;
+            let is_named = label == name
+                || OneLine(label).to_string() == name
+                || id.eq_ignore_ascii_case(name);
             is_named && (entry.is_retired || !only_retired)
         };
         if self.find(is_chosen).is_none() {

@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use control::text::OneLine;
 use serde::Serialize;
 
 use crate::wire::{PublicKey, Refusal};
@@ -90,7 +91,7 @@ impl Log {
             ((self.file, self.identity), self.is_torn) = (new, false);
         }
         let start = if self.is_torn { "\n" } else { "" };
-        let text = format!("{start}{}\n", serde_json::to_string(line)?);
+        let text = format!("{start}{}\n", OneLine(serde_json::to_string(line)?));
         self.is_torn = self.file.write(text.as_bytes())? < text.len();
         if self.is_torn {
             return Err(io::ErrorKind::StorageFull.into());

@@ -8,11 +8,13 @@ mod delivery;
 mod log;
 mod usage;
 
+use std::io::{self, Write};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use memory_backend::{Config, EncryptedMemory, Protection, host};
+use control::text::OneLine;
+use memory_backend::{ActionError, Config, EncryptedMemory, Protection, host};
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 
 use crate::key::Limit;
@@ -77,10 +79,11 @@ impl Signer {
         let workspaces = Arc::new(workspaces);
         let mut config = Config::new(size);
         config.protection = protection;
-        let (to_destroy, report) = (Arc::clone(&workspaces), config.on_fatal);
+        let to_destroy = Arc::clone(&workspaces);
         config.on_fatal = Box::new(move |fatal| {
             to_destroy.destroy();
-            report(fatal);
+            // With stderr gone there is nobody left to tell.
+            let _ = writeln!(io::stderr(), "error: {}", OneLine(fatal));
         });
         let signer = Self {
             memory: Arc::new(EncryptedMemory::new(config)?),
@@ -111,10 +114,15 @@ impl Signer {
         Vec::from_iter(current.map(|stored| &self.ever_had[stored.lent])).into_iter()
     }
 
-    /// All that clients may know of each key.
+    /// All that clients may know of each key. They print labels as they get them, so those are escaped.
     pub fn entries(&self) -> Vec<Entry> {
         let keys = self.keys.read();
-        keys.iter().map(|stored| stored.entry.clone()).collect()
+        let for_clients = |stored: &Arc<Stored>| {
+            let mut entry = stored.entry.clone();
+            entry.key.label = OneLine(entry.key.label).to_string();
+            entry
+        };
+        keys.iter().map(for_clients).collect()
     }
 
     /// What each key is, and how it has been used.
@@ -199,11 +207,12 @@ impl Signer {
         }
     }
 
-    /// Destroys the keys, also under a signature that is waiting for a TPM.
-    pub fn wipe(&self) {
+    /// Destroys the keys, also under a signature that is waiting for a TPM. It fails if that
+    /// thread does not come back, for its stack may hold a secret.
+    pub fn wipe(&self) -> Result<(), ActionError> {
         self.forget_deliveries();
         self.workspaces.destroy();
-        self.memory.wipe();
+        self.memory.wipe_checked()
     }
 
     /// Waits for the operations in hand, and holds up any more.

@@ -23,7 +23,7 @@ struct Served {
 fn serve_api(keyring: &Keyring, signer: &Arc<Signer>) -> Served {
     let (identity, recipient) = Identity::generate();
     let recipients = Recipients::parse(&[recipient]).unwrap();
-    let locker = Locker::new(Arc::clone(signer), Some(recipients), || ());
+    let locker = Locker::new(Arc::clone(signer), Some(recipients), drop);
     let path = keyring.0.join("api");
     let socket = Socket::bind(&path).unwrap();
     let server = Server::serve(&socket, Arc::new(Api::new(Arc::new(locker)))).unwrap();

@@ -1,22 +1,22 @@
-//! A TPM that stops answering holds up no wipe, and leaves no key behind one.
+//! A TPM that stops answering holds up no wipe, which takes the private keys and says what it
+//! has missed.
 //!
 //! Each signer is a child process, since a memory whose TPM fails ends its process.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::mpsc::{Receiver, channel};
+use std::sync::mpsc::channel;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use control::{Client, Identity, Recipients, Server, Socket};
 use integration::signer::{RSA, Search};
-use integration::{eventually, sh, this_test};
+use integration::{eventually, relay_to_tpm, sh, this_test};
 use lab::Swtpm;
 use memory_backend::{KeyRoot, Protection, scrubbed_deeply};
 use signer::wire::{self, LIST, PublicKey, Request, SIGN, Scheme};
@@ -52,7 +52,7 @@ impl Stuck {
         let path = |name: &str| folder.path().join(name);
         sh(&format!("openssl genpkey {RSA} -out {:?}", path("key.pem")));
         let is_deaf = Arc::new(AtomicBool::new(false));
-        let unanswered = relay(&path("tpm"), &tpm, Arc::clone(&is_deaf));
+        let unanswered = relay_to_tpm(&path("tpm"), &tpm, Arc::clone(&is_deaf));
 
         let test = this_test();
         let mut command = Command::new(&test[0]);
@@ -109,7 +109,8 @@ impl Stuck {
     }
 
     fn wipe(&self) {
-        self.api.wipe().unwrap();
+        let refusal = self.api.wipe().unwrap_err().to_string();
+        assert!(refusal.contains("may have a key on its stack"), "{refusal}");
         let has_waited = self.since.elapsed() >= TPM_DEADLINE;
         assert!(!has_waited, "the wipe waited until the TPM was given up");
     }
@@ -122,27 +123,6 @@ impl Drop for Stuck {
     }
 }
 
-/// Passes commands from `socket` on to `tpm`. Once it `is_deaf`, it hands over the connection on
-/// which the next one came.
-fn relay(socket: &Path, tpm: &Swtpm, is_deaf: Arc<AtomicBool>) -> Receiver<UnixStream> {
-    let listener = UnixListener::bind(socket).unwrap();
-    let mut tpm = UnixStream::connect(tpm.socket()).unwrap();
-    let (sender, unanswered) = channel();
-    thread::spawn(move || {
-        let (mut signer, mut bytes) = (listener.accept().unwrap().0, [0; 4096]);
-        loop {
-            let len = signer.read(&mut bytes).unwrap();
-            if len == 0 || is_deaf.load(SeqCst) {
-                return sender.send(signer);
-            }
-            tpm.write_all(&bytes[..len]).unwrap();
-            let len = tpm.read(&mut bytes).unwrap();
-            signer.write_all(&bytes[..len]).unwrap();
-        }
-    });
-    unanswered
-}
-
 fn serve(drop_keys_after: Duration) -> ! {
     let mut protection = Protection::default();
     protection.key_root = KeyRoot::Tpm("tpm".into());
@@ -153,7 +133,7 @@ fn serve(drop_keys_after: Duration) -> ! {
         Arc::new(Signer::new(&[("key".into(), key)], protection).unwrap())
     });
     let recipients = Recipients::parse(&[Identity::generate().1]).unwrap();
-    let locker = Locker::new(Arc::clone(&signer), Some(recipients), || ());
+    let locker = Locker::new(Arc::clone(&signer), Some(recipients), drop);
     let socket = Socket::bind("api".as_ref()).unwrap();
     let memory = Some(Arc::clone(signer.memory()));
     let _api = Server::start(&socket, memory, Arc::new(locker)).unwrap();
@@ -163,7 +143,7 @@ fn serve(drop_keys_after: Duration) -> ! {
 }
 
 #[test]
-fn a_wipe_does_not_wait_for_a_signature() {
+fn a_wipe_does_not_wait_for_a_signature_and_says_what_is_left() {
     Stuck::in_a_signature(true).wipe();
 }
 
@@ -186,4 +166,27 @@ fn a_wipe_takes_the_key_from_a_signature_that_cannot_seal_it_again() {
     assert!(stuck.pieces_of_the_key() > 0);
     stuck.wipe();
     assert_eq!(stuck.pieces_of_the_key(), 0);
+}
+
+#[test]
+fn the_status_shows_a_thread_that_a_lock_has_missed_until_it_comes_back() {
+    crate::support::in_a_child(|_| {
+        memory_backend::host::reach_every_thread();
+        let signer = Arc::new(Signer::new(&[], Protection::default()).unwrap());
+        let recipients = Recipients::parse(&[Identity::generate().1]).unwrap();
+        let locker = Locker::new(Arc::clone(&signer), Some(recipients), drop);
+        let (socket, api) = (Socket::bind("api".as_ref()).unwrap(), Client::new("api"));
+        let memory = Some(Arc::clone(signer.memory()));
+        let _server = Server::start(&socket, memory, Arc::new(locker)).unwrap();
+
+        let ((hangs, is_hanging), (release, is_released)) = (channel(), channel::<()>());
+        thread::spawn(move || scrubbed_deeply(|| (hangs.send(()), is_released.recv())));
+        is_hanging.recv().unwrap();
+        assert!(api.lock().unwrap_err().to_string().contains("registers"));
+        let status = api.status().unwrap();
+        assert!(status.locked && status.stuck_thread, "{status:?}");
+        drop(release);
+        api.lock().unwrap();
+        assert!(!api.status().unwrap().stuck_thread);
+    });
 }

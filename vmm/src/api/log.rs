@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use control::text::OneLine;
 use parking_lot::Mutex;
 use tracing::field::Field;
 use tracing::{Event, Subscriber};
@@ -81,6 +82,7 @@ impl<S: Subscriber> Layer<S> for Log {
         };
         let mut message = String::new();
         event.record(&mut |_: &Field, value: &dyn fmt::Debug| _ = write!(message, "{value:?}"));
+        let message = OneLine(message);
 
         let mut log = self.0.lock();
         let is_wanted = level <= log.level && about.target().starts_with(&log.module);
@@ -96,7 +98,7 @@ impl<S: Subscriber> Layer<S> for Log {
             if let (true, Some(file), Some(line)) = (log.show_origin, about.file(), about.line()) {
                 tags += &format!(":{file}:{line}");
             }
-            let (time, message) = (time.trim_end_matches('Z'), message.replace('\n', " "));
+            let (time, tags) = (time.trim_end_matches('Z'), OneLine(tags));
             let line = format!("{time} [{tags}] {message}");
             let is_written = log.sink.as_mut().is_some_and(|sink| sink.write_line(&line));
             log.missed += u64::from(!is_written);

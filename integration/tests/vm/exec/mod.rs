@@ -8,6 +8,7 @@ mod figures;
 mod hoard;
 mod keys;
 mod library;
+mod locks;
 mod pattern;
 mod programs;
 mod qemu;

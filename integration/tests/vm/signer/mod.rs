@@ -2,6 +2,7 @@
 //! and the dumps run natively.
 
 mod dumps;
+mod names;
 mod upkeep;
 
 use std::io::Write;

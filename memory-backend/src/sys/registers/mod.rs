@@ -43,6 +43,8 @@ const SIGNALLED: u8 = 4;
 const HUNG: Duration = Duration::from_millis(500);
 
 static HAS_SIGNAL: AtomicBool = AtomicBool::new(false);
+/// Whether a wait for all threads has been in vain, and one may still not have answered.
+static HAS_MISSED: AtomicBool = AtomicBool::new(false);
 static THREADS: Mutex<Vec<Listed>> = Mutex::new(Vec::new());
 
 thread_local! {
@@ -131,7 +133,18 @@ pub(crate) fn overwrite_all(patience: Duration) -> bool {
         let calls_are_hung = start.elapsed() >= HUNG;
         (THREADS.lock().iter().filter(is_another)).all(|it| it.has_overwritten(calls_are_hung))
     };
-    wait_until(patience, all_have) && are_asked
+    let is_whole = wait_until(patience, all_have);
+    HAS_MISSED.fetch_or(!is_whole && patience >= HUNG, SeqCst);
+    is_whole && are_asked
+}
+
+/// Whether a thread that [`overwrite_all`] has waited for in vain is still to answer.
+pub(crate) fn has_missed_a_thread() -> bool {
+    let threads = THREADS.lock();
+    if threads.iter().all(|thread| thread.has_overwritten(true)) {
+        HAS_MISSED.store(false, SeqCst);
+    }
+    HAS_MISSED.load(SeqCst)
 }
 
 /// Lets a lock, a wipe and the passing of time reach the registers that the kernel has saved for any

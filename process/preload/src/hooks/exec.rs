@@ -84,10 +84,8 @@ pub unsafe fn run(
             matches!(obstacle, Obstacle::Program(refusal) if refusal.can_keep_the_library())
         }
         Some(obstacle) => {
-            let name = OsStr::from_bytes(name.to_bytes()).display();
-            complain(format_args!(
-                "will not run {name} unprotected: {obstacle}. --allow-unprotected runs it"
-            ));
+            let name = OsStr::from_bytes(name.to_bytes());
+            complain(launch::will_not_run(name, obstacle));
             return failure(libc::EPERM);
         }
     };

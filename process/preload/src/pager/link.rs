@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use memory_backend::KeyPage;
 use process::launch::LinkAddress;
@@ -23,6 +23,9 @@ use super::report;
 
 /// Where the server offers the key of a lock.
 pub static KEY_PAGE: OnceLock<KeyPage> = OnceLock::new();
+
+/// Whether this process was started during a lock. Its program then starts only at the unlock.
+pub static IS_HELD: AtomicBool = AtomicBool::new(false);
 
 /// Once it is made, it never blocks. A message that is lost is missed by the server, which says so.
 pub struct Link(OwnedFd);
@@ -73,6 +76,7 @@ impl Link {
             RecvFlags::empty(),
         )
         .ok()?;
+        IS_HELD.store(Task::from_bytes(&bytes).1 == Task::Hold, SeqCst);
         match extras.drain().next()? {
             RecvAncillaryMessage::ScmRights(mut files) => KeyPage::map(files.next()?).ok(),
             _ => None,

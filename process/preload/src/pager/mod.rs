@@ -31,7 +31,7 @@ use crate::mailbox::{FORKED, FORKING, Mailbox, NOT_FORKED, Request};
 use crate::message::Line;
 use crate::sys::{self, word};
 use last_thread::Watch;
-use link::Link;
+use link::{IS_HELD, Link};
 use report::die;
 pub use thread::Layout;
 use thread::Place;
@@ -178,9 +178,16 @@ fn set_up() -> Result<(Option<Link>, Watch), Fatal> {
     sandbox::enter().map_err(failed("enter its sandbox"))?;
     mailbox.is_confined.store(is_confined, SeqCst);
     mailbox.wipers_vanish.store(wipers_vanish, SeqCst);
+    if !IS_HELD.load(SeqCst) {
+        let_the_program_go_on();
+    }
+    Ok((link, watch))
+}
+
+fn let_the_program_go_on() {
+    IS_HELD.store(false, SeqCst);
     IS_READY.store(1, SeqCst);
     sys::wake(&IS_READY);
-    Ok((link, watch))
 }
 
 /// The parent had what the child lacks, so the program has given it up.
@@ -249,7 +256,7 @@ fn serve(mut link: Option<Link>, watch: &Watch) -> Result<Infallible, Fatal> {
                     requests::end(space(), 1);
                 }
                 Some((link, (serial, task))) => link.send(&requests::obey(space(), serial, task)?),
-                None if space().is_locked() => {
+                None if space().is_locked() || IS_HELD.load(SeqCst) => {
                     die("the API's server has ended, so nothing can unlock it")
                 }
                 None => {

@@ -1,15 +1,21 @@
 //! Does what the program's threads and the API's server ask.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use memory_backend::space::{Answer, Space};
 use memory_backend::{ActionError, Fatal, ResizeError};
 use process::launch::link::{Order, Reply};
-use process::launch::tasks::{News, Task, count_of_forecast, count_of_seen};
+use process::launch::tasks::{
+    IS_LOCKED, NEEDS_A_KEY, News, Task, count_of_forecast, count_of_seen,
+};
 
-use super::link::KEY_PAGE;
+use super::link::{IS_HELD, KEY_PAGE};
 use super::{report, shared, wiper};
 use crate::mailbox::Request;
 use crate::message::Line;
 use crate::sys::{self, failure};
+
+const NO_PAGE: &str = "it got no page for the key when it started";
 
 pub fn carry_out(space: &mut Space, request: Request) -> Result<Option<isize>, Fatal> {
     let as_result = |answer| match answer {
@@ -87,11 +93,16 @@ pub fn obey(space: &mut Space, serial: u64, task: Task) -> Result<News, Fatal> {
             .rekey()?
             .map(|()| 0)
             .map_err(|error| error.to_string()),
-        // The server asks again if it is not sure which pager of a process has answered.
-        Task::Lock(_) if space.is_locked() => match space.seal_all()? {
-            true => Ok(0),
-            false => Err(ActionError::Pinned.to_string()),
-        },
+        // It has no page yet, so it needs no key.
+        Task::Lock(_) | Task::FinishLock if IS_HELD.load(SeqCst) => Ok(IS_LOCKED),
+        Task::Unlock(_) if IS_HELD.load(SeqCst) => {
+            super::let_the_program_go_on();
+            Ok(0)
+        }
+        Task::Lock(_) | Task::FinishLock if space.is_locked() => {
+            (space.finish_lock()?.map(|()| IS_LOCKED)).map_err(|error| error.to_string())
+        }
+        Task::FinishLock => KEY_PAGE.get().map(|_| NEEDS_A_KEY).ok_or(NO_PAGE.into()),
         Task::Lock(offer) => with_key(offer, |key| space.lock(key))?,
         Task::Unlock(_) if !space.is_locked() => Ok(0),
         Task::Unlock(offer) => with_key(offer, |key| space.unlock(key))?,
@@ -115,7 +126,7 @@ fn with_key(
     work: impl FnOnce(&[u8]) -> Result<Result<(), ActionError>, Fatal>,
 ) -> Result<Result<usize, String>, Fatal> {
     let Some(page) = KEY_PAGE.get() else {
-        return Ok(Err("it got no page for the key when it started".into()));
+        return Ok(Err(NO_PAGE.into()));
     };
     Ok(match page.with_key(offer, work).transpose()? {
         Some(result) => result.map(|()| 1).map_err(|error| error.to_string()),

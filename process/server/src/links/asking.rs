@@ -28,8 +28,6 @@ pub(crate) enum Miss {
     NoLink,
     #[error("has pages that the kernel has pinned")]
     Pinned,
-    #[error("is not locked")]
-    NotLocked,
     #[error("failed: {0}")]
     Failed(String),
 }
@@ -57,7 +55,7 @@ impl<'process> Pending<'process> {
 
 impl Links {
     /// Gives `processes` a task, all at once, and waits for those that are starting too. One that
-    /// ends meanwhile has no outcome.
+    /// ends meanwhile, or only borrows its parent's memory, has no outcome.
     pub(crate) fn ask(&self, processes: &[Process], task: Task) -> HashMap<u32, Outcome> {
         let mut state = self.state.lock();
         state.last_serial += 1;
@@ -130,6 +128,7 @@ impl Links {
 
 /// How a process seems, with the reason to give if it has no link.
 enum Look {
+    /// It has no memory of its own.
     Gone,
     Stopped,
     Asleep(Miss),
@@ -140,12 +139,12 @@ impl Look {
     fn at(process: &Process) -> Self {
         let threads = process.threads();
         let pager = threads.iter().find(|thread| thread.is_a_pager());
-        // As a child of `vfork` has.
+        // Its pager is then about to start.
         let has_the_library = || {
             let maps = census::read(process.folder().join("maps"));
             maps.is_ok_and(|maps| maps.contains(process::launch::LIBRARY_PREFIX))
         };
-        if !process.is_still_there() {
+        if !process.is_still_there() || process.borrows_memory() {
             Self::Gone
         } else if let Some(pager) = pager {
             match (pager.is_stopped(), pager.is_busy()) {

@@ -58,6 +58,8 @@ struct State {
     answers: HashMap<u64, Vec<(u32, Outcome)>>,
     complaints: VecDeque<String>,
     clear_pages: usize,
+    /// Whether a program that starts now must wait for an unlock.
+    is_holding: bool,
 }
 
 struct Link {
@@ -72,13 +74,16 @@ impl Link {
         let _ = net::send(&self.socket, &task.to_bytes(serial), SendFlags::NOSIGNAL);
     }
 
-    fn send_key_page(&self, page: Option<&OwnedFd>) {
+    fn send_key_page(&self, page: Option<&OwnedFd>, must_wait: bool) {
         let files = Vec::from_iter(page.map(OwnedFd::as_fd));
         let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut extras = SendAncillaryBuffer::new(&mut room);
         extras.push(SendAncillaryMessage::ScmRights(&files));
-        // It comes with a task that does nothing, in case the pager has stopped waiting.
-        let bytes = Task::Order(Order::Status).to_bytes(0);
+        // Either task does nothing if the pager has stopped waiting.
+        let bytes = match must_wait {
+            true => Task::Hold.to_bytes(0),
+            false => Task::Order(Order::Status).to_bytes(0),
+        };
         let _ = net::sendmsg(
             &self.socket,
             &[IoSlice::new(&bytes)],
@@ -233,7 +238,7 @@ impl Links {
                 }
                 (_, Some(greeting)) if greeting.password == self.address.password => {
                     if greeting.wants_key_page {
-                        link.send_key_page(self.key_page.as_ref());
+                        link.send_key_page(self.key_page.as_ref(), state.is_holding);
                     }
                     link.send(0, Task::Order(Order::Resize(state.clear_pages)));
                     state.strangers.remove(&key);
@@ -267,8 +272,16 @@ impl Links {
         self.state.lock().latest.get(&process).copied()
     }
 
+    /// While this is on, a program that starts waits for an unlock before it runs.
+    pub(crate) fn hold_newcomers(&self, is_holding: bool) {
+        self.state.lock().is_holding = is_holding;
+    }
+
     pub(crate) fn complain(&self, line: String) {
-        self.state.lock().complain(line);
+        let mut state = self.state.lock();
+        if state.complaints.back() != Some(&line) {
+            state.complain(line);
+        }
     }
 
     pub(crate) fn complaints(&self) -> Vec<String> {

@@ -7,6 +7,7 @@ use std::fmt::Write;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
+use control::text::metric_label;
 use parking_lot::Mutex;
 use serde_json::json;
 
@@ -124,7 +125,11 @@ impl Api {
     }
 
     pub(super) fn prometheus(&self) -> String {
-        let (id, state, version) = (label(&self.id), self.state(), env!("CARGO_PKG_VERSION"));
+        let (id, state, version) = (
+            metric_label(&self.id),
+            self.state(),
+            env!("CARGO_PKG_VERSION"),
+        );
         let mut text = format!(
             "# TYPE cryptvmm_info gauge\ncryptvmm_info{{id=\"{id}\",state=\"{state}\",\
              version=\"{version}\",api_version=\"{FIRECRACKER_VERSION}\"}} 1\n"
@@ -149,7 +154,9 @@ impl Api {
             // A string takes any write.
             let _ = writeln!(text, "# TYPE cryptvmm_{group}_{name} {kind}");
             for Sample { id, value, .. } in family {
-                let labels = id.as_ref().map(|id| format!("{{id=\"{}\"}}", label(id)));
+                let labels = id
+                    .as_ref()
+                    .map(|id| format!("{{id=\"{}\"}}", metric_label(id)));
                 let _ = writeln!(
                     text,
                     "cryptvmm_{group}_{name}{} {value}",
@@ -240,10 +247,4 @@ impl Api {
         }
         samples
     }
-}
-
-/// Any text, as the value of a Prometheus label.
-fn label(text: &str) -> String {
-    let escaped = text.replace('\\', r"\\").replace('"', "\\\"");
-    escaped.replace('\n', r"\n")
 }
