@@ -152,7 +152,7 @@ impl Lab {
             if deaths > lab.retries + if *started { 0 } else { BOOT_RETRIES } {
                 return result;
             }
-            tracing::warn!("{error}\nStarting the lab again.");
+            tracing::warn!("Starting the lab again, for {error}");
         }
     }
 

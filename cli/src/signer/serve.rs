@@ -104,7 +104,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
 
     let (wiped, end) = channel();
-    let on_wipe = move || wiped.send(()).unwrap_or_default();
+    let on_wipe = move |outcome| wiped.send(outcome).unwrap_or_default();
     let locker = Arc::new(Locker::new(Arc::clone(&signer), recipients, on_wipe));
     let mut sockets = Vec::new();
     if let Some(path) = &args.socket {
@@ -132,10 +132,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         while let Ok(Signal::SIGUSR1) = signals.next() {
             lock_in_background(Arc::clone(&locker));
         }
-        locker.wipe();
+        // The main thread reports the outcome.
+        let _ = locker.wipe();
     })?;
     announce(args, &signer);
-    end.recv()?;
+    end.recv()??;
     tracing::info!("the signer's keys were wiped");
     Ok(ExitCode::SUCCESS)
 }

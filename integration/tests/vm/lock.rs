@@ -332,7 +332,8 @@ fn stuck_disk_io_holds_up_neither_a_lock_nor_a_wipe_and_its_write_is_not_lost() 
         drop(guest);
 
         let (mut guest, release) = stuck_on_its_disk(&recipient);
-        guest.api().wipe().unwrap();
+        let left = guest.api().wipe().unwrap_err().to_string();
+        assert!(left.contains("a write to the plain disk"), "{left}");
         guest.messages.until("keys and Clear were wiped");
         assert!(guest.messages.text().contains("is stuck"));
         lands_whole(release, || assert_eq!(guest.wait(), Some(1)));

@@ -288,10 +288,11 @@ impl EncryptedMemory {
         self.engine.steps.wiper.wipe();
     }
 
-    /// The same, but it fails if a thread was still stuck on a disk or a TPM after a second. All else
+    /// The same, but it fails if a thread was still stuck on a disk or a TPM after five seconds. All else
     /// is then wiped, but that thread may have a key on its stack, until it comes back.
     pub fn wipe_checked(&self) -> Result<(), ActionError> {
-        let is_whole = self.engine.steps.wiper.wipe();
+        // The first destroys all that it can. The others are for a host that is only slow.
+        let is_whole = (0..5).any(|_| self.engine.steps.wiper.wipe());
         is_whole.then_some(()).ok_or(ActionError::Stuck)
     }
 

@@ -161,13 +161,19 @@ impl Controller {
 
     /// Destroys the keys and Clear on this thread, whatever the others are doing, and ends the VM.
     pub fn wipe(&self) {
-        if let Some(Err(error)) = self.memory.upgrade().map(|memory| memory.wipe_checked()) {
-            tracing::error!("{error}");
-        }
-        if let Err(error) = self.check_no_write_is_stuck() {
+        // It has been logged.
+        let _ = self.try_wipe();
+    }
+
+    fn try_wipe(&self) -> Result<(), ControlError> {
+        let wiped = self.memory.upgrade().map(|memory| memory.wipe_checked());
+        let outcome = wiped.unwrap_or(Ok(())).map_err(ControlError::from);
+        let outcome = outcome.and_then(|()| self.check_no_write_is_stuck());
+        if let Err(error) = &outcome {
             tracing::error!("{error}");
         }
         self.stopper.send(Event::End(Ok(Exit::Stopped)));
+        outcome
     }
 
     /// After a lock or a wipe, which leave such a write whole.
@@ -214,7 +220,7 @@ impl control::Machine for Controller {
         self.ping().map_err(|error| error.to_string())
     }
 
-    fn wipe(&self) {
-        self.wipe();
+    fn wipe(&self) -> Result<(), String> {
+        self.try_wipe().map_err(|error| error.to_string())
     }
 }

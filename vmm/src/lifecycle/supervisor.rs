@@ -42,6 +42,8 @@ const PAUSING: Duration = Duration::from_millis(100);
 const METADATA: Duration = Duration::from_millis(500);
 /// A timeout does not count the host's sleep, so the deadline for a ping is checked this often.
 const CHECK: Duration = Duration::from_millis(250);
+/// From the start of an overdue lock that fails to the next. One that meets a pin takes five seconds.
+const RETRY: Duration = Duration::from_secs(6);
 
 /// Gets the wrapped key of a lock, or `None` at an unlock. Its error goes to the one who asked, and
 /// undoes nothing.
@@ -169,8 +171,8 @@ impl Supervisor<'_> {
             if let Some(period) = self.ping_period {
                 let mut pinged = self.controller.pinged.lock();
                 let Some(left) = period.checked_sub(clock::now().saturating_sub(*pinged)) else {
-                    // If the lock fails, the next is a period away.
-                    *pinged = clock::now();
+                    // If the lock fails, the next is due after a short time, whatever the period.
+                    *pinged = clock::now().saturating_sub(period.saturating_sub(RETRY));
                     return Continue(Some((Request::Lock, None)));
                 };
                 patience = patience.min(left).min(CHECK);

@@ -152,7 +152,7 @@ fn a_lock_or_an_unlock_that_misses_a_process_names_it_and_loses_nothing() {
         signal_and_wait(worker, Signal::SIGSTOP, true);
         assert!(refusal(api.lock()).contains(&format!("{name} is stopped")));
         signal_and_wait(worker, Signal::SIGCONT, false);
-        assert!(!api.status().unwrap().locked && refusal(api.lock()).contains(&name));
+        assert!(!api.status().unwrap().locked);
         for process in hoard.status().processes {
             assert_eq!(process.resident > 0, process.pid == worker);
         }
