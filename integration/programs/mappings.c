@@ -6,7 +6,9 @@
 
 #include "cases.h"
 #include <sys/resource.h>
+#include <fcntl.h>
 #include <sys/shm.h>
+#include <sys/uio.h>
 #include <sys/syscall.h>
 
 #define MOVE (MREMAP_MAYMOVE | MREMAP_FIXED)
@@ -74,13 +76,28 @@ static void a_mapping_grows_down(void) {
 }
 
 static void shared_memory_replaces_private_memory(void) {
-    char *start = filled(300, 7);
-    int segment = shmget(IPC_PRIVATE, 300 * PAGE, 0600);
+    char *start = filled(100, 7);
+    int segment = shmget(IPC_PRIVATE, 100 * PAGE, 0600);
     CHECK(shmat(segment, start, SHM_REMAP) == start && shmctl(segment, IPC_RMID, NULL) == 0);
-    CHECK(all_are(start, 300 * PAGE, 0));
-    memset(start, 8, 300 * PAGE);
+    CHECK(all_are(start, 100 * PAGE, 0));
+    memset(start, 8, 100 * PAGE);
     churn();
-    check_in_a_child(start, 300, 8);
+    check_in_a_child(start, 100, 8);
+}
+
+static void pages_that_are_lent_to_a_pipe_arrive_whole(void) {
+    int ends[2];
+    char *lent = filled(40, 11), *got = map(40);
+    struct iovec parts[] = {{lent + 5, 3 * PAGE}, {lent, 0}, {lent + 4 * PAGE, 36 * PAGE}};
+    CHECK(pipe(ends) == 0 && vmsplice(ends[1], &(struct iovec){NULL, 1}, 1, 0) < 0 && errno == EFAULT);
+    /* It returns when the pipe is full. */
+    ssize_t len = vmsplice(ends[1], parts, 3, 0);
+    CHECK(len > 4 * (ssize_t)PAGE && len <= 16 * (ssize_t)PAGE);
+    CHECK(vmsplice(ends[1], parts, 1, SPLICE_F_NONBLOCK) < 0 && errno == EAGAIN);
+    for (int round = 0; round < 3; round++) {
+        churn();
+    }
+    CHECK(vmsplice(ends[0], &(struct iovec){got, 40 * PAGE}, 1, 0) == len && all_are(got, (size_t)len, 11));
 }
 
 static void a_child_does_without_what_a_raw_call_has_unmapped(void) {
@@ -125,7 +142,8 @@ RUN_CASES(CASE(a_mapping_comes_back_beside_its_old_neighbour),
           CASE(mseal_refuses_changes_and_loses_nothing),
           CASE(a_hole_stays_the_programs_while_the_arena_grows),
           CASE(a_mapping_grows_down),
-          CASE(shared_memory_replaces_private_memory),
+          CASE(shared_memory_replaces_private_memory), CASE(pages_that_are_lent_to_a_pipe_arrive_whole),
+         
           CASE(a_child_does_without_what_a_raw_call_has_unmapped),
           CASE(paging_goes_on_with_no_mappings_left),
           CASE(the_limit_on_address_space_is_the_programs_own),

@@ -114,7 +114,7 @@ int main(int count, char **arguments) {
     CHECK(count == 3);
     srandom((unsigned)atoi(arguments[1]));
     char *contents = memset(map(200), FILE_BYTE, 200 * PAGE);
-    file = memfd_create("model", 0);
+    file = fileno(tmpfile());
     CHECK(write(file, contents, 200 * PAGE) == 200 * PAGE);
     base = map(PAGES);
     replace(0, PAGES, 1, 0);

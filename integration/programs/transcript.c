@@ -254,7 +254,7 @@ static void run(int steps, int generations) {
 int main(int count, char **arguments) {
     CHECK(count == 3);
     srandom((unsigned)atoi(arguments[1]));
-    file = memfd_create("transcript", 0);
+    file = fileno(tmpfile());
     for (int byte = 0; byte < 256; byte++) {
         CHECK(write(file, &byte, 1) == 1);
     }

@@ -47,5 +47,5 @@ pub use key_module::KeyModule;
 pub use linux::Linux;
 pub use monitor::debug_registers;
 pub use pattern_guest::{PatternGuest, elf_kernel};
-pub use program::{nginx, sshd};
+pub use program::{nginx, postgres, sshd};
 pub use swtpm::Swtpm;

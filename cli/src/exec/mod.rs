@@ -13,7 +13,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use memory_backend::{Paging, ResizeError, SetupError, host, min_clear_pages};
 use nix::fcntl::AT_FDCWD;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
@@ -29,7 +29,7 @@ pub struct Args {
     /// Serve /clear and /metrics on this Unix socket, for `cryptvmm ctl`
     #[arg(long, value_name = "PATH")]
     api_sock: Option<PathBuf>,
-    /// Run a program, or a child of it, that cannot be protected. `ctl status` counts it
+    /// Run a program or a child that cannot be protected, and allow more shared memory than one Clear. `ctl status` counts both
     #[arg(long)]
     allow_unprotected: bool,
     /// A dynamically linked program, and its arguments
@@ -58,8 +58,13 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         }
         Err(refusal) => bail!("{}", launch::will_not_run(name, refusal)),
     };
-    for warning in qemu::warnings(&program, arguments) {
-        tracing::warn!("{warning}");
+    for obstacle in qemu::obstacles(&program, arguments) {
+        ensure!(
+            args.allow_unprotected,
+            "{}",
+            launch::will_not_run(name, obstacle)
+        );
+        tracing::warn!("{obstacle}");
     }
 
     let mut command = Command::new(&program);
@@ -79,6 +84,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     if let Some(socket) = &args.api_sock {
         let admission = server::find_or_start(socket, &application)?;
         command.env(launch::LINK, admission.accept()?);
+    } else if var_os(launch::PAGES).is_none() {
+        launch::limits::set_tag(launch::limits::new_tag())?;
     }
     inherited::widen_limits();
     tracing::error!("cannot run {shown}: {}", command.exec());

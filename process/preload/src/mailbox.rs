@@ -22,6 +22,8 @@ pub enum Request {
     FirstImmutable(usize, usize),
     /// Answered with 0 if any of the range is paged.
     Overlaps(usize, usize),
+    /// Answered with the size of Clear.
+    ClearPages,
     Adopt(usize, usize, Source),
     BeforeUnloading,
     Unloaded(usize, usize),

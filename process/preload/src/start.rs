@@ -91,6 +91,7 @@ fn take_over(library: &LinkMap, pages: &str, first_argument: usize) -> Result<()
         }
     }
     hooks::threads::watch_this_thread();
+    hooks::shared::check_inherited();
     Ok(())
 }
 

@@ -8,9 +8,10 @@ use std::time::Duration;
 use control::{Clear, KeyRoot, Recipients, Reply, Routes, Target};
 use memory_backend::KeyPage;
 use parking_lot::Mutex;
+use process::launch::limits;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
-use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, getrlimit, pidfd_open, setrlimit};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -65,9 +66,7 @@ pub struct Admission {
 impl Admission {
     /// Tags the calling process, and returns its value for [`process::launch::LINK`].
     pub fn accept(self) -> io::Result<OsString> {
-        let maximum = getrlimit(Resource::Locks).maximum;
-        let current = Some(self.tag);
-        setrlimit(Resource::Locks, Rlimit { current, maximum })?;
+        limits::set_tag(self.tag)?;
         Ok(self.link)
     }
 }
@@ -101,11 +100,9 @@ impl Program {
             key_page = Some(file);
         }
         let links = Links::start(application.clear_pages, key_page);
-        let highest = getrlimit(Resource::Locks).maximum.unwrap_or(1 << 62);
-        let random = getrandom::u64().map_err(io::Error::from)?;
         Ok(Self {
             links: links.map_err(|cause| Error::Listen { cause })?,
-            tag: highest / 2 + random % (highest / 2).max(1),
+            tag: limits::new_tag(),
             command: Mutex::new(Process::with_id(application.process)),
             resizing: Mutex::new(()),
             watching: Mutex::new(()),

@@ -1,9 +1,30 @@
 //! The limits on address space and on data count a program's ciphertext beside its own mappings.
 //! So the kernel is given more than the program asks for, and the program is told what is its own.
+//!
+//! A limit also holds the *tag* that a program's processes inherit, and are known by.
+
+use std::hash::{BuildHasher, RandomState};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// The limit that holds the tag. Linux has not enforced it since 2.4.
+pub const TAG: Resource = Resource::Locks;
 
 /// For the pager's code, tables and first piece of arena.
 const PAGER_BYTES: u64 = 64 << 20;
 const UNLIMITED: u64 = u64::MAX;
+
+/// A random tag that the hard limit allows.
+pub fn new_tag() -> u64 {
+    let half = getrlimit(TAG).maximum.unwrap_or(1 << 62) / 2;
+    half + RandomState::new().hash_one(()) % half.max(1)
+}
+
+/// Tags the calling process, and all that it starts.
+pub fn set_tag(tag: u64) -> std::io::Result<()> {
+    let (current, maximum) = (Some(tag), getrlimit(TAG).maximum);
+    Ok(setrlimit(TAG, Rlimit { current, maximum })?)
+}
 
 /// Whether the limit with this number counts the arena.
 pub fn counts_the_arena(resource: u32) -> bool {

@@ -1,5 +1,9 @@
 //! The ssh-agent protocol (draft-miller-ssh-agent). It lists keys and signs, and fails every other
 //! request, so that whoever may sign cannot change the keys.
+//!
+//! Before `ssh` passes a connection on to a remote host, it says so on that connection, with
+//! `session-bind@openssh.com` (OpenSSH's PROTOCOL.agent, section 1). From then on only the keys that
+//! may be forwarded sign there.
 
 use std::io::{self, Read, Write};
 use std::thread;
@@ -22,17 +26,20 @@ pub(super) const PROTOCOL: Protocol = Protocol {
 };
 
 const FAILURE: u8 = 5;
+const SUCCESS: u8 = 6;
 const REQUEST_IDENTITIES: u8 = 11;
 const IDENTITIES_ANSWER: u8 = 12;
 const SIGN_REQUEST: u8 = 13;
 const SIGN_RESPONSE: u8 = 14;
+const EXTENSION: u8 = 27;
+const SESSION_BIND: &[u8] = b"session-bind@openssh.com";
 const RSA_SHA2_256: u32 = 2;
 const RSA_SHA2_512: u32 = 4;
 /// As in OpenSSH.
 const LONGEST_MESSAGE: u32 = 256 << 10;
 
 fn answer(signer: &Signer, client: &Client) -> io::Result<()> {
-    let mut stream = &client.stream;
+    let (mut stream, mut is_forwarded) = (&client.stream, false);
     loop {
         let request = receive(stream)?;
         client.mark_served();
@@ -40,10 +47,11 @@ fn answer(signer: &Signer, client: &Client) -> io::Result<()> {
             Some((&REQUEST_IDENTITIES, [])) => identities(signer),
             // On a thread that ends, so that idle clients keep no stack locked against swap.
             Some((&SIGN_REQUEST, body)) => thread::scope(|scope| {
-                let work = || sign(signer, body, &client.caller);
+                let work = || sign(signer, body, &client.caller, is_forwarded);
                 let thread = thread::Builder::new().spawn_scoped(scope, work).ok()?;
                 thread.join().ok()?
             }),
+            Some((&EXTENSION, body)) => extension(body, &mut is_forwarded),
             _ => None,
         };
         // `ssh-add FILE` has sent a private key, and the program's allocator wipes it.
@@ -65,6 +73,18 @@ fn receive(mut from: impl Read) -> io::Result<Vec<u8>> {
     Ok(message)
 }
 
+/// A binding can only take rights away here, and for good. So there is no need to verify the host's
+/// signature in it.
+fn extension(mut body: &[u8], is_forwarded: &mut bool) -> Option<Vec<u8>> {
+    next_string(&mut body).filter(|&name| name == SESSION_BIND)?;
+    // The host's key, the session's identifier and that signature.
+    let fields = (0..3).try_for_each(|_| next_string(&mut body).map(drop));
+    let is_sound = fields.is_some() && body.len() == 1;
+    // `ssh` goes on after a failure, so a binding that cannot be read counts as a forwarding.
+    *is_forwarded |= !is_sound || body != [0];
+    is_sound.then(|| vec![SUCCESS])
+}
+
 fn identities(signer: &Signer) -> Option<Vec<u8>> {
     let mut entries = signer.entries();
     entries.retain(|entry| !entry.is_retired && !entry.is_pss_only);
@@ -77,7 +97,7 @@ fn identities(signer: &Signer) -> Option<Vec<u8>> {
     Some(reply)
 }
 
-fn sign(signer: &Signer, mut body: &[u8], caller: &Caller) -> Option<Vec<u8>> {
+fn sign(signer: &Signer, mut body: &[u8], caller: &Caller, is_forwarded: bool) -> Option<Vec<u8>> {
     let (wanted, data) = (next_string(&mut body)?, next_string(&mut body)?);
     let flags = u32::from_be_bytes(body.try_into().ok()?);
     let wanted = Some(key_in(wanted)?);
@@ -88,6 +108,10 @@ fn sign(signer: &Signer, mut body: &[u8], caller: &Caller) -> Option<Vec<u8>> {
     };
 
     let id = &key.id;
+    if is_forwarded && !signer.may_be_forwarded(id) {
+        signer.refuse(id, Refusal::Forwarded, caller);
+        return None;
+    }
     let hashed = |scheme, hash| {
         AnyRequest::Digest(Request {
             id,

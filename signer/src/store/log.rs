@@ -71,6 +71,7 @@ impl Log {
                 Some(Refusal::Locked) => "locked",
                 Some(Refusal::Malformed | Refusal::WrongKind | Refusal::Length) => "bad_request",
                 Some(Refusal::Failed) => "failed",
+                Some(Refusal::Forwarded) => "forwarded",
             },
             caller,
         });

@@ -48,6 +48,8 @@ pub struct Signer {
     ever_had: boxcar::Vec<PublicKey>,
     expected: Expected,
     log: Mutex<Option<Log>>,
+    /// The labels of the keys that sign for a forwarded agent.
+    forwarded: Mutex<Vec<String>>,
 }
 
 #[derive(Clone)]
@@ -95,6 +97,7 @@ impl Signer {
             ever_had: boxcar::Vec::new(),
             expected: Expected::default(),
             log: Mutex::new(None),
+            forwarded: Mutex::default(),
         };
         for (label, key) in keys {
             match signer.put(Change::Add, label, || Ok(key)) {
@@ -152,6 +155,16 @@ impl Signer {
     pub fn log_to(&self, path: &Path) -> Result<(), Error> {
         *self.log.lock() = Some(Log::open(path)?);
         Ok(())
+    }
+
+    /// Lets whatever key has this `label`, now or later, sign for hosts that `ssh` forwards the agent to.
+    pub fn allow_forwarding(&self, label: &str) {
+        self.forwarded.lock().push(label.into());
+    }
+
+    pub(crate) fn may_be_forwarded(&self, id: &[u8]) -> bool {
+        let stored = self.find(|stored| stored.entry.key.id == id);
+        stored.is_some_and(|stored| self.forwarded.lock().contains(&stored.entry.key.label))
     }
 
     /// How many lines the log has had no room for.

@@ -38,6 +38,8 @@ pub enum Refusal {
     Locked = 5,
     /// The library failed.
     Failed = 6,
+    /// The request came over a forwarded connection to the agent. The module never gets this.
+    Forwarded = 7,
 }
 
 /// A hash function.

@@ -33,7 +33,7 @@ fn each_kind_of_memory_that_cannot_be_sealed_is_counted_and_named() {
         assert!(control.status().unprotected < 100, "{:?}", control.status());
         control.end();
 
-        let hoard = Hoard::start(folder, &[], "exec ./hoard kinds");
+        let hoard = Hoard::start(folder, &["--clear-pages=2048"], "exec ./hoard kinds");
         hoard.api.seal().unwrap();
         let status = hoard.status();
         assert!(

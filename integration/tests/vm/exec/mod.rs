@@ -13,6 +13,7 @@ mod pattern;
 mod programs;
 mod qemu;
 mod servers;
+mod sharing;
 
 use std::path::Path;
 

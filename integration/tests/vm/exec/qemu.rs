@@ -67,18 +67,16 @@ fn linux_boots_under_kvm() {
 }
 
 #[test]
-fn an_option_that_defeats_it_gets_a_warning() {
+fn an_option_that_defeats_it_is_refused_unless_that_is_allowed() {
     on_a_fit_host(|_| {
-        let mut qemu = under(SMALLEST, "qemu-system-x86_64");
-        let output = qemu
-            .args(["-version", "-mem-path", "/dev/hugepages"])
-            .output()
-            .unwrap();
-        let warning = String::from_utf8_lossy(&output.stderr);
-        assert!(
-            output.status.success()
-                && warning.contains("-mem-path")
-                && warning.contains("PLAINTEXT")
-        );
+        let qemu = |flags| {
+            let mut qemu = under(flags, "qemu-system-x86_64");
+            qemu.args(["-version", "-mem-path", "/dev/shm"])
+                .stdout(Stdio::null());
+            qemu
+        };
+        let words = ["-mem-path", "PLAINTEXT", "--allow-unprotected"];
+        crate::assert_refused(&mut qemu(SMALLEST), 1, &words);
+        crate::assert_refused(&mut qemu(&["--allow-unprotected"]), 0, &words[..2]);
     });
 }

@@ -119,3 +119,19 @@ fn a_job_that_ends_leaves_no_memory_or_mappings_behind() {
         }
     });
 }
+
+#[test]
+fn a_socket_is_not_lent_pages_and_private_zeros_are_encrypted() {
+    let script = "import mmap, socket
+try: socket.socket().setsockopt(socket.SOL_SOCKET, 60, 1); print('lends', end=' ')
+except OSError: print('copies', end=' ')
+zeros = open('/dev/zero', 'r+b'); own = mmap.mmap(zeros.fileno(), 4096, mmap.MAP_PRIVATE)
+print('plain' if any('rw-p' in line and '/dev/zero' in line for line in open('/proc/self/maps')) else 'paged')";
+    on_a_fit_host(|_| {
+        let said = |flags| stdout_of(under(flags, "/usr/bin/python3").args(["-c", script]));
+        assert_eq!(
+            [said(&[]), said(SMALLEST)],
+            ["lends plain\n", "copies paged\n"]
+        );
+    });
+}

@@ -2,7 +2,8 @@
 
 use std::ffi::{CStr, c_long, c_void};
 
-use super::{exec, fork, limits, memory, seccomp, threads, wait};
+use super::shared::{self, growth};
+use super::{exec, fork, lending, limits, memory, seccomp, threads, wait};
 use crate::sys::{self, as_libc, int, word};
 
 /// Makes the program's system call `number`, and returns as libc does.
@@ -34,6 +35,26 @@ pub unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> isize {
             libc::SYS_waitid => {
                 let options = word(wait::options(number_in(a) == 0, number_in(d)));
                 Some(sys::pass(number, [a, b, c, options, e, 0]))
+            }
+            libc::SYS_vmsplice => lending::vmsplice(arguments),
+            libc::SYS_setsockopt => lending::refuse_option(b, c),
+            libc::SYS_shmget => shared::get_segment(a, b, c),
+            libc::SYS_memfd_create => {
+                growth::watch_writes();
+                None
+            }
+            libc::SYS_write
+            | libc::SYS_pwrite64
+            | libc::SYS_writev
+            | libc::SYS_pwritev
+            | libc::SYS_pwritev2
+            | libc::SYS_sendfile
+            | libc::SYS_splice
+            | libc::SYS_copy_file_range
+            | libc::SYS_ftruncate
+            | libc::SYS_fallocate => {
+                let result = growth::guard(number, arguments, || sys::pass(number, arguments));
+                Some(result.unwrap_or_else(|refusal| refusal))
             }
             _ => memory::change(number, arguments),
         }
@@ -78,6 +99,10 @@ system_calls! {
     c"mlockall"(flags) = SYS_mlockall(widened(flags));
     c"munlockall"() = SYS_munlockall();
     c"shmat"(id, at, flags) = SYS_shmat(id, at, flags);
+    c"shmget"(key, len, flags) = SYS_shmget(key, len, flags);
+    c"memfd_create"(name, flags) = SYS_memfd_create(name, flags);
+    c"vmsplice"(pipe, parts, count, flags) = SYS_vmsplice(pipe, parts, count, flags);
+    c"setsockopt"(socket, level, option, value, len) = SYS_setsockopt(socket, level, option, value, len);
     c"execve"(path, arguments, variables) = SYS_execve(path, arguments, variables);
     c"execveat"(folder, path, arguments, variables, flags) =
         SYS_execveat(folder, path, arguments, variables, flags);

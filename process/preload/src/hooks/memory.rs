@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_HUGETLB, MAP_PRIVATE, MAP_TYPE};
 
 use super::calls::dispatch;
+use super::shared::{self, Kind};
 use super::{context, seccomp};
 use crate::mailbox::Request;
 use crate::sys::{self, PAGE_SIZE, address, as_libc, failure, int, word};
@@ -29,10 +30,14 @@ pub unsafe fn change(number: c_long, arguments: [usize; 6]) -> Option<isize> {
         match number {
             libc::SYS_mmap => map(arguments),
             libc::SYS_munmap => ask(Request::Munmap(a, b)),
-            libc::SYS_mremap => ask(Request::Mremap([a, b, c, d, e])),
+            libc::SYS_mremap => {
+                ask(Request::Mremap([a, b, c, d, e])).or_else(|| shared::refuse_remap(a, b, c))
+            }
             libc::SYS_madvise => ask(Request::Madvise(a, b, int(c.cast_signed()))),
             libc::SYS_brk => ask(Request::Brk(a)),
-            libc::SYS_shmat => attach(a, b, int(c.cast_signed())),
+            libc::SYS_shmat => {
+                shared::refuse_segment(a).or_else(|| attach(a, b, int(c.cast_signed())))
+            }
             libc::SYS_mprotect | libc::SYS_pkey_mprotect => protect(number, arguments),
             // With no length, the kernel says only whether it would take the call.
             libc::SYS_mseal => match sys::pass(number, [a, 0, c, 0, 0, 0]) {
@@ -57,9 +62,20 @@ pub unsafe fn change(number: c_long, arguments: [usize; 6]) -> Option<isize> {
 
 unsafe fn map(arguments: [usize; 6]) -> Option<isize> {
     let [address, len, protection, flags, file, offset] = arguments;
-    let flags = int(flags.cast_signed());
+    let mut flags = int(flags.cast_signed());
+    let kind = match flags & MAP_ANONYMOUS {
+        0 => shared::kind_of(int(file.cast_signed())),
+        _ => Kind::Other,
+    };
+    if matches!(kind, Kind::Zeros) && flags & MAP_TYPE == MAP_PRIVATE {
+        flags |= MAP_ANONYMOUS;
+    }
     if !offset.is_multiple_of(PAGE_SIZE) {
         return None;
+    }
+    // SAFETY: it is the program's call.
+    if let Some(result) = unsafe { shared::map(arguments, &kind) } {
+        return Some(result);
     } else if flags & (MAP_TYPE | MAP_ANONYMOUS | MAP_HUGETLB) == MAP_PRIVATE | MAP_ANONYMOUS {
         if seccomp::has_filter() {
             // The pager's call would escape the filter, which may forbid executable memory.
@@ -105,7 +121,7 @@ unsafe fn attach(id: usize, mut at: usize, flags: c_int) -> Option<isize> {
 
 /// The pager lacks the program's descriptors and rights. So what is to replace paged memory is
 /// `mapped` elsewhere, for the pager to move to its `place`.
-unsafe fn put_in_place(mapped: isize, len: usize, place: usize) -> isize {
+pub(super) unsafe fn put_in_place(mapped: isize, len: usize, place: usize) -> isize {
     if sys::is_error(mapped) {
         return mapped;
     }

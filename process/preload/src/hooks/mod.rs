@@ -7,10 +7,12 @@ mod calls;
 pub mod environment;
 mod exec;
 mod fork;
+mod lending;
 mod limits;
 mod memory;
 mod plugins;
 mod seccomp;
+pub mod shared;
 pub mod threads;
 mod wait;
 
@@ -142,6 +144,7 @@ impl Hooks {
         patches.push(plugins::patch(internals.debug)?);
         threads::prepare()?;
         wait::prepare();
+        shared::growth::prepare();
         Ok(Self {
             ours,
             settings,

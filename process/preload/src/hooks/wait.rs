@@ -87,14 +87,14 @@ fn reap_adopted_wipers() {
     }
 }
 
-fn is_a_wiper(process: usize) -> bool {
+pub(super) fn is_a_wiper(process: usize) -> bool {
     let (mut expected, mut is_same) = (WIPER_NAME.to_bytes().iter().chain(b"\n"), true);
     let path = Line::of(format_args!("/proc/{process}/comm"));
     read_each_byte(&path, |byte| is_same &= expected.next() == Some(&byte));
     is_same && expected.next().is_none()
 }
 
-fn read_each_byte(path: &Line, mut visit: impl FnMut(u8)) {
+pub(super) fn read_each_byte(path: &Line, mut visit: impl FnMut(u8)) {
     let Ok(file) = open(path.as_c_str(), OFlags::CLOEXEC, Mode::empty()) else {
         return;
     };

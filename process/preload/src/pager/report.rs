@@ -73,10 +73,8 @@ pub fn close_inherited(spared: Option<c_int>) {
 /// Opens the ways, as far as the program's limits allow.
 pub fn open(settings: &Settings) {
     if RELAY.load(SeqCst).is_null() {
-        let (access, flags) = (
-            libc::PROT_READ | libc::PROT_WRITE,
-            libc::MAP_SHARED | libc::MAP_ANONYMOUS,
-        );
+        // It can be read all the same. This access tells it from the program's shared memory.
+        let (access, flags) = (libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_ANONYMOUS);
         // SAFETY: the kernel chooses the address.
         let page = unsafe { libc::mmap(null_mut(), PAGE_SIZE, access, flags, -1, 0) };
         if page != libc::MAP_FAILED {

@@ -1,0 +1,265 @@
+//! Finds the shared memory of all of the program's processes, in their mappings and descriptors.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+
+use process::launch::limits;
+use rustix::fs::{self, CWD, FileType, Mode, OFlags, RawDir, Stat};
+
+use super::holdings::{Holding, Holdings, Name};
+use crate::hooks::wait::{is_a_wiper, read_each_byte};
+use crate::message::Line;
+use crate::sys::{self, PAGE_SIZE, address, word};
+
+const MEMFD: &[u8] = b"/memfd:";
+const SEGMENT: &[u8] = b"/SYSV";
+const HUGE_FILE: &[u8] = b"/dev/hugepages/";
+/// How the kernel's names for such mappings start.
+const COUNTED: [&[u8]; 6] = [
+    MEMFD,
+    SEGMENT,
+    HUGE_FILE,
+    b"/dev/zero (deleted)",
+    b"/anon_hugepage",
+    b"[anon_shmem:",
+];
+/// The page for the key of a lock, on a kernel without secret memory.
+const KEY_PAGE: &[u8] = b"/memfd:cryptvmm (deleted)";
+/// The page for errors, which the pager marks with this access.
+const RELAY: &[u8] = b"-w-s";
+
+/// What a descriptor is.
+pub enum Kind {
+    /// A memfd, or a file of huge pages.
+    Counted(Holding),
+    /// `/dev/zero`, whose mappings are anonymous.
+    Zeros,
+    Other,
+}
+
+pub fn kind_of(descriptor: c_int) -> Kind {
+    if descriptor < 0 {
+        return Kind::Other;
+    }
+    // SAFETY: the descriptor is only looked at, and the calls fail if it is not open.
+    let file = unsafe { BorrowedFd::borrow_raw(descriptor) };
+    let Ok(about) = fs::fstat(file) else {
+        return Kind::Other;
+    };
+    let is_huge = || {
+        let is_hugetlbfs = |system: fs::StatFs| system.f_type == libc::HUGETLBFS_MAGIC;
+        about.st_blksize >= 2 << 20 && fs::fstatfs(file).is_ok_and(is_hugetlbfs)
+    };
+    let is_memfd = || {
+        let link = Line::of(format_args!("/proc/thread-self/fd/{descriptor}"));
+        // Without `/proc`, a deleted file of a tmpfs looks the same.
+        leads_to(&link, &[MEMFD]).unwrap_or_else(|| fs::fcntl_get_seals(file).is_ok())
+    };
+    match FileType::from_raw_mode(about.st_mode) {
+        FileType::CharacterDevice if about.st_rdev == fs::makedev(1, 5) => Kind::Zeros,
+        FileType::RegularFile if is_huge() || (about.st_nlink == 0 && is_memfd()) => {
+            let mut object = file_like(&about);
+            (object.descriptor, object.is_huge) = (Some(descriptor), is_huge());
+            Kind::Counted(object)
+        }
+        _ => Kind::Other,
+    }
+}
+
+fn file_like(about: &Stat) -> Holding {
+    let bytes = about.st_size.max(about.st_blocks.saturating_mul(512));
+    let pages = usize::try_from(bytes).unwrap_or(0).div_ceil(PAGE_SIZE);
+    Holding::new(Name::File(about.st_dev, about.st_ino), pages).exact()
+}
+
+/// Whether the target of a `link` has one of these `starts`, if it can be read.
+fn leads_to(link: &Line, starts: &[&[u8]]) -> Option<bool> {
+    let mut target = [0; 16];
+    fs::readlinkat_raw(CWD, link.as_c_str(), &mut target[..]).ok()?;
+    Some(starts.iter().any(|start| target.starts_with(start)))
+}
+
+/// The System V segment with this `id`, if there is one.
+pub fn segment(id: c_int) -> Option<Holding> {
+    // SAFETY: zeros are a valid description, and the call fills it in.
+    let about = unsafe {
+        let mut about: libc::shmid_ds = std::mem::zeroed();
+        let arguments = [word(id), word(libc::IPC_STAT), address(&raw mut about)];
+        (sys::call(libc::SYS_shmctl, arguments) == 0).then_some(about)?
+    };
+    Some(Holding::new(Name::Segment(id), about.shm_segsz.div_ceil(PAGE_SIZE)).exact())
+}
+
+pub fn has_any_descriptor() -> bool {
+    let mut has_any = false;
+    for_each_number(&Line::of("/proc/self/fd"), |descriptor| {
+        has_any |= matches!(kind_of(descriptor), Kind::Counted(_));
+    });
+    has_any
+}
+
+/// Brings `holdings` up to date. Returns false if `/proc` is out of reach, as after `chroot`. Then it
+/// only drops what this process has let go of.
+pub fn update(holdings: &mut Holdings) -> bool {
+    holdings.all().iter_mut().for_each(|it| it.is_seen = false);
+    let (overflow, own) = (std::mem::take(&mut holdings.overflow), sys::process_id());
+    let has_looked = for_each_mapping("thread-self", |mapping| {
+        if let Some(object) = mapping.counted(holdings) {
+            holdings.note(object.mapped_at(mapping.addresses.start));
+        }
+    });
+    if !has_looked {
+        holdings.overflow = overflow;
+        holdings.retain(is_held_unseen);
+        return false;
+    }
+    for_each_number(&Line::of("/proc/thread-self/fd"), |descriptor| {
+        if let Kind::Counted(object) = kind_of(descriptor) {
+            holdings.note(object);
+        }
+    });
+    if let Some(tag) = tag_of(0) {
+        for_each_number(&Line::of("/proc"), |id| {
+            if word(id) != own && tag_of(id) == Some(tag) && !is_a_wiper(word(id)) {
+                note_process(holdings, id);
+            }
+        });
+    }
+    holdings
+        .retain(|it| it.is_seen || matches!(it.name, Name::Segment(id) if segment(id).is_some()));
+    true
+}
+
+fn is_held_unseen(object: &Holding) -> bool {
+    // SAFETY: the call changes nothing.
+    let is_mapped = |at| unsafe { sys::call(libc::SYS_msync, [at, 1, word(libc::MS_ASYNC)]) } == 0;
+    let is_open =
+        |descriptor| matches!(kind_of(descriptor), Kind::Counted(it) if it.name == object.name);
+    match (object.name, object.address, object.descriptor) {
+        (Name::Segment(id), ..) => segment(id).is_some(),
+        // It is another process's.
+        (_, None, None) => true,
+        (_, at, descriptor) => at.is_some_and(is_mapped) || descriptor.is_some_and(is_open),
+    }
+}
+
+fn note_process(holdings: &mut Holdings, id: c_int) {
+    for_each_mapping(id, |mapping| {
+        if let Some(object) = mapping.counted(holdings) {
+            holdings.note(object);
+        }
+    });
+    for_each_number(&Line::of(format_args!("/proc/{id}/fd")), |descriptor| {
+        let link = Line::of(format_args!("/proc/{id}/fd/{descriptor}"));
+        // The link comes first, for any other file may be on a disk that hangs.
+        if leads_to(&link, &[MEMFD, HUGE_FILE]) == Some(true)
+            && let Ok(about) = fs::stat(link.as_c_str())
+        {
+            holdings.note(file_like(&about));
+        }
+    });
+}
+
+/// The object at `address`, if it counts, once `len` bytes from there on are mapped.
+pub fn mapped_at(holdings: &Holdings, address: usize, len: usize) -> Option<Holding> {
+    let mut found = None;
+    for_each_mapping("thread-self", |mut mapping| {
+        if mapping.addresses.contains(&address) {
+            mapping.addresses.end = address.saturating_add(len);
+            found = mapping.counted(holdings);
+        }
+    });
+    found
+}
+
+/// That of a process, or with 0 that of this one.
+fn tag_of(id: c_int) -> Option<u64> {
+    let mut limit = [0u64; 2];
+    let arguments = [word(id), limits::TAG as usize, 0, address(&raw mut limit)];
+    // SAFETY: the call writes two such numbers.
+    let is_read = unsafe { sys::call(libc::SYS_prlimit64, arguments) } == 0;
+    Some(limit[0]).filter(|&tag| is_read && tag != u64::MAX)
+}
+
+fn for_each_number(folder: &Line, mut visit: impl FnMut(c_int)) {
+    let Ok(folder) = fs::open(folder.as_c_str(), OFlags::CLOEXEC, Mode::empty()) else {
+        return;
+    };
+    let mut room = [MaybeUninit::uninit(); 1024];
+    let mut entries = RawDir::new(folder, &mut room);
+    while let Some(Ok(entry)) = entries.next() {
+        let number = entry
+            .file_name()
+            .to_str()
+            .ok()
+            .and_then(|name| name.parse().ok());
+        number.into_iter().for_each(&mut visit);
+    }
+}
+
+/// A line of `/proc/PID/maps`.
+struct Mapping<'line> {
+    addresses: Range<usize>,
+    access: &'line [u8],
+    offset: usize,
+    device: u64,
+    inode: u64,
+    /// Only its start.
+    path: &'line [u8],
+}
+
+/// Returns whether there was any.
+fn for_each_mapping(process: impl std::fmt::Display, mut visit: impl FnMut(Mapping)) -> bool {
+    let (mut line, mut len, mut has_any) = ([0; 128], 0, false);
+    read_each_byte(&Line::of(format_args!("/proc/{process}/maps")), |byte| {
+        if byte == b'\n' {
+            Mapping::parse(&line[..len])
+                .into_iter()
+                .for_each(&mut visit);
+            (len, has_any) = (0, true);
+        } else if let Some(place) = line.get_mut(len) {
+            (*place, len) = (byte, len + 1);
+        }
+    });
+    has_any
+}
+
+impl<'line> Mapping<'line> {
+    fn parse(line: &'line [u8]) -> Option<Self> {
+        let mut fields = line.splitn(6, |&byte| byte == b' ');
+        let mut text = || str::from_utf8(fields.next()?).ok();
+        let (addresses, access, offset, device, inode) =
+            (text()?, text()?, text()?, text()?, text()?);
+        let ((start, end), (major, minor)) = (addresses.split_once('-')?, device.split_once(':')?);
+        let [start, end, offset] =
+            [start, end, offset].map(|hex| usize::from_str_radix(hex, 16).ok());
+        let [major, minor] = [major, minor].map(|hex| u32::from_str_radix(hex, 16).ok());
+        Some(Self {
+            addresses: start?..end?,
+            access: access.as_bytes(),
+            offset: offset?,
+            device: fs::makedev(major?, minor?),
+            inode: inode.parse().ok()?,
+            path: fields.next()?.trim_ascii_start(),
+        })
+    }
+
+    fn counted(&self, holdings: &Holdings) -> Option<Holding> {
+        let pages = self
+            .offset
+            .saturating_add(self.addresses.len())
+            .div_ceil(PAGE_SIZE);
+        let file = Name::File(self.device, self.inode);
+        if pages == 1 && (self.access == RELAY || self.path == KEY_PAGE) {
+            None
+        } else if self.path.starts_with(SEGMENT) {
+            let id = self.inode.try_into().ok()?;
+            Some(segment(id).unwrap_or(Holding::new(Name::Segment(id), pages)))
+        } else {
+            let is_counted = COUNTED.iter().any(|start| self.path.starts_with(start));
+            (is_counted || holdings.find(file).is_some()).then_some(Holding::new(file, pages))
+        }
+    }
+}
