@@ -40,6 +40,9 @@ pub struct Args {
     /// Its mode, in octal [default: 0660 with a group, and otherwise 0600]
     #[arg(long, value_name = "MODE", requires = "agent_socket")]
     agent_socket_mode: Option<String>,
+    /// Let the key with this label sign for hosts that `ssh -A` forwards the agent to; repeat for more
+    #[arg(long, value_name = "LABEL", requires = "agent_socket")]
+    forward_key: Vec<String>,
     /// A key file from `cryptvmm signer import` or `generate`; repeat for more
     #[arg(long, value_name = "FILE", required_unless_present = "api_sock")]
     key: Vec<PathBuf>,
@@ -94,6 +97,13 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     })?;
     for path in &args.cert {
         with_certificates(path, |all| signer.set_certificates(all))?;
+    }
+    for label in &args.forward_key {
+        // With the API, the key may come later.
+        if args.api_sock.is_none() && signer.keys().all(|key| key.label != *label) {
+            return Err(Usage(format!("--forward-key: no --key has the label {label:?}")).into());
+        }
+        signer.allow_forwarding(label);
     }
     if let Some(path) = &args.log {
         let name = || format!("log {}", path.display());

@@ -12,6 +12,7 @@ mod locks;
 mod pattern;
 mod programs;
 mod qemu;
+mod saved_registers;
 mod servers;
 mod sharing;
 

@@ -2,6 +2,7 @@
 //! and the dumps run natively.
 
 mod dumps;
+mod forwarding;
 mod names;
 mod upkeep;
 
