@@ -340,7 +340,7 @@ fn start_processes(
         let proxy = pidfd_open(pid, PidfdFlags::empty()).during("find the container's process");
         let ready = proxy
             .and_then(|proxy| confine::share_network(&proxy))
-            .and_then(|()| proxy::take_place(plan))
+            .and_then(|()| proxy::take_oom_score(plan))
             .and_then(|()| Monitor::new(folder, terminal));
         proxy::tell(Some(creator), &ready);
         ready.map_or(1, |monitor| monitor.run(plan, &image, folder, &to_proxy))

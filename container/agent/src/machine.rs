@@ -49,7 +49,7 @@ fn boot() -> Answer<()> {
     ] {
         files::mount_new(kind, kind, path, MountFlags::empty(), "")?;
     }
-    sys::set_limit(libc::RLIMIT_NOFILE, 1 << 16, 1 << 20).during("raise the limit on files")?;
+    sys::set_limit(libc::RLIMIT_NOFILE, 1 << 20, 1 << 20).during("raise the limit on files")?;
     // The guest has little more RAM than the container's limit. The limit should be what stops it.
     fs::write("/proc/sys/vm/overcommit_memory", "1").during("allow overcommitting")?;
     let modules = fs::read_dir("/modules").during("list the modules")?;

@@ -23,6 +23,7 @@ use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 use vmm::{ControlError, Controller, DiskConfig, Exit, Host, Vm, VmConfig, VsockConfig};
 
+use crate::cgroup::Cgroup;
 use crate::config::Plan;
 use crate::error::{During, Error, Result, printable};
 use crate::locks;
@@ -137,6 +138,8 @@ fn run_vm(plan: &Plan, image: &Image, folder: &Folder, link: &UnixStream) -> Res
         None => Error::Failed(error.to_string()),
     })?;
     drop(initrd);
+    // Only now that the host's devices are open: a pod's cgroup may forbid them.
+    plan.cgroup.iter().try_for_each(Cgroup::join)?;
     network.join()?;
     folder.publish_api()?;
 

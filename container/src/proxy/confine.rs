@@ -87,8 +87,8 @@ pub(crate) fn leave_host(folder: &mut Folder) -> Result<()> {
     attempt().during("give the container's process an empty root")
 }
 
-/// An empty folder would not do: a copy from it would succeed, and a file of the container's would be
-/// said not to exist. In `/proc`, the folder of a process that has ended answers ESRCH, even to root.
+/// An empty folder would not do, since a copy of it would succeed. In `/proc`, the folder of a process
+/// that has ended answers ESRCH, even to root.
 fn enter_dead_root(place: &Path) -> io::Result<()> {
     let (child, ()) = sys::fork((), || 0)?;
     mount::mount("proc", place, "proc", MountFlags::RDONLY, None)?;

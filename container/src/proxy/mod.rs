@@ -64,9 +64,8 @@ pub(crate) fn run(
     proxy.map_or(FAILED, Proxy::serve)
 }
 
-/// Makes this process count as the container's on the host, and not as its engine's.
-pub(crate) fn take_place(plan: &Plan) -> Result<()> {
-    plan.cgroup.iter().try_for_each(Cgroup::join)?;
+/// An engine shields itself from the host's OOM killer, and its children should not inherit that.
+pub(crate) fn take_oom_score(plan: &Plan) -> Result<()> {
     let score = plan.process.oom_score_adj.to_string();
     fs::write("/proc/self/oom_score_adj", score).during("set oom_score_adj")
 }
@@ -92,7 +91,8 @@ impl<'a> Proxy<'a> {
         monitor: Option<UnixStream>,
     ) -> Result<Self> {
         terminal::start_session(terminal).during("start a session")?;
-        take_place(plan)?;
+        take_oom_score(plan)?;
+        plan.cgroup.iter().try_for_each(Cgroup::join)?;
         confine::enter_network(plan)?;
         let lock = folder.hold(PROXY_LOCK)?;
         let listener =

@@ -44,10 +44,18 @@ fn make_volume() -> String {
 fn outcome(script: &str) -> (i32, String, String) {
     let output = Command::new("sh").args(["-c", script]).output().unwrap();
     let [stdout, stderr] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
-    let stderr = stderr
-        .split_inclusive('\n')
-        .filter(|line| !line.contains(integration::THRASHING));
-    (output.status.code().unwrap(), stdout, stderr.collect())
+    (
+        output.status.code().unwrap(),
+        stdout,
+        without_thrashing(&stderr),
+    )
+}
+
+fn without_thrashing(text: &str) -> String {
+    let lines = text.split_inclusive('\n');
+    lines
+        .filter(|line| !line.contains(integration::THRASHING))
+        .collect()
 }
 
 /// The live processes of the runtime.

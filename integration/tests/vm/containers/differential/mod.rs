@@ -10,7 +10,7 @@ use integration::exec::compile;
 use integration::{built, role, run_in_lab, sh, stdout_of};
 use serde_json::json;
 
-use super::{assert_nothing_is_left, outcome};
+use super::{assert_nothing_is_left, outcome, without_thrashing};
 
 const RUNTIMES: [&str; 2] = ["crun", "cryptvmm-oci"];
 const MANUAL: &str = include_str!("../../../../../docs/containers.md");
@@ -76,7 +76,9 @@ fn rows(table: &str) -> impl Iterator<Item = [&str; 3]> {
 }
 
 fn under(runtime: &str, script: &str) -> (i32, String, String) {
-    outcome(&format!("RUNTIME={runtime}; {PRELUDE}{script}"))
+    let (status, output, said) = outcome(&format!("RUNTIME={runtime}; {PRELUDE}{script}"));
+    // A terminal mixes the runtime's messages into the output.
+    (status, without_thrashing(&output), said)
 }
 
 #[test]
@@ -127,11 +129,6 @@ fn prepare_commands() {
     let binary = built().binary.display();
     let wrapper = format!("#!/bin/sh\necho \"$*\" >>{CALLS}\nexec '{binary}' oci \"$@\"\n");
     fs::write("/run/wrapper", wrapper).unwrap();
-    let container = json!({"name": "one", "image": "localhost/files:latest", "imagePullPolicy": "Never", "command": ["touch", "/made"]});
-    let spec = json!({"restartPolicy": "Never", "containers": [container]});
-    let pod =
-        json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "played"}, "spec": spec});
-    fs::write("/run/pod.yaml", pod.to_string()).unwrap();
     sh(
         "install /run/wrapper /usr/bin/cryptvmm-oci; mkdir /run/out /run/build
         printf 'FROM files\\nRUN echo made >/made\\n' >/run/build/Containerfile
