@@ -5,7 +5,7 @@ use std::sync::mpsc::channel;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use control::Client;
 use serde_json::Value;
 
@@ -31,6 +31,13 @@ pub fn run(args: &Args, client: &Client) -> Result<()> {
         )?)
     };
     let was_running = read("/")?["state"] == "Running";
+    let config = read("/vm/config")?;
+    let mut drives = config["drives"].as_array().into_iter().flatten();
+    ensure!(
+        !was_running || drives.all(|drive| drive["is_read_only"] == true),
+        "the VM would run on, and its next write to a disk would make the snapshot useless. Use \
+         `ctl pause` first. After the snapshot, copy the disks before `ctl resume`, or use `ctl wipe`."
+    );
     client.pause()?;
     let saved = save(client, path);
     if !was_running {
@@ -38,16 +45,7 @@ pub fn run(args: &Args, client: &Client) -> Result<()> {
     }
     let resumed = client.resume();
     saved?;
-    resumed?;
-    let config = read("/vm/config")?;
-    let mut drives = config["drives"].as_array().into_iter().flatten();
-    if drives.any(|drive| drive["is_read_only"] == false) {
-        tracing::warn!(
-            "the VM runs on, and once it writes to a disk the snapshot cannot be restored. To \
-             keep the two together: `ctl pause`, `ctl snapshot`, and then copy the disks or `ctl wipe`."
-        );
-    }
-    Ok(())
+    Ok(resumed?)
 }
 
 fn save(client: &Client, path: &str) -> Result<()> {

@@ -106,8 +106,12 @@ pub fn generate(args: &GenerateArgs) -> Result<()> {
     if host::can_lock_any_size() {
         let all = MlockAllFlags::MCL_CURRENT | MlockAllFlags::MCL_FUTURE;
         mlockall(all).context("cannot lock memory against swap")?;
-    } else if host::has_swap() {
-        tracing::warn!("this host has swap, which the key could reach. As root it cannot.");
+    } else {
+        ensure!(
+            !host::has_swap(),
+            "this host has swap, which the new key could reach. Run this as root, or with \
+             `ulimit -l unlimited`, so that it can lock its memory."
+        );
     }
     args.new.write(|| Ok(PrivateKey::generate(kind)?))?;
     let out = args.new.out.display();

@@ -210,11 +210,11 @@ fn linux_and_cryptsetup_read_what_the_other_wrote() {
             .count()
             < 8192
     );
-    assert_refused(
-        &mut ctl(&guest, &["snapshot", "saved"]),
-        1,
-        &["scratch disk"],
-    );
+    let mut snapshot = ctl(&guest, &["snapshot", "saved"]);
+    assert_refused(&mut snapshot, 1, &["would run on", "ctl pause"]);
+    guest.api().pause().unwrap();
+    assert_refused(&mut snapshot, 1, &["scratch disk"]);
+    guest.api().resume().unwrap();
 
     // What was flushed outlasts a kill in the middle of other writes.
     let written = || fs::metadata("ours").unwrap().modified().unwrap();

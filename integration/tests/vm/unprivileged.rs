@@ -87,6 +87,8 @@ fn each_obstacle_names_its_fix_and_after_the_doctors_a_user_boots() {
             1,
             &["swap", "memlock limit must be at least", "sudo prlimit"],
         );
+        let generate = ["signer", "generate", "--out=/tmp/new.age"];
+        assert_refused(&mut as_user(&generate), 1, &["swap", "as root"]);
         sh("swapoff /dev/loop0");
         assert_refused(
             &mut as_user(&RUN),
