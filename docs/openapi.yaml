@@ -549,6 +549,13 @@ components:
         disk_key_file: {type: boolean}
         rekeys: {$ref: "#/components/schemas/Count"}
         key_root: {type: string, enum: [memory, tpm, cpu]}
+        custody:
+          type: object
+          additionalProperties: false
+          required: [wiped_by, held_in_place]
+          properties:
+            wiped_by: {type: string, enum: [module, wiper, nobody]}
+            held_in_place: {type: boolean}
         can_lock: {type: boolean}
         locked: {type: boolean}
         stuck_thread: {type: boolean}

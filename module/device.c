@@ -1,6 +1,7 @@
 /*
  * /dev/cryptvmm-key derives keys from a master that is only in the CPUs' debug
- * registers. An open file keeps the module loaded and the machine awake.
+ * registers, and holds frames. An open file keeps the module loaded and the
+ * machine awake.
  */
 #include "internal.h"
 
@@ -39,9 +40,8 @@ static int key_release(struct inode *inode, struct file *file)
 	return 0;
 }
 
-static long key_ioctl(struct file *file, unsigned int command, unsigned long argument)
+static long derive(struct file *file, struct cryptvmm_key_request __user *request)
 {
-	struct cryptvmm_key_request __user *request = (void __user *)argument;
 	/* The opener counts, so that a process may drop privileges later. */
 	struct fixed_input fixed = {
 		.label = "key",
@@ -51,8 +51,6 @@ static long key_ioctl(struct file *file, unsigned int command, unsigned long arg
 	u8 key[KEY_BYTES];
 	int err = -EFAULT;
 
-	if (command != CRYPTVMM_KEY_DERIVE)
-		return -ENOTTY;
 	if (!copy_from_user(fixed.secret, request->secret, sizeof(fixed.secret)) &&
 	    !copy_from_user(fixed.salt, request->salt, sizeof(fixed.salt)))
 		err = master_derive((u64)file->private_data, (u8 *)&fixed, key);
@@ -61,6 +59,28 @@ static long key_ioctl(struct file *file, unsigned int command, unsigned long arg
 	memzero_explicit(&fixed, sizeof(fixed));
 	memzero_explicit(key, sizeof(key));
 	return err;
+}
+
+static long hold(struct cryptvmm_hold_request __user *theirs)
+{
+	struct cryptvmm_hold_request request;
+	int err;
+
+	if (copy_from_user(&request, theirs, sizeof(request)))
+		return -EFAULT;
+	err = frames_hold(&request);
+	return copy_to_user(theirs, &request, sizeof(request)) ? -EFAULT : err;
+}
+
+static long key_ioctl(struct file *file, unsigned int command, unsigned long argument)
+{
+	switch (command) {
+	case CRYPTVMM_KEY_DERIVE:
+		return derive(file, (void __user *)argument);
+	case CRYPTVMM_KEY_HOLD:
+		return hold((void __user *)argument);
+	}
+	return -ENOTTY;
 }
 
 static const struct file_operations key_operations = {
@@ -101,6 +121,9 @@ static int __init cryptvmm_key_init(void)
 	err = master_init();
 	if (err)
 		goto no_master;
+	err = frames_init();
+	if (err)
+		goto no_frames;
 	err = pathless_init();
 	if (err)
 		goto no_family;
@@ -115,6 +138,8 @@ static int __init cryptvmm_key_init(void)
 no_device:
 	pathless_exit();
 no_family:
+	frames_exit();
+no_frames:
 	master_exit();
 no_master:
 	guards_exit();
@@ -125,6 +150,7 @@ static void __exit cryptvmm_key_exit(void)
 {
 	misc_deregister(&key_device);
 	pathless_exit();
+	frames_exit();
 	master_exit();
 	guards_exit();
 }

@@ -33,6 +33,17 @@ void master_wake(void);
 struct file;
 struct file *device_open_file(void);
 
+/* frames.c */
+struct cryptvmm_hold_request;
+int frames_init(void);
+void frames_exit(void);
+int frames_hold(struct cryptvmm_hold_request *request);
+
+/* threads.c. The caller guards the list, which is of the threads of one address space. */
+struct mm_struct;
+int threads_add_caller(struct list_head *threads);
+void threads_wipe_ended(struct list_head *threads, struct mm_struct *mm);
+
 /* pathless.c */
 int pathless_init(void);
 void pathless_exit(void);

@@ -51,6 +51,7 @@ impl fmt::Display for Expected {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.pad(&match self {
             Self::AtMost(bound) => format!("<= {bound}"),
+            Self::AtLeast(0) => "none".into(),
             Self::AtLeast(bound) => format!(">= {bound}"),
         })
     }

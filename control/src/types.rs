@@ -1,6 +1,6 @@
 //! The bodies of requests and replies.
 
-use memory_backend::{EncryptedMemory, Stats};
+use memory_backend::{Custody, EncryptedMemory, Stats};
 use serde::{Deserialize, Serialize};
 
 use crate::{BodyError, Machine, read_body};
@@ -35,6 +35,9 @@ pub struct ClearStatus {
     pub metadata_bytes: usize,
     /// Where the root is. In memory, a flawless image gives every key and not just the warm ones.
     pub key_root: KeyRoot,
+    /// What a kill, or the kernel's compaction, would leave of Clear.
+    #[serde(default)]
+    pub custody: Custody,
     /// Section keys that are in RAM.
     pub warm_keys: usize,
     /// Pages in Crypt that the warm keys open.
@@ -91,6 +94,7 @@ impl ClearStatus {
         let locked = has_lock && (stats.is_locked || stats.resident == 0);
         Self {
             key_root: KeyRoot::from(&memory.protection().key_root),
+            custody: memory.custody(),
             can_lock: machine.can_lock(),
             disk_key_file: machine.has_key_file(),
             locked,
@@ -114,6 +118,7 @@ impl ClearStatus {
             hits_seen: stats.hits_seen,
             metadata_bytes: stats.metadata_bytes,
             key_root: KeyRoot::Memory,
+            custody: Custody::default(),
             warm_keys: stats.warm_keys,
             exposed: stats.exposed,
             disk_keys: stats.kept_keys,

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::ErrorKind;
 
-use memory_backend::host;
+use memory_backend::{KeyRoot, host};
 use vmm::settings::TPM;
 
 use super::{Check, Verdict, fixes, read};
@@ -11,28 +11,8 @@ use super::{Check, Verdict, fixes, read};
 pub(super) fn checks() -> Vec<Check> {
     let has_iommu = std::fs::read_dir("/sys/class/iommu").is_ok_and(|mut all| all.next().is_some());
     let can_hibernate = read("/sys/power/state").contains("disk") && host::has_swap();
-    let mut init_on_free = judge(
-        "init_on_free",
-        wipes_freed_pages(),
-        "the kernel wipes the frames that it frees",
-        "off: SIGKILL and page migration leave plaintext in free frames",
-    );
-    let mut compaction = judge(
-        "compaction",
-        read("/proc/sys/vm/compact_unevictable_allowed") != "1",
-        "the kernel does not compact locked pages",
-        "vm.compact_unevictable_allowed is 1: the kernel may copy Clear pages",
-    );
-    for (check, fix) in [
-        (&mut init_on_free, fixes::INIT_ON_FREE),
-        (&mut compaction, fixes::COMPACTION),
-    ] {
-        check.fix = (check.status != Verdict::Ok).then(|| fix.into());
-    }
-    vec![
-        init_on_free,
-        compaction,
-        numa_balancing(&read("/proc/sys/kernel/numa_balancing")),
+    let mut checks = left_behind();
+    checks.extend([
         tpm(),
         judge(
             "secret memory",
@@ -64,7 +44,37 @@ pub(super) fn checks() -> Vec<Check> {
             "no hypervisor shows itself",
             "this host is a VM: a root in the CPU is only as safe as the outer host's memory",
         ),
-    ]
+    ]);
+    checks
+}
+
+/// With the root in the CPU the key module holds every frame, and these settings do not matter.
+fn left_behind() -> Vec<Check> {
+    let has_chosen_another = matches!(KeyRoot::chosen(), Ok(Some(root)) if root != KeyRoot::Cpu);
+    if !has_chosen_another {
+        let detail = "with the root in the CPU, the key module keeps them in place and wipes them";
+        return vec![Check::new("frames", Verdict::Ok, detail)];
+    }
+    let mut init_on_free = judge(
+        "init_on_free",
+        wipes_freed_pages(),
+        "the kernel wipes the frames that it frees",
+        "off: with this root, the OOM killer or a kill of the cgroup leaves Clear in free frames",
+    );
+    let mut compaction = judge(
+        "compaction",
+        read("/proc/sys/vm/compact_unevictable_allowed") != "1",
+        "the kernel does not compact locked pages, but a cpuset or CMA may still move them",
+        "vm.compact_unevictable_allowed is 1: the kernel may copy frames that no pipe holds",
+    );
+    for (check, fix) in [
+        (&mut init_on_free, fixes::INIT_ON_FREE),
+        (&mut compaction, fixes::COMPACTION),
+    ] {
+        check.fix = (check.status != Verdict::Ok).then(|| fix.into());
+    }
+    let balancing = numa_balancing(&read("/proc/sys/kernel/numa_balancing"));
+    vec![init_on_free, compaction, balancing]
 }
 
 /// Whether this host is itself a guest, whose hypervisor keeps its debug registers in RAM.

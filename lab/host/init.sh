@@ -59,6 +59,4 @@ mount --move /ports /outer/run/lab/ports
 
 ip link set lo up
 hostname lab
-# Cold-boot experiments must not find copies that this kernel made.
-echo 0 >/proc/sys/vm/compact_unevictable_allowed
 exec switch_root /outer /run/lab/busybox sh /run/lab/supervise

@@ -67,6 +67,8 @@ pub struct Lab {
     pub key_module: bool,
     /// The lab's CPUs. They take turns on one thread.
     pub cpus: u8,
+    /// Whether the AMD lab's RAM is two NUMA nodes, between which a cpuset can move a process.
+    pub has_two_nodes: bool,
     /// Where QEMU's monitor listens, for [`debug_registers`](crate::debug_registers).
     pub monitor: Option<PathBuf>,
     /// The lab's RAM.
@@ -95,6 +97,7 @@ impl Lab {
             tpm: false,
             key_module: true,
             cpus: 1,
+            has_two_nodes: false,
             monitor: None,
             memory_mib: 1536,
             dump_ram: None,

@@ -20,6 +20,7 @@ const SOURCE: &[(&str, &str)] = source![
     "cryptvmm_key.h",
     "device.c",
     "dkms.conf",
+    "frames.c",
     "guards.c",
     "guests.c",
     "hooks.c",
@@ -28,7 +29,8 @@ const SOURCE: &[(&str, &str)] = source![
     "internal.h",
     "master.c",
     "pathless.c",
-    "registers.S"
+    "registers.S",
+    "threads.c"
 ];
 const BUILT: &str = "cryptvmm_key.ko";
 const BUILT_FOR_TESTS: &str = "known-master.ko";

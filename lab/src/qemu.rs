@@ -66,7 +66,12 @@ pub(crate) fn command(
     qemu.args(["-display", "none", "-serial", "stdio"]);
     qemu.args(["-m", &format!("{}M", lab.memory_mib)]);
     qemu.arg("-kernel").arg(kernel).args(["-initrd", INITRD]);
-    qemu.args(["-append", KERNEL_ARGUMENTS]);
+    let nodes = if lab.has_two_nodes {
+        " numa=fake=2"
+    } else {
+        ""
+    };
+    qemu.args(["-append", &format!("{KERNEL_ARGUMENTS}{nodes}")]);
     if lab.clock == Clock::Instructions {
         qemu.args(["-icount", "shift=0,sleep=off"]);
     }

@@ -100,6 +100,11 @@ pub enum NoKeyDevice {
          `cryptvmm doctor` prints the fix."
     )]
     OutOfReach,
+    /// The module cannot hold frames.
+    #[error(
+        "the key module is of an older release. Replace it, as root: cryptvmm key-module --install"
+    )]
+    Outdated,
     /// Anything else.
     #[error("{KEY_DEVICE}: {0}")]
     Failed(io::Error),
@@ -125,6 +130,17 @@ pub enum ResizeError {
         pages: usize,
         /// The smallest size allowed.
         min: usize,
+    },
+    /// The key module would not hold so many frames for this user.
+    #[error(
+        "a Clear of {pages} pages is too large: the key module will hold only {most} more for this \
+         user. Raise the memlock limit (ulimit -l)."
+    )]
+    TooLarge {
+        /// The size asked for.
+        pages: usize,
+        /// The largest size allowed.
+        most: usize,
     },
     /// The kernel holds too many pages in place.
     #[error("cannot shrink Clear now: the kernel has pinned too many of its pages")]

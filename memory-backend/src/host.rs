@@ -7,7 +7,7 @@ pub use crate::crypt::choice::{HOST_FILE, KEY_ROOT_VARIABLE, TPM};
 use crate::crypt::keys::Keys;
 pub use crate::region::mover::memlock_needed;
 pub use crate::sys::key_device::{
-    KEY_DEVICE, KEY_DEVICE_IOCTL, has_key_module, open_key_device, use_key_device,
+    HOLD_IOCTL, KEY_DEVICE, KEY_DEVICE_IOCTL, has_key_module, open_key_device, use_key_device,
 };
 use crate::sys::mapping::Mapping;
 use crate::sys::registers;

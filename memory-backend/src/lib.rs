@@ -60,7 +60,7 @@ pub use region::hooks;
 pub use region::recency::Recency;
 pub use region::save::Saving;
 pub use region::watch::AdviceError;
-pub use stats::Stats;
+pub use stats::{Custody, Stats, WipedBy};
 pub use sys::key_page::KeyPage;
 pub use sys::scrub::{scrubbed_deeply, scrubbed_to};
 pub use sys::secret::Secret;

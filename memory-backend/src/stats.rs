@@ -1,5 +1,7 @@
 //! The counters of an encrypted memory.
 
+use serde::{Deserialize, Serialize};
+
 /// A reading of the counters. The first four are taken at one instant.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -45,4 +47,27 @@ pub struct Stats {
     pub is_locked: bool,
     /// Whether that lock has missed a thread, whose saved registers may hold a key.
     pub has_stuck_thread: bool,
+}
+
+/// What becomes of Clear's frames when the process cannot wipe them itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Custody {
+    /// Who wipes them if it is killed.
+    pub wiped_by: WipedBy,
+    /// Whether the kernel has been kept from migrating any, which leaves a copy behind.
+    pub held_in_place: bool,
+}
+
+/// Who wipes Clear after a SIGKILL.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum WipedBy {
+    /// The key module, whatever else is killed. It wipes any key in use too.
+    Module,
+    /// A process of its own, which the OOM killer or a kill of the cgroup takes too.
+    Wiper,
+    /// Only a kernel that has `init_on_free=1`.
+    #[default]
+    Nobody,
 }

@@ -49,11 +49,13 @@ const PAGING: &[c_long] = &[
     libc::SYS_getrandom,
     libc::SYS_mincore,
     libc::SYS_mlock,
+    libc::SYS_pipe2,
     libc::SYS_poll,
     libc::SYS_ppoll,
     libc::SYS_pread64,
     libc::SYS_pwrite64,
     libc::SYS_read,
+    libc::SYS_vmsplice,
 ];
 const DISK: &[c_long] = &[
     libc::SYS_fdatasync,
@@ -81,6 +83,7 @@ const SOCKETS: &[c_long] = &[
 const KVM_RUN: u64 = 0xAE80;
 const KVM_GET_DIRTY_LOG: u64 = 0x4010_AE42;
 const DERIVE_KEY: u64 = memory_backend::host::KEY_DEVICE_IOCTL as u64;
+const HOLD_FRAMES: u64 = memory_backend::host::HOLD_IOCTL as u64;
 const TUNSETOFFLOAD: u64 = 0x4004_54D0;
 const UFFDIO_WAKE: u64 = 0x8010_AA02;
 const UFFDIO_COPY: u64 = 0xC028_AA03;
@@ -151,12 +154,13 @@ fn filter(role: Role) -> Result<BpfProgram, BackendError> {
                 UFFDIO_COPY,
                 UFFDIO_WAKE,
                 DERIVE_KEY,
+                HOLD_FRAMES,
                 TUNSETOFFLOAD,
             ],
         ),
         Role::Vsock => (
             &[ANY_THREAD, PAGING, SOCKETS],
-            &[UFFDIO_MOVE, UFFDIO_WAKE, DERIVE_KEY],
+            &[UFFDIO_MOVE, UFFDIO_WAKE, DERIVE_KEY, HOLD_FRAMES],
         ),
         Role::Pager => (
             &[ANY_THREAD, PAGING],
@@ -168,6 +172,7 @@ fn filter(role: Role) -> Result<BpfProgram, BackendError> {
                 UFFDIO_WRITEPROTECT,
                 KVM_GET_DIRTY_LOG,
                 DERIVE_KEY,
+                HOLD_FRAMES,
             ],
         ),
     };
@@ -188,9 +193,10 @@ fn filter(role: Role) -> Result<BpfProgram, BackendError> {
         let unix = libc::AF_UNIX.cast_unsigned().into();
         rules.insert(libc::SYS_socket, vec![only_if(0, Eq, unix)?]);
     }
-    // A debug build asks whether a descriptor is open before it closes it.
-    let get_flags = libc::F_GETFD.cast_unsigned().into();
-    rules.insert(libc::SYS_fcntl, vec![only_if(1, Eq, get_flags)?]);
+    // A debug build asks whether a descriptor is open before it closes it. Pipes hold frames.
+    let commands = [libc::F_GETFD, libc::F_SETPIPE_SZ].into_iter();
+    let commands = commands.map(|command| only_if(1, Eq, command.cast_unsigned().into()));
+    rules.insert(libc::SYS_fcntl, commands.collect::<Result<_, _>>()?);
 
     let refuse = SeccompAction::Errno(libc::EPERM.cast_unsigned());
     SeccompFilter::new(rules, refuse, SeccompAction::Allow, TargetArch::x86_64)?.try_into()

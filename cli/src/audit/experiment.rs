@@ -9,8 +9,8 @@ use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use control::{Client, Identity};
-use lab::{PatternGuest, request_image};
-use memory_backend::PAGE_SIZE;
+use lab::{Cgroup, PatternGuest, compact_memory, request_image};
+use memory_backend::{PAGE_SIZE, WipedBy};
 use tempfile::TempDir;
 
 use crate::settings::{KeyRoot, Settings};
@@ -30,6 +30,10 @@ pub const LOCKED: &str = "locked";
 pub const UNLOCKED: &str = "unlocked";
 pub const WIPED: &str = "wiped";
 pub const POWERED_OFF: &str = "powered off";
+pub const COMPACTED: &str = "compacted";
+pub const KILLED: &str = "killed";
+/// In place of those two, if the subject's status says that the kernel may copy its frames.
+pub const MOVABLE: [&str; 2] = ["compacted, frames movable", "killed, frames movable"];
 pub const ROOT_CONTROL: &str = "control, root in memory";
 pub const CONTROL: &str = "control, unencrypted";
 
@@ -85,16 +89,44 @@ pub fn run(subject: Subject, settings: &Settings, clear_pages: usize) -> Result<
     Filled::encrypted(subject, &settings, SECOND_DISK)?.power_off()?;
     request_image(POWERED_OFF)?;
 
-    if settings.clear.key_root.replace(KeyRoot::Memory) != Some(KeyRoot::Memory) {
-        let filled = Filled::encrypted(subject, &settings, ENCRYPTED_DISK)?;
+    let mut control = settings.clone();
+    if control.clear.key_root.replace(KeyRoot::Memory) != Some(KeyRoot::Memory) {
+        let filled = Filled::encrypted(subject, &control, ENCRYPTED_DISK)?;
         request_image(ROOT_CONTROL)?;
         filled.power_off()?;
     }
+
+    compact_and_kill(subject, &settings)?;
 
     // Last, since it leaves the pattern all over the lab.
     let filled = Filled::unencrypted(subject, &settings)?;
     request_image(CONTROL)?;
     filled.power_off()
+}
+
+fn compact_and_kill(subject: Subject, settings: &Settings) -> Result<()> {
+    let cgroup = Cgroup::named("audit")?;
+    let mut filled = cgroup.around(|| Filled::encrypted(subject, settings, ENCRYPTED_DISK))??;
+    compact_memory()?;
+    filled.work(4)?;
+    let custody = Client::new(filled.socket()).status()?.custody;
+    let [compacted, killed] = match custody.held_in_place {
+        true => [COMPACTED, KILLED],
+        false => MOVABLE,
+    };
+    request_image(compacted)?;
+    match custody.wiped_by {
+        WipedBy::Module => cgroup.kill()?,
+        _ => filled.child.kill()?,
+    }
+    filled.child.wait()?;
+    cgroup.wait_until_empty()?;
+    if custody.wiped_by == WipedBy::Module {
+        // This process may be a user already, for its own keys. Now it is one in any case.
+        memory_backend::KeyRoot::Cpu.settle()?;
+        lab::wait_for_the_key_module(1)?;
+    }
+    Ok(request_image(killed)?)
 }
 
 /// A subject that has filled its memory, and goes on working.

@@ -84,13 +84,14 @@ pub fn audit(
     ensure!(status == 0, "the experiment did not run to its end");
 
     let mut report = Report::new(clear_pages, Some(guest.pages()));
-    for (state, bounds) in expectations(&config, clear_pages, guest.pages()) {
+    let is_held = !worst.contains_key(experiment::MOVABLE[0]);
+    for (state, bounds) in expectations(&config, clear_pages, guest.pages(), is_held) {
         let &(found, has_key) = (worst.get(state)).with_context(|| format!("no image: {state}"))?;
         report.add(state, found, bounds);
         if subject == Subject::Vm {
             // It is a sealed page like any other: there where all are, and gone where none is.
             let expected = match (bounds.plain, bounds.recovered) {
-                (AtLeast(_), _) | (_, Some(AtLeast(_))) => Some(true),
+                (AtLeast(1..), _) | (_, Some(AtLeast(_))) => Some(true),
                 (_, Some(AtMost(0))) => Some(false),
                 _ => None,
             };
@@ -146,7 +147,12 @@ fn examine(
     Ok((Findings { plain, decrypted }, has_key))
 }
 
-fn expectations(config: &VmConfig, clear: usize, filled: usize) -> Vec<(&'static str, Bounds)> {
+fn expectations(
+    config: &VmConfig,
+    clear: usize,
+    filled: usize,
+    is_held: bool,
+) -> Vec<(&'static str, Bounds)> {
     let bounds = |plain, recovered| Bounds { plain, recovered };
     let nothing = bounds(AtMost(0), Some(AtMost(0)));
     // An attacker that fails where it holds the root shows nothing where it does not.
@@ -154,7 +160,8 @@ fn expectations(config: &VmConfig, clear: usize, filled: usize) -> Vec<(&'static
     let protection = &config.protection;
     let is_in_memory = protection.key_root == memory_backend::KeyRoot::Memory;
     // A pager for each vCPU, the evictor, a rekey and the disk may each be using a key.
-    let keys = protection.warm_limit().saturating_add(config.cpus + 3);
+    let keys_in_use = config.cpus + 3;
+    let keys = protection.warm_limit().saturating_add(keys_in_use);
     let within_reach = keys.saturating_mul(SECTION_PAGES).saturating_add(clear);
     let in_use = bounds(
         AtMost(clear),
@@ -172,6 +179,14 @@ fn expectations(config: &VmConfig, clear: usize, filled: usize) -> Vec<(&'static
         (experiment::WIPED, nothing),
         (experiment::POWERED_OFF, nothing),
     ];
+    let compacted = (experiment::COMPACTED, in_use);
+    // A wiper reaches neither the stacks nor the saved registers.
+    let but_keys_in_use = bounds(AtMost(0), Some(AtMost(keys_in_use * SECTION_PAGES)));
+    states.extend(match protection.key_root {
+        memory_backend::KeyRoot::Cpu => [compacted, (experiment::KILLED, nothing)],
+        _ if is_held => [compacted, (experiment::KILLED, but_keys_in_use)],
+        _ => experiment::MOVABLE.map(|state| (state, bounds(AtLeast(0), None))),
+    });
     states.extend(
         protection
             .arena_file

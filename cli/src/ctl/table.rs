@@ -1,7 +1,7 @@
 //! `cryptvmm ctl status`
 
 use control::{ClearStatus, KeyRoot};
-use memory_backend::PAGE_SIZE;
+use memory_backend::{PAGE_SIZE, WipedBy};
 
 const KEY_FILE: &str = "\nBut the identity or passphrase file that opened the disks is still on this host. \
                         A lock does not remove it, and it gives all that it opens.";
@@ -43,6 +43,21 @@ pub fn counters(status: &ClearStatus, a_lock: &str) -> String {
         KeyRoot::Tpm => ("tpm", "in a TPM, until the host is reset"),
         _ => ("memory", "in RAM, shielded against slight decay"),
     };
+    let killed = match status.custody.wiped_by {
+        WipedBy::Module => ("module", "it wipes Clear and the keys, however they end"),
+        WipedBy::Wiper => (
+            "wiper",
+            "the OOM killer or a kill of the cgroup leaves Clear, unless init_on_free=1",
+        ),
+        WipedBy::Nobody => ("nobody", "SIGKILL leaves Clear, unless init_on_free=1"),
+    };
+    let frames = match status.custody.held_in_place {
+        true => ("held", "the kernel cannot migrate them"),
+        false => (
+            "movable",
+            "compaction may leave copies of Clear, unless init_on_free=1",
+        ),
+    };
     let lock = match (status.locked, status.can_lock) {
         (true, _) => ("locked", "`cryptvmm ctl unlock` resumes it"),
         (false, true) => ("ready", &*a_lock),
@@ -83,6 +98,8 @@ pub fn counters(status: &ClearStatus, a_lock: &str) -> String {
         ),
         count("rekeys", status.rekeys, "section keys replaced"),
         word("key root", root),
+        word("wiped by", killed),
+        word("frames", frames),
         word("lock", lock),
     ]
     .into_iter()

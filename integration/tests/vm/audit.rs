@@ -27,6 +27,13 @@ fn assert_audit_of(mib: u64, clear: u64, more: &[&str]) -> Value {
     for state in ["locked", "wiped", "powered off"] {
         assert_eq!(figure(&report, state, "recovered"), 0, "{state}");
     }
+    let has_module = more.contains(&"--key-root=cpu");
+    let is_memfd = more.contains(&"--paging=memfd") || more.contains(&"--linux=6.1");
+    if has_module || !(is_memfd || more.contains(&"--exec")) {
+        assert!((clear / 4..=clear).contains(&pages(&report, "compacted")));
+        let what = if has_module { "recovered" } else { "pages" };
+        assert_eq!(figure(&report, "killed", what), 0);
+    }
     let filled = (mib - 2) * 256;
     assert!(pages(&report, "control, unencrypted") >= filled * 99 / 100);
     let has_other_root = more.contains(&"--key-root=cpu") || more.contains(&"--key-root=tpm");
@@ -110,7 +117,7 @@ fn a_tpm_an_arena_file_and_memfd_paging() {
 #[test]
 #[ignore = "slow, and only Debian 12 has this kernel"]
 fn linux_6_1() {
-    assert_audit(512, &["--key-root=memory", "--linux=6.1"]);
+    assert_audit(512, &["--key-root=cpu", "--linux=6.1"]);
 }
 
 #[test]

@@ -25,6 +25,7 @@ mod key_files;
 mod keys;
 mod lab_command;
 mod launchers;
+mod left_behind;
 mod life;
 mod lock;
 mod manual;

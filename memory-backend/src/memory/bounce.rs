@@ -1,5 +1,6 @@
 //! The frames set aside for I/O. They are part of Clear's budget, but never mapped for the guest.
 
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut, Range};
 use std::time::Duration;
 
@@ -111,6 +112,20 @@ impl BounceReserve {
         if book.recall.is_some() {
             let recalled = book.loans.iter().flatten().filter(|e| e.is_recalled);
             recalled.for_each(|entry| self.wipe(entry));
+        }
+    }
+
+    /// As a recall does, when no thread is left, although their I/O may go on. It waits for no lock.
+    pub(crate) fn wipe_after_death(&self) {
+        // It is never unlocked, for that could wait for a dead thread's queue.
+        let book = ManuallyDrop::new(self.book.try_lock());
+        let loans = book.as_ref().map(|book| book.loans.iter().flatten());
+        if loans.clone().is_none_or(|loans| loans.count() > 0) {
+            std::thread::sleep(GRACE);
+        }
+        match loans {
+            Some(loans) => loans.for_each(|entry| self.wipe(entry)),
+            None => self.frames.wipe(self.frames.all()),
         }
     }
 

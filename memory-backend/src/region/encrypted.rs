@@ -20,12 +20,15 @@ use crate::memory::bounce::BounceReserve;
 use crate::memory::{Backing, Sealed, check_range};
 use crate::policy::budget::Budget;
 use crate::sys::exit_now;
+use crate::sys::holder::Holder;
 use crate::sys::registers;
 use crate::sys::uffd::Uffd;
+use crate::sys::wiper::with_wiper;
 use crate::units::{SECTION_PAGES, key_section, page_count};
 use crate::{
-    AccessError, ActionError, Advice, AdviceError, Config, Fatal, LockKey, Memory, PAGE_SIZE,
-    Paging, Protection, Recency, ResizeError, Saving, Secret, SetupError, SnapshotError, Stats,
+    AccessError, ActionError, Advice, AdviceError, Config, Custody, Fatal, LockKey, Memory,
+    PAGE_SIZE, Paging, Protection, Recency, ResizeError, Saving, Secret, SetupError, SnapshotError,
+    Stats, WipedBy,
 };
 
 /// Every fault wakes all idle pagers, so more than a few do harm.
@@ -48,6 +51,7 @@ pub struct EncryptedMemory {
     /// Those before the sections for keys.
     saved_pages: usize,
     is_unswappable: bool,
+    wiped_by: WipedBy,
     /// To the thread that reports a fatal error. `None` dismisses it.
     news: Sender<Option<Fatal>>,
     threads: Vec<JoinHandle<()>>,
@@ -59,13 +63,26 @@ impl EncryptedMemory {
         let (sender, news) = channel();
         let mut memory = Self::assemble(&mut config, sender)?;
         // The thread that meets a fatal error may be in a sandbox, so this one reports it.
+        let (tell, wiped_by) = channel();
         memory.spawn("reporter", move |engine| {
-            if let Ok(Some(fatal)) = news.recv() {
-                engine.crypt.arena.remove_file();
-                let _ = catch_unwind(AssertUnwindSafe(|| (config.on_fatal)(&fatal)));
-                exit_now(1);
+            let report = |wiped_by| {
+                let _ = tell.send(wiped_by);
+                if let Ok(Some(fatal)) = news.recv() {
+                    engine.crypt.arena.remove_file();
+                    let _ = catch_unwind(AssertUnwindSafe(|| (config.on_fatal)(&fatal)));
+                    exit_now(1);
+                }
+            };
+            if engine.clear.pool.holder().is_the_module() {
+                return report(WipedBy::Module);
             }
+            let wipe = || engine.steps.wiper.wipe_after_death();
+            with_wiper(&wipe, |has_one| match has_one {
+                true => report(WipedBy::Wiper),
+                false => report(WipedBy::Nobody),
+            });
         })?;
+        memory.wiped_by = wiped_by.recv().unwrap_or_default();
 
         let confine: Confine = config.confine.into();
         let cores = thread::available_parallelism().map_or(1, usize::from);
@@ -95,7 +112,9 @@ impl EncryptedMemory {
         config.protection.key_root = config.protection.key_root.settle()?;
         let uffd = Arc::new(Uffd::open(config.protection.paging)?);
         let bounce = BounceReserve::new()?;
-        let (mover, is_unswappable) = mover::new(&uffd, pages, &bounce.frames)?;
+        let (mover, is_unswappable) =
+            mover::new(&uffd, &config.protection.key_root, pages, &bounce.frames)?;
+        check_room(mover.holder(), budget)?;
         let records = restore.as_ref().map_or(&[][..], |restore| &restore.records);
         let table = PageTable::new(pages, |at| records.get(at).map_or(0, |it| it.present()));
         let clear = Clear::new(table, Pool::new(mover, budget), config.policy);
@@ -113,6 +132,7 @@ impl EncryptedMemory {
             users: config.threads,
             saved_pages,
             is_unswappable,
+            wiped_by: WipedBy::Nobody,
             news,
             threads: Vec::new(),
         })
@@ -153,7 +173,8 @@ impl EncryptedMemory {
     }
 
     fn budget(&self, pages: usize) -> Result<Budget, ResizeError> {
-        Budget::new(pages, self.users, self.engine.clear.pages.len())
+        let budget = Budget::new(pages, self.users, self.engine.clear.pages.len())?;
+        check_room(self.engine.clear.pool.holder(), budget).map(|()| budget)
     }
 
     /// Reads the counters.
@@ -178,6 +199,14 @@ impl EncryptedMemory {
     /// host had no swap.
     pub fn is_unswappable(&self) -> bool {
         self.is_unswappable
+    }
+
+    /// What would become of Clear if this process were killed, or the kernel compacted its memory.
+    pub fn custody(&self) -> Custody {
+        Custody {
+            wiped_by: self.wiped_by,
+            held_in_place: self.engine.clear.pool.holder().has_held_all(),
+        }
     }
 
     /// The settings that it was made with, and the root that it got.
@@ -306,6 +335,19 @@ impl EncryptedMemory {
         engine.crypt.keys.unload_root();
         engine.keeper.trace.flush();
         Ok(())
+    }
+}
+
+/// Refuses now a Clear that the holder would refuse in the middle of a fault.
+fn check_room(holder: &Holder, budget: Budget) -> Result<(), ResizeError> {
+    /// The bounce frames, and the stacks of the cipher.
+    const OTHER_FRAMES: usize = 256;
+    match holder.room().map(|room| room.saturating_sub(OTHER_FRAMES)) {
+        Some(most) if budget.frames > most => Err(ResizeError::TooLarge {
+            pages: budget.pages,
+            most,
+        }),
+        _ => Ok(()),
     }
 }
 

@@ -80,6 +80,7 @@ impl Engine {
             resizer: Resizer::new(steps(), clear(), evictor()),
             keeper: Keeper {
                 steps: steps(),
+                clear: clear(),
                 crypt: crypt(),
                 bounce: bounce(),
                 evictor: evictor(),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::clear::Clear;
 use super::evictor::Evictor;
 use super::gate::IfLocked;
 use super::rekey::Rekeyer;
@@ -21,6 +22,7 @@ const REGISTERS_PERIOD: Duration = Duration::from_millis(100);
 
 pub(super) struct Keeper {
     pub(super) steps: Steps,
+    pub(super) clear: Arc<Clear>,
     pub(super) crypt: Arc<Crypt>,
     pub(super) bounce: Arc<BounceReserve>,
     pub(super) evictor: Arc<Evictor>,
@@ -41,6 +43,7 @@ impl Keeper {
         let mut overwritten = start;
         while self.steps.gate.sleep(tick) {
             self.bounce.wipe_recalled();
+            self.clear.pool.renew_holds(&self.bounce.frames);
             self.trace.flush();
             // Each fails only if the memory is locked or wiped, and then there is nothing to do.
             let _ = self.steps.run(IfLocked::Fail, |_| {

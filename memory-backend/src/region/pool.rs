@@ -10,11 +10,12 @@ use std::io;
 use std::ops::Range;
 use std::time::Duration;
 
-use super::gate::{Gate, Gated, IfLocked, Pass};
+use super::gate::{Gate, Gated, IfLocked, Mode, Pass};
 use super::mover::{Mover, SLOTS};
 use crate::crypt::cipher::Crypt;
 use crate::crypt::pages::{Batch, Mapped, Unmapped, unmap_all};
 use crate::policy::budget::Budget;
+use crate::sys::holder::Holder;
 use crate::sys::mapping::Mapping;
 use crate::sys::slots::SlotSet;
 use crate::sys::sync::{Bug, Condvar, Mutex, is_planted};
@@ -314,8 +315,33 @@ impl Pool {
 
     /// The number of frames by the kernel's account, which trusts no counter.
     pub(super) fn count_frames(&self) -> io::Result<usize> {
-        let holders = self.mover.holders().into_iter();
-        holders.map(Mapping::count_present).sum()
+        let mappings = self.mover.mappings().into_iter();
+        mappings.map(Mapping::count_present).sum()
+    }
+
+    pub(super) fn holder(&self) -> &Holder {
+        self.mover.holder()
+    }
+
+    /// Lets the kernel have the frames that the pool has given back, if the holder still keeps many.
+    pub(super) fn renew_holds(&self, bounce: &Mapping) {
+        let holder = self.holder();
+        if !holder.needs_renewal(self.usage().frames) {
+            return;
+        }
+        let still = self.moves.hold();
+        if still.mode == Mode::Open {
+            holder.renew(|| {
+                for mapping in self.mover.mappings().into_iter().chain([bounce]) {
+                    holder.hold_present(mapping);
+                }
+            });
+        }
+    }
+
+    /// For another process of this address space, once every thread of this one has ended.
+    pub(super) fn wipe_in_place(&self) {
+        self.mover.wipe_in_place();
     }
 
     /// Wipes and frees the frames in the slots, and those of `clear`, which are all the others.

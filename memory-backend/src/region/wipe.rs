@@ -79,6 +79,13 @@ impl Wiper {
         registers::overwrite_own();
     }
 
+    /// For the process that outlives this one, whose threads may have died at any instruction.
+    pub(super) fn wipe_after_death(&self) {
+        self.targets.crypt.keys.destroy();
+        self.targets.clear.pool.wipe_in_place();
+        self.targets.bounce.wipe_after_death();
+    }
+
     /// Fails closed. The userfaultfd stays open to the end, so nobody is handed a zero page.
     pub(super) fn die(&self, fatal: Fatal) -> ! {
         // A second thread with the same news waits here for the exit.

@@ -83,7 +83,11 @@ impl Space {
         for page in self.pages.clear() {
             self.pages.set_sealed(page, self.pages.table.get(page).slot);
         }
-        self.page_inherited().inspect_err(|_| self.wipe())
+        let held = self.frames.start_holding(&self.store.protection.key_root);
+        let paged = held
+            .map_err(Fatal::from)
+            .and_then(|()| self.page_inherited());
+        paged.inspect_err(|_| self.wipe())
     }
 
     /// In a child that cannot take over: wipes the copy of the keys that the parent has left.

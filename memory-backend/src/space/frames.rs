@@ -17,12 +17,14 @@ use libc::{
 };
 
 use super::headroom::Headroom;
+use crate::policy::runs_of;
 use crate::sys::foreign::{Private, Program, pages_of};
+use crate::sys::holder::Holder;
 use crate::sys::mapping::Mapping;
 use crate::sys::uffd::Uffd;
 use crate::sys::wait_until;
 use crate::units::MAX_RUN;
-use crate::{Fatal, Paging, SetupError, host};
+use crate::{Fatal, KeyRoot, Paging, SetupError, host};
 
 /// The most frames that lie free.
 const MAX_FREE: usize = 3 * MAX_RUN;
@@ -57,6 +59,7 @@ pub(super) struct Frames {
     free: usize,
     needs_flush: bool,
     is_unswappable: bool,
+    holder: Holder,
     pub(super) uffd: Uffd,
 }
 
@@ -83,6 +86,7 @@ impl Frames {
                 free: 0,
                 needs_flush: false,
                 is_unswappable,
+                holder: Holder::Nobody,
                 uffd,
             };
             // A child of `fork` makes its own.
@@ -94,6 +98,30 @@ impl Frames {
             frames.uffd.register(&frames.stack).map(|()| frames)
         };
         map().map_err(SetupError::during("map the frames"))
+    }
+
+    /// From now on every frame is held: by the key module, if it has the `root`.
+    pub(super) fn start_holding(&mut self, root: &KeyRoot) -> Result<(), SetupError> {
+        self.holder = match root {
+            KeyRoot::Cpu => Holder::module()?,
+            _ => Holder::pipes(),
+        };
+        let held = self.holder.populate(&self.scratch, 0..1);
+        held.map_err(SetupError::during("hold a frame"))
+    }
+
+    /// Lets the kernel have the frames that have been given back, if the holder still keeps many.
+    /// Of the program's pages, `clear` lists the `resident` ones.
+    pub(super) fn renew_holds(&self, resident: usize, clear: impl FnOnce() -> Vec<usize>) {
+        if self.holder.needs_renewal(resident + self.free) {
+            self.holder.renew(|| {
+                self.holder.hold_present(&self.stack);
+                self.holder.hold_present(&self.scratch);
+                for run in runs_of(&clear()) {
+                    self.holder.hold_present(&self.program.at(run));
+                }
+            });
+        }
     }
 
     pub(super) fn free(&self) -> usize {
@@ -152,7 +180,8 @@ impl Frames {
             let copied = self
                 .uffd
                 .copy((&self.zeros, 0), (&self.stack, self.free..count));
-            copied.map_err(Fatal::during("get frames from the kernel"))?;
+            let held = copied.and_then(|()| self.holder.hold(&self.stack, self.free..count));
+            held.map_err(Fatal::during("get frames from the kernel"))?;
             self.free = count;
         }
         self.free -= count;
@@ -200,7 +229,7 @@ impl Frames {
         self.free = 0;
         self.program.make_writable(&pages_of(&self.transit))?;
         for mapping in [&self.stack, &self.transit, &self.scratch] {
-            mapping.for_each_present(|page| mapping.wipe(page..page + 1))?;
+            mapping.wipe_present()?;
             mapping.release(mapping.all())?;
         }
         Ok(())
@@ -231,6 +260,7 @@ impl Incoming<'_> {
             program,
             stack,
             uffd,
+            holder,
             ..
         } = &*self.frames;
         let (count, mut step) = (self.held.len(), self.held.len());
@@ -246,6 +276,10 @@ impl Incoming<'_> {
                 }
                 Err(partial) if is(&partial.error, &[EINVAL]) && worth(done) => {
                     let copied = uffd.copy((stack, run.start), (&target, done..done + 1));
+                    if copied.is_ok() {
+                        let held = holder.hold_foreign(&target, done);
+                        held.map_err(Fatal::during("hold a frame"))?;
+                    }
                     copied.map(|()| self.frames.destroy(run)).map(|()| 1)
                 }
                 Err(partial) => Err(partial.error),

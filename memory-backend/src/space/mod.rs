@@ -151,7 +151,8 @@ impl Space {
     /// Chooses how keys are kept, and when idle pages are sealed. Call it before any page is adopted.
     /// Without it, they are the defaults. A space has no arena file, and one way of paging.
     pub fn protect(&mut self, protection: Protection) -> Result<(), SetupError> {
-        self.store.protect(protection)
+        self.store.protect(protection)?;
+        self.frames.start_holding(&self.store.protection.key_root)
     }
 
     /// The address of a page. To be heard, drop it with `MADV_DONTNEED_LOCKED` and then read it.
@@ -231,6 +232,7 @@ impl Space {
         self.fault(page)?;
         self.stats.fault_nanoseconds += start.elapsed().as_nanos().try_into().unwrap_or(0);
         self.keep_small_while_watching()?;
+        (self.frames).renew_holds(self.pages.resident(), || self.pages.clear());
         self.top_up()
     }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use super::mapping::Mapping;
 use super::scrub::scrubbed_deeply;
-use super::{file, own};
+use super::{file, holder, own};
 use crate::PAGE_SIZE;
 
 /// The key comes first, and then the number of its offer.
@@ -33,6 +33,7 @@ impl KeyPage {
         let mapping = Mapping::shared_plaintext(&File::from(file), 1)?;
         // Secret memory is locked already.
         let _ = mapping.lock();
+        holder::hold_secret(&mapping);
         mapping
             .advise(0..1, libc::MADV_DOFORK)
             .map(|()| Self(mapping))

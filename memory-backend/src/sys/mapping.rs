@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::ptr;
 
-use super::{check, file, numa, own, scrub};
+use super::{check, file, holder, numa, own, scrub};
 use crate::PAGE_SIZE;
 
 /// Pages from `mmap`, unmapped on drop.
@@ -80,6 +80,7 @@ impl Mapping {
             let mapping = Self::shared_anonymous(pages)?;
             // As in `for_secret`.
             let _ = mapping.lock();
+            holder::hold_secret(&mapping);
             io::Result::Ok(mapping)
         })?;
         mapping.advise(mapping.all(), libc::MADV_DOFORK)?;
@@ -98,6 +99,7 @@ impl Mapping {
             let mapping = Self::for_plaintext(pages)?;
             // A limit too low for this is too low for the memory, where it is reported.
             let _ = mapping.lock();
+            holder::hold_secret(&mapping);
             io::Result::Ok(mapping)
         })?;
         mapping.zero(mapping.all());
@@ -276,6 +278,11 @@ impl Mapping {
     pub(crate) fn count_present(&self) -> io::Result<usize> {
         let mut count = 0;
         self.for_each_present(|_| count += 1).map(|()| count)
+    }
+
+    /// Wipes each page that has a frame, where it is.
+    pub(crate) fn wipe_present(&self) -> io::Result<()> {
+        self.for_each_present(|page| self.wipe(page..page + 1))
     }
 
     /// Calls `visit` for each page that has a frame, by the kernel's account.

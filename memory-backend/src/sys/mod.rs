@@ -3,12 +3,14 @@
 
 pub(crate) mod file;
 pub(crate) mod foreign;
+pub(crate) mod holder;
 pub(crate) mod key_device;
 pub(crate) mod key_page;
 pub(crate) mod lender;
 pub(crate) mod mapping;
 mod numa;
 mod pathless;
+mod pipes;
 pub(crate) mod registers;
 pub(crate) mod scrub;
 pub(crate) mod secret;
@@ -16,6 +18,7 @@ pub(crate) mod slots;
 pub(crate) mod spin;
 pub(crate) mod sync;
 pub(crate) mod uffd;
+pub(crate) mod wiper;
 
 use std::fs::File;
 use std::io;

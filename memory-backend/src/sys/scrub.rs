@@ -8,6 +8,7 @@ use std::mem::MaybeUninit;
 use std::sync::LazyLock;
 
 use super::registers::{self, InUse};
+use super::{holder, key_device};
 
 /// How much stack below its caller [`scrubbed`] overwrites. A test in `cipher` checks that it is
 /// enough.
@@ -92,17 +93,18 @@ fn clear<const DEPTH: usize>(stack: &mut Stack<DEPTH>) {
 
 fn lock_once(start: usize, len: usize) {
     thread_local! {
-        /// The part of its stack that this thread has locked.
-        static LOCKED: Cell<(usize, usize)> = const { Cell::new((usize::MAX, 0)) };
+        /// The part of its stack that this thread has locked, and in which of the module's epochs.
+        static LOCKED: Cell<(usize, usize, u32)> = const { Cell::new((usize::MAX, 0, 0)) };
     }
-    let (low, high) = LOCKED.get();
-    if start < low || start + len > high {
+    let ((low, high, then), now) = (LOCKED.get(), key_device::epoch());
+    if start < low || start + len > high || then != now {
         let (low, high) = (low.min(start), high.max(start + len));
-        LOCKED.set((low, high));
+        LOCKED.set((low, high, now));
         // A refusal is harmless: set-up has checked that either the limit has room for stacks or
         // the host has no swap.
         // SAFETY: `mlock` changes no memory, and fails on a range that is not mapped.
         unsafe { libc::mlock(low as *const _, high - low) };
+        holder::hold_stack(low..high);
     }
 }
 

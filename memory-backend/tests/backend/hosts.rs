@@ -69,5 +69,5 @@ fn a_limit_on_the_size_of_files_stops_only_real_files_and_is_named() {
         assert!(message.contains("limit on the size of files"), "{message}");
     }
     memory.wipe();
-    assert_eq!(memory.count_frames().unwrap(), 0);
+    assert_eq!(memory.count_frames().unwrap(), crate::BOUNCE_FRAMES);
 }

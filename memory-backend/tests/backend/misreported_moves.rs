@@ -30,7 +30,7 @@ fn a_memory_loses_no_page_and_no_wake_up() {
         assert_filled(&memory);
         assert!(memory.count_frames().unwrap() <= 256);
         memory.wipe();
-        assert_eq!(memory.count_frames().unwrap(), 0);
+        assert_eq!(memory.count_frames().unwrap(), crate::BOUNCE_FRAMES);
     });
 }
 

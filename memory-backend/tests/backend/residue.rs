@@ -109,14 +109,14 @@ fn the_arena_holds_no_plaintext() {
 }
 
 #[test]
-fn a_wipe_leaves_no_key_and_no_frame() {
+fn a_wipe_leaves_no_key_and_no_frame_but_the_bounce_reserve() {
     let memory = memory(1024, 128, 1);
     mark(&memory, 0..1024);
     let has_keys = || memory.hook_vault().iter().any(|&byte| byte != 0);
     assert!(has_keys() && memory.count_frames().unwrap() > 64);
     memory.wipe();
     assert!(!has_keys());
-    assert_eq!(memory.count_frames().unwrap(), 0);
+    assert_eq!(memory.count_frames().unwrap(), crate::BOUNCE_FRAMES);
     assert_eq!(memory.read(0, &mut [0]), Err(AccessError::Wiped));
     assert!(memory.resize(256).is_err());
 }

@@ -85,3 +85,6 @@ pub fn is_alone() -> bool {
     }
     is_child
 }
+
+/// The frames that a memory has from its start to its end.
+pub const BOUNCE_FRAMES: usize = 24;

@@ -5,7 +5,7 @@ use std::io;
 use std::time::Duration;
 
 use control::{Clear, KeyAction, Report};
-use memory_backend::{Advice, ResizeError, Stats, min_clear_pages};
+use memory_backend::{Advice, ResizeError, Stats, WipedBy, min_clear_pages};
 use process::launch::link::Order;
 use process::launch::tasks::Task;
 
@@ -181,6 +181,16 @@ impl Clear for Program {
         let mut report = Report::new(stats, Some(program));
         (report.clear.can_lock, report.clear.locked) = (self.locking.is_some(), locked);
         report.clear.key_root = self.first.key_root;
+        // Without the module a pager's pipes may be full, which it does not report.
+        let has_module = self.first.key_root == control::KeyRoot::Cpu;
+        report.clear.custody = memory_backend::Custody {
+            wiped_by: if has_module {
+                WipedBy::Module
+            } else {
+                WipedBy::Wiper
+            },
+            held_in_place: has_module,
+        };
         Ok(report)
     }
 

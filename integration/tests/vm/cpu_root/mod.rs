@@ -1,5 +1,6 @@
 //! The root in the CPU's registers. Its kernel module is loaded in the lab alone.
 
+mod frames;
 mod guests;
 mod kvm;
 mod module;

@@ -170,7 +170,7 @@ fn idle_limit() -> i32 {
 
 fn unloading_clears_the_registers_and_gives_all_back() {
     assert_eq!(idle_limit(), 10);
-    sh("/run/lab/bin/rmmod cryptvmm_key");
+    crate::root::unload_the_module();
     assert_eq!(registers(), "00");
     let report = stdout_of(&mut cryptvmm(&["doctor", "--fixes"]));
     assert!(report.contains("key-module --install"), "{report}");

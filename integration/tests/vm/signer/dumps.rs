@@ -104,6 +104,69 @@ fn be_dumped() {
     request_image("the key in DER").unwrap();
 }
 
+#[test]
+#[ignore = "slow"]
+fn no_piece_is_left_of_a_signer_that_is_killed_in_the_middle_of_a_signature() {
+    if role().is_some() {
+        return be_killed();
+    }
+    let prepare = |lab: &mut lab::Lab| {
+        Keyring::new(&lab.folder).add(KINDS[0].0, KINDS[0].1);
+        (lab.key_module, lab.memory_mib) = (true, 320);
+    };
+    let mut pieces = Vec::new();
+    observe_in_lab(prepare, |_, ram, folder| {
+        pieces.push(Search::new(&folder.join("rsa.pem")).pieces_in(ram));
+        if pieces.last() != Some(&0) {
+            std::fs::write(folder.join("caught"), "").unwrap();
+        }
+    });
+    println!("{pieces:?}");
+    assert!(matches!(pieces[..], [.., (1..), 0]), "{pieces:?}");
+}
+
+fn be_killed() {
+    let (keyring, cgroup) = (
+        Keyring::in_the_lab(&["*.age"]),
+        lab::Cgroup::named("signer").unwrap(),
+    );
+    let _signer = cgroup.around(|| keyring.serve(&["--key=rsa.age"])).unwrap();
+    let stream = UnixStream::connect(keyring.0.join("sock")).unwrap();
+    let keys = Entry::decode_all(&ask(&stream, LIST_ALL, &[]).1).unwrap();
+    let request = Request {
+        id: &keys[0].key.id[..],
+        scheme: Scheme::Pkcs1,
+        hash_first: Some(Hash::Sha256),
+        data: b"load",
+    };
+    let (kind, body) = AnyRequest::Digest(request).encode();
+    // Its last request fails.
+    std::thread::spawn(move || while ask(&stream, kind, &body).0 == 0 {});
+    let set_frozen = |state: &str| {
+        cgroup.set("cgroup.freeze", state).unwrap();
+        let is_done = || {
+            cgroup
+                .get("cgroup.events")
+                .unwrap()
+                .contains(&format!("frozen {state}"))
+        };
+        integration::eventually("the freezer", || is_done().then_some(()));
+    };
+    integration::eventually("a signature in progress", || {
+        set_frozen("1");
+        request_image("frozen").unwrap();
+        let is_caught = std::fs::exists("caught").unwrap();
+        if !is_caught {
+            set_frozen("0");
+        }
+        is_caught.then_some(())
+    });
+    cgroup.kill().unwrap();
+    cgroup.wait_until_empty().unwrap();
+    lab::wait_for_the_key_module(0).unwrap();
+    request_image("killed").unwrap();
+}
+
 /// nginx keeps only the seed. This is the control for the form that the signer computes with.
 #[test]
 fn the_search_finds_an_ed25519_key_as_ring_holds_it() {

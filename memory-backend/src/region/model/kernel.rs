@@ -108,7 +108,7 @@ impl Mover for Arc<Kernel> {
         &self.mapping
     }
 
-    fn holders(&self) -> Vec<&Mapping> {
+    fn mappings(&self) -> Vec<&Mapping> {
         vec![&self.slots, &self.mapping]
     }
 

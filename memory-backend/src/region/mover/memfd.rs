@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use super::{Mover, SLOTS};
 use crate::policy::runs_of;
 use crate::sys::file::{memfd, punch_hole};
+use crate::sys::holder::Holder;
 use crate::sys::lender::{Lender, Lent};
 use crate::sys::mapping::Mapping;
 use crate::sys::uffd::{Partial, Uffd};
@@ -27,12 +28,13 @@ pub(super) struct Memfd {
     file: Option<File>,
     /// The page that each slot stands for.
     pages: Box<[AtomicUsize]>,
+    holder: Holder,
     /// After the mappings, so that it closes last: without it they would read as zeros.
     uffd: Arc<Uffd>,
 }
 
 impl Memfd {
-    pub(super) fn new(uffd: Arc<Uffd>, pages: usize) -> io::Result<Self> {
+    pub(super) fn new(uffd: Arc<Uffd>, holder: Holder, pages: usize) -> io::Result<Self> {
         let file = match memfd(pages) {
             Err(error) if error.kind() == io::ErrorKind::FileTooLarge => None,
             file => Some(file?),
@@ -48,6 +50,7 @@ impl Memfd {
             view,
             file,
             pages: (0..SLOTS).map(|_| NO_PAGE.into()).collect(),
+            holder,
             uffd,
         })
     }
@@ -81,8 +84,12 @@ impl Mover for Memfd {
         &self.view
     }
 
-    fn holders(&self) -> Vec<&Mapping> {
+    fn mappings(&self) -> Vec<&Mapping> {
         vec![&self.view]
+    }
+
+    fn holder(&self) -> &Holder {
+        &self.holder
     }
 
     fn stock(&self, _: Range<usize>) -> io::Result<()> {
@@ -91,7 +98,7 @@ impl Mover for Memfd {
 
     fn assign(&self, slots: Range<usize>, first: usize) -> io::Result<()> {
         self.bind(slots.clone(), first);
-        self.view.populate(first..first + slots.len())
+        self.holder.populate(&self.view, first..first + slots.len())
     }
 
     fn frame(&self, slot: usize) -> Lent<'_> {
@@ -155,8 +162,7 @@ impl Mover for Memfd {
 
     fn sweep(&self) -> io::Result<()> {
         self.mapping.release(self.mapping.all())?;
-        self.view
-            .for_each_present(|page| self.view.wipe(page..page + 1))?;
+        self.view.wipe_present()?;
         self.punch(self.view.all())
     }
 }

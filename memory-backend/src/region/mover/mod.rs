@@ -12,11 +12,12 @@ use std::sync::Arc;
 
 use crate::crypt::keys::vault_pages;
 use crate::policy::budget::BOUNCE_FRAMES;
+use crate::sys::holder::Holder;
 use crate::sys::lender::Lent;
 use crate::sys::mapping::Mapping;
 use crate::sys::uffd::{Partial, Uffd};
 use crate::units::MAX_RUN;
-use crate::{PAGE_SIZE, Paging, SetupError, sys};
+use crate::{KeyRoot, PAGE_SIZE, Paging, SetupError, sys};
 
 pub(crate) const SLOTS: usize = 16 * MAX_RUN;
 /// Room in the memlock limit for the parts of stacks on which the cipher runs, and for a
@@ -33,7 +34,13 @@ pub(crate) trait Mover: Send + Sync {
     }
 
     /// The mappings that, between them, map each frame once.
-    fn holders(&self) -> Vec<&Mapping>;
+    fn mappings(&self) -> Vec<&Mapping>;
+
+    /// Who holds the frames. A frame is held before the pool has it.
+    fn holder(&self) -> &Holder {
+        static NOBODY: Holder = Holder::Nobody;
+        &NOBODY
+    }
 
     /// Gives empty `slots` new frames of zeros.
     fn stock(&self, slots: Range<usize>) -> io::Result<()>;
@@ -68,21 +75,36 @@ pub(crate) trait Mover: Send + Sync {
     /// Wipes every frame that the kernel knows of, whatever the tables say. Whoever still holds one
     /// can go on touching it with no fault.
     fn sweep(&self) -> io::Result<()>;
+
+    /// The same, when no thread is left. It needs no descriptor, and allocates nothing.
+    fn wipe_in_place(&self) {
+        // There is nobody left to tell.
+        let _ = self.own_view().wipe_present();
+    }
 }
 
 /// A mover for `pages` pages, and whether its frames are kept out of swap.
 pub(crate) fn new(
     uffd: &Arc<Uffd>,
+    root: &KeyRoot,
     pages: usize,
     bounce: &Mapping,
 ) -> Result<(Box<dyn Mover>, bool), SetupError> {
+    let holder = match (root, uffd.paging) {
+        (KeyRoot::Cpu, _) => Holder::module()?,
+        (_, Paging::Move) => Holder::pipes(),
+        // Each fault takes a new frame, and a pipe cannot let go of just one.
+        (_, Paging::Memfd) => Holder::Nobody,
+    };
     let uffd = Arc::clone(uffd);
     let mover: io::Result<Box<dyn Mover>> = match uffd.paging {
-        Paging::Move => moving::Moving::new(uffd, pages).map(|mover| Box::new(mover) as _),
-        Paging::Memfd => memfd::Memfd::new(uffd, pages).map(|mover| Box::new(mover) as _),
+        Paging::Move => moving::Moving::new(uffd, holder, pages).map(|it| Box::new(it) as _),
+        Paging::Memfd => memfd::Memfd::new(uffd, holder, pages).map(|it| Box::new(it) as _),
     };
     let mover = mover.map_err(SetupError::during("map memory"))?;
     let is_unswappable = keep_from_swap(&*mover, bounce)?;
+    (mover.holder().populate(bounce, bounce.all()))
+        .map_err(SetupError::during("hold the bounce frames"))?;
     Ok((mover, is_unswappable))
 }
 
@@ -98,7 +120,10 @@ fn keep_from_swap(mover: &dyn Mover, bounce: &Mapping) -> Result<bool, SetupErro
     // Locking and dropping this shows that the limit has room for the stacks too.
     let stacks = Mapping::anonymous(LOCKED_STACK_BYTES / PAGE_SIZE)
         .map_err(SetupError::during("map memory"))?;
-    let mut all = [bounce].into_iter().chain(mover.holders()).chain([&stacks]);
+    let mut all = [bounce]
+        .into_iter()
+        .chain(mover.mappings())
+        .chain([&stacks]);
     if all.all(|mapping| mapping.lock().is_ok()) {
         return Ok(true);
     }
@@ -107,7 +132,7 @@ fn keep_from_swap(mover: &dyn Mover, bounce: &Mapping) -> Result<bool, SetupErro
         return Err(SetupError::Memlock { needed_kib });
     }
     // Frames move only between mappings that are both locked or both not.
-    for mapping in mover.holders() {
+    for mapping in mover.mappings() {
         mapping
             .unlock()
             .map_err(SetupError::during("unlock memory"))?;

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Mover, SLOTS};
+use crate::sys::holder::Holder;
 use crate::sys::lender::{Lender, Lent};
 use crate::sys::mapping::Mapping;
 use crate::sys::uffd::{Partial, Uffd};
@@ -19,26 +20,23 @@ pub(super) struct Moving {
     slots: Lender,
     /// Never written: the source of new frames' contents.
     zeros: Mapping,
+    holder: Holder,
     /// After the mappings, so that it closes last: without it they would read as zeros.
     uffd: Arc<Uffd>,
 }
 
 impl Moving {
-    pub(super) fn new(uffd: Arc<Uffd>, pages: usize) -> io::Result<Self> {
+    pub(super) fn new(uffd: Arc<Uffd>, holder: Holder, pages: usize) -> io::Result<Self> {
         let mover = Self {
             mapping: Mapping::for_plaintext(pages)?,
             slots: Lender::new(Mapping::for_plaintext(DRAIN.end)?),
             zeros: Mapping::anonymous(MAX_RUN)?,
+            holder,
             uffd,
         };
         mover.uffd.register(&mover.mapping)?;
         mover.uffd.register(&mover.slots)?;
         Ok(mover)
-    }
-
-    fn wipe_slots(&self) -> io::Result<()> {
-        let wipe = |slot| self.slots.wipe(slot..slot + 1);
-        self.slots.for_each_present(wipe)
     }
 
     /// Unmaps first, so that a running guest stops instead of computing on zeros.
@@ -62,12 +60,18 @@ impl Mover for Moving {
         &self.mapping
     }
 
-    fn holders(&self) -> Vec<&Mapping> {
+    fn mappings(&self) -> Vec<&Mapping> {
         vec![&self.slots, &self.mapping]
     }
 
+    fn holder(&self) -> &Holder {
+        &self.holder
+    }
+
     fn stock(&self, slots: Range<usize>) -> io::Result<()> {
-        self.uffd.copy((&self.zeros, 0), (&self.slots, slots))
+        self.uffd
+            .copy((&self.zeros, 0), (&self.slots, slots.clone()))?;
+        self.holder.hold(&self.slots, slots)
     }
 
     fn assign(&self, _: Range<usize>, _: usize) -> io::Result<()> {
@@ -105,7 +109,7 @@ impl Mover for Moving {
     }
 
     fn wipe(&self, clear: &[usize]) -> io::Result<()> {
-        self.wipe_slots()?;
+        self.slots.wipe_present()?;
         self.slots.release(self.slots.all())?;
         let mut drained = 0;
         for &page in clear {
@@ -116,10 +120,14 @@ impl Mover for Moving {
 
     /// The slots keep their frames: a touch of one with none would wait for ever.
     fn sweep(&self) -> io::Result<()> {
-        self.wipe_slots()?;
+        self.slots.wipe_present()?;
         let mut drained = 0;
         self.mapping
             .for_each_present(|page| self.wipe_page(page, &mut drained))?;
         self.slots.release(DRAIN)
+    }
+
+    fn wipe_in_place(&self) {
+        let _ = (self.mapping.wipe_present(), self.slots.wipe_present());
     }
 }

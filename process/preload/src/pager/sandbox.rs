@@ -45,6 +45,7 @@ const ALLOWED: &[c_long] = &[
     libc::SYS_munlock,
     libc::SYS_munmap,
     libc::SYS_pidfd_getfd,
+    libc::SYS_pipe2,
     libc::SYS_pkey_mprotect,
     libc::SYS_pread64,
     libc::SYS_pselect6,
@@ -52,6 +53,7 @@ const ALLOWED: &[c_long] = &[
     libc::SYS_restart_syscall,
     libc::SYS_rt_sigprocmask,
     libc::SYS_sysinfo,
+    libc::SYS_vmsplice,
     libc::SYS_wait4,
     libc::SYS_write,
 ];
@@ -102,13 +104,18 @@ pub fn filter() -> Result<BpfProgram, BackendError> {
     let mut rules: BTreeMap<_, _> = ALLOWED.iter().map(|&call| (call, Vec::new())).collect();
     // Only the requests of userfaultfd and the CPU root, only the test for a thread, and no advice that needs privilege.
     let derive = only_if(1, Eq, memory_backend::host::KEY_DEVICE_IOCTL.into())?;
+    let hold = only_if(1, Eq, memory_backend::host::HOLD_IOCTL.into())?;
     rules.insert(
         libc::SYS_ioctl,
-        [only_if(1, MaskedEq(0xFF00), 0xAA00)?, derive].concat(),
+        [only_if(1, MaskedEq(0xFF00), 0xAA00)?, derive, hold].concat(),
     );
     rules.insert(libc::SYS_tgkill, only_if(2, Eq, 0)?);
     rules.insert(libc::SYS_madvise, only_if(2, Le, MADV_HWPOISON - 1)?);
-    rules.insert(libc::SYS_fcntl, only_if(1, Eq, libc::F_GETFL as u64)?);
+    let resize_pipe = only_if(1, Eq, libc::F_SETPIPE_SZ as u64)?;
+    rules.insert(
+        libc::SYS_fcntl,
+        [only_if(1, Eq, libc::F_GETFL as u64)?, resize_pipe].concat(),
+    );
     // Only to read this process's limits.
     let is_zero = |argument| SeccompCondition::new(argument, Qword, Eq, 0);
     rules.insert(
