@@ -43,7 +43,7 @@ lint:
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) -- -D warnings
-	shellcheck .ci/run contrib/*.sh scripts/*.sh lab/*/*.sh integration/src/*.sh integration/tests/vm/*/*/*.sh integration/go-sdk/*/*.sh
+	shellcheck .ci/run packaging/*.sh scripts/*.sh lab/*/*.sh integration/src/*.sh integration/tests/vm/*/*/*.sh integration/go-sdk/*/*.sh
 	cc -fsyntax-only -Wall -Wextra -Werror -Iprocess/capi/include process/capi/examples/*.c integration/programs/*.c
 	cd integration/go-sdk && go vet ./... && test -z "$$(gofmt -l .)"
 
@@ -131,7 +131,7 @@ dist: build
 		cargo build --release --locked --package cryptvmm --target $(TRIPLE)
 	rm -rf "$(STAGE)"
 	mkdir -p "$(DIST)" "$(STAGE)/completions"
-	cp -r README.md docs contrib "$(BINARY)" "$(STAGE)"
+	cp -r README.md docs packaging "$(BINARY)" "$(STAGE)"
 	cp "$(TARGET)/$(TRIPLE)/release/cryptvmm" "$(STAGE)/firecracker-cryptvmm"
 	cp "$(STAGE)/firecracker-cryptvmm" "$(STAGE)/firecracker"
 	ln -s cryptvmm "$(STAGE)/cryptvmm-oci"

@@ -5,7 +5,7 @@
 set -eu
 PATH=$PATH:/usr/sbin
 suite=${1:-unstable}
-module=$(realpath "$(dirname "$0")/../module")
+module=$(realpath "$(dirname "$0")/../host/module")
 mirror=$(apt-get indextargets --format "\$(REPO_URI)" 'Origin: Debian' 'Label: Debian' | head -n 1)
 : "${mirror:?apt has no list from Debian: run apt-get update}"
 work=$(mktemp -d)

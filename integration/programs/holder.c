@@ -3,7 +3,7 @@
  */
 #include "check.h"
 
-#include "../../module/cryptvmm_key.h"
+#include "../../host/module/cryptvmm_key.h"
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/ioctl.h>

@@ -10,7 +10,7 @@
  *                               for each byte of stdin, and prints the outcomes
  */
 #include "check.h"
-#include "../../module/cryptvmm_key.h"
+#include "../../host/module/cryptvmm_key.h"
 #include <fcntl.h>
 #include <linux/hw_breakpoint.h>
 #include <linux/kvm.h>

@@ -45,7 +45,7 @@ pub fn install_engines() {
             .arg(lab::engines().expect("the engines"))
             .arg(&built().binary),
     );
-    let names_the_runtime = include_str!("../../contrib/podman.conf");
+    let names_the_runtime = include_str!("../../packaging/podman.conf");
     let file = "/etc/containers/containers.conf.d/cryptvmm.conf";
     fs::write(file, names_the_runtime).expect("podman's configuration");
     set_operators_file(json!({}));

@@ -10,7 +10,7 @@ use crate::{Error, Image, Kernel, cache, host, tool};
 
 macro_rules! source {
     ($($name:literal),*) => {
-        &[$(($name, include_str!(concat!("../../module/", $name)))),*]
+        &[$(($name, include_str!(concat!("../../host/module/", $name)))),*]
     };
 }
 
@@ -145,7 +145,7 @@ mod tests {
 
     #[test]
     fn every_file_is_carried_and_dkms_has_this_version() {
-        let folder = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../module")).unwrap();
+        let folder = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../host/module")).unwrap();
         for path in folder.map(|entry| entry.unwrap().path()) {
             let name = path.file_name().unwrap().to_str().unwrap();
             let is_source = [".c", ".h", ".S"].iter().any(|end| name.ends_with(end));

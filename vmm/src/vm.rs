@@ -1,4 +1,9 @@
 //! Builds a VM from its parts, runs it, and takes it down in the one safe order.
+//!
+//! A VM is taken down in this order: keep the vCPUs out of the guest, wipe, unregister the
+//! userfaultfd, overwrite the registers, and close KVM. So the wipe waits for no thread, and KVM's
+//! own workers, which may be waiting for a page, are released only when a page of zeros can do no
+//! harm.
 
 use std::io::{self, Write};
 use std::sync::mpsc::Receiver;

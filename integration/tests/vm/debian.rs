@@ -12,7 +12,7 @@ use crate::encrypted_disks::secret_of;
 fn an_encrypted_disk_from_debootstrap_boots_serves_a_published_port_and_shuts_down_cleanly() {
     if role().is_none() {
         return run_in_lab("lab", |lab| {
-            let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../contrib/debian-disk.sh");
+            let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/debian-disk.sh");
             stdout_of(Command::new(script).arg(lab.folder.join("debian")));
             let encrypt = "cd debian; age-keygen -o identity
                 \"$0\" disk create root.luks --from root.ext4 --to $(age-keygen -y identity); rm root.ext4";

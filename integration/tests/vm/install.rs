@@ -64,6 +64,7 @@ fn from_cargo_install_of_the_committed_tree() {
         &format!("file://{}", checkout().display()),
         "--root",
         ".",
+        "cryptvmm",
     ]);
     stdout_of(install.current_dir(&folder));
     assert_demo_works(&folder.path().join("bin/cryptvmm"), folder.path());

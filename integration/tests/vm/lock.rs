@@ -367,7 +367,7 @@ fn the_example_hook_locks_every_vm_that_it_finds() {
                 .unwrap();
         }
         let hook = |stage| {
-            let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../contrib/cryptvmm-lock.sh");
+            let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/cryptvmm-lock.sh");
             let mut hook = Command::new(script);
             hook.args([stage, "suspend"]).stdin(Stdio::null());
             let status = hook.env("CRYPTVMM", &integration::built().binary).status();

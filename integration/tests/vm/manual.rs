@@ -42,7 +42,7 @@ fn each_command_has_a_man_page() {
 
 #[test]
 fn the_commands_of_the_example_unit_are_understood() {
-    let unit = include_str!("../../../contrib/cryptvmm@.service");
+    let unit = include_str!("../../../packaging/cryptvmm@.service");
     let folder = tempfile::tempdir().unwrap();
     // In an empty folder, each fails only for want of its first file.
     for (key, missing) in [("ExecStart=", "bzImage"), ("ExecStop=", "no VM answers")] {

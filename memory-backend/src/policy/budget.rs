@@ -4,6 +4,11 @@
 //! | bounce reserve | free (low..high) | guarded | cold | hot |
 //!                  |<---------------- frames --------------->|
 //! ```
+//!
+//! The bounce reserve lets I/O go on without an eviction. The latest faults are guarded, because
+//! one instruction can need 64 pages; a smaller guard looked better on traces, and was no better in
+//! a guest. A free frame is one page less of the working set, so only as many are kept free as
+//! recent faults have needed.
 
 use crate::ResizeError;
 use crate::units::MAX_RUN;

@@ -1,4 +1,6 @@
 //! An eviction: unmap, seal in place, wipe. It keeps frames free, empties Clear or discards pages.
+//!
+//! Every eviction seals, since nothing reliable says that a page is unchanged.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

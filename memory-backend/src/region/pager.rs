@@ -1,4 +1,8 @@
 //! A fault: plan, take frames from the pool, open pages into them, and map them.
+//!
+//! Pagers share one userfaultfd, so the faults of different vCPUs are served in parallel. After a
+//! lone fault a pager evicts by itself, and for a run it wakes the evictor. Guesses are mapped
+//! before the page that faulted, or the woken vCPU would fault on them. A fault allocates nothing.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

@@ -1,4 +1,8 @@
 //! Learns which Clear pages are in use. Hits cause no fault, so the pager cannot see them.
+//!
+//! KVM's dirty log can see them. `UFFDIO_WRITEPROTECT` with mode 0 makes KVM drop its mappings and
+//! leaves the host's. KVM maps each page again at its next use, of any kind, and logs it. KVM does
+//! not promise this: a lab test pins it, and the policy works without it.
 
 use std::io;
 use std::sync::Arc;

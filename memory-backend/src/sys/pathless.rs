@@ -1,5 +1,5 @@
 //! Asks the key module for its device over generic netlink, for a process that has no path to it.
-//! `module/cryptvmm_key.h` has the protocol.
+//! `host/module/cryptvmm_key.h` has the protocol.
 
 use std::fs::File;
 use std::io;

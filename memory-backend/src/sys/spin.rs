@@ -2,6 +2,12 @@
 //!
 //! To wake a core that has halted can cost more than the rest of a fault. A spin pays only while the
 //! other thread has a core of its own, so each that finds nothing doubles the pause before the next.
+//!
+//! Other ways were tried. A spin of 100 µs to 1 ms was no faster, since the time goes to waking the
+//! faulting thread. Pinning a pager to its vCPU's core saves much on an idle host, but cores are
+//! the operator's to give out. A pager in the idle class would starve on a busy host, while it
+//! holds pages that a lock waits for. KVM's worker thread adds a tenth to a fault, and only a vCPU
+//! that never halts avoids it.
 
 use std::io;
 use std::time::{Duration, Instant};

@@ -1,4 +1,8 @@
 //! The userfaultfd calls that the pager needs (Linux: `admin-guide/mm/userfaultfd`).
+//!
+//! The ioctls are issued directly, because the `userfaultfd` crate lacks `UFFDIO_MOVE` and needs
+//! libclang to build. Linux from about 6.18 to 7.2 can move pages and yet report `EEXIST`, so
+//! `mincore` then says what has moved.
 
 use std::fs::File;
 use std::io::{self, Read, Write};

@@ -1,4 +1,8 @@
 //! The network device as the guest sees it.
+//!
+//! Packets go round all the entries of the receive ring, which makes their buffers part of the
+//! guest's working set. So that ring is short, and the page in which the next packet will start is
+//! brought into Clear as a guess.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;

@@ -2,6 +2,9 @@
 //!
 //! Distribution kernels learn of CPUs and virtio-mmio devices in no other way. One whose command
 //! line needs the fixed hardware gets that instead.
+//!
+//! On a hardware-reduced machine Linux gives up the 8259s and renumbers the ISA interrupts, which
+//! `noapic` and `i8042.nopnp` do not survive.
 
 use acpi_tables::Aml;
 use acpi_tables::aml::{self, Device, EISAName, Name, ResourceTemplate};

@@ -2,6 +2,9 @@
 //!
 //! A vCPU is paused when it is outside `KVM_RUN` and cannot enter. Its thread need not cooperate,
 //! so one that waits for a stuck device holds up neither a lock nor a wipe.
+//!
+//! KVM finishes an I/O instruction only at the next entry. So before a snapshot each vCPU enters
+//! once more, with `immediate_exit` set.
 
 use std::io::{self, Read, Write};
 use std::sync::Arc;

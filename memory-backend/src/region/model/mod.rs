@@ -4,6 +4,9 @@
 //! Two vCPUs, two devices and the evictor race an operator on a memory of a few pages. Each user
 //! owns one byte of every page, so it knows what it must read. `MODEL_RUNS` sets how many schedules
 //! each test tries.
+//!
+//! It samples schedules and proves nothing about the rest. It treats every atomic as sequentially
+//! consistent, and has no pinned pages and no memfd.
 
 mod kernel;
 

@@ -3,6 +3,9 @@
 //! A page is opened and sealed through the pager's view, while the users' view lacks it and their
 //! faults on it wait. Its frame cannot move, so a slot only stands for a page of the file, and a
 //! frame is wiped and freed as soon as it is recycled. The pool thus counts more frames than exist.
+//!
+//! This way cannot see that the kernel has pinned a page, so a write through a pin would be lost.
+//! Nothing in the VMM pins a guest's pages.
 
 use std::fs::File;
 use std::io;

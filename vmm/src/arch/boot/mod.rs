@@ -2,6 +2,9 @@
 //!
 //! [`Plan::new`] reads headers and checks that everything fits, before any VM exists.
 //! [`Plan::load`] then streams the files in through bounce frames, so they arrive sealed.
+//!
+//! Only `linux-loader`'s structures are used: its loaders write through the mapping, and do not
+//! check that `init_size` fits.
 
 mod bzimage;
 mod elf;

@@ -1,8 +1,8 @@
 #!/bin/sh
 # Locks every VM whose --api-sock is in /run/cryptvmm, all at once. It fails if any was missed.
 #
-# As a sleep hook:  install contrib/cryptvmm-lock.sh /usr/lib/systemd/system-sleep/cryptvmm-lock
-# For udev:         install contrib/cryptvmm-lock.sh /usr/local/sbin/cryptvmm-lock
+# As a sleep hook:  install packaging/cryptvmm-lock.sh /usr/lib/systemd/system-sleep/cryptvmm-lock
+# For udev:         install packaging/cryptvmm-lock.sh /usr/local/sbin/cryptvmm-lock
 #                   and see 90-cryptvmm-lock.rules.
 CRYPTVMM=${CRYPTVMM:-/usr/local/bin/cryptvmm}
 

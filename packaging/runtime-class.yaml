@@ -1,4 +1,4 @@
-# A pod with "runtimeClassName: cryptvmm" runs on a node that has contrib/containerd.toml, and the
+# A pod with "runtimeClassName: cryptvmm" runs on a node that has packaging/containerd.toml, and the
 # label below. It can have one container at a time.
 apiVersion: node.k8s.io/v1
 kind: RuntimeClass
