@@ -43,7 +43,7 @@ lint:
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) -- -D warnings
-	shellcheck .ci/run packaging/*.sh scripts/*.sh lab/*/*.sh integration/src/*.sh integration/tests/vm/*/*/*.sh integration/go-sdk/*/*.sh
+	shellcheck .ci/run packaging/*.sh scripts/*.sh images/*/*.sh lab/*/*.sh integration/src/*.sh integration/tests/vm/*/*/*.sh integration/go-sdk/*/*.sh
 	cc -fsyntax-only -Wall -Wextra -Werror -Iprocess/capi/include process/capi/examples/*.c integration/programs/*.c
 	cd integration/go-sdk && go vet ./... && test -z "$$(gofmt -l .)"
 

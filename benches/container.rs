@@ -61,7 +61,7 @@ fn measure() {
         ("cryptvmm, the default Clear", "cryptvmm-oci", &[]),
     ];
     // The lab reads each program from the outer machine once.
-    let guest = lab::container_guest(false).expect("the guest");
+    let guest = images::container_guest(false).expect("the guest");
     for file in [&guest.kernel(), &guest.initrd(), &built().binary] {
         std::fs::read(file).expect("a file of the runtime");
     }

@@ -11,8 +11,8 @@ use benches::guest::{self, Ram, Trial, Work};
 use benches::hypercrypt::{TABLE_1, TABLE_2};
 use benches::journal::{Entry, Journal};
 use benches::result_path;
+use images::PatternGuest;
 use integration::{cryptvmm, lab_for, role};
-use lab::PatternGuest;
 
 const NGINX: &str = "I";
 const PATTERN: &str = "II";

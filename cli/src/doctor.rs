@@ -37,7 +37,7 @@ pub struct Args {
 fn self_test(args: &Args) -> Result<ExitCode> {
     forbid_core_dumps()?;
     let linux = match &args.image {
-        Some(folder) => LinuxGuest::Given(lab::Image::in_folder(std::path::absolute(folder)?)),
+        Some(folder) => LinuxGuest::Given(images::Image::in_folder(std::path::absolute(folder)?)),
         None if args.quick => LinuxGuest::Without,
         None => LinuxGuest::Demo,
     };

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use lab::Image;
+use images::Image;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,7 +23,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<ExitCode> {
     let out = Image::in_folder(&args.out);
     fs::create_dir_all(&args.out).with_context(|| format!("cannot make {}", args.out.display()))?;
-    let cached = lab::demo_guest(args.refresh)?;
+    let cached = images::demo_guest(args.refresh)?;
     let files = [
         (cached.kernel(), out.kernel()),
         (cached.initrd(), out.initrd()),

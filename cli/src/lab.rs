@@ -7,7 +7,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use lab::{Lab, Linux};
+use images::Linux;
+use lab::Lab;
 
 use crate::Usage;
 
@@ -101,6 +102,7 @@ impl Host {
 pub fn explain(error: lab::Error) -> anyhow::Error {
     match error {
         lab::Error::Usage(message) => Usage(message.into()).into(),
+        lab::Error::Image(images::Error::SeveralKernels) => Usage(error.to_string()).into(),
         error => error.into(),
     }
 }

@@ -33,10 +33,15 @@ pub fn report(error: &anyhow::Error) {
     let text = format!("{error:#}");
     // Whichever error wraps this one, it ends with the same table of the other roots.
     let no_root = SetupError::NoRoot(NoKeyDevice::NotLoaded).to_string();
-    let details = match (error.downcast_ref(), error.downcast_ref()) {
-        (Some(WithFix { fix, .. }), _) => fix,
-        (_, Some(lab::Error::Died { console, .. })) => console,
-        (_, Some(lab::Error::Tool { detail, .. })) if detail.contains('\n') => detail,
+    let of_lab = error.downcast_ref();
+    let of_image = match of_lab {
+        Some(lab::Error::Image(error)) => Some(error),
+        _ => error.downcast_ref(),
+    };
+    let details = match (error.downcast_ref(), of_lab, of_image) {
+        (Some(WithFix { fix, .. }), ..) => fix,
+        (_, Some(lab::Error::Died { console, .. }), _) => console,
+        (.., Some(images::Error::Tool { detail, .. })) if detail.contains('\n') => detail,
         _ => no_root.split_once('\n').unwrap_or_default().1,
     };
     match text.strip_suffix(details).filter(|_| !details.is_empty()) {

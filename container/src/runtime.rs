@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use container_protocol::{Control, Listed, Process, Request, receive, send};
-use lab::Image;
+use images::Image;
 use nix::sys::signal::{SigSet, SigmaskHow};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
 
@@ -283,7 +283,7 @@ fn create_in(folder: &mut Folder, plan: &Plan, bundle: PathBuf, handover: &Hando
     let image = match &plan.guest {
         _ if plan.is_sandbox => None,
         Some(chosen) => Some(Image::in_folder(chosen)),
-        None => Some(lab::container_guest(false).during("get the guest's kernel")?),
+        None => Some(images::container_guest(false).during("get the guest's kernel")?),
     };
     if let Some(cgroup) = &plan.cgroup {
         cgroup.make(&plan.on_host)?;

@@ -15,7 +15,7 @@ pub const RUN: &str = "podman --runtime cryptvmm-oci run";
 /// Fetches the guest and the images, and lets `lab` find them.
 pub fn with_images(lab: &mut Lab) {
     lab::container_images().expect("the images");
-    let guest = lab::container_guest(false).expect("the containers' guest");
+    let guest = images::container_guest(false).expect("the containers' guest");
     let cache = guest.folder().parent().expect("the cache");
     lab.environment
         .push(("CRYPTVMM_CACHE".into(), cache.into()));
@@ -54,7 +54,7 @@ pub fn install_engines() {
 /// Inside the lab: writes the operator's file.
 pub fn set_operators_file(mut settings: Value) {
     // podman would not pass on the variable that names the cache.
-    settings["guest"] = json!(lab::container_guest(false).expect("the guest").folder());
+    settings["guest"] = json!(images::container_guest(false).expect("the guest").folder());
     fs::write("/etc/cryptvmm/oci.json", settings.to_string()).expect("the operator's file");
 }
 

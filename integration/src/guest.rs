@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use control::{ClearStatus, Client};
-use lab::{GUEST_ADDRESS, HOST_ADDRESS};
+use images::{GUEST_ADDRESS, HOST_ADDRESS};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use parking_lot::Mutex;

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use lab::{Image, Kernel, Lab, Linux};
+use images::{Image, Kernel, Linux};
+use lab::Lab;
 use memory_backend::host::KEY_ROOT_VARIABLE;
 
 use crate::stdout_of;
@@ -48,7 +49,7 @@ pub fn built() -> &'static Built {
         Built {
             binary: var_os(BINARY).map_or_else(build_binary, PathBuf::from),
             guest: var_os(GUEST).map_or_else(
-                || lab::demo_guest(false).expect("the demo guest"),
+                || images::demo_guest(false).expect("the demo guest"),
                 Image::in_folder,
             ),
         }

@@ -178,5 +178,5 @@ unsafe extern "C" {
 
 /// The guest as an ELF kernel.
 pub fn kernel() -> Vec<u8> {
-    lab::elf_kernel(&CODE)
+    images::elf_kernel(&CODE)
 }

@@ -5,9 +5,10 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::apt::Apt;
-use crate::error::At;
-use crate::{Error, cache, kernel, linked, tool};
+use images::At;
+use images::Error;
+use images::apt::Apt;
+use images::{cache, kernel, linked, tool};
 
 const USERS: &str = "root:x:0:0::/root:/bin/sh\nwww-data:x:33:33::/srv:/bin/false\n\
                      postgres:x:70:70::/var/lib/postgresql:/bin/sh\n";

@@ -9,8 +9,9 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 
-use crate::error::At;
-use crate::{Error, Lab, bochs, monitor, tool};
+use crate::{Error, Lab, bochs, monitor};
+use images::At;
+use images::tool;
 
 pub(crate) const KERNEL_ARGUMENTS: &str =
     "console=ttyS0 quiet panic=-1 oops=panic init_on_free=0 mitigations=off";
@@ -37,7 +38,7 @@ impl Emulator {
         mut command: Command,
         input: Stdio,
         folder: &Path,
-    ) -> Result<(Self, PipeReader), Error> {
+    ) -> Result<(Self, PipeReader), images::Error> {
         let (console, output) = io::pipe().at(folder)?;
         command.current_dir(folder).stdin(input);
         command

@@ -5,9 +5,10 @@ use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::apt::Apt;
-use crate::error::At;
-use crate::{Error, cache, tool};
+use images::At;
+use images::Error;
+use images::apt::Apt;
+use images::{cache, tool};
 
 const PACKAGES: &[&str] = &[
     "podman",

@@ -4,11 +4,13 @@
 
 use std::fs;
 
-use crate::apt::Apt;
-use crate::error::At;
-use crate::initramfs::Initramfs;
-use crate::modules::{BUILT_IN, Modules};
-use crate::{Cpu, Error, Image, Kernel, Lab, Linux, bochs, cache, kernel};
+use crate::{Cpu, Lab, bochs};
+use images::At;
+use images::Error;
+use images::apt::Apt;
+use images::initramfs::Initramfs;
+use images::modules::{BUILT_IN, Modules};
+use images::{Image, Kernel, Linux, cache, kernel};
 
 const MODULES: [&str; 4] = ["9p", "overlay", "tun", "loop"];
 const FOR_QEMU: &[&str] = &["virtio_pci", "virtio_console", "9pnet_virtio", "kvm_amd"];

@@ -1,15 +1,16 @@
 //! A command to run in the lab, and the settings of the lab that runs it.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::fs;
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::error::At;
-use crate::initramfs::Initramfs;
-use crate::{Error, Image, Kernel, KeyModule, Linux, Swtpm, bochs, host, qemu, session};
+use crate::{Error, KeyModule, Swtpm, bochs, host, qemu, session};
+use images::initramfs::Initramfs;
+use images::{At, shell_quote};
+use images::{Image, Kernel, Linux};
 
 /// Nothing has run yet when the lab dies while booting, so that is always tried again.
 const BOOT_RETRIES: u32 = 2;
@@ -226,35 +227,11 @@ impl Lab {
     }
 }
 
-fn temporary_beside(path: &Path) -> Result<tempfile::TempPath, Error> {
+fn temporary_beside(path: &Path) -> Result<tempfile::TempPath, images::Error> {
     if path.is_dir() {
         return Err(std::io::ErrorKind::IsADirectory.into()).at(path);
     }
     let absolute = std::path::absolute(path).at(path)?;
     let file = tempfile::NamedTempFile::new_in(absolute.parent().unwrap_or(&absolute));
     file.map(tempfile::NamedTempFile::into_temp_path).at(path)
-}
-
-/// Quotes any bytes as one word for a POSIX shell.
-pub fn shell_quote(word: impl AsRef<OsStr>) -> Vec<u8> {
-    let parts: Vec<_> = word.as_ref().as_bytes().split(|&b| b == b'\'').collect();
-    [b"'", &parts.join(&br"'\''"[..])[..], b"'"].concat()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_shell_reads_back_any_quoted_word() {
-        let mut rng = fastrand::Rng::with_seed(8);
-        let alphabet = b"a'\"\\$` \n*;#\xff";
-        for len in 0..60 {
-            let word: Vec<u8> = (0..len).map(|_| *rng.choice(alphabet).unwrap()).collect();
-            let script = [b"printf %s ", &shell_quote(OsStr::from_bytes(&word))[..]].concat();
-            let mut shell = std::process::Command::new("sh");
-            shell.arg("-c").arg(OsStr::from_bytes(&script));
-            assert_eq!(shell.output().unwrap().stdout, word);
-        }
-    }
 }

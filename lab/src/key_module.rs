@@ -4,9 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::apt::Apt;
-use crate::error::At;
-use crate::{Error, Image, Kernel, cache, host, tool};
+use crate::host;
+use images::At;
+use images::Error;
+use images::apt::Apt;
+use images::{Image, Kernel, cache, tool};
 
 macro_rules! source {
     ($($name:literal),*) => {

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
-use crate::apt::Apt;
-use crate::error::At;
-use crate::{Error, cache};
+use images::At;
+use images::Error;
+use images::apt::Apt;
+use images::cache;
 
 /// The path of Debian's nginx, from the cache if it is there. It uses this machine's libraries.
 pub fn nginx() -> Result<PathBuf, Error> {

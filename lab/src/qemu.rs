@@ -9,10 +9,12 @@ use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::apt::Apt;
 use crate::emulator::{Emulator, KERNEL_ARGUMENTS, Started};
-use crate::error::At;
-use crate::{Clock, Error, Lab, Swtpm, cache, tool};
+use crate::{Clock, Lab, Swtpm};
+use images::At;
+use images::Error;
+use images::apt::Apt;
+use images::{cache, tool};
 
 const PROGRAM: &str = "qemu-system-x86_64";
 /// The virtio serial ports. Each connects to a socket of the same name in QEMU's folder.

@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
 use crate::emulator::Started;
-use crate::error::At;
 use crate::{Cpu, Error, Lab};
+use images::At;
 
 const BEAT: Duration = Duration::from_secs(2);
 /// Beats that may go unanswered before the lab counts as frozen; more while it boots.

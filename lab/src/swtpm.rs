@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
-use crate::error::At;
-use crate::{Error, tool};
+use images::At;
+use images::Error;
+use images::tool;
 
 const PROGRAM: &str = "swtpm";
 const PATIENCE: Duration = Duration::from_secs(120);

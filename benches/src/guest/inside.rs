@@ -7,8 +7,8 @@ use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use images::{GUEST_ADDRESS, HOST_ADDRESS};
 use integration::{Guest, Launch, built, fetch, role, stdout_of};
-use lab::{GUEST_ADDRESS, HOST_ADDRESS};
 
 use super::tools::{ARCHIVE, RUN};
 use super::{BEAT, IS_NATIVE, Outcome, ROLE, Ram, Trial, Work};

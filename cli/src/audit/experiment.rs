@@ -9,7 +9,8 @@ use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use control::{Client, Identity};
-use lab::{Cgroup, PatternGuest, compact_memory, request_image};
+use images::PatternGuest;
+use lab::{Cgroup, compact_memory, request_image};
 use memory_backend::{PAGE_SIZE, WipedBy};
 use tempfile::TempDir;
 

@@ -47,7 +47,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     if args.as_the_program {
-        lab::PatternGuest::imitate(&std::fs::read(experiment::KERNEL)?)?;
+        images::PatternGuest::imitate(&std::fs::read(experiment::KERNEL)?)?;
         return Ok(ExitCode::SUCCESS);
     }
     let settings = &args.settings;

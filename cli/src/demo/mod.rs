@@ -10,7 +10,8 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
-use lab::{Image, Lab};
+use images::Image;
+use lab::Lab;
 use memory_backend::{Config, EncryptedMemory};
 
 use crate::lab::{Host, explain};
@@ -40,7 +41,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     let image = match &args.image {
         Some(folder) => Image::in_folder(std::path::absolute(folder)?),
-        None => lab::demo_guest(false)?,
+        None => images::demo_guest(false)?,
     };
     if args.host.is_chosen() {
         return in_the_lab(&image, &args.host, "--cpu or --linux asks for it");

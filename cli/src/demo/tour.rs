@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use control::Client;
-use lab::{GUEST_ADDRESS, HOST_ADDRESS, Image};
+use images::{GUEST_ADDRESS, HOST_ADDRESS, Image};
 use memory_backend::KeyRoot;
 
 use super::network;

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use cpio::newc;
-use lab::Image;
+use images::Image;
 use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, memfd_create};
 

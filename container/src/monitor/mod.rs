@@ -16,7 +16,7 @@ use std::thread;
 use std::time::Duration;
 
 use container_protocol::{Answer, Container, PORT, ROOT, Source, Stop, receive, send};
-use lab::Image;
+use images::Image;
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 use rustix::process::{self, DumpableBehavior, Resource, Rlimit};

@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use lab::HOST_ADDRESS;
+use images::HOST_ADDRESS;
 use memory_backend::SetupError;
 use nix::unistd::{User, geteuid};
 use vmm::kvm::KvmError;
@@ -57,12 +57,12 @@ pub(super) fn user() -> String {
 }
 
 fn quoted_user() -> String {
-    String::from_utf8_lossy(&lab::shell_quote(user())).into_owned()
+    String::from_utf8_lossy(&images::shell_quote(user())).into_owned()
 }
 
 pub(super) fn key_module() -> String {
     let program = std::env::current_exe().unwrap_or_else(|_| "cryptvmm".into());
-    let program = String::from_utf8_lossy(&lab::shell_quote(program)).into_owned();
+    let program = String::from_utf8_lossy(&images::shell_quote(program)).into_owned();
     format!(
         "# The module takes hardware breakpoints from debuggers and guests, keeps cores out of deep idle
 # states, keeps SEV-ES and TDX guests from running, and refuses sleep while it is in use.

@@ -8,8 +8,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
+use images::HOST_ADDRESS;
 use integration::{Guest, THRASHING, Thread, cryptvmm, eventually, fetch, in_lab, stdout_of};
-use lab::HOST_ADDRESS;
 use nix::net::if_::if_nametoindex;
 use nix::sys::signal::Signal;
 use nix::sys::socket::sockopt::RcvBufForce;

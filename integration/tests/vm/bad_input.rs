@@ -190,7 +190,7 @@ fn the_released_binary_has_no_test_hook() {
 #[test]
 fn image_writes_the_guest_and_keeps_a_kernel_that_is_not_its_own() {
     let folder = tempfile::tempdir().unwrap();
-    let out = lab::Image::in_folder(folder.path().join("new, é"));
+    let out = images::Image::in_folder(folder.path().join("new, é"));
     let image = |flags: &[&str]| {
         let mut command = cryptvmm(&["image", "--out"]);
         command.arg(out.folder()).args(flags);

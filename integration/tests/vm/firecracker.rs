@@ -425,7 +425,7 @@ fn linux_boots_with_noapic_and_its_devices_follow_the_api() {
 #[ignore = "slow: another boot of Linux"]
 fn with_acpi_off_linux_finds_its_cpus_and_its_keyboard() {
     if integration::role().is_none() {
-        let kernel = lab::host_image(lab::Kernel::Newest).unwrap().kernel();
+        let kernel = lab::host_image(images::Kernel::Newest).unwrap().kernel();
         return integration::run_in_lab(kernel.to_str().unwrap(), |_| {});
     }
     let kernel = integration::role().unwrap();

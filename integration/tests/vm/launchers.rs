@@ -85,7 +85,7 @@ fn flintlock() {
     let ready = [0xB8, 0, 0, 0, 0xD0, 0xC6, 0, 123, 0xC6, 0, 123];
     // mov dx, 0x3F8; mov al, '>'; out dx, al; hlt
     let prompt = [0x66, 0xBA, 0xF8, 0x03, 0xB0, b'>', 0xEE, 0xF4];
-    fs::write("ready", lab::elf_kernel(&[&ready[..], &prompt].concat())).unwrap();
+    fs::write("ready", images::elf_kernel(&[&ready[..], &prompt].concat())).unwrap();
     let data = json!({"latest": {"meta-data": "instance_id: a", "user-data": "#cloud-config\n"}});
     fs::write("metadata.json", format!("\u{feff}{data:#}\r\n")).unwrap();
     let boot_args = format!("console=ttyS0 pci=off ds=nocloud-net;s=http://{ADDRESS}/latest/");

@@ -8,10 +8,11 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::process::Stdio;
 
+use images::{Kernel, PatternGuest};
 use integration::containers::{image, with_images};
 use integration::signer::Daemon;
 use integration::{Stream, built, cryptvmm, eventually, observe_in_lab, role, sh};
-use lab::{Cgroup, Kernel, Lab, PatternGuest, request_image};
+use lab::{Cgroup, Lab, request_image};
 use memory_backend::WipedBy;
 use nix::sys::signal::Signal;
 

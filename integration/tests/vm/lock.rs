@@ -246,7 +246,7 @@ fn with_no_recipient_a_lock_is_refused_and_the_status_says_so_beforehand() {
 
 /// Runs the pattern guest on a disk whose writes can be made to hang, and hangs one.
 fn stuck_on_its_disk(recipient: &str) -> (Guest, impl Fn() + use<>) {
-    let kernel = lab::PatternGuest::new(16 << 20).unwrap().kernel();
+    let kernel = images::PatternGuest::new(16 << 20).unwrap().kernel();
     fs::write("kernel", kernel).unwrap();
     let device = sh(
         "mountpoint -q /sys/fs/cgroup || mount -t cgroup2 none /sys/fs/cgroup

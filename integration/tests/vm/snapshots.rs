@@ -147,7 +147,7 @@ fn the_tsc_goes_on_from_where_it_was(lock_to: &str) {
         // jmp to the rdtsc
         &[0xEB, 0xEA],
     ];
-    fs::write("clock", lab::elf_kernel(&code.concat())).unwrap();
+    fs::write("clock", images::elf_kernel(&code.concat())).unwrap();
     let run = ["run", "--kernel=clock", "--memory=4M", "--cpus=2", lock_to];
     let mut vm = Launch::new(cryptvmm(&run)).start();
     vm.console.until("4");

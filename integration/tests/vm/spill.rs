@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
+use images::PatternGuest;
 use integration::{Guest, Launch, cryptvmm, in_lab, role, run_in_lab, sh};
-use lab::PatternGuest;
 
 #[test]
 #[ignore = "slow"]

@@ -20,10 +20,11 @@ use std::thread;
 
 use nix::fcntl::OFlag;
 
-use crate::apt::Apt;
 use crate::emulator::{Emulator, KERNEL_ARGUMENTS, Started};
-use crate::error::At;
-use crate::{Clock, Error, Lab, cache, tool};
+use crate::{Clock, Error, Lab};
+use images::At;
+use images::apt::Apt;
+use images::{cache, tool};
 use mailbox::{Mailboxes, STREAMS};
 pub(crate) use ram::Ram;
 use share::Share;
@@ -78,7 +79,7 @@ pub(crate) fn start(
     command.env("LD_LIBRARY_PATH", libraries);
     let (mut emulator, console) = Emulator::spawn(command, Stdio::piped(), work)?;
 
-    let failed = |error: io::Error| Error::Tool {
+    let failed = |error: io::Error| images::Error::Tool {
         program: "Bochs".into(),
         detail: error.to_string(),
     };
@@ -109,7 +110,7 @@ pub(crate) fn start(
 }
 
 /// Bochs is always a private copy, since its plugins and firmware are found by their paths.
-fn unpacked() -> Result<PathBuf, Error> {
+fn unpacked() -> Result<PathBuf, images::Error> {
     let folder = cache::entry("bochs", PACKAGES, false, |folder| {
         tracing::info!("unpacking a private copy of Bochs (once)");
         let apt = Apt::new(folder)?;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use lab::{Image, PatternGuest};
+use images::{Image, PatternGuest};
 use vmm::VmConfig;
 
 use super::Outcome;

@@ -8,7 +8,7 @@ mod trial;
 use std::fmt;
 use std::path::Path;
 
-use lab::Image;
+use images::Image;
 use serde::Serialize;
 
 use crate::Verdict;
@@ -81,7 +81,7 @@ pub fn self_test(linux: LinuxGuest, mut report: impl FnMut(Finding)) -> bool {
     };
     try_guest("small", &mut Pattern, Path::new(""));
     let image = match linux {
-        LinuxGuest::Demo => lab::demo_guest(false).ok(),
+        LinuxGuest::Demo => images::demo_guest(false).ok(),
         LinuxGuest::Given(image) => Some(image),
         LinuxGuest::Without => return has_passed,
     };

@@ -4,9 +4,10 @@ use std::fs::File;
 use std::io::Write;
 use std::process::Stdio;
 
+use images::Kernel;
 use integration::signer::Daemon;
 use integration::{Stream, eventually, role, run_in_lab, sh};
-use lab::{Cpu, Kernel};
+use lab::Cpu;
 use nix::sys::signal::Signal;
 
 use super::kvm::Vendor;

@@ -5,9 +5,9 @@ use std::io::{ErrorKind, Read};
 use std::process::{Child, Command};
 use std::thread;
 
+use images::Kernel;
 use integration::signer::Daemon;
 use integration::{cryptvmm, eventually, lab_for, sh, stdout_of};
-use lab::Kernel;
 
 use super::kvm::Vendor;
 use super::outside::{in_watched_lab, registers, reveal, words_in_log, words_in_ram};

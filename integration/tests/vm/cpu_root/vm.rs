@@ -74,7 +74,7 @@ fn status_of(vm: &Guest) -> String {
 
 /// Writes that guest, and returns the arguments that run it.
 pub fn stepping_guest() -> [&'static str; 3] {
-    fs::write("stepping", lab::elf_kernel(&STEPPING_GUEST)).unwrap();
+    fs::write("stepping", images::elf_kernel(&STEPPING_GUEST)).unwrap();
     ["run", "--kernel=stepping", "--memory=8M"]
 }
 

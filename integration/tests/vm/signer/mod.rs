@@ -12,9 +12,10 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use control::Client;
+use images::GUEST_ADDRESS;
 use integration::signer::{ED25519, Keyring, P256, RSA, Sshd, handshake, key_uri, nginx_settings};
 use integration::{Guest, cryptvmm, eventually, role, run_in_lab, stdout_of};
-use lab::{GUEST_ADDRESS, Swtpm};
+use lab::Swtpm;
 use nix::sys::signal::Signal;
 use signer::wire::{self, Hash, LIST, PublicKey, Refusal, Request, SIGN, Scheme};
 use tempfile::TempDir;

@@ -11,13 +11,17 @@ use crate::error::At;
 use crate::initramfs::Initramfs;
 use crate::{Error, tool};
 
-pub(crate) const BUILT_IN: &str = "modules.builtin";
+/// The kernel's list of the modules that are part of it.
+pub const BUILT_IN: &str = "modules.builtin";
 
-pub(crate) struct Modules {
+/// One kernel's modules.
+pub struct Modules {
     tree: PathBuf,
     busybox: PathBuf,
-    pub(crate) files: HashMap<String, PathBuf>,
-    pub(crate) list_of_built_in: PathBuf,
+    /// Each module's file, by its name.
+    pub files: HashMap<String, PathBuf>,
+    /// Where [`BUILT_IN`] is.
+    pub list_of_built_in: PathBuf,
     /// Built in, or added already.
     known: HashSet<String>,
     added: usize,
@@ -25,7 +29,7 @@ pub(crate) struct Modules {
 
 impl Modules {
     /// Those anywhere in `tree`. `busybox` unpacks them.
-    pub(crate) fn under(tree: &Path, busybox: &Path) -> Result<Self, Error> {
+    pub fn under(tree: &Path, busybox: &Path) -> Result<Self, Error> {
         let all = WalkDir::new(tree).sort_by_file_name().into_iter().flatten();
         let all: Vec<_> = all.map(walkdir::DirEntry::into_path).collect();
         let list = all.iter().find(|path| path.ends_with(BUILT_IN)).cloned();
@@ -47,7 +51,7 @@ impl Modules {
     }
 
     /// Adds the module to `modules/`, after those that it needs. The names sort in that order.
-    pub(crate) fn add(&mut self, name: &str, to: &mut Initramfs) -> Result<(), Error> {
+    pub fn add(&mut self, name: &str, to: &mut Initramfs) -> Result<(), Error> {
         let name = name.replace('-', "_");
         if !self.known.insert(name.clone()) {
             return Ok(());

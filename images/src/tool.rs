@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 use crate::Error;
 
 /// Runs `command` to its end and returns its output.
-pub(crate) fn bytes(command: &mut Command) -> Result<Vec<u8>, Error> {
+pub fn bytes(command: &mut Command) -> Result<Vec<u8>, Error> {
     match command.env("LC_ALL", "C").stdin(Stdio::null()).output() {
         Ok(output) if output.status.success() => Ok(output.stdout),
         Ok(output) => {
@@ -24,24 +24,27 @@ pub(crate) fn bytes(command: &mut Command) -> Result<Vec<u8>, Error> {
     }
 }
 
-pub(crate) fn text(command: &mut Command) -> Result<String, Error> {
+/// The same, as text.
+pub fn text(command: &mut Command) -> Result<String, Error> {
     bytes(command).map(|output| String::from_utf8_lossy(&output).into_owned())
 }
 
-pub(crate) fn failed(command: &Command, detail: impl ToString) -> Error {
+/// The error for `command`.
+pub fn failed(command: &Command, detail: impl ToString) -> Error {
     Error::Tool {
         program: command.get_program().to_string_lossy().into_owned(),
         detail: detail.to_string(),
     }
 }
 
-pub(crate) fn is_on_path(program: &str) -> bool {
+/// Whether `program` can be run by its name.
+pub fn is_on_path(program: &str) -> bool {
     let path = std::env::var_os("PATH").unwrap_or_default();
     std::env::split_paths(&path).any(|folder| Path::is_file(&folder.join(program)))
 }
 
 /// Makes sure that the program never outlives the thread that starts it.
-pub(crate) fn end_with_this_thread(command: &mut Command) {
+pub fn end_with_this_thread(command: &mut Command) {
     #[allow(unsafe_code)]
     // SAFETY: the closure makes one system call and allocates nothing.
     unsafe {

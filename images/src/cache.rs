@@ -39,7 +39,7 @@ impl Image {
 
 /// The folder of the entry `name`, which `build` fills if there is none for this `recipe` or if
 /// `refresh` is set. An entry appears whole or not at all.
-pub(crate) fn entry(
+pub fn entry(
     name: &str,
     recipe: impl Hash,
     refresh: bool,

@@ -12,14 +12,15 @@ use crate::error::At;
 use crate::{Error, tool};
 
 /// The machine's apt sources, with package lists of our own: those need no root and are fresh.
-pub(crate) struct Apt {
+pub struct Apt {
     work: TempDir,
     /// Where packages are unpacked.
-    pub(crate) tree: PathBuf,
+    pub tree: PathBuf,
 }
 
 impl Apt {
-    pub(crate) fn new(parent: &Path) -> Result<Self, Error> {
+    /// With its lists and its tree in a temporary folder below `parent`.
+    pub fn new(parent: &Path) -> Result<Self, Error> {
         if !tool::is_on_path("apt-get") {
             return Err(Error::NoPackage("packages, for it is not installed".into()));
         }
@@ -51,7 +52,7 @@ impl Apt {
     }
 
     /// The names that match a regular expression.
-    pub(crate) fn search(&self, pattern: &str) -> Result<Vec<String>, Error> {
+    pub fn search(&self, pattern: &str) -> Result<Vec<String>, Error> {
         let mut search = self.command("apt-cache");
         let found = tool::text(search.args(["search", "--names-only", pattern]))?;
         let names = found.lines().filter_map(|line| line.split(' ').next());
@@ -59,7 +60,7 @@ impl Apt {
     }
 
     /// The packages that `package` depends on directly.
-    pub(crate) fn needs(&self, package: &str) -> Result<Vec<String>, Error> {
+    pub fn needs(&self, package: &str) -> Result<Vec<String>, Error> {
         let mut depends = self.command("apt-cache");
         let listed = tool::text(depends.args(["depends", "--important", package]))?;
         let names = listed.lines().map(str::trim);
@@ -69,13 +70,13 @@ impl Apt {
     }
 
     /// The shared libraries that `package` needs, directly or not.
-    pub(crate) fn libraries_of(&self, package: &str) -> Result<Vec<String>, Error> {
+    pub fn libraries_of(&self, package: &str) -> Result<Vec<String>, Error> {
         let is_library = |name: &str| name.starts_with("lib") || name.starts_with("zlib");
         self.needs_among(package, is_library)
     }
 
     /// The packages that `package` needs, directly or through others that are `wanted`.
-    pub(crate) fn needs_among(
+    pub fn needs_among(
         &self,
         package: &str,
         wanted: impl Fn(&str) -> bool,
@@ -93,11 +94,12 @@ impl Apt {
     }
 
     /// What installing `package` would add to this machine.
-    pub(crate) fn missing_for(&self, package: &str) -> Result<Vec<String>, Error> {
+    pub fn missing_for(&self, package: &str) -> Result<Vec<String>, Error> {
         self.missing_for_all(&[package])
     }
 
-    pub(crate) fn missing_for_all(&self, packages: &[&str]) -> Result<Vec<String>, Error> {
+    /// The same for several packages.
+    pub fn missing_for_all(&self, packages: &[&str]) -> Result<Vec<String>, Error> {
         let mut install = self.command("apt-get");
         install.args(["--simulate", "install", "--no-install-recommends"]);
         let plan = tool::text(install.args(packages))?;
@@ -108,7 +110,7 @@ impl Apt {
     }
 
     /// Downloads `packages` and unpacks them into the tree.
-    pub(crate) fn unpack(&self, packages: &[String]) -> Result<(), Error> {
+    pub fn unpack(&self, packages: &[String]) -> Result<(), Error> {
         tracing::info!("downloading and unpacking {}", packages.join(", "));
         let debs = TempDir::new_in(&self.work).at(&self.work)?;
         let mut download = self.command("apt-get");
@@ -119,7 +121,8 @@ impl Apt {
         Ok(())
     }
 
-    pub(crate) fn unpack_file(&self, deb: &Path) -> Result<(), Error> {
+    /// Unpacks a package that is here already.
+    pub fn unpack_file(&self, deb: &Path) -> Result<(), Error> {
         tool::bytes(
             Command::new("dpkg-deb")
                 .args(["-x", "--"])
@@ -130,11 +133,7 @@ impl Apt {
 
     /// The first regular file in the tree whose path, from the tree's root, is `wanted`. Releases
     /// of Debian differ in where they put things.
-    pub(crate) fn find(
-        &self,
-        what: &str,
-        wanted: impl Fn(&Path) -> bool,
-    ) -> Result<PathBuf, Error> {
+    pub fn find(&self, what: &str, wanted: impl Fn(&Path) -> bool) -> Result<PathBuf, Error> {
         (WalkDir::new(&self.tree).into_iter().flatten())
             .filter(|entry| entry.file_type().is_file())
             .map(walkdir::DirEntry::into_path)

@@ -41,7 +41,7 @@ impl From<&OsStr> for Linux {
 
 impl Linux {
     /// What tells a changed kernel at the same path from the one in the cache.
-    pub(crate) fn fingerprint(&self) -> Result<Vec<(PathBuf, u64, SystemTime)>, Error> {
+    pub fn fingerprint(&self) -> Result<Vec<(PathBuf, u64, SystemTime)>, Error> {
         let Self::Path(path) = self else {
             return Ok(Vec::new());
         };
@@ -60,7 +60,7 @@ impl Linux {
     }
 
     /// Returns a folder that has the kernel and its modules somewhere in it.
-    pub(crate) fn unpack(&self, apt: &Apt, flavour: &str) -> Result<PathBuf, Error> {
+    pub fn unpack(&self, apt: &Apt, flavour: &str) -> Result<PathBuf, Error> {
         let package = match self {
             Self::Known(known) => kernel::choose(apt, flavour, known.name(), |v| known.accepts(v))?,
             Self::Package(name) => match name.split('.').map(str::parse).collect() {

@@ -23,14 +23,16 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    pub(crate) fn accepts(self, version: &[u32]) -> bool {
+    /// Whether `version` will do.
+    pub fn accepts(self, version: &[u32]) -> bool {
         match self {
             Self::Newest => version >= &[6, 8],
             Self::Linux6_1 => version.starts_with(&[6, 1]),
         }
     }
 
-    pub(crate) fn name(self) -> &'static str {
+    /// Its name in the cache.
+    pub fn name(self) -> &'static str {
         match self {
             Self::Newest => "Linux 6.8 or later",
             Self::Linux6_1 => "Linux 6.1",
@@ -40,7 +42,7 @@ impl Kernel {
 
 /// Writes Debian's cloud kernel to `image`, and starts its initramfs with `modules`. Returns that,
 /// and the path of busybox.
-pub(crate) fn for_a_guest(
+pub fn for_a_guest(
     apt: &Apt,
     image: &Image,
     modules: &[&str],
@@ -53,18 +55,20 @@ pub(crate) fn for_a_guest(
     Ok((initramfs, busybox))
 }
 
-pub(crate) fn busybox(apt: &Apt) -> Result<PathBuf, Error> {
+/// Unpacks a static busybox, and returns its path.
+pub fn busybox(apt: &Apt) -> Result<PathBuf, Error> {
     apt.unpack(&["busybox-static".into()])?;
     apt.find("busybox", |path| path.ends_with("bin/busybox"))
 }
 
-pub(crate) fn is_kernel(path: &Path) -> bool {
+/// Whether `path` has the name of a kernel's file.
+pub fn is_kernel(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     name == "bzImage" || name.starts_with("vmlinuz")
 }
 
 /// Copies the one kernel in `tree` to `image`.
-pub(crate) fn copy(tree: &Path, image: &Image) -> Result<(), Error> {
+pub fn copy(tree: &Path, image: &Image) -> Result<(), Error> {
     let files = WalkDir::new(tree).into_iter().flatten();
     let files = files.filter(|file| file.file_type().is_file() && is_kernel(file.path()));
     match &files.collect::<Vec<_>>()[..] {
@@ -72,14 +76,12 @@ pub(crate) fn copy(tree: &Path, image: &Image) -> Result<(), Error> {
             .map(drop)
             .at(kernel.path()),
         [] => Err(Error::NoKernel(tree.into(), "a vmlinuz or bzImage".into())),
-        _ => Err(Error::Usage(
-            "--linux found several kernels. Give a folder that has one.",
-        )),
+        _ => Err(Error::SeveralKernels),
     }
 }
 
 /// The name of the newest package of `flavour` whose version is `wanted`.
-pub(crate) fn choose(
+pub fn choose(
     apt: &Apt,
     flavour: &str,
     name: &str,

@@ -16,35 +16,40 @@ const FILE: u32 = 0o100_000;
 const LINK: u32 = 0o120_000;
 const IN_MEMORY: &str = "writing to memory cannot fail";
 
+/// An archive that is being built.
 #[derive(Default)]
-pub(crate) struct Initramfs {
+pub struct Initramfs {
     archive: Vec<u8>,
     folders: BTreeSet<String>,
 }
 
 impl Initramfs {
-    pub(crate) fn folder(&mut self, path: &str, permissions: u32) {
+    /// Adds an empty folder.
+    pub fn folder(&mut self, path: &str, permissions: u32) {
         if self.folders.insert(path.into()) {
             self.add(path, FOLDER | permissions, &[]);
         }
     }
 
-    pub(crate) fn file(&mut self, path: &str, contents: impl AsRef<[u8]>) {
+    /// Adds a file, and the folders that lead to it.
+    pub fn file(&mut self, path: &str, contents: impl AsRef<[u8]>) {
         self.add(path, FILE | 0o644, contents.as_ref());
     }
 
-    pub(crate) fn program(&mut self, path: &str, contents: impl AsRef<[u8]>) {
+    /// The same for one that can be run.
+    pub fn program(&mut self, path: &str, contents: impl AsRef<[u8]>) {
         self.add(path, FILE | 0o755, contents.as_ref());
     }
 
-    pub(crate) fn copy_program(&mut self, path: &str, from: &Path) -> Result<(), Error> {
+    /// The same, with the contents of the file `from`.
+    pub fn copy_program(&mut self, path: &str, from: &Path) -> Result<(), Error> {
         fs::read(from)
             .at(from)
             .map(|bytes| self.program(path, bytes))
     }
 
     /// Adds `busybox` with a link for each of its programs, and the folders to mount on.
-    pub(crate) fn add_busybox(&mut self, busybox: &Path) -> Result<(), Error> {
+    pub fn add_busybox(&mut self, busybox: &Path) -> Result<(), Error> {
         for folder in ["dev", "proc", "sys"] {
             self.folder(folder, 0o755);
         }
@@ -72,7 +77,8 @@ impl Initramfs {
         entry.finish().expect(IN_MEMORY);
     }
 
-    pub(crate) fn finish(self) -> Vec<u8> {
+    /// The archive.
+    pub fn finish(self) -> Vec<u8> {
         newc::trailer(self.archive).expect(IN_MEMORY)
     }
 }

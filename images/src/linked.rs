@@ -10,7 +10,7 @@ use crate::{Error, tool};
 const LOADER: &str = "ld-linux-x86-64.so.2";
 
 /// Unpacks `packages` and those of their libraries.
-pub(crate) fn unpack(apt: &Apt, packages: &[&str]) -> Result<(), Error> {
+pub fn unpack(apt: &Apt, packages: &[&str]) -> Result<(), Error> {
     let mut all = BTreeSet::new();
     for &name in packages {
         all.extend(apt.libraries_of(name)?.into_iter().chain([name.into()]));
@@ -19,7 +19,7 @@ pub(crate) fn unpack(apt: &Apt, packages: &[&str]) -> Result<(), Error> {
 }
 
 /// The loader and the libraries of an unpacked `program`: where each belongs, and where it is.
-pub(crate) fn libraries(apt: &Apt, program: &Path) -> Result<BTreeMap<String, PathBuf>, Error> {
+pub fn libraries(apt: &Apt, program: &Path) -> Result<BTreeMap<String, PathBuf>, Error> {
     let loader = apt.find("the dynamic loader", |path| path.ends_with(LOADER))?;
     let search = "lib/x86_64-linux-gnu:usr/lib/x86_64-linux-gnu";
     let mut list = Command::new(&loader);

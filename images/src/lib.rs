@@ -1,0 +1,28 @@
+//! Guests that are made from Debian's packages, and their cache.
+//!
+//! Packages are downloaded and unpacked, never installed, so none of this needs root. The modules
+//! that are public are the parts from which the lab makes its host.
+
+pub mod apt;
+pub mod cache;
+mod container_guest;
+mod error;
+mod guest;
+pub mod initramfs;
+pub mod kernel;
+pub mod linked;
+mod linux;
+pub mod modules;
+mod pattern_guest;
+mod pattern_program;
+mod quote;
+pub mod tool;
+
+pub use cache::Image;
+pub use container_guest::container_guest;
+pub use error::{At, Error};
+pub use guest::{GUEST_ADDRESS, HOST_ADDRESS, demo_guest};
+pub use kernel::Kernel;
+pub use linux::Linux;
+pub use pattern_guest::{PatternGuest, elf_kernel};
+pub use quote::shell_quote;
