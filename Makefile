@@ -131,7 +131,7 @@ dist: build
 		cargo build --release --locked --package cryptvmm --target $(TRIPLE)
 	rm -rf "$(STAGE)"
 	mkdir -p "$(DIST)" "$(STAGE)/completions"
-	cp -r README.md docs packaging "$(BINARY)" "$(STAGE)"
+	cp -r README.md CHANGELOG.md docs packaging "$(BINARY)" "$(STAGE)"
 	cp "$(TARGET)/$(TRIPLE)/release/cryptvmm" "$(STAGE)/firecracker-cryptvmm"
 	cp "$(STAGE)/firecracker-cryptvmm" "$(STAGE)/firecracker"
 	ln -s cryptvmm "$(STAGE)/cryptvmm-oci"

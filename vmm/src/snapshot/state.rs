@@ -1,5 +1,5 @@
 //! The machine's state as bytes: a version, then parts that each start with their length.
-//! docs/snapshots.md lists the parts. The bytes are the guest's secrets, so they are only borrowed.
+//! docs/snapshot-format.md lists the parts. The bytes are the guest's secrets, so they are only borrowed.
 
 use std::io::{self, Write};
 
