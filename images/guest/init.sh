@@ -6,7 +6,7 @@ mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
 # On a disk, the initrd has done this.
-# shellcheck source=lab/guest/modules.sh
+# shellcheck source=images/guest/modules.sh
 [ -e /modules/load ] && . /modules/load
 
 hostname demo

@@ -1,3 +1,5 @@
+use std::fs;
+
 use container_protocol::Source;
 use serde_json::{Value, json};
 

@@ -17,7 +17,7 @@ use nix::sys::socket::{
     AddressFamily, LinkAddr, SockFlag, SockProtocol, SockType, recvfrom, setsockopt, socket,
 };
 
-const PAGE: &[u8] = include_bytes!("../../../lab/guest/index.html");
+const PAGE: &[u8] = include_bytes!("../../../images/guest/index.html");
 const LONGEST_ON_THE_LINK: usize = 1514;
 /// `PACKET_HOST` and `PACKET_OUTGOING`.
 const INCOMING: u8 = 0;

@@ -10,7 +10,7 @@ use crate::audit::{assert_audit, figure};
 use crate::devices::ctl;
 use crate::snapshots::{assert_intact, filled, make_identity};
 
-const PAGE: &[u8] = include_bytes!("../../../lab/guest/index.html");
+const PAGE: &[u8] = include_bytes!("../../../images/guest/index.html");
 
 fn on_intel(configure: impl FnOnce(&mut Lab), body: impl FnOnce()) {
     if role().is_none() {
