@@ -9,6 +9,7 @@ use std::time::SystemTime;
 
 use container_protocol::{Control, Listed, Process, Request, receive, send};
 use images::Image;
+use memory_backend::SetupError;
 use nix::sys::signal::{SigSet, SigmaskHow};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
 
@@ -126,6 +127,7 @@ impl Runtime {
             .during(format_args!("find the bundle {}", bundle.display()))?;
         let plan = Plan::new(&bundle, self.config.as_deref())?;
         locks::check_start(id, &plan.vm)?;
+        check_root(&plan)?;
         let mut folder = Folder::create(&self.root, id)?;
         create_in(&mut folder, &plan, bundle, handover).inspect_err(|_| {
             let _ = destroy(&folder);
@@ -275,6 +277,23 @@ impl Runtime {
                 "cannot {action} container {id}: it is {status}"
             )),
         }
+    }
+}
+
+/// Before the container exists, since an engine does not recover well from a start that fails.
+fn check_root(plan: &Plan) -> Result<()> {
+    if plan.is_sandbox || !plan.vm.encryption {
+        return Ok(());
+    }
+    match plan.vm.protection.key_root.settle() {
+        Ok(_) => Ok(()),
+        // An engine shows one line, and passes no flag and no variable.
+        Err(SetupError::NoRoot(cause)) => refuse(format_args!(
+            "cannot keep the root of the keys in the CPU: {cause}. Or choose a weaker root in \
+             /etc/cryptvmm/host.json. With {{\"key_root\": \"tpm\"}}, DMA or a crash dump can give \
+             everything; with \"memory\", so can any flawless image of RAM."
+        )),
+        Err(other) => refuse(other),
     }
 }
 

@@ -76,9 +76,9 @@ pub(super) fn check(
         ),
     };
     refuse(format_args!(
-        "what this container writes to {lost:?} {fate}. Keep a folder's data in an encrypted volume, \
-         with the annotation cryptvmm.volume.NAME=FOLDER. If the rest may go, {removal}say so with the \
-         annotation cryptvmm.ephemeral={}",
+        "what this container writes to {lost:?} {fate}. To keep a folder's data, give it an encrypted \
+         volume with the annotation cryptvmm.volume.NAME=FOLDER. For what may be thrown away, \
+         {removal}name it in an annotation. This one throws away all of it: cryptvmm.ephemeral={}",
         all.join(":").escape_debug()
     ))
 }

@@ -112,11 +112,11 @@ fn a_guest_too_small_is_told_the_size_that_it_needs() {
 fn a_command_line_over_the_limit_is_refused_with_the_limit() {
     let with = |len| run(built().guest.kernel(), &["--cmdline", &"x".repeat(len)]);
     assert_refused(
-        &mut with(2016),
+        &mut with(1998),
         1,
-        &["limited to 2047 bytes", "has 2016", "adds 32"],
+        &["limited to 2047 bytes", "has 1998", "adds 50"],
     );
-    assert_refused(&mut with(2015), 1, &[ACCEPTED]);
+    assert_refused(&mut with(1997), 1, &[ACCEPTED]);
 }
 
 #[test]

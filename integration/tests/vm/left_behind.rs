@@ -232,10 +232,6 @@ fn the_module_leaves_no_page_of_a_container_which_needs_a_root_too() {
     request_image("killed").unwrap();
 
     crate::root::unload_the_module();
-    // The container would keep pipes open.
-    let mut create = cryptvmm(&["oci", "create", "another"]);
-    create.stdout(Stdio::null()).stderr(Stdio::null());
-    assert!(create.status().unwrap().success());
-    let mut start = cryptvmm(&["oci", "start", "another"]);
-    crate::assert_refused(&mut start, 1, &["key-module --install", "--key-root"]);
+    let mut another = cryptvmm(&["oci", "create", "another"]);
+    crate::assert_refused(&mut another, 1, &["key-module --install", "host.json"]);
 }

@@ -63,7 +63,8 @@ impl fmt::Display for Refusal {
         let problem = problem.trim_end_matches('.');
         write!(
             out,
-            "{problem}. If the header is the guest's own, {way} gives it the file as it is."
+            "{problem}. Only if the guest itself has encrypted it, use {way}: any other guest may \
+             then format it."
         )
     }
 }
