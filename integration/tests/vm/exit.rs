@@ -117,7 +117,8 @@ fn pattern_pages_after(ending: &str) -> usize {
     let folder = tempfile::tempdir().unwrap();
     let dump = folder.path().join("ram");
     run_in_lab(ending, |lab| {
-        (lab.dump_ram, lab.memory_mib) = (Some(dump.clone()), 512)
+        (lab.dump_ram, lab.memory_mib) = (Some(dump.clone()), 512);
+        lab.key_module = true;
     });
     let mut dump = std::io::BufReader::new(std::fs::File::open(dump).unwrap());
     let (mut page, mut hits) = ([0; 4096], 0);
@@ -131,12 +132,16 @@ fn pattern_pages_after(ending: &str) -> usize {
 }
 
 #[test]
-fn no_clean_exit_leaves_plaintext_in_physical_ram() {
+fn no_exit_leaves_plaintext_in_physical_ram() {
     if let Some(ending) = role() {
-        let mut guest = Guest::tiny(&[]).start();
+        let flags: &[&str] = match ending.as_str() {
+            "unencrypted" => &["--encryption=off"],
+            _ => &[],
+        };
+        let mut guest = Guest::tiny(flags).start();
         guest.order('w');
         match ending.as_str() {
-            "poweroff" => guest.send("p"),
+            "poweroff" | "unencrypted" => guest.send("p"),
             "reboot" => guest.send("r"),
             "bad tag" => {
                 Arena::of(&guest).flip_a_bit();
@@ -145,12 +150,13 @@ fn no_clean_exit_leaves_plaintext_in_physical_ram() {
             signal => guest.signal(signal.parse().unwrap()),
         }
         assert_eq!(guest.wait().is_none(), ending == "SIGKILL");
-        return;
+        return lab::wait_for_the_key_module(0).unwrap();
     }
-    // The control: nothing can wipe after SIGKILL, and yet no more than Clear is left.
-    let unwiped = pattern_pages_after("SIGKILL");
-    assert!((100..=1024).contains(&unwiped), "{unwiped}");
-    for ending in ["poweroff", "reboot", "SIGINT", "SIGTERM", "bad tag"] {
+    let control = pattern_pages_after("unencrypted");
+    assert!(control > 1024, "{control}");
+    for ending in [
+        "poweroff", "reboot", "SIGINT", "SIGTERM", "SIGKILL", "bad tag",
+    ] {
         assert_eq!(pattern_pages_after(ending), 0, "{ending}");
     }
 }
