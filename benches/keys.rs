@@ -49,7 +49,7 @@ fn lock_and_wipe() {
             });
             milliseconds(&mut unlock, || memory.unlock(&key).expect("unlock"));
             warm_up();
-            milliseconds(&mut wipe, || memory.wipe());
+            milliseconds(&mut wipe, || memory.wipe().expect("wipe"));
         }
         table.row([mib.into(), lock.into(), unlock.into(), wipe.into()]);
     }

@@ -5,10 +5,9 @@ use std::time::Duration;
 
 pub use crate::crypt::choice::{HOST_FILE, KEY_ROOT_VARIABLE, TPM};
 use crate::crypt::keys::Keys;
+pub use crate::error::KEY_DEVICE;
 pub use crate::region::mover::memlock_needed;
-pub use crate::sys::key_device::{
-    HOLD_IOCTL, KEY_DEVICE, KEY_DEVICE_IOCTL, has_key_module, open_key_device, use_key_device,
-};
+pub use crate::sys::key_device::{HOLD_IOCTL, KEY_DEVICE_IOCTL, open_key_device, use_key_device};
 use crate::sys::mapping::Mapping;
 use crate::sys::registers;
 pub use crate::sys::registers::disk::{OnDisk, call_that_may_hang};

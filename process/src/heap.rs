@@ -71,7 +71,8 @@ impl Heap {
     /// Destroys the keys and Clear, as a process should before it ends. A thread that then touches
     /// the heap waits for ever.
     pub fn wipe(&self) {
-        self.0.memory.wipe();
+        // A thread that is stuck on a TPM wipes its own stack when it comes back.
+        let _ = self.0.memory.wipe();
     }
 
     /// Reads the counters.

@@ -318,7 +318,7 @@ impl Vm {
         let outcome = supervisor.watch(&mut running.vcpus);
         drop(running);
         // However the VM has ended, that is no success while a thread holds a key.
-        let wiped = self.ram.encrypted.as_ref().map(|it| it.wipe_checked());
+        let wiped = self.ram.encrypted.as_ref().map(|it| it.wipe());
         let wiped = wiped.unwrap_or(Ok(())).map_err(io::Error::other);
         outcome.and_then(|exit| wiped.during("wipe everything").map(|()| exit))
     }

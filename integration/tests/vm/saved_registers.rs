@@ -81,7 +81,7 @@ fn inside() {
 
     let memory = EncryptedMemory::new(Config::new(8 << 20)).unwrap();
     let _thread = on_a_thread(|| scrubbed_to::<4096, _>(|| interrupted("wiped")));
-    memory.wipe();
+    memory.wipe().unwrap();
     request_image("3: wiped").unwrap();
 }
 

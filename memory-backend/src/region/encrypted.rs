@@ -313,13 +313,10 @@ impl EncryptedMemory {
 
     /// Destroys the keys and Clear. From then on the accessor fails, and a thread that touches the
     /// memory waits. Buffers are treated as by [`Self::lock`].
-    pub fn wipe(&self) {
-        self.engine.steps.wiper.wipe();
-    }
-
-    /// The same, but it fails if a thread was still stuck on a disk or a TPM after five seconds. All else
-    /// is then wiped, but that thread may have a key on its stack, until it comes back.
-    pub fn wipe_checked(&self) -> Result<(), ActionError> {
+    ///
+    /// It fails if a thread was still stuck on a disk or a TPM after five seconds. All else is then
+    /// wiped, but that thread may have a key on its stack, until it comes back.
+    pub fn wipe(&self) -> Result<(), ActionError> {
         // The first destroys all that it can. The others are for a host that is only slow.
         let is_whole = (0..5).any(|_| self.engine.steps.wiper.wipe());
         is_whole.then_some(()).ok_or(ActionError::Stuck)
@@ -328,8 +325,8 @@ impl EncryptedMemory {
     /// Wipes, and then lets whoever touches the memory go on with zeros. It is for ending threads
     /// that may be waiting for a page, once they can do no harm with a wrong one.
     pub fn abandon(&self) -> io::Result<()> {
-        self.wipe();
         let engine = &self.engine;
+        engine.steps.wiper.wipe();
         self.uffd.unregister(engine.clear.pool.mapping())?;
         engine.crypt.arena.remove_file();
         engine.crypt.keys.unload_root();

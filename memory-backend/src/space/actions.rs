@@ -12,13 +12,9 @@ use crate::units::MAX_RUN;
 use crate::{ActionError, Fatal, PAGE_SIZE, ResizeError};
 
 impl Space {
-    /// Empties Clear, but for the pages that are pinned or must be kept.
-    pub fn seal(&mut self) -> Result<(), Fatal> {
-        self.seal_all().map(drop)
-    }
-
-    /// The same. Returns false if pages that need not be kept are left.
-    pub fn seal_all(&mut self) -> Result<bool, Fatal> {
+    /// Empties Clear, but for the pages that are pinned or must be kept. Returns false if pages that
+    /// need not be kept are left.
+    pub fn seal(&mut self) -> Result<bool, Fatal> {
         if self.is_locked() {
             return Ok(self.pages.resident() == 0);
         }

@@ -97,14 +97,6 @@ pub enum Wake {
     Tick,
 }
 
-/// What [`Space::serve`] leaves to its caller.
-pub enum Event {
-    /// As [`Wake::Request`].
-    Bell,
-    /// As [`Wake::Readable`].
-    Readable,
-}
-
 impl Space {
     /// A space with no pages yet.
     ///
@@ -280,26 +272,5 @@ impl Space {
         self.store.count_into(&mut stats);
         stats.exposed += self.late.exposed();
         stats
-    }
-
-    /// Another name for [`Self::request_page`].
-    pub fn bell(&self) -> usize {
-        self.request_page()
-    }
-
-    /// Another name for [`Self::answer_request`].
-    pub fn answer_bell(&self) -> Result<(), Fatal> {
-        self.answer_request()
-    }
-
-    /// [`Self::serve_until`], without the ticks.
-    pub fn serve(&mut self, other: Option<BorrowedFd<'_>>) -> Result<Event, Fatal> {
-        loop {
-            match self.serve_until(other)? {
-                Wake::Request => return Ok(Event::Bell),
-                Wake::Readable => return Ok(Event::Readable),
-                Wake::Tick => {}
-            }
-        }
     }
 }

@@ -14,8 +14,7 @@ use parking_lot::Mutex;
 use super::check;
 use super::pathless::Family;
 use crate::PAGE_SIZE;
-pub use crate::error::KEY_DEVICE;
-use crate::error::NoKeyDevice;
+use crate::error::{KEY_DEVICE, NoKeyDevice};
 
 /// The `ioctl` on [`KEY_DEVICE`] that derives a key, which a sandbox must allow.
 pub const KEY_DEVICE_IOCTL: u32 = 0xC050_C701;
@@ -42,7 +41,7 @@ extern "C" fn begin_epoch() {
 }
 
 /// Whether the key module is loaded, and so whether this host's debug registers hold a master.
-pub fn has_key_module() -> bool {
+fn has_key_module() -> bool {
     // A jail has no /sys. Elsewhere that spares the kernel a search for a module of the family's name.
     let modules = Path::new("/sys/module");
     HANDED_IN.load(SeqCst) != NONE

@@ -68,6 +68,6 @@ fn a_limit_on_the_size_of_files_stops_only_real_files_and_is_named() {
     for message in [snapshot.to_string(), arena.to_string()] {
         assert!(message.contains("limit on the size of files"), "{message}");
     }
-    memory.wipe();
+    memory.wipe().unwrap();
     assert_eq!(memory.count_frames().unwrap(), crate::BOUNCE_FRAMES);
 }

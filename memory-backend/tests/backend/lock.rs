@@ -52,7 +52,7 @@ fn a_wrong_key_or_a_wrong_moment_changes_nothing() {
 
     let key = lock(&memory, &[]);
     assert!(memory.hook_has_parcels());
-    memory.wipe();
+    memory.wipe().unwrap();
     assert!(!memory.hook_has_parcels());
     assert_eq!(unlock(&key), Err(ActionError::Wiped));
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use memory_backend::PAGE_SIZE;
 use memory_backend::hooks::MISREPORTS;
-use memory_backend::space::{Answer, Event, Space};
+use memory_backend::space::{Answer, Space, Wake};
 
 use crate::hosts::own_policy;
 use crate::{WORDS, assert_filled, fill, is_alone, memory};
@@ -29,7 +29,7 @@ fn a_memory_loses_no_page_and_no_wake_up() {
         fill(&memory);
         assert_filled(&memory);
         assert!(memory.count_frames().unwrap() <= 256);
-        memory.wipe();
+        memory.wipe().unwrap();
         assert_eq!(memory.count_frames().unwrap(), crate::BOUNCE_FRAMES);
     });
 }
@@ -61,7 +61,10 @@ fn a_space_loses_no_page_and_no_wake_up() {
             pages().for_each(|(word, value)| word.store(value, Relaxed));
             pages().all(|(word, value)| word.load(Relaxed) == value)
         });
-        let event = space.serve(Some(done.as_fd())).unwrap();
-        assert!(matches!(event, Event::Readable) && program.join().unwrap());
+        while !matches!(
+            space.serve_until(Some(done.as_fd())).unwrap(),
+            Wake::Readable
+        ) {}
+        assert!(program.join().unwrap());
     });
 }

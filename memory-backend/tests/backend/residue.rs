@@ -44,7 +44,7 @@ fn no_frame_goes_back_to_the_kernel_unwiped() {
     assert!(frame_keeps_the_mark(Some), "the control");
     assert!(!frame_keeps_the_mark(|_dropped| None));
     assert!(!frame_keeps_the_mark(|memory| {
-        memory.wipe();
+        memory.wipe().unwrap();
         Some(memory)
     }));
     assert!(!frame_keeps_the_mark(|memory| {
@@ -114,7 +114,7 @@ fn a_wipe_leaves_no_key_and_no_frame_but_the_bounce_reserve() {
     mark(&memory, 0..1024);
     let has_keys = || memory.hook_vault().iter().any(|&byte| byte != 0);
     assert!(has_keys() && memory.count_frames().unwrap() > 64);
-    memory.wipe();
+    memory.wipe().unwrap();
     assert!(!has_keys());
     assert_eq!(memory.count_frames().unwrap(), crate::BOUNCE_FRAMES);
     assert_eq!(memory.read(0, &mut [0]), Err(AccessError::Wiped));
@@ -125,7 +125,7 @@ fn a_wipe_leaves_no_key_and_no_frame_but_the_bounce_reserve() {
 fn a_thread_waits_after_a_wipe_until_the_memory_is_abandoned() {
     let memory = memory(16, 128, 1);
     mark(&memory, 0..16);
-    memory.wipe();
+    memory.wipe().unwrap();
     std::thread::scope(|scope| {
         let reader = scope.spawn(|| words(&memory)[0].load(Relaxed));
         std::thread::sleep(std::time::Duration::from_millis(100));

@@ -58,7 +58,7 @@ fn a_device_that_outlasts_a_wipe_leaves_no_key() {
         thread::scope(|scope| {
             let device = scope.spawn(|| memory.read(0, &mut [0]));
             eventually(|| relay.is_holding.load(SeqCst));
-            memory.wipe();
+            assert_eq!(memory.wipe(), Err(ActionError::Stuck));
             assert!(!has_keys(memory));
             relay.must_hold.store(false, SeqCst);
             assert_eq!(device.join().unwrap(), Err(AccessError::Wiped));
@@ -74,9 +74,9 @@ fn a_wipe_says_that_it_missed_a_pager_which_then_ends_its_work_with_no_page() {
         thread::scope(|scope| {
             let vcpu = scope.spawn(|| words(memory)[0].load(Relaxed));
             eventually(|| relay.is_holding.load(SeqCst));
-            let outcome = memory.wipe_checked();
+            let outcome = memory.wipe();
             relay.must_hold.store(false, SeqCst);
-            eventually(|| memory.wipe_checked().is_ok());
+            eventually(|| memory.wipe().is_ok());
             let (frames, has_read) = (memory.hook_mapped_pages(), vcpu.is_finished());
             memory.abandon().unwrap();
             assert_eq!(outcome, Err(ActionError::Stuck));

@@ -225,7 +225,7 @@ impl Signer {
     pub fn wipe(&self) -> Result<(), ActionError> {
         self.forget_deliveries();
         self.workspaces.destroy();
-        self.memory.wipe_checked()
+        self.memory.wipe()
     }
 
     /// Waits for the operations in hand, and holds up any more.

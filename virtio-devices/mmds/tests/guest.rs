@@ -247,7 +247,7 @@ fn the_store_is_sealed_and_a_refused_change_leaves_it_whole() {
     assert_eq!(rig.ask("GET /a", "").1, "key\nlist");
     let stats = rig.memory.stats();
     assert!(stats.resident == 0 && stats.crypt > 0);
-    rig.memory.wipe();
+    rig.memory.wipe().unwrap();
     assert!(matches!(rig.store.get(), Err(Error::Memory(_))));
 }
 

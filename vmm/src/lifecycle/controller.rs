@@ -166,7 +166,7 @@ impl Controller {
     }
 
     fn try_wipe(&self) -> Result<(), ControlError> {
-        let wiped = self.memory.upgrade().map(|memory| memory.wipe_checked());
+        let wiped = self.memory.upgrade().map(|memory| memory.wipe());
         let outcome = wiped.unwrap_or(Ok(())).map_err(ControlError::from);
         let outcome = outcome.and_then(|()| self.check_no_write_is_stuck());
         if let Err(error) = &outcome {

@@ -82,7 +82,7 @@ pub fn obey(space: &mut Space, serial: u64, task: Task) -> Result<News, Fatal> {
             let result = match order {
                 Order::Status => Ok(()),
                 Order::Resize(pages) => space.resize(pages)?,
-                Order::Seal => space.seal_all()?.then_some(()).ok_or(ResizeError::Pinned),
+                Order::Seal => space.seal()?.then_some(()).ok_or(ResizeError::Pinned),
             };
             let result = result.map(|()| space.stats());
             return Ok(News::Reply(Reply { serial, result }));
