@@ -37,7 +37,7 @@ pub struct Advice {
 }
 
 /// What one size of Clear would cost.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Forecast {
     /// The size.
@@ -60,7 +60,7 @@ impl Forecast {
 }
 
 /// The pages that a watch has seen in use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Seen {
     /// How many different ones.
     pub pages: usize,

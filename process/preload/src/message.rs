@@ -4,12 +4,14 @@ use std::ffi::{CStr, c_int};
 use std::fmt::{self, Display, Write};
 use std::os::fd::BorrowedFd;
 
-use process::launch::{FileId, tasks::COMPLAINT};
+use process::launch::FileId;
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 
 use crate::sys;
 use crate::text::OneLine;
 
+/// How an error or a warning starts.
+pub const COMPLAINT: &str = "cryptvmm exec: ";
 const BYTES: usize = 512;
 
 /// One line. What does not fit is cut off, and control characters are escaped.

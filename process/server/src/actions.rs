@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use control::{Clear, KeyAction, Report};
 use memory_backend::{Advice, ResizeError, Stats, WipedBy, min_clear_pages};
-use process::launch::link::Order;
-use process::launch::tasks::Task;
+use process::launch::link::Task;
 
 use crate::census::Process;
 use crate::links::Miss;
@@ -134,7 +133,7 @@ impl Program {
     fn on_all(&self, task: Task, result: &'static str) -> Result<(), ActionError> {
         // What a lock has missed can still be sealed.
         let is_refused = match task {
-            Task::Order(Order::Seal) => self.is_all_locked()?,
+            Task::Seal => self.is_all_locked()?,
             _ => self.wrapped().is_some(),
         };
         if is_refused {
@@ -146,7 +145,7 @@ impl Program {
     /// For every pager, without waiting for any.
     pub(crate) fn set_size(&self, pages: usize) {
         if self.links.set_clear_pages(pages) != pages {
-            self.links.tell_all(Task::Order(Order::Resize(pages)));
+            self.links.tell_all(Task::Resize(pages));
         }
     }
 
@@ -157,9 +156,9 @@ impl Program {
             return Err(ResizeError::TooSmall { pages, min }.into());
         }
         let _alone = self.resizing.lock();
-        self.on_all(Task::Order(Order::Status), UNCHANGED)?;
+        self.on_all(Task::Status, UNCHANGED)?;
         let before = self.links.set_clear_pages(pages);
-        let result = self.on_all(Task::Order(Order::Resize(pages)), UNCHANGED);
+        let result = self.on_all(Task::Resize(pages), UNCHANGED);
         result.inspect_err(|_| self.set_size(before))
     }
 }
@@ -219,7 +218,7 @@ impl Clear for Program {
     }
 
     fn seal(&self) -> Result<(), String> {
-        let result = self.on_all(Task::Order(Order::Seal), "not everything is sealed");
+        let result = self.on_all(Task::Seal, "not everything is sealed");
         result.map_err(|error| error.to_string())
     }
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use memory_backend::{Advice, AdviceError, Forecast, Seen, min_clear_pages};
-use process::launch::tasks::{Task, forecast_of, seen_of};
+use process::launch::link::{Answer, Task};
 
 use crate::actions::ActionError;
 use crate::census::Process;
@@ -27,34 +27,40 @@ impl Program {
         };
         refuse_if_locked()?;
         let start = Instant::now();
-        self.counts(processes, Task::Watch(period))?;
+        self.answers(processes, Task::Watch(period))?;
         std::thread::sleep(period);
         refuse_if_locked()?;
-        let all = self.counts(processes, Task::StopWatching)?;
-        let largest = (all.into_iter().map(seen_of)).max_by_key(|seen| seen.pages);
+        let all = self.answers(processes, Task::StopWatching)?;
+        let all = all.into_iter().filter_map(|answer| match answer {
+            Answer::Seen(seen) => Some(seen),
+            _ => None,
+        });
+        let largest = all.max_by_key(|seen| seen.pages);
         let seen: Seen = (largest.filter(|seen| seen.pages > 0)).ok_or(AdviceError::Idle)?;
         let sizes = [min_clear_pages(1), self.links.clear_pages()];
         // The slowest process sets the pace of the work.
         Advice::of(seen, start.elapsed(), sizes, |pages| {
-            let all = self.counts(processes, Task::Forecast(pages))?.into_iter();
-            let add = |[faults, lost]: [f64; 2], [own_faults, own_lost]: [f64; 2]| {
-                [faults + own_faults, lost.max(own_lost)]
-            };
-            let [faults, lost] = all.map(forecast_of).fold([0.0; 2], add);
-            Ok(Forecast::new(pages, faults, lost))
+            let mut total = Forecast::new(pages, 0.0, 0.0);
+            for answer in self.answers(processes, Task::Forecast(pages))? {
+                if let Answer::Forecast(own) = answer {
+                    total.faults_per_second += own.faults_per_second.round();
+                    total.time_lost = total.time_lost.max(own.time_lost);
+                }
+            }
+            Ok(total)
         })
     }
 
-    fn counts(&self, processes: &[Process], task: Task) -> Result<Vec<usize>, ActionError> {
-        let (mut outcomes, mut counts) = (self.links.ask(processes, task), Vec::new());
+    fn answers(&self, processes: &[Process], task: Task) -> Result<Vec<Answer>, ActionError> {
+        let (mut outcomes, mut answers) = (self.links.ask(processes, task), Vec::new());
         let mut missed = Vec::new();
         for process in processes {
             match outcomes.remove(&process.id) {
-                Some(Ok(count)) => counts.push(count),
+                Some(Ok(answer)) => answers.push(answer),
                 Some(Err(miss)) => missed.push((process.clone(), miss)),
                 None => {}
             }
         }
-        ActionError::unless_none("there is no advice", missed).map(|()| counts)
+        ActionError::unless_none("there is no advice", missed).map(|()| answers)
     }
 }

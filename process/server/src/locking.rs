@@ -10,7 +10,7 @@ use std::time::Duration;
 use control::{LockKeys, Recipients};
 use memory_backend::{KeyPage, LockKey};
 use parking_lot::Mutex;
-use process::launch::tasks::{IS_LOCKED, NEEDS_A_KEY, Task};
+use process::launch::link::{Answer, Task};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::actions::ActionError;
@@ -114,7 +114,9 @@ impl Program {
             return Ok(false);
         };
         let others = self.ask_the_others(locking)?;
-        Ok(others.iter().all(|(_, answer)| *answer == Ok(IS_LOCKED)))
+        Ok(others
+            .iter()
+            .all(|(_, answer)| *answer == Ok(Answer::IsLocked)))
     }
 
     /// How it stands with the processes that are not known to be locked.
@@ -134,7 +136,7 @@ impl Program {
 
     fn lock_with(&self, locking: &Locking, offers: &mut Offers) -> Result<(), ActionError> {
         let others = self.wrapped().map(|_| self.ask_the_others(locking));
-        let needs_a_key = |(_, answer): &(Process, Outcome)| *answer == Ok(NEEDS_A_KEY);
+        let needs_a_key = |(_, answer): &(Process, Outcome)| *answer == Ok(Answer::NeedsAKey);
         let missed: Vec<_> = match others.transpose()? {
             // Each key is kept until the unlock, so none is made that no process would take.
             Some(others) if !others.iter().any(needs_a_key) => {

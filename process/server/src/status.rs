@@ -6,8 +6,7 @@ use std::ops::Range;
 
 use control::{ProcessStatus, ProgramStatus};
 use memory_backend::{PAGE_SIZE, Stats};
-use process::launch::link::{self, Order};
-use process::launch::tasks::Task;
+use process::launch::link::{self, Answer, Task};
 
 use crate::accounts::{Account, SharedFiles};
 use crate::census::Process;
@@ -20,7 +19,7 @@ impl Program {
         let processes = self.processes()?;
         let linked = self.links.processes();
         let linked = Vec::from_iter(processes.iter().filter(|p| linked.contains(&p.id)).cloned());
-        let mut outcomes = self.links.ask(&linked, Task::Order(Order::Status));
+        let mut outcomes = self.links.ask(&linked, Task::Status);
 
         let (mut files, mut all_stats) = (SharedFiles::default(), Vec::new());
         let mut accounts = Vec::new();
@@ -65,10 +64,11 @@ impl Program {
             address: addresses.start,
             len: addresses.len(),
         };
-        self.links
-            .ask(std::slice::from_ref(process), task)
-            .remove(&process.id)?
-            .ok()
+        let mut outcomes = self.links.ask(std::slice::from_ref(process), task);
+        match outcomes.remove(&process.id)? {
+            Ok(Answer::Present(pages)) => Some(pages),
+            _ => None,
+        }
     }
 }
 

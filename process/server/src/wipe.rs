@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use process::launch::tasks::Task;
+use process::launch::link::Task;
 
 use crate::actions::ActionError;
 use crate::links::{GLANCE, Miss, PATIENCE};

@@ -1,147 +1,143 @@
 //! The messages between a pager and the server behind `--api-sock`, on a `SOCK_SEQPACKET` socket.
 //!
-//! The pager first sends a [`Greeting`](super::tasks::Greeting), by which the server also learns its process.
-//! Then it answers each [`Request`] with a [`Reply`].
+//! No key is among them, for the kernel does not wipe a socket's buffers. A key is offered in the
+//! key page, and a task has only the number of the offer.
 
-use memory_backend::{ResizeError, Stats};
+use std::fmt::Display;
+use std::time::Duration;
 
-/// Each message is this long.
-pub const BYTES: usize = 8 * WORDS;
-const WORDS: usize = 15;
+use memory_backend::{Forecast, Seen, Stats};
+use serde::{Deserialize, Serialize};
 
-/// What a pager is to do before it reports its counters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Order {
-    /// Nothing.
+/// No message is longer.
+pub const MAX_BYTES: usize = 1024;
+
+/// One packet.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Message<'text> {
+    /// What a pager says first. By it the server also learns the pager's process.
+    Greeting {
+        /// The [`LinkAddress`](super::LinkAddress)'s.
+        password: u64,
+        /// Whether it waits for the key page. That comes first, as a descriptor.
+        wants_key_page: bool,
+    },
+    /// From the server, with a serial number that tells its answer from a late one.
+    Task(u64, Task),
+    /// From a pager, with the serial number of the task.
+    Answer(u64, Result<Answer, Failure>),
+    /// From a pager, unasked: an error that the user should see.
+    Complaint(&'text str),
+}
+
+/// What the server wants of a pager.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Task {
+    /// Report the counters.
     Status,
-    /// Change Clear to so many pages.
+    /// Change Clear to so many pages, and report the counters.
     Resize(usize),
-    /// Empty Clear.
+    /// Empty Clear, and report the counters.
     Seal,
+    /// Count the pages of a shared mapping that are in RAM, whoever has touched them.
+    CountPresent {
+        /// Its start.
+        address: usize,
+        /// Its bytes.
+        len: usize,
+    },
+    /// Replace every section key.
+    Rekey,
+    /// Lock, with the key that is offered in the key page under this number.
+    Lock(u64),
+    /// Seal what a lock had to leave. The answer is [`Answer::IsLocked`] or [`Answer::NeedsAKey`].
+    FinishLock,
+    /// Do not let the program start before an unlock. It comes with the key page, or not at all.
+    Hold,
+    /// Unlock in the same way as [`Self::Lock`]. It is done if there is no lock.
+    Unlock(u64),
+    /// Wipe, and end the process.
+    Wipe,
+    /// Record the pages in use, for at most this long.
+    Watch(Duration),
+    /// End that, and say what was seen.
+    StopWatching,
+    /// Replay the record in a Clear of this size.
+    Forecast(usize),
+    /// Free the record.
+    ForgetWatch,
 }
 
-/// From the server.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Request {
-    /// Tells the reply from a late one.
-    pub serial: u64,
-    /// The order.
-    pub order: Order,
+/// What has come of a [`Task`].
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Answer {
+    /// There is nothing more to say.
+    Done,
+    /// The counters.
+    Stats(Stats),
+    /// So many pages are in RAM.
+    Present(usize),
+    /// The process has no plaintext and no key.
+    IsLocked,
+    /// It waits for a [`Task::Lock`].
+    NeedsAKey,
+    /// What a watch has seen.
+    Seen(Seen),
+    /// What the size would cost.
+    Forecast(Forecast),
 }
 
-/// From a pager.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Reply {
-    /// The request's.
-    pub serial: u64,
-    /// The server checks sizes, so only [`ResizeError::Pinned`] can happen.
-    pub result: Result<Stats, ResizeError>,
+/// Why a pager has not done its [`Task`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Failure {
+    /// Clear cannot be made so small.
+    #[error("the kernel has pinned some of its pages")]
+    Pinned,
+    /// It cannot take part in a lock.
+    #[error("it got no page for the key when it started")]
+    NoKeyPage,
+    /// The offer has been withdrawn.
+    #[error("it came too late for the key")]
+    TooLate,
+    /// Any other cause, in words for the user.
+    #[error("{0}")]
+    Other(String),
 }
 
-pub(super) fn encode(words: &[u64]) -> [u8; BYTES] {
-    std::array::from_fn(|at| {
-        words
-            .get(at / 8)
-            .map_or(0, |word| word.to_ne_bytes()[at % 8])
-    })
+impl Failure {
+    /// The `cause`, cut short if it would not fit in a message.
+    pub fn other(cause: impl Display) -> Self {
+        const MAX_LETTERS: usize = MAX_BYTES / 5;
+        Self::Other(cause.to_string().chars().take(MAX_LETTERS).collect())
+    }
 }
 
-pub(super) fn decode(bytes: &[u8; BYTES]) -> [u64; WORDS] {
-    std::array::from_fn(|word| u64::from_ne_bytes(std::array::from_fn(|at| bytes[8 * word + at])))
-}
-
-pub(super) fn size(word: u64) -> usize {
-    word.try_into().unwrap_or(usize::MAX)
-}
-
-impl Request {
-    /// As it is sent.
-    pub fn to_bytes(self) -> [u8; BYTES] {
-        match self.order {
-            Order::Status => encode(&[self.serial, 0]),
-            Order::Resize(pages) => encode(&[self.serial, 1, pages as u64]),
-            Order::Seal => encode(&[self.serial, 2]),
-        }
+impl<'text> Message<'text> {
+    /// As it is sent, unless it is too long. It allocates nothing.
+    pub fn encode<'room>(&self, room: &'room mut [u8; MAX_BYTES]) -> Option<&'room [u8]> {
+        Some(postcard::to_slice(self, room).ok()?)
     }
 
     /// As it was sent.
-    pub fn from_bytes(bytes: &[u8; BYTES]) -> Self {
-        let [serial, kind, pages, ..] = decode(bytes);
-        let order = match kind {
-            1 => Order::Resize(size(pages)),
-            2 => Order::Seal,
-            _ => Order::Status,
-        };
-        Self { serial, order }
+    pub fn decode(bytes: &'text [u8]) -> Option<Self> {
+        postcard::from_bytes(bytes).ok()
     }
-}
-
-fn sizes(stats: &mut Stats) -> [&mut usize; 8] {
-    [
-        &mut stats.pages,
-        &mut stats.resident,
-        &mut stats.peak,
-        &mut stats.frames,
-        &mut stats.crypt,
-        &mut stats.warm_keys,
-        &mut stats.exposed,
-        &mut stats.metadata_bytes,
-    ]
-}
-
-fn counts(stats: &mut Stats) -> [&mut u64; 5] {
-    [
-        &mut stats.faults,
-        &mut stats.prefetched,
-        &mut stats.fault_nanoseconds,
-        &mut stats.evictions,
-        &mut stats.rekeys,
-    ]
 }
 
 /// The counters of several processes. Those that Clear bounds are the highest, and the rest sums.
 pub fn combine(all: impl IntoIterator<Item = Stats>) -> Stats {
-    const BOUNDED: usize = 4;
     let mut total = Stats::default();
-    for mut one in all {
-        for (nth, (total, one)) in sizes(&mut total)
-            .into_iter()
-            .zip(sizes(&mut one))
-            .enumerate()
-        {
-            *total = if nth < BOUNDED {
-                *one.max(total)
-            } else {
-                total.saturating_add(*one)
-            };
-        }
-        for (total, one) in counts(&mut total).into_iter().zip(counts(&mut one)) {
-            *total = total.saturating_add(*one);
-        }
+    macro_rules! fold {
+        ($one:ident, $how:ident: $($field:ident),*) => {
+            $(total.$field = total.$field.$how($one.$field);)*
+        };
+    }
+    for one in all {
+        fold!(one, max: pages, resident, peak, frames);
+        fold!(one, saturating_add: crypt, warm_keys, exposed, metadata_bytes);
+        fold!(one, saturating_add: faults, prefetched, fault_nanoseconds, evictions, rekeys);
     }
     total
-}
-
-impl Reply {
-    /// As it is sent.
-    pub fn to_bytes(&self) -> [u8; BYTES] {
-        let Ok(mut stats) = self.result else {
-            return encode(&[self.serial, 0]);
-        };
-        let sizes = sizes(&mut stats).map(|size| *size as u64);
-        let counts = counts(&mut stats).map(|count| *count);
-        encode(&[&[self.serial, 1][..], &sizes, &counts].concat())
-    }
-
-    /// As it was sent.
-    pub fn from_bytes(bytes: &[u8; BYTES]) -> Self {
-        let [serial, is_ok, words @ ..] = decode(bytes);
-        let (mut stats, mut words) = (Stats::default(), words.into_iter());
-        (sizes(&mut stats).into_iter().zip(&mut words)).for_each(|(to, word)| *to = size(word));
-        (counts(&mut stats).into_iter().zip(words)).for_each(|(to, word)| *to = word);
-        let result = (is_ok == 1).then_some(stats).ok_or(ResizeError::Pinned);
-        Self { serial, result }
-    }
 }
 
 #[cfg(test)]
@@ -149,28 +145,31 @@ mod tests {
     use super::*;
 
     #[test]
-    fn messages_survive_the_trip_and_processes_add_up() {
-        let mut rng = fastrand::Rng::with_seed(62);
-        let mut random = || {
-            let mut stats = Stats::default();
-            (sizes(&mut stats).into_iter()).for_each(|size| *size = rng.usize(..1 << 40));
-            (counts(&mut stats).into_iter()).for_each(|count| *count = rng.u64(..1 << 40));
-            stats
-        };
-        for serial in 0..100 {
-            let (one, other) = (random(), random());
-            for order in [Order::Status, Order::Resize(one.pages), Order::Seal] {
-                let request = Request { serial, order };
-                assert_eq!(Request::from_bytes(&request.to_bytes()), request);
-            }
-            for result in [Ok(one), Err(ResizeError::Pinned)] {
-                let reply = Reply { serial, result };
-                assert_eq!(Reply::from_bytes(&reply.to_bytes()), reply);
-            }
-            let total = combine([one, other]);
-            assert_eq!(total.peak, one.peak.max(other.peak));
-            assert_eq!(total.crypt, one.crypt + other.crypt);
-            assert_eq!(total.faults, one.faults + other.faults);
+    fn messages_survive_the_trip_and_a_part_of_one_is_refused() {
+        let (address, len) = (1 << 46, 4096);
+        let forecast = Answer::Forecast(Forecast::new(128, 5e4, 0.25));
+        for message in [
+            Message::Task(9, Task::CountPresent { address, len }),
+            Message::Task(0, Task::Watch(Duration::from_millis(1500))),
+            Message::Answer(9, Ok(Answer::Stats(Stats::default()))),
+            Message::Answer(9, Ok(forecast)),
+            Message::Answer(u64::MAX, Err(Failure::other("🔑".repeat(MAX_BYTES)))),
+            Message::Complaint("an error"),
+        ] {
+            let mut room = [0; MAX_BYTES];
+            let bytes = message.encode(&mut room).unwrap();
+            assert!((0..bytes.len()).all(|len| Message::decode(&bytes[..len]).is_none()));
+            assert_eq!(Message::decode(bytes), Some(message));
         }
+    }
+
+    #[test]
+    fn processes_add_up() {
+        let total = combine([3, 5].map(|count| {
+            let mut stats = Stats::default();
+            (stats.peak, stats.crypt, stats.faults) = (count, count, u64::MAX);
+            stats
+        }));
+        assert_eq!((total.peak, total.crypt, total.faults), (5, 8, u64::MAX));
     }
 }

@@ -6,7 +6,6 @@ pub mod limits;
 pub mod link;
 mod program;
 mod settings;
-pub mod tasks;
 
 pub use program::{Refusal, check, check_command, will_not_run};
 pub use settings::{FileId, LinkAddress, Settings, strength};

@@ -9,8 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use memory_backend::KeyPage;
 use process::launch::LinkAddress;
-use process::launch::link::BYTES;
-use process::launch::tasks::{Greeting, News, Task};
+use process::launch::link::{MAX_BYTES, Message, Task};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{self, Errno};
 use rustix::net::sockopt::socket_peercred;
@@ -44,16 +43,14 @@ impl Link {
         let name = address.path.as_os_str().as_bytes();
         let socket = connect(SocketAddrUnix::new(&address.path))
             .or_else(|| connect(SocketAddrUnix::new_abstract_name(name)).filter(is_the_server))?;
-        let greeting = Greeting {
-            password: address.password,
-            wants_key_page: can_lock && KEY_PAGE.get().is_none(),
-        };
-        io::write(&socket, &greeting.to_bytes()).ok()?;
-        report::LINK.store(socket.as_raw_fd(), SeqCst);
+        let wants_key_page = can_lock && KEY_PAGE.get().is_none();
         let link = Self(socket);
-        if greeting.wants_key_page
-            && let Some(page) = link.receive_key_page()
-        {
+        link.send(&Message::Greeting {
+            password: address.password,
+            wants_key_page,
+        })?;
+        report::LINK.store(link.0.as_raw_fd(), SeqCst);
+        if wants_key_page && let Some(page) = link.receive_key_page() {
             KEY_PAGE.get_or_init(|| page);
         }
         Some(link)
@@ -68,15 +65,16 @@ impl Link {
         poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&PATIENCE)).ok()?;
         let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut extras = RecvAncillaryBuffer::new(&mut room);
-        let mut bytes = [0; BYTES];
-        net::recvmsg(
+        let mut bytes = [0; MAX_BYTES];
+        let received = net::recvmsg(
             &self.0,
             &mut [IoSliceMut::new(&mut bytes)],
             &mut extras,
             RecvFlags::empty(),
         )
         .ok()?;
-        IS_HELD.store(Task::from_bytes(&bytes).1 == Task::Hold, SeqCst);
+        let first = Message::decode(&bytes[..received.bytes]);
+        IS_HELD.store(matches!(first, Some(Message::Task(_, Task::Hold))), SeqCst);
         match extras.drain().next()? {
             RecvAncillaryMessage::ScmRights(mut files) => KeyPage::map(files.next()?).ok(),
             _ => None,
@@ -85,12 +83,16 @@ impl Link {
 
     /// The next task and its serial number, or `None` if the server has gone.
     pub fn receive(&self) -> Option<(u64, Task)> {
-        let mut bytes = [0; BYTES];
-        (io::read(&self.0, &mut bytes) == Ok(BYTES)).then(|| Task::from_bytes(&bytes))
+        let mut bytes = [0; MAX_BYTES];
+        let len = io::read(&self.0, &mut bytes).ok()?;
+        match Message::decode(&bytes[..len])? {
+            Message::Task(serial, task) => Some((serial, task)),
+            _ => None,
+        }
     }
 
-    pub fn send(&self, news: &News) {
-        let _ = io::write(&self.0, &news.to_bytes());
+    pub fn send(&self, message: &Message) -> Option<usize> {
+        io::write(&self.0, message.encode(&mut [0; MAX_BYTES])?).ok()
     }
 }
 

@@ -23,7 +23,7 @@ use std::time::Instant;
 
 use memory_backend::space::{Space, Wake};
 use memory_backend::{Fatal, Thrashing};
-use process::launch::tasks::{News, Task};
+use process::launch::link::{Answer, Message, Task};
 use process::launch::{LinkAddress, Settings};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -249,13 +249,12 @@ fn serve(mut link: Option<Link>, watch: &Watch) -> Result<Infallible, Fatal> {
             Wake::Readable => match link.as_ref().and_then(|link| Some((link, link.receive()?))) {
                 Some((link, (serial, Task::Wipe))) => {
                     space().wipe();
-                    link.send(&News::Outcome {
-                        serial,
-                        result: Ok(0),
-                    });
+                    link.send(&Message::Answer(serial, Ok(Answer::Done)));
                     requests::end(space(), 1);
                 }
-                Some((link, (serial, task))) => link.send(&requests::obey(space(), serial, task)?),
+                Some((link, (serial, task))) => {
+                    link.send(&Message::Answer(serial, requests::obey(space(), task)?));
+                }
                 None if space().is_locked() || IS_HELD.load(SeqCst) => {
                     die("the API's server has ended, so nothing can unlock it")
                 }

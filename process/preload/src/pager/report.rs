@@ -12,12 +12,13 @@ use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU32, Ordering::SeqCst};
 
-use process::launch::{FileId, Settings, tasks::COMPLAINT};
+use process::launch::link::{MAX_BYTES, Message};
+use process::launch::{FileId, Settings};
 use rustix::fs::{self, Mode, OFlags};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::SHARED;
-use crate::message::Line;
+use crate::message::{COMPLAINT, Line};
 use crate::sys::{self, PAGE_SIZE, word};
 
 const NONE: c_int = -1;
@@ -129,7 +130,12 @@ fn takes(relay: &Relay, state: u32) -> bool {
 
 /// Passes on a `line` that has been written to the program's stderr.
 pub fn tell(line: &Line, user_has_seen_it: bool) {
-    line.write_to(LINK.load(SeqCst));
+    let complaint = Message::Complaint(str::from_utf8(line.as_bytes()).unwrap_or_default());
+    if let Some(bytes) = complaint.encode(&mut [0; MAX_BYTES]) {
+        let arguments = [word(LINK.load(SeqCst)), sys::address(bytes), bytes.len()];
+        // SAFETY: the buffer has that many bytes.
+        unsafe { sys::call(libc::SYS_write, arguments) };
+    }
     if !user_has_seen_it {
         show(line);
     }

@@ -2,12 +2,9 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use memory_backend::space::{Answer, Space};
-use memory_backend::{ActionError, Fatal, ResizeError};
-use process::launch::link::{Order, Reply};
-use process::launch::tasks::{
-    IS_LOCKED, NEEDS_A_KEY, News, Task, count_of_forecast, count_of_seen,
-};
+use memory_backend::space::{self, Space};
+use memory_backend::{ActionError, Fatal};
+use process::launch::link::{Answer, Failure, Task};
 
 use super::link::{IS_HELD, KEY_PAGE};
 use super::{report, shared, wiper};
@@ -15,13 +12,15 @@ use crate::mailbox::Request;
 use crate::message::Line;
 use crate::sys::{self, failure};
 
-const NO_PAGE: &str = "it got no page for the key when it started";
+type Outcome = Result<Answer, Failure>;
 
 pub fn carry_out(space: &mut Space, request: Request) -> Result<Option<isize>, Fatal> {
     let as_result = |answer| match answer {
-        Answer::Done(Ok(value)) => Some(usize::cast_signed(value)),
-        Answer::Done(Err(error)) => Some(failure(error.raw_os_error().unwrap_or(libc::ENOMEM))),
-        Answer::NotPaged => None,
+        space::Answer::Done(Ok(value)) => Some(usize::cast_signed(value)),
+        space::Answer::Done(Err(error)) => {
+            Some(failure(error.raw_os_error().unwrap_or(libc::ENOMEM)))
+        }
+        space::Answer::NotPaged => None,
     };
     let done = |()| Some(0);
     let kept = |is_kept| Some(if is_kept { 0 } else { failure(libc::EAGAIN) });
@@ -75,62 +74,63 @@ pub fn end(space: &Space, status: i32) -> ! {
     sys::exit(status)
 }
 
-pub fn obey(space: &mut Space, serial: u64, task: Task) -> Result<News, Fatal> {
-    let result = match task {
-        Task::Order(Order::Resize(_)) if space.is_locked() => Err(ActionError::Locked.to_string()),
-        Task::Order(order) => {
-            let result = match order {
-                Order::Status => Ok(()),
-                Order::Resize(pages) => space.resize(pages)?,
-                Order::Seal => space.seal()?.then_some(()).ok_or(ResizeError::Pinned),
-            };
-            let result = result.map(|()| space.stats());
-            return Ok(News::Reply(Reply { serial, result }));
-        }
+pub fn obey(space: &mut Space, task: Task) -> Result<Outcome, Fatal> {
+    let stats_if = |is_done: bool, space: &Space| {
+        is_done
+            .then(|| Answer::Stats(space.stats()))
+            .ok_or(Failure::Pinned)
+    };
+    Ok(match task {
+        Task::Status => stats_if(true, space),
+        Task::Resize(_) if space.is_locked() => Err(Failure::other(ActionError::Locked)),
+        // The server has checked the size.
+        Task::Resize(pages) => stats_if(space.resize(pages)?.is_ok(), space),
+        Task::Seal => stats_if(space.seal()?, space),
         Task::CountPresent { address, len } => {
-            (space.count_present(address, len)).map_err(|error| error.to_string())
+            let pages = space.count_present(address, len);
+            pages.map(Answer::Present).map_err(Failure::other)
         }
-        Task::Rekey => space
-            .rekey()?
-            .map(|()| 0)
-            .map_err(|error| error.to_string()),
+        Task::Rekey => outcome(space.rekey()?, Answer::Done),
         // It has no page yet, so it needs no key.
-        Task::Lock(_) | Task::FinishLock if IS_HELD.load(SeqCst) => Ok(IS_LOCKED),
+        Task::Lock(_) | Task::FinishLock if IS_HELD.load(SeqCst) => Ok(Answer::IsLocked),
         Task::Unlock(_) if IS_HELD.load(SeqCst) => {
             super::let_the_program_go_on();
-            Ok(0)
+            Ok(Answer::Done)
         }
         Task::Lock(_) | Task::FinishLock if space.is_locked() => {
-            (space.finish_lock()?.map(|()| IS_LOCKED)).map_err(|error| error.to_string())
+            outcome(space.finish_lock()?, Answer::IsLocked)
         }
-        Task::FinishLock => KEY_PAGE.get().map(|_| NEEDS_A_KEY).ok_or(NO_PAGE.into()),
-        Task::Lock(offer) => with_key(offer, |key| space.lock(key))?,
-        Task::Unlock(_) if !space.is_locked() => Ok(0),
-        Task::Unlock(offer) => with_key(offer, |key| space.unlock(key))?,
-        Task::Watch(period) => {
-            (space.start_watching(period)?.map(|()| 0)).map_err(|error| error.to_string())
-        }
+        Task::FinishLock => KEY_PAGE
+            .get()
+            .map(|_| Answer::NeedsAKey)
+            .ok_or(Failure::NoKeyPage),
+        Task::Lock(offer) => with_key(offer, Answer::IsLocked, |key| space.lock(key))?,
+        Task::Unlock(_) if !space.is_locked() => Ok(Answer::Done),
+        Task::Unlock(offer) => with_key(offer, Answer::Done, |key| space.unlock(key))?,
+        Task::Watch(period) => outcome(space.start_watching(period)?, Answer::Done),
         // One that has used no page costs nothing at any size.
-        Task::StopWatching => Ok(space.stop_watching().map_or(0, count_of_seen)),
-        Task::Forecast(pages) => Ok(space.forecast(pages).map_or(0, count_of_forecast)),
+        Task::StopWatching => Ok(space.stop_watching().map_or(Answer::Done, Answer::Seen)),
+        Task::Forecast(pages) => Ok(space.forecast(pages).map_or(Answer::Done, Answer::Forecast)),
         Task::ForgetWatch => {
             space.forget_watch();
-            Ok(0)
+            Ok(Answer::Done)
         }
-        _ => Err("its pager does not know how".into()),
-    };
-    Ok(News::Outcome { serial, result })
+        Task::Hold | Task::Wipe => Err(Failure::other("its pager does not know how")),
+    })
+}
+
+fn outcome(result: Result<(), impl std::fmt::Display>, answer: Answer) -> Outcome {
+    result.map(|()| answer).map_err(Failure::other)
 }
 
 fn with_key(
     offer: u64,
+    answer: Answer,
     work: impl FnOnce(&[u8]) -> Result<Result<(), ActionError>, Fatal>,
-) -> Result<Result<usize, String>, Fatal> {
+) -> Result<Outcome, Fatal> {
     let Some(page) = KEY_PAGE.get() else {
-        return Ok(Err(NO_PAGE.into()));
+        return Ok(Err(Failure::NoKeyPage));
     };
-    Ok(match page.with_key(offer, work).transpose()? {
-        Some(result) => result.map(|()| 1).map_err(|error| error.to_string()),
-        None => Err("it came too late for the key".into()),
-    })
+    let result = page.with_key(offer, work).transpose()?;
+    Ok(result.map_or(Err(Failure::TooLate), |result| outcome(result, answer)))
 }

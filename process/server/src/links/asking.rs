@@ -2,38 +2,13 @@
 
 use std::collections::HashMap;
 use std::mem::replace;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::MutexGuard;
-use process::launch::tasks::Task;
+use process::launch::link::Task;
 
-use super::{Links, State};
+use super::{GLANCE, Links, Miss, Outcome, PATIENCE, State};
 use crate::census::{self, Process};
-
-/// How long a pager may take.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
-/// How often a process that has not answered is looked at.
-pub(crate) const GLANCE: Duration = Duration::from_millis(20);
-
-/// Why a process did not do its task.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Miss {
-    #[error("is stopped")]
-    Stopped,
-    #[error("does not answer")]
-    Silent,
-    #[error("runs without the library")]
-    NoPager,
-    #[error("has no link to the server: one of them may have run out of descriptors")]
-    NoLink,
-    #[error("has pages that the kernel has pinned")]
-    Pinned,
-    #[error("failed: {0}")]
-    Failed(String),
-}
-
-/// The count that a task asked for, if any.
-pub(crate) type Outcome = Result<usize, Miss>;
 
 struct Pending<'process> {
     process: &'process Process,

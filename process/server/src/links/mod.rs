@@ -8,12 +8,12 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use memory_backend::Stats;
 use parking_lot::{Condvar, Mutex};
 use process::launch::LinkAddress;
-use process::launch::link::{Order, Reply};
-use process::launch::tasks::{Greeting, MAX_NEWS, News, Task};
+use process::launch::link::{Answer, Failure, MAX_BYTES, Message, Task};
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use rustix::io::Errno;
@@ -25,7 +25,29 @@ use rustix::net::{
 use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 use tempfile::TempDir;
 
-pub(crate) use asking::{GLANCE, Miss, Outcome, PATIENCE};
+/// How long a pager may take.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
+/// How often a process that has not answered is looked at.
+pub(crate) const GLANCE: Duration = Duration::from_millis(20);
+
+/// Why a process did not do its task.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Miss {
+    #[error("is stopped")]
+    Stopped,
+    #[error("does not answer")]
+    Silent,
+    #[error("runs without the library")]
+    NoPager,
+    #[error("has no link to the server: one of them may have run out of descriptors")]
+    NoLink,
+    #[error("has pages that the kernel has pinned")]
+    Pinned,
+    #[error("failed: {0}")]
+    Failed(Failure),
+}
+
+pub(crate) type Outcome = Result<Answer, Miss>;
 
 /// Descriptors that are left for the API and for `/proc`.
 const SPARE_DESCRIPTORS: u64 = 32;
@@ -71,7 +93,18 @@ struct Link {
 impl Link {
     /// A task that does not fit is not answered, and so missed.
     fn send(&self, serial: u64, task: Task) {
-        let _ = net::send(&self.socket, &task.to_bytes(serial), SendFlags::NOSIGNAL);
+        self.send_with(serial, task, &mut SendAncillaryBuffer::default());
+    }
+
+    fn send_with(&self, serial: u64, task: Task, extras: &mut SendAncillaryBuffer) {
+        if let Some(bytes) = Message::Task(serial, task).encode(&mut [0; MAX_BYTES]) {
+            let _ = net::sendmsg(
+                &self.socket,
+                &[IoSlice::new(bytes)],
+                extras,
+                SendFlags::NOSIGNAL,
+            );
+        }
     }
 
     fn send_key_page(&self, page: Option<&OwnedFd>, must_wait: bool) {
@@ -80,16 +113,8 @@ impl Link {
         let mut extras = SendAncillaryBuffer::new(&mut room);
         extras.push(SendAncillaryMessage::ScmRights(&files));
         // Either task does nothing if the pager has stopped waiting.
-        let bytes = match must_wait {
-            true => Task::Hold.to_bytes(0),
-            false => Task::Order(Order::Status).to_bytes(0),
-        };
-        let _ = net::sendmsg(
-            &self.socket,
-            &[IoSlice::new(&bytes)],
-            &mut extras,
-            SendFlags::NOSIGNAL,
-        );
+        let task = if must_wait { Task::Hold } else { Task::Status };
+        self.send_with(0, task, &mut extras);
     }
 }
 
@@ -225,22 +250,26 @@ impl Links {
     }
 
     fn read(&self, state: &mut State, key: u64) {
-        let mut bytes = [0; MAX_NEWS];
+        let mut bytes = [0; MAX_BYTES];
         while let Some(link) = state.links.get_mut(&key) {
             let (process, len) = (link.process, rustix::io::read(&link.socket, &mut bytes));
-            let greeting = len.ok().and_then(|len| Greeting::from_bytes(&bytes[..len]));
-            match (len, greeting) {
+            let message = len.ok().and_then(|len| Message::decode(&bytes[..len]));
+            match (len, message) {
                 (Err(Errno::AGAIN), _) => return,
                 // It has ended with a task unread, and its last words are still to come.
                 (Err(Errno::CONNRESET), _) => {}
-                (Ok(len @ 1..), _) if !state.strangers.contains(&key) => {
-                    state.note(key, &bytes[..len])
-                }
-                (_, Some(greeting)) if greeting.password == self.address.password => {
-                    if greeting.wants_key_page {
+                (Ok(1..), message) if !state.strangers.contains(&key) => state.note(key, message),
+                (
+                    _,
+                    Some(Message::Greeting {
+                        password,
+                        wants_key_page,
+                    }),
+                ) if password == self.address.password => {
+                    if wants_key_page {
                         link.send_key_page(self.key_page.as_ref(), state.is_holding);
                     }
-                    link.send(0, Task::Order(Order::Resize(state.clear_pages)));
+                    link.send(0, Task::Resize(state.clear_pages));
                     state.strangers.remove(&key);
                     state.latest.insert(process, key);
                 }
@@ -318,19 +347,19 @@ impl State {
             .drain(..self.complaints.len().saturating_sub(MAX_COMPLAINTS));
     }
 
-    fn note(&mut self, key: u64, bytes: &[u8]) {
+    fn note(&mut self, key: u64, message: Option<Message>) {
         let Some(link) = self.links.get_mut(&key) else {
             return;
         };
-        let (serial, outcome) = match News::from_bytes(bytes) {
-            Some(News::Reply(Reply { serial, result })) => {
-                let stats = result.inspect(|stats| link.stats = *stats);
-                (serial, stats.map(|_| 0).map_err(|_| Miss::Pinned))
-            }
-            Some(News::Outcome { serial, result }) => (serial, result.map_err(Miss::Failed)),
-            Some(News::Complaint(line)) => return self.complain(line.trim_end().into()),
+        let (serial, outcome) = match message {
+            Some(Message::Answer(serial, Err(Failure::Pinned))) => (serial, Err(Miss::Pinned)),
+            Some(Message::Answer(serial, result)) => (serial, result.map_err(Miss::Failed)),
+            Some(Message::Complaint(line)) => return self.complain(line.trim_end().into()),
             _ => return,
         };
+        if let Ok(Answer::Stats(stats)) = outcome {
+            link.stats = stats;
+        }
         if let Some(answers) = self.answers.get_mut(&serial) {
             answers.push((link.process, outcome));
         }
