@@ -15,8 +15,8 @@ use integration::signer::{ED25519, Keyring, P256, P384, RSA, Search};
 use integration::{lab_for, role, stdout_of};
 use memory_backend::{Protection, Spinner};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use signer::wire::{self, AnyRequest, Entry, KeyKind, LIST_ALL, PublicKey, Request, Scheme};
-use signer::{PrivateKey, Signer, Unprotected};
+use signer::wire::{self, DigestRequest, Entry, KeyKind, LIST_ALL, PublicKey, Request, Scheme};
+use signer::{PrivateKey, Signer};
 
 const ROUNDS: usize = 15;
 /// In each round, the two sides take this many turns of so many signatures.
@@ -56,14 +56,14 @@ fn main() {
     }
 }
 
-fn request(key: &PublicKey) -> AnyRequest<'_> {
+fn request(key: &PublicKey) -> Request<'_> {
     let (id, data) = (&key.id[..], &[7; 51][..]);
     let scheme = match key.kind() {
-        KeyKind::Ed25519 => return AnyRequest::Ed25519 { id, message: data },
+        KeyKind::Ed25519 => return Request::Ed25519 { id, message: data },
         KeyKind::Rsa => Scheme::Pkcs1,
         _ => Scheme::Ecdsa,
     };
-    AnyRequest::Digest(Request {
+    Request::Digest(DigestRequest {
         id,
         scheme,
         hash_first: None,
@@ -95,7 +95,7 @@ fn asker(stream: UnixStream) -> impl Fn(u8, &[u8]) -> Vec<u8> {
 fn client_of_a_bare_server(pem: Vec<u8>, public: &PublicKey) -> impl Fn() + use<> {
     let (stream, served) = UnixStream::pair().expect("a socket");
     std::thread::spawn(move || -> std::io::Result<()> {
-        let plain = Unprotected::new(&parse(&pem)).expect("the key");
+        let plain = parse(&pem).unprotected().expect("the key");
         let mut spinner = Spinner::default();
         let look = |timeout| {
             let mut wanted = [PollFd::new(served.as_fd(), PollFlags::POLLIN)];
@@ -106,8 +106,8 @@ fn client_of_a_bare_server(pem: Vec<u8>, public: &PublicKey) -> impl Fn() + use<
                 look(PollTimeout::NONE)?;
             }
             let (kind, body) = wire::receive(BufReader::new(&served))?;
-            let request = AnyRequest::decode(kind, &body).expect("a request");
-            wire::send(&served, 0, &plain.sign_any(&request).expect("a signature"))?;
+            let request = Request::decode(kind, &body).expect("a request");
+            wire::send(&served, 0, &plain.sign(&request).expect("a signature"))?;
         }
     });
     let (ask, (kind, body)) = (asker(stream), request(public).encode());
@@ -174,9 +174,9 @@ fn joint_rate<F: Fn()>(threads: usize, prepare: impl Fn() -> F + Sync) -> f64 {
 /// Something that signs with the key in `pem`, in plain memory.
 fn unprotected(pem: &[u8]) -> impl Fn() + use<> {
     let key = parse(pem);
-    let plain = Unprotected::new(&key).expect("the key");
+    let plain = key.unprotected().expect("the key");
     let public = key.public("").expect("the key");
-    move || drop(plain.sign_any(&request(&public)).expect("a signature"))
+    move || drop(plain.sign(&request(&public)).expect("a signature"))
 }
 
 fn parse(pem: &[u8]) -> PrivateKey {
@@ -198,7 +198,7 @@ fn signatures(keyring: &Keyring) {
         let sealed = Signer::new(&[(name.into(), key)], Protection::default()).expect("a signer");
         let _signer = keyring.serve(&[&format!("--key={name}.age")]);
 
-        let in_process = || drop(sealed.sign_any(&request(&public)).expect("a signature"));
+        let in_process = || drop(sealed.sign(&request(&public)).expect("a signature"));
         let over_the_socket = client(keyring);
         compare(&mut table, format!("{name}, in one process"), || {
             rates([&plain, &in_process])

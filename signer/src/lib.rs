@@ -10,8 +10,6 @@
 //! The arithmetic is the system's OpenSSL, which gets a heap of ours for each operation. What it
 //! leaves there is sealed into an encrypted memory, and that heap and the stack are wiped. Ed25519
 //! is ring's, and needs only the stack.
-//!
-//! `unsafe` is in `openssl`, and in the one call with which `workspace` vouches for a heap.
 
 #[forbid(unsafe_code)]
 mod api;
@@ -25,14 +23,13 @@ mod key;
 pub mod key_file;
 #[forbid(unsafe_code)]
 mod lock;
-mod openssl;
 #[forbid(unsafe_code)]
 mod server;
 #[forbid(unsafe_code)]
 mod store;
+mod sys;
 #[forbid(unsafe_code)]
 pub mod wire;
-mod workspace;
 
 pub use api::{Api, ApiClient};
 pub use error::Error;
@@ -40,6 +37,6 @@ pub use files::{MODULE, install_module};
 pub use key::certificates::Certificates;
 pub use key::{KeyType, PrivateKey};
 pub use lock::Locker;
-pub use openssl::Unprotected;
 pub use server::{Access, serve, serve_agent};
 pub use store::{KeyStatus, Signer};
+pub use sys::Unprotected;

@@ -100,7 +100,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     for label in &args.forward_key {
         // With the API, the key may come later.
-        if args.api_sock.is_none() && signer.keys().all(|key| key.label != *label) {
+        if args.api_sock.is_none() && signer.keys().iter().all(|key| key.label != *label) {
             return Err(Usage(format!("--forward-key: no --key has the label {label:?}")).into());
         }
         signer.allow_forwarding(label);
@@ -171,7 +171,8 @@ fn listen(
 fn announce(args: &Args, signer: &Signer) {
     let paths = args.socket.iter().chain(&args.agent_socket);
     let paths: Vec<_> = paths.map(|path| path.to_string_lossy()).collect();
-    let mut labels: Vec<_> = signer.keys().map(|key| &*key.label).collect();
+    let keys = signer.keys();
+    let mut labels: Vec<_> = keys.iter().map(|key| &*key.label).collect();
     if labels.is_empty() {
         labels.push("no key yet");
     }

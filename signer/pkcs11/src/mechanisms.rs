@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use cryptoki_sys::*;
 
-use crate::wire::{self, AnyRequest, Entry, Hash, KeyKind, Refusal, Request, Scheme};
+use crate::sys::pointers::Parameter;
+use crate::wire::{self, DigestRequest, Entry, Hash, KeyKind, Refusal, Request, Scheme};
 use crate::{Outcome, client};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -72,14 +73,6 @@ impl Family {
     }
 }
 
-/// A mechanism's parameter.
-pub enum Parameter {
-    None,
-    Pss(CK_RSA_PKCS_PSS_PARAMS),
-    Eddsa(CK_EDDSA_PARAMS),
-    Other,
-}
-
 pub struct Signing {
     entry: Arc<Entry>,
     /// Ed25519 has none.
@@ -141,13 +134,13 @@ impl Signing {
     pub fn finish(self) -> Outcome<Vec<u8>> {
         let (id, data, hash_first) = (&self.entry.key.id, &self.data, self.hash_first);
         let request = match self.scheme {
-            Some(scheme) => AnyRequest::Digest(Request {
+            Some(scheme) => Request::Digest(DigestRequest {
                 id,
                 scheme,
                 hash_first,
                 data,
             }),
-            None => AnyRequest::Ed25519 { id, message: data },
+            None => Request::Ed25519 { id, message: data },
         };
         let (kind, body) = request.encode();
         match client::ask(kind, &body).ok_or(CKR_DEVICE_ERROR)? {

@@ -43,8 +43,8 @@ impl Object {
     }
 
     /// A retired key and its own certificate are found only by their ID, so a label finds one key.
-    pub fn matches(&self, template: &[(CK_ATTRIBUTE_TYPE, &[u8])]) -> bool {
-        let has = |&(kind, value): &(_, &[u8])| self.attribute(kind).is_ok_and(|own| own == value);
+    pub fn matches(&self, template: &[(CK_ATTRIBUTE_TYPE, Vec<u8>)]) -> bool {
+        let has = |(kind, value): &(_, _)| self.attribute(*kind).as_ref() == Ok(value);
         let is_issuers = matches!(self.part, Part::Certificate(1..));
         let needed = if is_issuers { CKA_SUBJECT } else { CKA_ID };
         let is_hidden = self.entry.is_retired && template.iter().all(|&(kind, _)| kind != needed);

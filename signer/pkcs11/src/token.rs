@@ -120,7 +120,7 @@ impl Token {
     }
 
     /// The objects that have all of the attributes of `template`.
-    pub fn find(&self, template: &[(CK_ATTRIBUTE_TYPE, &[u8])]) -> Vec<CK_OBJECT_HANDLE> {
+    pub fn find(&self, template: &[(CK_ATTRIBUTE_TYPE, Vec<u8>)]) -> Vec<CK_OBJECT_HANDLE> {
         // libp11 0.4.12 finds a key by reading all of its class, and gives up at one that is Ed25519.
         let omits_ed25519 = matches!(template, [(CKA_CLASS, _)]) && sys::has_libp11_engine();
         let is_found = |object: &Object| {

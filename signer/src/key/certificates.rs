@@ -2,7 +2,7 @@
 
 use super::{is_utf16, pem_blocks, public_numbers};
 use crate::Error;
-use crate::openssl::{X509, check_library};
+use crate::sys::{X509, check_library};
 use crate::wire::{Certificate, PublicKey};
 
 /// The most bytes in one key's chain.

@@ -10,7 +10,7 @@ use memchr::memmem;
 use ring::digest::{SHA256, digest};
 
 use crate::Error;
-use crate::openssl::{Pkcs12, Pkey};
+use crate::sys::{Pkcs12, Pkey, Unprotected};
 use crate::wire::{Certificate, Entry, Hash, KeyKind, PublicKey, Scheme};
 use certificates::Certificates;
 
@@ -164,6 +164,15 @@ impl PrivateKey {
 
     pub(crate) fn limit(&self) -> Limit {
         self.limit
+    }
+
+    /// A copy that signs on the ordinary heap.
+    pub fn unprotected(&self) -> Result<Unprotected, Error> {
+        let public = self.public("")?;
+        match public.kind() {
+            KeyKind::Ed25519 => Unprotected::new(public, &self.to_pem()?),
+            _ => Unprotected::new(public, &self.stored_form()?),
+        }
     }
 
     /// The key as a signer stores it: PKCS#1 or SEC1 in DER, or Ed25519's seed.

@@ -8,7 +8,7 @@ use ssh_key::{Algorithm, Mpint};
 
 use super::{DAMAGED, der, pem_blocks};
 use crate::Error;
-use crate::openssl::crt_exponent;
+use crate::sys::crt_exponent;
 use crate::wire::{KeyKind, PublicKey};
 
 /// The private key in DER, and the public half that the file gives, if `file` is from `ssh-keygen`.

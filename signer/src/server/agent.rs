@@ -16,7 +16,7 @@ use super::{Client, Protocol};
 use crate::Signer;
 use crate::key::openssh;
 use crate::store::Caller;
-use crate::wire::{AnyRequest, Entry, Hash, KeyKind, Refusal, Request, Scheme};
+use crate::wire::{DigestRequest, Entry, Hash, KeyKind, Refusal, Request, Scheme};
 
 pub(super) const PROTOCOL: Protocol = Protocol {
     name: "ssh-agent",
@@ -113,7 +113,7 @@ fn sign(signer: &Signer, mut body: &[u8], caller: &Caller, is_forwarded: bool) -
         return None;
     }
     let hashed = |scheme, hash| {
-        AnyRequest::Digest(Request {
+        Request::Digest(DigestRequest {
             id,
             scheme,
             hash_first: Some(hash),
@@ -121,7 +121,7 @@ fn sign(signer: &Signer, mut body: &[u8], caller: &Caller, is_forwarded: bool) -
         })
     };
     let (name, request) = match key.kind() {
-        KeyKind::Ed25519 => ("ssh-ed25519", AnyRequest::Ed25519 { id, message: data }),
+        KeyKind::Ed25519 => ("ssh-ed25519", Request::Ed25519 { id, message: data }),
         KeyKind::P256 => ("ecdsa-sha2-nistp256", hashed(Scheme::Ecdsa, Hash::Sha256)),
         KeyKind::P384 => ("ecdsa-sha2-nistp384", hashed(Scheme::Ecdsa, Hash::Sha384)),
         KeyKind::Rsa if flags & RSA_SHA2_256 != 0 => {

@@ -4,7 +4,7 @@ use std::io::{self, BufReader};
 
 use super::{Client, Protocol};
 use crate::Signer;
-use crate::wire::{self, AnyRequest, Entry, KeyKind, LIST, LIST_ALL, Refusal};
+use crate::wire::{self, Entry, KeyKind, LIST, LIST_ALL, Refusal, Request};
 
 pub(super) const PROTOCOL: Protocol = Protocol {
     name: "pkcs11",
@@ -21,7 +21,7 @@ fn answer(signer: &Signer, client: &Client) -> io::Result<()> {
         }
         let (kind, body) = wire::receive(&mut requests)?;
         client.mark_served();
-        let reply = match (kind, AnyRequest::decode(kind, &body)) {
+        let reply = match (kind, Request::decode(kind, &body)) {
             (LIST, _) => Ok(first_listing(signer)),
             (LIST_ALL, _) => Ok(signer.entries().iter().flat_map(Entry::encode).collect()),
             (_, Some(request)) => signer.sign_for(&request, Some(&client.caller)),

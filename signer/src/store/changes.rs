@@ -7,9 +7,9 @@ use control::text::OneLine;
 use memory_backend::{ActionError, Memory, PAGE_SIZE, scrubbed_deeply};
 
 use super::{Signer, Stored};
-use crate::openssl::Heap;
+use crate::sys::LONGEST_KEY;
 use crate::wire::KeyKind;
-use crate::{Certificates, Error, PrivateKey, Unprotected};
+use crate::{Certificates, Error, PrivateKey};
 
 /// What a key's label must be.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -104,14 +104,14 @@ impl Signer {
         self.memory.read(0, &mut [])?;
 
         let workspace = self.workspaces.take();
-        let mut page = self.memory.buffer(Heap::LONGEST_KEY)?;
+        let mut page = self.memory.buffer(LONGEST_KEY)?;
         let (mut entry, limit, len) = workspace.before_any_wipe(|| {
             scrubbed_deeply(|| {
                 let key = open()?;
                 let (key, form) = (key.borrow(), key.borrow().stored_form()?);
                 let entry = key.entry(label)?;
                 if entry.key.kind() != KeyKind::Ed25519 {
-                    Unprotected::new(key)?.sign_once()?;
+                    key.unprotected()?.sign_once()?;
                 }
                 let room = page.get_mut(..form.len()).ok_or(Error::Damaged)?;
                 room.copy_from_slice(&form);
@@ -135,12 +135,10 @@ impl Signer {
             }
             None => {
                 let start = self.free_place()?;
-                page.store(0..Heap::LONGEST_KEY, start)?;
+                page.store(0..LONGEST_KEY, start)?;
                 (start..start + len, Arc::default())
             }
         };
-        let known = self.ever_had.iter().find(|(_, key)| **key == entry.key);
-        let lent = known.map_or_else(|| self.ever_had.push(entry.key.clone()), |(index, _)| index);
 
         let mut keys = self.keys.write();
         keys.retain(|stored| stored.entry.key.id != entry.key.id);
@@ -155,7 +153,6 @@ impl Signer {
                 entry,
                 limit,
                 place,
-                lent,
                 usage,
             }),
         );
@@ -164,7 +161,7 @@ impl Signer {
 
     fn free_place(&self) -> Result<usize, Error> {
         let keys = self.keys.read();
-        let mut places = (0..self.room).map(|index| index * Heap::LONGEST_KEY);
+        let mut places = (0..self.room).map(|index| index * LONGEST_KEY);
         let free = places.find(|&start| keys.iter().all(|stored| stored.place.start != start));
         free.ok_or(Error::Full(self.room))
     }

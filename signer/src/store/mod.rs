@@ -18,9 +18,8 @@ use memory_backend::{ActionError, Config, EncryptedMemory, Protection, host};
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 
 use crate::key::Limit;
-use crate::openssl::{Heap, Signing};
-use crate::wire::{AnyRequest, Entry, KeyKind, PublicKey, Refusal, Request};
-use crate::workspace::Workspaces;
+use crate::sys::{LONGEST_KEY, Signing, Workspaces};
+use crate::wire::{Entry, KeyKind, PublicKey, Refusal, Request};
 use crate::{Error, PrivateKey};
 pub(crate) use changes::Change;
 use delivery::Expected;
@@ -44,8 +43,6 @@ pub struct Signer {
     workspaces: Arc<Workspaces>,
     /// Held only for moments.
     keys: RwLock<Vec<Arc<Stored>>>,
-    /// Each public half that it has had, for [`Self::keys`] to lend.
-    ever_had: boxcar::Vec<PublicKey>,
     expected: Expected,
     log: Mutex<Option<Log>>,
     /// The labels of the keys that sign for a forwarded agent.
@@ -58,8 +55,6 @@ struct Stored {
     limit: Limit,
     /// The bytes of the memory that have its stored form.
     place: Range<usize>,
-    /// Its index in [`Signer::ever_had`].
-    lent: usize,
     usage: Arc<Usage>,
 }
 
@@ -73,11 +68,8 @@ impl Signer {
             false => (32, 1),
         };
         let (room, images) = (keys.len() + more_keys, keys.len() + more_images);
-        let (workspaces, size) = Workspaces::new(
-            cores.clamp(2, MOST_WORKSPACES),
-            images,
-            room * Heap::LONGEST_KEY,
-        )?;
+        let (workspaces, size) =
+            Workspaces::new(cores.clamp(2, MOST_WORKSPACES), images, room * LONGEST_KEY)?;
         let workspaces = Arc::new(workspaces);
         let mut config = Config::new(size);
         config.protection = protection;
@@ -94,7 +86,6 @@ impl Signer {
             operations: RwLock::new(()),
             workspaces,
             keys: RwLock::default(),
-            ever_had: boxcar::Vec::new(),
             expected: Expected::default(),
             log: Mutex::new(None),
             forwarded: Mutex::default(),
@@ -111,10 +102,10 @@ impl Signer {
     }
 
     /// The public halves of the keys that are not retired.
-    pub fn keys(&self) -> impl Iterator<Item = &PublicKey> {
+    pub fn keys(&self) -> Vec<PublicKey> {
         let keys = self.keys.read();
         let current = keys.iter().filter(|stored| !stored.entry.is_retired);
-        Vec::from_iter(current.map(|stored| &self.ever_had[stored.lent])).into_iter()
+        current.map(|stored| stored.entry.key.clone()).collect()
     }
 
     /// All that clients may know of each key. They print labels as they get them, so those are escaped.
@@ -140,13 +131,8 @@ impl Signer {
         &self.memory
     }
 
-    /// Signs with RSA or ECDSA.
-    pub fn sign(&self, request: &Request<'_>) -> Result<Vec<u8>, Refusal> {
-        self.sign_any(&AnyRequest::Digest(*request))
-    }
-
     /// Signs. Any number of threads may, and wait only when every workspace is in use.
-    pub fn sign_any(&self, request: &AnyRequest<'_>) -> Result<Vec<u8>, Refusal> {
+    pub fn sign(&self, request: &Request<'_>) -> Result<Vec<u8>, Refusal> {
         self.sign_for(request, None)
     }
 
@@ -174,7 +160,7 @@ impl Signer {
 
     pub(crate) fn sign_for(
         &self,
-        request: &AnyRequest<'_>,
+        request: &Request<'_>,
         caller: Option<&Caller>,
     ) -> Result<Vec<u8>, Refusal> {
         let operation = self.operations.read();
@@ -204,15 +190,15 @@ impl Signer {
         }
     }
 
-    fn sign_with(&self, stored: &Stored, request: &AnyRequest<'_>) -> Result<Vec<u8>, Refusal> {
+    fn sign_with(&self, stored: &Stored, request: &Request<'_>) -> Result<Vec<u8>, Refusal> {
         let (public, place) = (&stored.entry.key, stored.place.clone());
         match request {
-            AnyRequest::Digest(request) if stored.limit.allows(request.scheme) => {
+            Request::Digest(request) if stored.limit.allows(request.scheme) => {
                 let signing = Signing::check(request, public)?;
                 let workspace = self.workspaces.take();
                 workspace.sign(&self.memory, (place, public), &signing)
             }
-            AnyRequest::Ed25519 { message, .. } if public.kind() == KeyKind::Ed25519 => {
+            Request::Ed25519 { message, .. } if public.kind() == KeyKind::Ed25519 => {
                 let workspace = self.workspaces.take();
                 workspace.sign_ed25519(&self.memory, place, message)
             }

@@ -12,7 +12,7 @@ pub use listing::{Certificate, Entry};
 
 /// Asks for the [`PublicKey`]s that the first module can use: RSA and P-256, and not retired.
 pub const LIST: u8 = 1;
-/// Asks for a signature, with a [`Request`].
+/// Asks for a signature, with a [`DigestRequest`].
 pub const SIGN: u8 = 2;
 /// Asks for an [`Entry`] for every key.
 pub const LIST_ALL: u8 = 3;
@@ -71,7 +71,7 @@ pub enum Scheme {
 
 /// What to sign, and how.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Request<'a> {
+pub struct DigestRequest<'a> {
     /// The key's [`PublicKey::id`].
     pub id: &'a [u8],
     /// How.
@@ -85,9 +85,9 @@ pub struct Request<'a> {
 /// A request for any kind of signature.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum AnyRequest<'a> {
+pub enum Request<'a> {
     /// For RSA or ECDSA.
-    Digest(Request<'a>),
+    Digest(DigestRequest<'a>),
     /// For Ed25519, which takes no digest.
     Ed25519 {
         /// The key's [`PublicKey::id`].
@@ -171,7 +171,7 @@ impl PublicKey {
     }
 }
 
-impl<'a> Request<'a> {
+impl<'a> DigestRequest<'a> {
     /// A byte each for the scheme, `hash_first` and PSS's two hashes, two for its salt, and then the
     /// ID and the data as fields.
     pub fn encode(&self) -> Vec<u8> {
@@ -213,11 +213,11 @@ impl<'a> Request<'a> {
     }
 }
 
-impl<'a> AnyRequest<'a> {
+impl<'a> Request<'a> {
     /// The key's [`PublicKey::id`].
     pub fn id(&self) -> &'a [u8] {
         match *self {
-            Self::Digest(Request { id, .. }) | Self::Ed25519 { id, .. } => id,
+            Self::Digest(DigestRequest { id, .. }) | Self::Ed25519 { id, .. } => id,
         }
     }
 
@@ -232,7 +232,7 @@ impl<'a> AnyRequest<'a> {
     /// Undoes [`Self::encode`].
     pub fn decode(kind: u8, mut body: &'a [u8]) -> Option<Self> {
         match kind {
-            SIGN => Request::decode(body).map(Self::Digest),
+            SIGN => DigestRequest::decode(body).map(Self::Digest),
             SIGN_ED25519 => {
                 let (id, message) = (next_field(&mut body)?, next_field(&mut body)?);
                 body.is_empty().then_some(Self::Ed25519 { id, message })

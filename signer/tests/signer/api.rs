@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use control::{Client, Identity, Recipients, Server, Socket};
 use integration::signer::{ED25519, Keyring, P256};
 use serde_json::{Value, json};
-use signer::wire::{self, AnyRequest, Refusal};
+use signer::wire::{self, Refusal, Request};
 use signer::{Api, ApiClient, Certificates, Locker, Signer, key_file};
 
 use crate::support::{assert_fails, folder, new_key, parse, read, serve};
@@ -61,7 +61,7 @@ impl Served {
 fn sign(keyring: &Keyring, id: &[u8]) -> u8 {
     let stream = UnixStream::connect(keyring.0.join("sock")).unwrap();
     let message = b"a secret message";
-    let (kind, body) = AnyRequest::Ed25519 { id, message }.encode();
+    let (kind, body) = Request::Ed25519 { id, message }.encode();
     wire::send(&stream, kind, &body).unwrap();
     wire::receive(&stream).unwrap().0
 }
@@ -169,8 +169,8 @@ fn a_log_that_nobody_reads_holds_up_no_signature_and_counts_what_it_misses() {
     signer.log_to(&keyring.0.join("log")).unwrap();
     let (id, message) = (&signer.entries()[0].key.id, &[][..]);
     for _ in 0..REQUESTS {
-        let request = AnyRequest::Ed25519 { id, message };
-        signer.sign_any(&request).unwrap();
+        let request = Request::Ed25519 { id, message };
+        signer.sign(&request).unwrap();
     }
     let missed = signer.missed_log_lines();
     let (mut reader, mut text) = (

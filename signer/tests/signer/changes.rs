@@ -9,7 +9,7 @@ use ring::signature::{
     ECDSA_P256_SHA256_FIXED, ECDSA_P384_SHA384_FIXED, ED25519, UnparsedPublicKey,
     VerificationAlgorithm,
 };
-use signer::wire::{AnyRequest, Hash, KeyKind, PublicKey, Refusal, Request, Scheme};
+use signer::wire::{DigestRequest, Hash, KeyKind, PublicKey, Refusal, Request, Scheme};
 use signer::{KeyType, PrivateKey, Signer};
 
 use crate::support::{assert_fails, folder, new_key, parse, serve};
@@ -18,7 +18,7 @@ use crate::support::{assert_fails, folder, new_key, parse, serve};
 fn sign(signer: &Signer, key: &PublicKey) -> Result<(), Refusal> {
     let (id, data) = (&key.id[..], &b"data"[..]);
     let ecdsa = |hash| {
-        AnyRequest::Digest(Request {
+        Request::Digest(DigestRequest {
             id,
             scheme: Scheme::Ecdsa,
             hash_first: Some(hash),
@@ -28,9 +28,9 @@ fn sign(signer: &Signer, key: &PublicKey) -> Result<(), Refusal> {
     let (request, algorithm): (_, &'static dyn VerificationAlgorithm) = match key.kind() {
         KeyKind::P256 => (ecdsa(Hash::Sha256), &ECDSA_P256_SHA256_FIXED),
         KeyKind::P384 => (ecdsa(Hash::Sha384), &ECDSA_P384_SHA384_FIXED),
-        _ => (AnyRequest::Ed25519 { id, message: data }, &ED25519),
+        _ => (Request::Ed25519 { id, message: data }, &ED25519),
     };
-    let signature = signer.sign_any(&request)?;
+    let signature = signer.sign(&request)?;
     UnparsedPublicKey::new(algorithm, &key.value)
         .verify(data, &signature)
         .unwrap();
@@ -99,7 +99,7 @@ fn any_sequence_of_changes_leaves_the_keys_that_a_model_has() {
             expected
         );
         assert_eq!(
-            signer.keys().count(),
+            signer.keys().len(),
             model.values().filter(|key| !key.1).count()
         );
         for index in [(); 4].map(|()| rng.usize(..KEYS)) {
@@ -127,8 +127,9 @@ fn no_signature_is_dropped_while_keys_come_and_go() {
     keyring
         .sh("openssl pkcs12 -export -nocerts -inkey rsa.pem -passout pass: -legacy -out rsa.p12");
     let is_done = AtomicBool::new(false);
+    let keys = signer.keys();
     std::thread::scope(|scope| {
-        for key in signer.keys().chain(signer.keys()) {
+        for key in keys.iter().chain(&keys) {
             scope.spawn(|| {
                 while !is_done.load(SeqCst) {
                     sign(&signer, key).unwrap();
@@ -172,5 +173,7 @@ fn a_full_signer_says_so() {
         &format!("room for only {room}"),
     );
     assert!(signer.entries() == before);
-    signer.keys().for_each(|key| sign(&signer, key).unwrap());
+    for key in signer.keys() {
+        sign(&signer, &key).unwrap();
+    }
 }

@@ -19,7 +19,7 @@ use integration::signer::{RSA, Search};
 use integration::{eventually, relay_to_tpm, sh, this_test};
 use lab::Swtpm;
 use memory_backend::{KeyRoot, Protection, scrubbed_deeply};
-use signer::wire::{self, LIST, PublicKey, Request, SIGN, Scheme};
+use signer::wire::{self, DigestRequest, LIST, PublicKey, SIGN, Scheme};
 use signer::{Locker, PrivateKey, Signer};
 use tempfile::TempDir;
 
@@ -69,7 +69,7 @@ impl Stuck {
         let client = UnixStream::connect(path("sock")).unwrap();
         wire::send(&client, LIST, &[]).unwrap();
         let keys = PublicKey::decode_all(&wire::receive(&client).unwrap().1).unwrap();
-        let request = Request {
+        let request = DigestRequest {
             id: &keys[0].id,
             scheme: Scheme::Pkcs1,
             hash_first: None,

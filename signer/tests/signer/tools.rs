@@ -3,7 +3,7 @@
 use std::os::unix::net::UnixStream;
 
 use integration::signer::{KINDS, Keyring};
-use signer::wire::{self, Hash, Refusal, Request, Scheme};
+use signer::wire::{self, DigestRequest, Hash, Refusal, Request, Scheme};
 use signer::{Certificates, Signer};
 
 use crate::support::{TOOL, assert_fails, folder, parse, read, serve};
@@ -76,12 +76,12 @@ fn an_rsa_pss_key_signs_only_as_its_parameters_allow() {
         let refusal = |scheme| {
             let hash_first = Some(Hash::Sha384);
             signer
-                .sign(&Request {
+                .sign(&Request::Digest(DigestRequest {
                     id: &key.id,
                     scheme,
                     hash_first,
                     data: b"data",
-                })
+                }))
                 .err()
         };
         assert_eq!(refusal(Scheme::Pkcs1), Some(Refusal::WrongKind));
@@ -117,7 +117,7 @@ fn the_first_module_is_told_only_of_keys_that_it_knows_and_signs_with_them() {
         std::io::Write::write_all(&mut &stream, &[vec![kind], field(body)].concat()).unwrap();
         wire::receive(&stream).unwrap()
     };
-    let keys = Vec::from_iter(signer.keys());
+    let keys = signer.keys();
     let listed = [
         &b"rsa"[..],
         &keys[0].id,

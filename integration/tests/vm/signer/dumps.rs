@@ -7,7 +7,7 @@ use integration::signer::{ED25519, KINDS, Keyring, Search, handshake};
 use integration::{observe_in_lab, role, stdout_of};
 use lab::request_image;
 use ring::signature::Ed25519KeyPair;
-use signer::wire::{AnyRequest, Entry, Hash, KeyKind, LIST_ALL, Request, Scheme};
+use signer::wire::{DigestRequest, Entry, Hash, KeyKind, LIST_ALL, Request, Scheme};
 
 use super::{ask, keyring};
 
@@ -19,6 +19,7 @@ struct Found {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn no_piece_of_any_key_is_in_a_dump_of_an_idle_signer() {
     if role().is_some() {
         return be_dumped();
@@ -74,7 +75,7 @@ fn be_dumped() {
     for Entry { key, .. } in Entry::decode_all(&ask(&stream, LIST_ALL, &[]).1).unwrap() {
         let (id, data) = (&key.id[..], &b"load"[..]);
         let hashed = |scheme| {
-            AnyRequest::Digest(Request {
+            Request::Digest(DigestRequest {
                 id,
                 scheme,
                 hash_first: Some(Hash::Sha256),
@@ -84,7 +85,7 @@ fn be_dumped() {
         // RSA goes past two renewals of its blinding.
         let (request, count) = match key.kind() {
             KeyKind::Rsa => (hashed(Scheme::Pkcs1), 70),
-            KeyKind::Ed25519 => (AnyRequest::Ed25519 { id, message: data }, 10),
+            KeyKind::Ed25519 => (Request::Ed25519 { id, message: data }, 10),
             _ => (hashed(Scheme::Ecdsa), 10),
         };
         let (kind, body) = request.encode();
@@ -105,7 +106,7 @@ fn be_dumped() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn no_piece_is_left_of_a_signer_that_is_killed_in_the_middle_of_a_signature() {
     if role().is_some() {
         return be_killed();
@@ -133,13 +134,13 @@ fn be_killed() {
     let _signer = cgroup.around(|| keyring.serve(&["--key=rsa.age"])).unwrap();
     let stream = UnixStream::connect(keyring.0.join("sock")).unwrap();
     let keys = Entry::decode_all(&ask(&stream, LIST_ALL, &[]).1).unwrap();
-    let request = Request {
+    let request = DigestRequest {
         id: &keys[0].key.id[..],
         scheme: Scheme::Pkcs1,
         hash_first: Some(Hash::Sha256),
         data: b"load",
     };
-    let (kind, body) = AnyRequest::Digest(request).encode();
+    let (kind, body) = Request::Digest(request).encode();
     // Its last request fails.
     std::thread::spawn(move || while ask(&stream, kind, &body).0 == 0 {});
     let set_frozen = |state: &str| {

@@ -17,7 +17,7 @@ use integration::signer::{ED25519, Keyring, P256, RSA, Sshd, handshake, key_uri,
 use integration::{Guest, cryptvmm, eventually, role, run_in_lab, stdout_of};
 use lab::Swtpm;
 use nix::sys::signal::Signal;
-use signer::wire::{self, Hash, LIST, PublicKey, Refusal, Request, SIGN, Scheme};
+use signer::wire::{self, DigestRequest, Hash, LIST, PublicKey, Refusal, SIGN, Scheme};
 use tempfile::TempDir;
 
 use crate::assert_refused;
@@ -53,7 +53,7 @@ fn listed(socket: &Path) -> Vec<PublicKey> {
 
 /// PKCS#1 v1.5 over `data`, with the first key.
 fn request(socket: &Path, data: &[u8]) -> Vec<u8> {
-    let request = Request {
+    let request = DigestRequest {
         id: &listed(socket)[0].id,
         scheme: Scheme::Pkcs1,
         hash_first: Some(Hash::Sha256),
@@ -352,7 +352,7 @@ fn slow_and_malformed_clients_disturb_no_other() {
             let mut answers = std::collections::BTreeSet::new();
             for _ in 0..600 {
                 let (hash, mask, salt) = (Hash::Sha256, Hash::Sha512, rng.u16(220..226));
-                let request = Request {
+                let request = DigestRequest {
                     id: &keys[rng.usize(..2)].id,
                     scheme: [
                         Scheme::Pkcs1,
@@ -363,7 +363,7 @@ fn slow_and_malformed_clients_disturb_no_other() {
                     data: &vec![255; [0, 32, 245, 246][rng.usize(..4)]],
                 };
                 let mut bytes = request.encode();
-                assert_eq!(Request::decode(&bytes), Some(request));
+                assert_eq!(DigestRequest::decode(&bytes), Some(request));
                 let at = rng.usize(..3 * bytes.len());
                 bytes
                     .iter_mut()
@@ -378,7 +378,7 @@ fn slow_and_malformed_clients_disturb_no_other() {
 }
 
 #[test]
-#[ignore = "slow: boots Linux"]
+#[ignore = "test-full"]
 fn nginx_ssh_and_sshd_in_a_guest_sign_over_vsock() {
     if role().is_none() {
         return run_in_lab("lab", |lab| {

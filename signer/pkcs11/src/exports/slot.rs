@@ -2,11 +2,14 @@
 
 use cryptoki_sys::*;
 
-use super::pointers::{give, put};
-use super::{VERSION, run};
+use crate::sys::pointers::{Out, Room};
 use crate::token::{is_present, refresh, token};
 use crate::{Outcome, mechanisms};
 
+pub const VERSION: CK_VERSION = CK_VERSION {
+    major: 2,
+    minor: 40,
+};
 pub const SLOT: CK_SLOT_ID = 0;
 const NAME: &str = "cryptvmm";
 const OWN_VERSION: CK_VERSION = CK_VERSION { major: 1, minor: 1 };
@@ -21,7 +24,8 @@ pub fn check_token(slot: CK_SLOT_ID) -> Outcome {
     is_present()?.then_some(()).ok_or(CKR_TOKEN_NOT_PRESENT)
 }
 
-pub unsafe extern "C" fn get_info(to: *mut CK_INFO) -> CK_RV {
+pub fn get_info(to: Out<'_, CK_INFO>) -> Outcome {
+    drop(token()?);
     let info = CK_INFO {
         cryptokiVersion: VERSION,
         manufacturerID: padded(NAME),
@@ -29,89 +33,68 @@ pub unsafe extern "C" fn get_info(to: *mut CK_INFO) -> CK_RV {
         libraryDescription: padded("The client of cryptvmm signer"),
         libraryVersion: OWN_VERSION,
     };
-    // SAFETY: the caller vouches for the pointer.
-    run(|| token().and_then(|_| unsafe { put(to, info) }))
+    to.put(|| Ok(info))
 }
 
-pub unsafe extern "C" fn get_slot_list(
-    with_token: CK_BBOOL,
-    to: *mut CK_SLOT_ID,
-    len: *mut CK_ULONG,
-) -> CK_RV {
-    run(|| {
-        let is_listed = refresh()? || with_token == CK_FALSE;
-        // SAFETY: the caller vouches for the pointers.
-        unsafe { give(&[SLOT][..is_listed.into()], to, len) }
-    })
+pub fn get_slot_list(with_token: CK_BBOOL, room: Room<'_, CK_SLOT_ID>) -> Outcome {
+    let is_listed = refresh()? || with_token == CK_FALSE;
+    room.give(&[SLOT][..is_listed.into()])
 }
 
-pub unsafe extern "C" fn get_slot_info(slot: CK_SLOT_ID, to: *mut CK_SLOT_INFO) -> CK_RV {
-    run(|| {
-        check_slot(slot)?;
-        let present = if is_present()? { CKF_TOKEN_PRESENT } else { 0 };
-        let info = CK_SLOT_INFO {
-            slotDescription: padded("cryptvmm signer"),
-            manufacturerID: padded(NAME),
-            flags: CKF_REMOVABLE_DEVICE | present,
-            hardwareVersion: OWN_VERSION,
-            firmwareVersion: OWN_VERSION,
-        };
-        // SAFETY: the caller vouches for the pointer.
-        unsafe { put(to, info) }
-    })
+pub fn get_slot_info(slot: CK_SLOT_ID, to: Out<'_, CK_SLOT_INFO>) -> Outcome {
+    check_slot(slot)?;
+    let present = if is_present()? { CKF_TOKEN_PRESENT } else { 0 };
+    let info = CK_SLOT_INFO {
+        slotDescription: padded("cryptvmm signer"),
+        manufacturerID: padded(NAME),
+        flags: CKF_REMOVABLE_DEVICE | present,
+        hardwareVersion: OWN_VERSION,
+        firmwareVersion: OWN_VERSION,
+    };
+    to.put(|| Ok(info))
 }
 
-pub unsafe extern "C" fn get_token_info(slot: CK_SLOT_ID, to: *mut CK_TOKEN_INFO) -> CK_RV {
-    run(|| {
-        check_token(slot)?;
-        let token = token()?;
-        let info = CK_TOKEN_INFO {
-            label: padded(NAME),
-            manufacturerID: padded(NAME),
-            model: padded("signer"),
-            serialNumber: padded("1"),
-            // A write-protected token would have to refuse the read-write sessions in which many
-            // clients sign.
-            flags: CKF_TOKEN_INITIALIZED | CKF_USER_PIN_INITIALIZED,
-            ulMaxSessionCount: CK_EFFECTIVELY_INFINITE,
-            ulSessionCount: token.count_sessions(0),
-            ulMaxRwSessionCount: CK_EFFECTIVELY_INFINITE,
-            ulRwSessionCount: token.count_sessions(CKF_RW_SESSION),
-            ulMaxPinLen: 255,
-            ulMinPinLen: 0,
-            ulTotalPublicMemory: CK_UNAVAILABLE_INFORMATION,
-            ulFreePublicMemory: CK_UNAVAILABLE_INFORMATION,
-            ulTotalPrivateMemory: CK_UNAVAILABLE_INFORMATION,
-            ulFreePrivateMemory: CK_UNAVAILABLE_INFORMATION,
-            hardwareVersion: OWN_VERSION,
-            firmwareVersion: OWN_VERSION,
-            utcTime: padded(""),
-        };
-        // SAFETY: the caller vouches for the pointer.
-        unsafe { put(to, info) }
-    })
+pub fn get_token_info(slot: CK_SLOT_ID, to: Out<'_, CK_TOKEN_INFO>) -> Outcome {
+    check_token(slot)?;
+    let token = token()?;
+    let info = CK_TOKEN_INFO {
+        label: padded(NAME),
+        manufacturerID: padded(NAME),
+        model: padded("signer"),
+        serialNumber: padded("1"),
+        // A write-protected token would have to refuse the read-write sessions in which many
+        // clients sign.
+        flags: CKF_TOKEN_INITIALIZED | CKF_USER_PIN_INITIALIZED,
+        ulMaxSessionCount: CK_EFFECTIVELY_INFINITE,
+        ulSessionCount: token.count_sessions(0),
+        ulMaxRwSessionCount: CK_EFFECTIVELY_INFINITE,
+        ulRwSessionCount: token.count_sessions(CKF_RW_SESSION),
+        ulMaxPinLen: 255,
+        ulMinPinLen: 0,
+        ulTotalPublicMemory: CK_UNAVAILABLE_INFORMATION,
+        ulFreePublicMemory: CK_UNAVAILABLE_INFORMATION,
+        ulTotalPrivateMemory: CK_UNAVAILABLE_INFORMATION,
+        ulFreePrivateMemory: CK_UNAVAILABLE_INFORMATION,
+        hardwareVersion: OWN_VERSION,
+        firmwareVersion: OWN_VERSION,
+        utcTime: padded(""),
+    };
+    to.put(|| Ok(info))
 }
 
-pub unsafe extern "C" fn get_mechanism_list(
-    slot: CK_SLOT_ID,
-    to: *mut CK_MECHANISM_TYPE,
-    len: *mut CK_ULONG,
-) -> CK_RV {
-    let all = Vec::from_iter(mechanisms::all());
-    // SAFETY: the caller vouches for the pointers.
-    run(|| check_slot(slot).and_then(|()| unsafe { give(&all, to, len) }))
+pub fn get_mechanism_list(slot: CK_SLOT_ID, room: Room<'_, CK_MECHANISM_TYPE>) -> Outcome {
+    check_slot(slot)?;
+    room.give(&Vec::from_iter(mechanisms::all()))
 }
 
-pub unsafe extern "C" fn get_mechanism_info(
+pub fn get_mechanism_info(
     slot: CK_SLOT_ID,
     number: CK_MECHANISM_TYPE,
-    to: *mut CK_MECHANISM_INFO,
-) -> CK_RV {
-    run(|| {
-        check_slot(slot)?;
-        // SAFETY: the caller vouches for the pointer.
-        unsafe { put(to, mechanisms::info(number)?) }
-    })
+    to: Out<'_, CK_MECHANISM_INFO>,
+) -> Outcome {
+    check_slot(slot)?;
+    let info = mechanisms::info(number)?;
+    to.put(|| Ok(info))
 }
 
 /// Text as the structures have it: filled up with spaces.

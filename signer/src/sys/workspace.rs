@@ -15,7 +15,8 @@ use memory_backend::{AccessError, Buffer, EncryptedMemory, Memory, PAGE_SIZE, sc
 use parking_lot::{Condvar, Mutex};
 use ring::signature::Ed25519KeyPair;
 
-use crate::openssl::{Heap, KeyObject, Signing};
+use super::heap::Heap;
+use super::sign::{KeyObject, Signing};
 use crate::wire::{PublicKey, Refusal};
 
 /// OpenSSL goes some 8 KiB deep. A test looks for what lies below.
@@ -53,7 +54,7 @@ pub(crate) struct InUse<'all> {
 
 impl Workspaces {
     /// `count` workspaces with room for `images` each, from `offset` in the memory on. Also returns
-    /// where that room ends.
+    /// where that room ends. Nothing else may write there, for an image holds OpenSSL's pointers.
     pub(crate) fn new(count: usize, images: usize, offset: usize) -> io::Result<(Self, usize)> {
         let place = |index: usize| offset + index * Heap::LONGEST_IMAGE;
         let workspace = |row: usize| {
@@ -194,7 +195,6 @@ impl InUse<'_> {
 }
 
 /// `opened` has the image of `key` or, if that has none, its stored form.
-#[allow(unsafe_code)]
 fn sign_in(
     heap: &mut Heap,
     key: &mut KeyObject,

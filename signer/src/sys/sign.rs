@@ -8,8 +8,8 @@ use ring::digest::{self, digest};
 use super::heap::{self, Blocks, Heap};
 use super::library::{Library, Object, Owned, int, library};
 use super::pkey::Pkey;
-use crate::wire::{AnyRequest, Hash, KeyKind, PublicKey, Refusal, Request, Scheme};
-use crate::{Error, PrivateKey};
+use crate::Error;
+use crate::wire::{DigestRequest, Hash, KeyKind, PublicKey, Refusal, Request, Scheme};
 
 const PKCS1_PADDING: i32 = 1;
 const NO_PADDING: i32 = 3;
@@ -23,7 +23,7 @@ pub(crate) struct Signing {
 }
 
 impl Signing {
-    pub(crate) fn check(request: &Request<'_>, key: &PublicKey) -> Result<Self, Refusal> {
+    pub(crate) fn check(request: &DigestRequest<'_>, key: &PublicKey) -> Result<Self, Refusal> {
         let algorithm = |hash| match hash {
             Hash::Sha256 => &digest::SHA256,
             Hash::Sha384 => &digest::SHA384,
@@ -123,18 +123,18 @@ enum UnprotectedKey {
 }
 
 impl Unprotected {
-    /// A copy of `key`.
-    pub fn new(key: &PrivateKey) -> Result<Self, Error> {
-        let (library, public) = (library()?, key.public("")?);
+    /// `key` is the private half of `public`: in PEM for Ed25519, and otherwise in its stored form.
+    pub(crate) fn new(public: PublicKey, key: &[u8]) -> Result<Self, Error> {
+        let library = library()?;
         let copy = if public.kind() == KeyKind::Ed25519 {
-            Pkey::read(&key.to_pem()?, &|| Ok(String::new()))?.map(UnprotectedKey::Ed25519)
+            Pkey::read(key, &|| Ok(String::new()))?.map(UnprotectedKey::Ed25519)
         } else {
             let free = if public.is_rsa() {
                 library.RSA_free
             } else {
                 library.EC_KEY_free
             };
-            let object = decode(library, &key.stored_form()?, &public);
+            let object = decode(library, key, &public);
             // SAFETY: the object is new, and of that type.
             unsafe { Owned::new(object, free) }.map(UnprotectedKey::ForDigests)
         };
@@ -145,22 +145,15 @@ impl Unprotected {
         })
     }
 
-    /// Signs with RSA or ECDSA, whatever the request's ID.
-    pub fn sign(&self, request: &Request<'_>) -> Result<Vec<u8>, Refusal> {
-        self.sign_any(&AnyRequest::Digest(*request))
-    }
-
     /// Signs, whatever the request's ID.
-    pub fn sign_any(&self, request: &AnyRequest<'_>) -> Result<Vec<u8>, Refusal> {
+    pub fn sign(&self, request: &Request<'_>) -> Result<Vec<u8>, Refusal> {
         let signature = match (&self.key, request) {
-            (UnprotectedKey::ForDigests(key), AnyRequest::Digest(request)) => {
+            (UnprotectedKey::ForDigests(key), Request::Digest(request)) => {
                 let signing = Signing::check(request, &self.public)?;
                 // SAFETY: the key is `public`'s.
                 unsafe { signing.with(self.library, key.0) }
             }
-            (UnprotectedKey::Ed25519(key), AnyRequest::Ed25519 { message, .. }) => {
-                key.sign(message)
-            }
+            (UnprotectedKey::Ed25519(key), Request::Ed25519 { message, .. }) => key.sign(message),
             _ => return Err(Refusal::WrongKind),
         };
         signature.ok_or(Refusal::Failed)
@@ -168,7 +161,7 @@ impl Unprotected {
 
     /// The first use that [`KeyObject::sign`] needs.
     pub(crate) fn sign_once(&self) -> Result<(), Error> {
-        let request = Request {
+        let request = DigestRequest {
             id: &[],
             scheme: if self.public.is_rsa() {
                 Scheme::Pkcs1
@@ -178,16 +171,17 @@ impl Unprotected {
             hash_first: None,
             data: &[1],
         };
-        self.sign(&request).map(drop).map_err(|_| Error::Damaged)
+        let signed = self.sign(&Request::Digest(request));
+        signed.map(drop).map_err(|_| Error::Damaged)
     }
 }
 
 /// A key object in one [`Heap`], with all that OpenSSL has worked out for it so far.
 #[derive(Default)]
-pub(crate) struct KeyObject {
+pub(super) struct KeyObject {
     address: usize,
     /// Empty until its first use.
-    pub(crate) blocks: Blocks,
+    pub(super) blocks: Blocks,
 }
 
 thread_local! {
@@ -203,7 +197,7 @@ impl KeyObject {
     /// # Safety
     /// The blocks must be as the last call left them, in this same heap, and `signing` must have
     /// been checked with `public`, which is this key's.
-    pub(crate) unsafe fn sign(
+    pub(super) unsafe fn sign(
         &mut self,
         heap: &mut Heap,
         public: &PublicKey,

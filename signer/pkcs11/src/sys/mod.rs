@@ -1,5 +1,7 @@
-//! The system calls that the standard library lacks.
+//! The system calls that the standard library lacks, and the pointers of C.
 #![allow(unsafe_code)]
+
+pub mod pointers;
 
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};

@@ -2,24 +2,26 @@
 //! ordinary heap, where what it frees is wiped.
 
 use std::cell::Cell;
-use std::ffi::{c_char, c_int};
+use std::ffi::{c_char, c_int, c_void};
 use std::io;
 use std::ops::Range;
 use std::ptr::null_mut;
 
 use memory_backend::{PAGE_SIZE, Secret};
 
-use super::library::Object;
+type Object = *mut c_void;
 
 /// An RSA key of 4096 bits takes about a third of it while it signs.
 const ROOM: usize = 96 << 10;
 const ALIGNMENT: usize = 16;
+/// The longest key in its stored form.
+pub(crate) const LONGEST_KEY: usize = PAGE_SIZE;
 
 /// The parts of a heap that are allocated, in rising order.
-pub(crate) type Blocks = Vec<Range<usize>>;
+pub(super) type Blocks = Vec<Range<usize>>;
 
 /// Secret memory at a fixed address, so that objects which are taken out can be put back.
-pub(crate) struct Heap {
+pub(super) struct Heap {
     /// [`ROOM`] for the blocks, and then a page for a key in its stored form.
     memory: Secret,
     /// How much of each of those two parts needs a wipe.
@@ -39,25 +41,23 @@ thread_local! {
 
 impl Heap {
     /// The most that stays allocated between two operations.
-    pub(crate) const LONGEST_IMAGE: usize = 6 * PAGE_SIZE;
-    /// The longest key in its stored form.
-    pub(crate) const LONGEST_KEY: usize = PAGE_SIZE;
+    pub(super) const LONGEST_IMAGE: usize = 6 * PAGE_SIZE;
 
-    pub(crate) fn new() -> io::Result<Self> {
+    pub(super) fn new() -> io::Result<Self> {
         Ok(Self {
-            memory: Secret::new(ROOM + Self::LONGEST_KEY)?,
+            memory: Secret::new(ROOM + LONGEST_KEY)?,
             dirty: [0; 2],
         })
     }
 
     /// Takes a copy of a key in its stored form.
-    pub(crate) fn put_key(&mut self, key: &[u8]) {
+    pub(super) fn put_key(&mut self, key: &[u8]) {
         self.dirty[1] = key.len();
         self.memory[ROOM..][..key.len()].copy_from_slice(key);
     }
 
     /// Copies an *image*, which is all of `blocks` one after another, to where they belong.
-    pub(crate) fn unpack(&mut self, blocks: &Blocks, mut image: &[u8]) {
+    pub(super) fn unpack(&mut self, blocks: &Blocks, mut image: &[u8]) {
         for block in blocks {
             self.dirty[0] = self.dirty[0].max(block.end);
             self.memory[block.clone()].copy_from_slice(&image[..block.len()]);
@@ -66,14 +66,14 @@ impl Heap {
     }
 
     /// Makes the image of `blocks`.
-    pub(crate) fn pack(&self, blocks: &Blocks, mut image: &mut [u8]) {
+    pub(super) fn pack(&self, blocks: &Blocks, mut image: &mut [u8]) {
         for block in blocks {
             image[..block.len()].copy_from_slice(&self.memory[block.clone()]);
             image = &mut image[block.len()..];
         }
     }
 
-    pub(crate) fn image_len(blocks: &Blocks) -> usize {
+    pub(super) fn image_len(blocks: &Blocks) -> usize {
         blocks.iter().map(Range::len).sum()
     }
 
@@ -97,7 +97,7 @@ impl Heap {
         result
     }
 
-    pub(crate) fn wipe(&mut self) {
+    pub(super) fn wipe(&mut self) {
         let [blocks, key] = std::mem::take(&mut self.dirty);
         self.memory.wipe(0..blocks);
         self.memory.wipe(ROOM..ROOM + key);
