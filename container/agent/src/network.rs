@@ -3,12 +3,13 @@
 use std::{fs, io};
 
 use container_protocol::Interface;
-use container_protocol::netlink::{CREATE, Netlink, attribute};
+use container_protocol::netlink::Netlink;
+use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL, Parseable};
+use netlink_packet_route::address::AddressMessage;
+use netlink_packet_route::neighbour::NeighbourMessage;
+use netlink_packet_route::route::{RouteAttribute, RouteMessage};
 
 use crate::error::{Answer, During};
-
-/// `NLM_F_CREATE | NLM_F_APPEND`, since each network may bring a default route.
-const APPEND: u16 = 0xc00;
 
 pub fn configure(interfaces: &[Interface]) -> Answer<()> {
     let netlink = Netlink::open().during("open netlink")?;
@@ -31,18 +32,21 @@ pub fn configure(interfaces: &[Interface]) -> Answer<()> {
 fn copy(netlink: &Netlink, interface: &Interface, index: u32) -> io::Result<()> {
     netlink.rename(index, &interface.name)?;
     netlink.bring_up(index, interface.mtu)?;
-    let index = index.to_ne_bytes();
-    for (kind, bodies) in [
-        (libc::RTM_NEWADDR, &interface.addresses),
-        (libc::RTM_NEWNEIGH, &interface.neighbours),
-    ] {
-        for body in bodies {
-            netlink.change(kind, CREATE, &[&body[..4], &index, &body[8..]].concat())?;
-        }
+    for bytes in &interface.addresses {
+        let mut address = AddressMessage::parse(bytes).map_err(io::Error::other)?;
+        address.header.index = index;
+        netlink.change(libc::RTM_NEWADDR, NLM_F_CREATE | NLM_F_EXCL, &address)?;
     }
-    for body in &interface.routes {
-        let route = [&body[..], &attribute(libc::RTA_OIF, &index)].concat();
-        match netlink.change(libc::RTM_NEWROUTE, APPEND, &route) {
+    for bytes in &interface.neighbours {
+        let mut neighbour = NeighbourMessage::parse(bytes).map_err(io::Error::other)?;
+        neighbour.header.ifindex = index;
+        netlink.change(libc::RTM_NEWNEIGH, NLM_F_CREATE | NLM_F_EXCL, &neighbour)?;
+    }
+    for bytes in &interface.routes {
+        let mut route = RouteMessage::parse(bytes).map_err(io::Error::other)?;
+        route.attributes.push(RouteAttribute::Oif(index));
+        // Each network may bring a default route.
+        match netlink.change(libc::RTM_NEWROUTE, NLM_F_CREATE | NLM_F_APPEND, &route) {
             // The kernel has made it, with the address.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             added => added?,

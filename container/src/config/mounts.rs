@@ -57,6 +57,30 @@ pub(super) const WITHOUT_EFFECT: [&str; 9] = [
 ];
 pub(super) const COPY_UP: &str = "tmpcopyup";
 
+/// Why a mount is refused.
+#[derive(Debug, thiserror::Error)]
+enum Refusal {
+    #[error("the option {0} cannot reach from a VM to its host")]
+    Option(String),
+    #[error("it has no source")]
+    NoSource,
+    #[error("a VM cannot have the host's file system of type {0:?}")]
+    Kind(String),
+    #[error("{0:?}: {1}")]
+    Unreadable(PathBuf, std::io::Error),
+    #[error("{0:?} is a socket, a pipe or a device, which a VM cannot share")]
+    Special(PathBuf),
+    #[error("{0:?} is a view of the host's kernel, which a VM cannot share")]
+    OfTheKernel(PathBuf),
+    #[error(
+        "it is writable, and writes would reach {0:?} in plaintext. Mount it read-only, keep the \
+         writes with the annotation cryptvmm.volume.NAME={place}, or let them end with the container \
+         with cryptvmm.ephemeral={place}.",
+        place = .1.display()
+    )]
+    Writable(PathBuf, PathBuf),
+}
+
 #[derive(Default)]
 pub(super) struct Mounts {
     pub(super) for_guest: Vec<Mount>,
@@ -108,7 +132,7 @@ impl Mounts {
         destination: &Path,
         bundle: &Path,
         choices: &Choices,
-    ) -> Result<(), String> {
+    ) -> Result<(), Refusal> {
         let options: Vec<_> = wanted
             .options()
             .iter()
@@ -123,9 +147,7 @@ impl Mounts {
             {
                 Some(&(flag, on, _)) => flags.set(flag, option == on),
                 None if ["shared", "rshared", "idmap", "ridmap"].contains(&option) => {
-                    return Err(format!(
-                        "the option {option} cannot reach from a VM to its host"
-                    ));
+                    return Err(Refusal::Option(option.into()));
                 }
                 // The host's SELinux labels mean nothing in the guest.
                 None if option.contains("context=") || option == COPY_UP => {}
@@ -144,7 +166,7 @@ impl Mounts {
                 .iter()
                 .any(|option| ["bind", "rbind"].contains(option));
         let source = if is_bind {
-            let path = bundle.join(wanted.source().as_ref().ok_or("it has no source")?);
+            let path = bundle.join(wanted.source().as_ref().ok_or(Refusal::NoSource)?);
             let is_fresh = MADE_FOR_EACH_START.map(Path::new).contains(&destination);
             let is_ephemeral =
                 choices.is_ephemeral(destination) || (is_fresh && is_in_engines_folder(&path));
@@ -160,9 +182,7 @@ impl Mounts {
         } else if OF_THE_KERNEL.contains(&kind) {
             kernels(kind, data.join(","))
         } else {
-            return Err(format!(
-                "a VM cannot have the host's file system of type {kind:?}"
-            ));
+            return Err(Refusal::Kind(kind.into()));
         };
         let (destination, flags) = (destination.into(), flags.bits());
         self.for_guest.push(Mount {
@@ -179,12 +199,11 @@ impl Mounts {
         destination: &Path,
         flags: Flags,
         is_ephemeral: bool,
-    ) -> Result<Source, String> {
-        let about = fs::metadata(&path).map_err(|error| format!("{path:?}: {error}"))?;
+    ) -> Result<Source, Refusal> {
+        let about =
+            fs::metadata(&path).map_err(|error| Refusal::Unreadable(path.clone(), error))?;
         if !about.is_dir() && !about.is_file() {
-            return Err(format!(
-                "{path:?} is a socket, a pipe or a device, which a VM cannot share"
-            ));
+            return Err(Refusal::Special(path));
         }
         let made_up = [
             libc::PROC_SUPER_MAGIC,
@@ -192,9 +211,7 @@ impl Mounts {
             libc::CGROUP2_SUPER_MAGIC,
         ];
         if rustix::fs::statfs(&path).is_ok_and(|system| made_up.contains(&system.f_type)) {
-            return Err(format!(
-                "{path:?} is a view of the host's kernel, which a VM cannot share"
-            ));
+            return Err(Refusal::OfTheKernel(path));
         }
         let name = format!("mount{}", self.served.len());
         let source = if flags.contains(Flags::RDONLY) {
@@ -209,12 +226,7 @@ impl Mounts {
             });
             Source::Ephemeral(name.clone())
         } else {
-            return Err(format!(
-                "it is writable, and writes would reach {path:?} in plaintext. Mount it read-only, \
-                 keep the writes with the annotation cryptvmm.volume.NAME={place}, or let them end with \
-                 the container with cryptvmm.ephemeral={place}.",
-                place = destination.display()
-            ));
+            return Err(Refusal::Writable(path, destination.into()));
         };
         self.served.push((name, path));
         Ok(source)

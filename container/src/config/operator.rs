@@ -37,6 +37,21 @@ const USUALLY_ALLOWED: [&str; 18] = [
     "warm_keys",
 ];
 
+/// Why a setting cannot have a value.
+#[derive(Debug, thiserror::Error)]
+enum Problem {
+    #[error(transparent)]
+    Value(#[from] ValueError),
+    #[error("it takes a whole number")]
+    Number,
+    #[error("a volume's name has letters, digits and _-., with no dot first")]
+    VolumeName,
+    #[error("it takes a folder of the container, such as /data or /data:ro")]
+    Destination,
+    #[error("{} has no \"volumes\", which says where they are", .0.display())]
+    NoVolumes(PathBuf),
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Operator {
@@ -223,58 +238,44 @@ impl Operator {
     }
 
     fn set(&self, choices: &mut Choices, name: &str, value: &str, place: &str) -> Result<()> {
-        let size = || vmm::parse_size(value).map_err(|error| error.to_string());
-        let mut attempt = || {
-            match name {
-                "memory" => choices.memory = Some(size()?),
-                "scratch_size" => choices.scratch_size = Some(size()?),
-                "cpus" => {
-                    choices.cpus = Some(value.parse().map_err(|_| "it takes a whole number")?)
-                }
-                "ephemeral" => {
-                    choices.ephemeral = value.split([':', ',']).map(Into::into).collect()
-                }
-                _ if name.starts_with(VOLUME) => choices
-                    .volumes
-                    .push(self.volume(&name[VOLUME.len()..], value)?),
-                _ => match choices
-                    .settings
-                    .set(name, (!value.is_empty()).then_some(value.as_ref()))
-                {
-                    Err(ValueError::Unknown(mut names)) => {
-                        names.extend([
-                            "memory",
-                            "cpus",
-                            "scratch_size",
-                            "ephemeral",
-                            "volume.NAME",
-                        ]);
-                        return Err(ValueError::Unknown(names).to_string());
-                    }
-                    set => set.map_err(|error| error.to_string())?,
-                },
-            }
-            Ok(())
-        };
-        attempt().map_err(|problem: String| Error::Refused(format!("{place}: {problem}")))
+        let set = self.try_to_set(choices, name, value);
+        set.map_err(|problem| Error::Refused(format!("{place}: {problem}")))
     }
 
-    fn volume(&self, name: &str, value: &str) -> Result<Volume, String> {
+    fn try_to_set(&self, choices: &mut Choices, name: &str, value: &str) -> Result<(), Problem> {
+        let size = || vmm::parse_size(value).map_err(ValueError::from);
+        match name {
+            "memory" => choices.memory = Some(size()?),
+            "scratch_size" => choices.scratch_size = Some(size()?),
+            "cpus" => choices.cpus = Some(value.parse().map_err(|_| Problem::Number)?),
+            "ephemeral" => choices.ephemeral = value.split([':', ',']).map(Into::into).collect(),
+            _ if name.starts_with(VOLUME) => {
+                let volume = self.volume(&name[VOLUME.len()..], value)?;
+                choices.volumes.push(volume);
+            }
+            _ => {
+                let value = (!value.is_empty()).then_some(value.as_ref());
+                let mut set = choices.settings.set(name, value);
+                if let Err(ValueError::Unknown(names)) = &mut set {
+                    names.extend("memory cpus scratch_size ephemeral volume.NAME".split(' '));
+                }
+                set?;
+            }
+        }
+        Ok(())
+    }
+
+    fn volume(&self, name: &str, value: &str) -> Result<Volume, Problem> {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
         if name.is_empty() || name.starts_with('.') || !name.chars().all(is_plain) {
-            return Err("a volume's name has letters, digits and _-., with no dot first".into());
+            return Err(Problem::VolumeName);
         }
         let read_only = value.strip_suffix(":ro");
         let destination = PathBuf::from(read_only.or(value.strip_suffix(":rw")).unwrap_or(value));
         if destination.is_relative() || destination.parent().is_none() {
-            return Err("it takes a folder of the container, such as /data or /data:ro".into());
+            return Err(Problem::Destination);
         }
-        let lacking = || {
-            format!(
-                "{} has no \"volumes\", which says where they are",
-                self.file.display()
-            )
-        };
+        let lacking = || Problem::NoVolumes(self.file.clone());
         let folder = &self.volumes.as_ref().ok_or_else(lacking)?.folder;
         Ok(Volume {
             file: folder.join(format!("{name}.img")),

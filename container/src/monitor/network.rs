@@ -8,24 +8,21 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use container_protocol::Interface;
-use container_protocol::netlink::{CREATE, Netlink, attribute, attributes, word};
+use container_protocol::netlink::{Netlink, bytes_of};
+use netlink_packet_core::{DecodeError, Emitable, NLM_F_CREATE, NLM_F_EXCL, NlasIterator};
+use netlink_packet_core::{Parseable, parse_string, parse_u32};
+use netlink_packet_route::AddressFamily::{Inet, Inet6};
+use netlink_packet_route::link::{LinkFlags, LinkHeader, LinkLayerType};
+use netlink_packet_route::{address::*, neighbour::*, route::*, tc::*};
 use vmm::{Mac, NetConfig};
 
 use crate::error::{During, Result, refuse};
 
-/// The sizes of `ifinfomsg`, and of the fixed parts of an address, a neighbour and a route.
-const LINK: usize = 16;
-const ADDRESS: usize = 8;
-const NEIGHBOUR: usize = 12;
-const ROUTE: usize = 12;
+const CREATE: u16 = NLM_F_CREATE | NLM_F_EXCL;
+/// The handle of an interface's ingress queue.
 const INGRESS: u32 = 0xffff_0000;
-const INGRESS_PARENT: u32 = 0xffff_fff1;
 /// Our filter's priority, and every protocol.
 const FILTER: u32 = (0xc0de << 16) | (3_u16.to_be() as u32);
-const MATCHALL_ACTIONS: u16 = 2;
-const STOLEN: u32 = 4;
-const REDIRECT_TO_EGRESS: u32 = 1;
-const NO_DUPLICATE_CHECK: u8 = 2;
 
 /// Keeps other VMs out of this network namespace until it is dropped: an abstract socket's name is
 /// unique in one, and ends with its process.
@@ -56,35 +53,38 @@ struct Link {
     is_up: bool,
 }
 
-fn find(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
-    attributes(bytes).find_map(|(kind, value)| (kind == wanted).then_some(value))
-}
-
-/// The fixed part of `body`, and those of its attributes that mean the same in the guest.
-fn keeping(body: &[u8], fixed: usize, kinds: &[u16]) -> Vec<u8> {
-    let kept = attributes(&body[fixed..]).filter(|(kind, _)| kinds.contains(kind));
-    let kept = kept.flat_map(|(kind, value)| attribute(kind, value));
-    body[..fixed].iter().copied().chain(kept).collect()
+impl Link {
+    /// It reads only the attributes that it needs, since each kernel adds to the others.
+    fn parse(bytes: &[u8]) -> Result<Self, DecodeError> {
+        let header = LinkHeader::parse(bytes)?;
+        let find = |kind| {
+            let mut all = NlasIterator::new(&bytes[header.buffer_len()..]).flatten();
+            let found = all.find(|attribute| attribute.kind() == kind);
+            found.map_or(Vec::new(), |attribute| attribute.value().to_vec())
+        };
+        let mac = find(libc::IFLA_ADDRESS).try_into().ok().map(Mac);
+        Ok(Self {
+            index: header.index,
+            name: parse_string(&find(libc::IFLA_IFNAME))?,
+            mtu: parse_u32(&find(libc::IFLA_MTU))?,
+            mac: mac.filter(|_| header.link_layer_type == LinkLayerType::Ether),
+            is_up: header.flags & (LinkFlags::Up | LinkFlags::Loopback) == LinkFlags::Up,
+        })
+    }
 }
 
 fn links(netlink: &Netlink) -> Result<Vec<Link>> {
-    let read = |body: &Vec<u8>| {
-        let (flags, rest) = (word(body, 8)?.cast_signed(), &body[LINK..]);
-        let name = find(rest, libc::IFLA_IFNAME)?.strip_suffix(&[0])?;
-        let is_ethernet = body[2..4] == libc::ARPHRD_ETHER.to_ne_bytes();
-        let mac = find(rest, libc::IFLA_ADDRESS).filter(|_| is_ethernet);
-        Some(Link {
-            index: word(body, 4)?,
-            name: String::from_utf8_lossy(name).into(),
-            mtu: word(find(rest, libc::IFLA_MTU)?, 0)?,
-            mac: mac.and_then(|mac| mac.try_into().ok()).map(Mac),
-            is_up: flags & (libc::IFF_UP | libc::IFF_LOOPBACK) == libc::IFF_UP,
-        })
-    };
-    let bodies = netlink
-        .dump(libc::RTM_GETLINK, LINK)
-        .during("list the interfaces")?;
-    Ok(bodies.iter().filter_map(read).collect())
+    let links = netlink.dump(libc::RTM_GETLINK, &LinkHeader::default(), Link::parse);
+    links.during("list the interfaces")
+}
+
+/// All objects of a kind, for IPv4 and IPv6. Each starts with its family.
+fn dump<M: Default + Emitable + Parseable<[u8]>>(netlink: &Netlink, kind: u16) -> Result<Vec<M>> {
+    let is_ip = |bytes: &[u8]| matches!(bytes.first().map(|&it| it.into()), Some(Inet | Inet6));
+    let parse = |bytes: &[u8]| is_ip(bytes).then(|| M::parse(bytes)).transpose();
+    let all = netlink.dump(kind, &M::default(), parse);
+    let all = all.during("read the network's settings")?;
+    Ok(all.into_iter().flatten().collect())
 }
 
 fn tap_name(number: usize) -> String {
@@ -120,54 +120,33 @@ impl Network {
     }
 
     pub(super) fn for_guest(&self) -> Result<Vec<Interface>> {
-        let dump = |kind, fixed| {
-            let mut bodies = self
-                .netlink
-                .dump(kind, fixed)
-                .during("read the network's settings")?;
-            bodies.retain(|body| [libc::AF_INET, libc::AF_INET6].contains(&body[0].into()));
-            Ok::<_, crate::Error>(bodies)
-        };
-        let (addresses, neighbours) = (
-            dump(libc::RTM_GETADDR, ADDRESS)?,
-            dump(libc::RTM_GETNEIGH, NEIGHBOUR)?,
-        );
-        let mut routes = dump(libc::RTM_GETROUTE, ROUTE)?;
-        routes.retain(|route| route[4] == libc::RT_TABLE_MAIN && route[5] != libc::RTPROT_KERNEL);
-        if routes
-            .iter()
-            .any(|route| find(&route[ROUTE..], libc::RTA_MULTIPATH).is_some())
-        {
+        let addresses: Vec<AddressMessage> = dump(&self.netlink, libc::RTM_GETADDR)?;
+        let neighbours: Vec<NeighbourMessage> = dump(&self.netlink, libc::RTM_GETNEIGH)?;
+        let mut routes: Vec<RouteMessage> = dump(&self.netlink, libc::RTM_GETROUTE)?;
+        routes.retain(|RouteMessage { header, .. }| {
+            header.table == RouteHeader::RT_TABLE_MAIN && header.protocol != RouteProtocol::Kernel
+        });
+        let mut attributes = routes.iter().flat_map(|route| &route.attributes);
+        if attributes.any(|it| matches!(it, RouteAttribute::MultiPath(_))) {
             return refuse(
                 "the network has a route with several paths, which is not copied to a VM",
             );
         }
         // A gateway must be reachable before a route can use it.
-        routes.sort_by_key(|route| find(&route[ROUTE..], libc::RTA_GATEWAY).is_some());
+        let is_gateway = |it: &RouteAttribute| matches!(it, RouteAttribute::Gateway(_));
+        routes.sort_by_key(|route| route.attributes.iter().any(is_gateway));
 
         let describe = |link: &Link| {
-            let is_its = |body: &&Vec<u8>| word(body, 4) == Some(link.index);
-            let leaves_by_it = |route: &&Vec<u8>| {
-                find(&route[ROUTE..], libc::RTA_OIF) == Some(&link.index.to_ne_bytes())
-            };
-            let is_permanent = |body: &&Vec<u8>| body[8..10] == libc::NUD_PERMANENT.to_ne_bytes();
-            let neighbours = neighbours.iter().filter(is_its).filter(is_permanent);
+            let (index, way_out) = (link.index, RouteAttribute::Oif(link.index));
+            let addresses = addresses.iter().filter(|it| it.header.index == index);
+            let neighbours = neighbours.iter().filter(|it| it.header.ifindex == index);
+            let routes = routes.iter().filter(|it| it.attributes.contains(&way_out));
             Interface {
                 name: link.name.clone(),
                 mtu: link.mtu,
-                addresses: addresses
-                    .iter()
-                    .filter(is_its)
-                    .filter_map(|it| address(it))
-                    .collect(),
-                neighbours: neighbours
-                    .map(|it| keeping(it, NEIGHBOUR, &[libc::NDA_DST, libc::NDA_LLADDR]))
-                    .collect(),
-                routes: routes
-                    .iter()
-                    .filter(leaves_by_it)
-                    .map(|it| route(it))
-                    .collect(),
+                addresses: addresses.cloned().filter_map(address).collect(),
+                neighbours: neighbours.cloned().filter_map(neighbour).collect(),
+                routes: routes.cloned().map(route).collect(),
             }
         };
         Ok(self.links.iter().map(describe).collect())
@@ -211,62 +190,56 @@ impl Drop for Network {
     }
 }
 
-fn address(body: &[u8]) -> Option<Vec<u8>> {
+/// This and the next two keep only what means the same in the guest.
+fn address(mut address: AddressMessage) -> Option<Vec<u8>> {
+    use AddressAttribute::{Address, Broadcast, Local};
+    let (header, attributes) = (&mut address.header, &mut address.attributes);
     // The guest makes the same link-local address from the same MAC address.
-    let is_automatic = i32::from(body[0]) == libc::AF_INET6 && body[3] == libc::RT_SCOPE_LINK;
-    let mut copy = keeping(
-        body,
-        ADDRESS,
-        &[libc::IFA_ADDRESS, libc::IFA_LOCAL, libc::IFA_BROADCAST],
-    );
-    copy[2] = NO_DUPLICATE_CHECK;
-    (!is_automatic).then_some(copy)
+    let is_automatic = header.family == Inet6 && header.scope == AddressScope::Link;
+    header.flags = AddressHeaderFlags::Nodad;
+    attributes.retain(|it| matches!(it, Address(_) | Local(_) | Broadcast(_)));
+    (!is_automatic).then(|| bytes_of(&address))
 }
 
-fn route(body: &[u8]) -> Vec<u8> {
-    const ON_LINK: u32 = 4;
-    let kinds = [
-        libc::RTA_DST,
-        libc::RTA_GATEWAY,
-        libc::RTA_VIA,
-        libc::RTA_PRIORITY,
-        libc::RTA_PREFSRC,
-        libc::RTA_METRICS,
-    ];
-    let mut copy = keeping(body, ROUTE, &kinds);
+fn neighbour(mut neighbour: NeighbourMessage) -> Option<Vec<u8>> {
+    use NeighbourAttribute::{Destination, LinkLayerAddress};
+    let attributes = &mut neighbour.attributes;
+    attributes.retain(|it| matches!(it, Destination(_) | LinkLayerAddress(_)));
+    (neighbour.header.state == NeighbourState::Permanent).then(|| bytes_of(&neighbour))
+}
+
+fn route(mut route: RouteMessage) -> Vec<u8> {
+    use RouteAttribute::{Destination, Gateway, Metrics, PrefSource, Priority, Via};
+    route.attributes.retain(|it| {
+        matches!(
+            it,
+            Destination(_) | Gateway(_) | Via(_) | Priority(_) | PrefSource(_) | Metrics(_)
+        )
+    });
     // The other flags report a state, and cannot be asked for.
-    let flags = word(body, 8).unwrap_or(0) & ON_LINK;
-    copy[8..ROUTE].copy_from_slice(&flags.to_ne_bytes());
-    copy
+    route.header.flags &= RouteFlags::Onlink;
+    bytes_of(&route)
 }
 
-/// A `struct tcmsg` for an interface's ingress queue, and the same for our filter in it.
-fn queue(index: u32) -> Vec<u8> {
-    [0, index, INGRESS, INGRESS_PARENT, 0]
-        .map(u32::to_ne_bytes)
-        .concat()
+/// An interface's ingress queue.
+fn queue(index: u32) -> TcMessage {
+    let mut queue = TcMessage::with_index(index.cast_signed());
+    (queue.header.handle, queue.header.parent) = (INGRESS.into(), TcHandle::INGRESS);
+    queue
 }
 
-fn filter(index: u32) -> Vec<u8> {
-    [0, index, 0, INGRESS, FILTER]
-        .map(u32::to_ne_bytes)
-        .concat()
+/// Our filter in that queue.
+fn filter(index: u32) -> TcMessage {
+    let mut filter = TcMessage::with_index(index.cast_signed());
+    (filter.header.parent, filter.header.info) = (INGRESS.into(), FILTER);
+    filter
 }
 
 /// Sends out of `to` all that arrives at `from`. Returns whether it had to make the queue.
 fn redirect(netlink: &Netlink, from: u32, to: u32) -> io::Result<bool> {
-    let named = |name: &[u8], options: &[u8]| {
-        [
-            attribute(libc::TCA_KIND, name),
-            attribute(libc::TCA_OPTIONS, options),
-        ]
-        .concat()
-    };
-    let is_new = match netlink.change(
-        libc::RTM_NEWQDISC,
-        CREATE,
-        &[queue(from), named(b"ingress\0", &[])].concat(),
-    ) {
+    let mut ingress = queue(from);
+    ingress.attributes = vec![TcAttribute::Kind("ingress".into())];
+    let is_new = match netlink.change(libc::RTM_NEWQDISC, CREATE, &ingress) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
             // A monitor that was killed has left its filter.
             let _ = netlink.change(libc::RTM_DELTFILTER, 0, &filter(from));
@@ -274,12 +247,21 @@ fn redirect(netlink: &Netlink, from: u32, to: u32) -> io::Result<bool> {
         }
         made => made.map(|()| true)?,
     };
-    // A `struct tc_mirred`, as the parameters of the first action.
-    let mirred = [0, 0, STOLEN, 0, 0, REDIRECT_TO_EGRESS, to]
-        .map(u32::to_ne_bytes)
-        .concat();
-    let action = attribute(1, &named(b"mirred\0", &attribute(2, &mirred)));
-    let rule = named(b"matchall\0", &attribute(MATCHALL_ACTIONS, &action));
-    netlink.change(libc::RTM_NEWTFILTER, CREATE, &[filter(from), rule].concat())?;
+    let mut mirror = TcMirror::default();
+    (mirror.eaction, mirror.ifindex) = (TcMirrorActionType::EgressRedir, to);
+    mirror.generic.action = TcActionType::Stolen;
+    let mirror = TcActionOption::Mirror(TcActionMirrorOption::Parms(mirror));
+    let mut action = TcAction::default();
+    action.attributes = vec![
+        TcActionAttribute::Kind(TcActionMirror::KIND.into()),
+        TcActionAttribute::Options(vec![mirror]),
+    ];
+    let actions = TcOption::MatchAll(TcFilterMatchAllOption::Action(vec![action]));
+    let mut rule = filter(from);
+    rule.attributes = vec![
+        TcAttribute::Kind(TcFilterMatchAll::KIND.into()),
+        TcAttribute::Options(vec![actions]),
+    ];
+    netlink.change(libc::RTM_NEWTFILTER, CREATE, &rule)?;
     Ok(is_new)
 }
