@@ -8,7 +8,7 @@ use virtio_queue::DescriptorChain;
 use vm_memory::GuestMemoryMmap;
 
 use crate::GuestRam;
-use crate::device::Fault;
+use crate::fault::Fault;
 
 pub(crate) struct Chain {
     pub(crate) head: u16,

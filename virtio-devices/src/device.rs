@@ -4,9 +4,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use memory_backend::AccessError;
-
 use crate::Counters;
+use crate::fault::Fault;
 use crate::link::Link;
 use crate::queue::Virtqueue;
 
@@ -50,22 +49,4 @@ pub(crate) struct Turn<'a> {
     pub(crate) features: u64,
     pub(crate) input_is_ready: bool,
     pub(crate) counters: &'a Counters,
-}
-
-/// Why a device stops until its driver resets it. The VM goes on.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Fault {
-    #[error("the guest's driver made {0}")]
-    Driver(&'static str),
-    #[error(transparent)]
-    Memory(#[from] AccessError),
-    #[error("the host refused a system call: {0}")]
-    Host(#[from] rustix::io::Errno),
-}
-
-impl From<virtio_queue::Error> for Fault {
-    /// Drops the detail, which could quote the guest's memory.
-    fn from(_: virtio_queue::Error) -> Self {
-        Self::Driver("a corrupt ring")
-    }
 }

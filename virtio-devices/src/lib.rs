@@ -20,6 +20,8 @@ mod device;
 #[forbid(unsafe_code)]
 mod entropy;
 #[forbid(unsafe_code)]
+mod fault;
+#[forbid(unsafe_code)]
 mod limiter;
 #[forbid(unsafe_code)]
 mod link;
@@ -33,6 +35,8 @@ mod persist;
 mod queue;
 #[forbid(unsafe_code)]
 mod ram;
+#[forbid(unsafe_code)]
+mod shared;
 #[forbid(unsafe_code)]
 mod snapshot;
 mod sys;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_INT_CONFIG;
 
-use crate::worker::Shared;
+use crate::shared::Shared;
 
 /// None of its methods waits for the worker or for the guest's memory.
 #[derive(Default)]

@@ -18,7 +18,7 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use crate::link::Link;
 use crate::queue::{Interrupt, QUEUE_SIZE, Virtqueue};
-use crate::worker::{Live, Shared};
+use crate::shared::{Live, Shared};
 use crate::{Counters, Device, GuestRam, Worker};
 
 /// The register whose writes may go straight to [`MmioTransport::kick_event`].

@@ -8,7 +8,7 @@ use virtio_queue::{Queue, QueueState};
 
 use crate::MmioTransport;
 use crate::mmio::Registers;
-use crate::worker::Live;
+use crate::shared::Live;
 
 /// The most bytes that a device's state takes.
 pub const MAX_STATE_BYTES: usize = 1024;

@@ -12,7 +12,7 @@ use vmm_sys_util::eventfd::EventFd;
 
 use crate::GuestRam;
 use crate::chain::Chain;
-use crate::device::Fault;
+use crate::fault::Fault;
 
 pub(crate) const QUEUE_SIZE: u16 = 256;
 

@@ -1,11 +1,11 @@
 //! Guest-physical addresses over a [`Memory`].
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use memory_backend::Memory;
 use vm_memory::GuestMemoryMmap;
 
-use crate::chain::Chain;
 use crate::sys::{Region, Rings};
 
 /// A guest's RAM, as devices see it.
@@ -36,8 +36,8 @@ impl GuestRam {
         self
     }
 
-    pub(crate) fn expect_packet_in(&self, chain: &Chain) {
-        let first = chain.writable.ranges().find(|range| !range.is_empty());
+    pub(crate) fn expect_packet_in(&self, mut room: impl Iterator<Item = Range<usize>>) {
+        let first = room.find(|range| !range.is_empty());
         if let Some(first) = first.filter(|_| self.expects_packets) {
             // After a lock or a wipe, the packet itself fails too.
             let _ = self.memory().prefetch(first.start);

@@ -40,12 +40,12 @@ fn examine(mut image: impl Read + Seek, pattern: &[u8]) -> Result<Findings> {
 }
 
 /// Reads hexadecimal bytes, in the order in which they lie in memory.
-pub fn parse_pattern(text: &str) -> Result<Box<[u8]>, String> {
+pub fn parse_pattern(text: &str) -> anyhow::Result<Box<[u8]>> {
     let text = text.trim().to_ascii_lowercase();
     let digits = (text.strip_prefix("0x").unwrap_or(&text)).replace([' ', ':', '_'], "");
     match hex::decode(digits) {
         Ok(bytes) if (1..=PAGE_SIZE).contains(&bytes.len()) => Ok(bytes.into()),
-        _ => Err("give 1 to 4096 bytes as pairs of hexadecimal digits, such as deadbeef".into()),
+        _ => anyhow::bail!("give 1 to 4096 bytes as pairs of hexadecimal digits, such as deadbeef"),
     }
 }
 

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use memory_backend::{Secret, scrubbed_deeply};
 use serde_json::json;
 
-use crate::header::{self, BINARY, HASH, MAGIC, MOST, SALT};
+use crate::disk::{self, BINARY, HASH, MAGIC, MOST, SALT};
+use crate::header::set_checksum;
 use crate::metadata::{Bytes, CIPHER, Config, Digest, Metadata, Number, Segment};
 use crate::origin::{MARK, MARK_AT, SUBSYSTEM};
 use crate::slot::{AREA_BYTES, Argon2Cost, Kdf, Key, Slot, fill_randomly};
@@ -57,7 +58,7 @@ fn start_of_disk(key: &Key, slots: &[NewSlot<'_>]) -> Result<Vec<u8>, Error> {
         }
     }
     let needed = BINARY + json!(tokens).to_string().len() + 512 * slots.len() + SPARE_JSON;
-    let size = header::sizes().find(|&size| size >= needed && slots.len() <= MOST.into());
+    let size = disk::sizes().find(|&size| size >= needed && slots.len() <= MOST.into());
     let size = size.ok_or(Error::TooLarge)?;
 
     let (mut keyslots, mut areas) = (BTreeMap::new(), Vec::new());
@@ -145,17 +146,17 @@ pub(crate) fn both_copies(json: &[u8], size: usize) -> Result<Vec<u8>, Error> {
         fill_randomly(&mut copy[SALT])?;
         for (at, bytes) in [
             (0, &magic[..]),
-            (header::SIZE_AT, &size.to_be_bytes()),
-            (header::SEQUENCE_AT, &1_u64.to_be_bytes()),
+            (disk::SIZE_AT, &size.to_be_bytes()),
+            (disk::SEQUENCE_AT, &1_u64.to_be_bytes()),
             (HASH.start, b"sha256"),
-            (header::UUID_AT, uuid.to_string().as_bytes()),
-            (header::SUBSYSTEM_AT, SUBSYSTEM),
-            (header::OFFSET_AT, &offset.to_be_bytes()),
+            (disk::UUID_AT, uuid.to_string().as_bytes()),
+            (disk::SUBSYSTEM_AT, SUBSYSTEM),
+            (disk::OFFSET_AT, &offset.to_be_bytes()),
             (BINARY, json),
         ] {
             copy[at..][..bytes.len()].copy_from_slice(bytes);
         }
-        header::set_checksum(copy);
+        set_checksum(copy);
     }
     Ok(both)
 }

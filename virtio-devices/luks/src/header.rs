@@ -1,69 +1,30 @@
 //! Finds a disk's header (2.1), of which there are two copies, and opens its key slots.
 
 use std::io;
-use std::ops::Range;
 
 use memory_backend::{Secret, scrubbed_deeply};
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::disk::{
+    BINARY, CHECKSUM, HASH, MAGIC, MOST, OFFSET_AT, SEQUENCE_AT, SIZE_AT, sizes, start_of,
+};
 use crate::metadata::Metadata;
 use crate::origin::{Origin, UNFINISHED, is_luks1};
 use crate::slot::{self, Allowance, Slot};
-use crate::{Error, KEY_BYTES, Layout};
+use crate::{Error, KEY_BYTES, Layout, ReadAt, TOKEN_TYPE};
 
-/// The type of the tokens that hold a key slot's passphrase, wrapped with age.
-pub const TOKEN_TYPE: &str = "cryptvmm-age";
-
-pub(crate) const MAGIC: [&[u8; 8]; 2] = [b"LUKS\xba\xbe\0\x02", b"SKUL\xba\xbe\0\x02"];
-/// The JSON follows this many bytes of binary fields.
-pub(crate) const BINARY: usize = 4096;
-pub(crate) const SIZE_AT: usize = 8;
-pub(crate) const SEQUENCE_AT: usize = 16;
-pub(crate) const HASH: Range<usize> = 72..104;
-pub(crate) const SALT: Range<usize> = 104..168;
-pub(crate) const UUID_AT: usize = 168;
-pub(crate) const SUBSYSTEM_AT: usize = 208;
-pub(crate) const OFFSET_AT: usize = 256;
-const CHECKSUM: Range<usize> = 448..512;
-/// The most key slots, and the most tokens.
-pub(crate) const MOST: u8 = 32;
 /// A value takes a hundred times more memory than text. 32 slots and tokens have about a thousand.
 const MOST_VALUES: usize = 10_000;
 /// For all of our tokens together, each of which may cost age seconds.
 const MOST_WRAPPED_BYTES: usize = 1 << 20;
-
-/// The sizes that a copy may have. The second starts where the first ends.
-pub(crate) fn sizes() -> impl Iterator<Item = usize> {
-    (14..=22).map(|bits| 1 << bits)
-}
-
-/// A disk.
-pub trait ReadAt {
-    /// Its length in bytes.
-    fn size(&self) -> u64;
-
-    /// Fills `buffer`, which lies inside it.
-    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
-}
-
-impl ReadAt for Vec<u8> {
-    fn size(&self) -> u64 {
-        self.len() as u64
-    }
-
-    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        let rest = usize::try_from(offset).ok().and_then(|at| self.get(at..));
-        io::Read::read_exact(&mut rest.unwrap_or_default(), buffer)
-    }
-}
 
 /// A header whose checksum holds.
 pub struct Header<'disk> {
     disk: &'disk dyn ReadAt,
     json: Value,
     size: u64,
-    allowance: Allowance,
+    pub(crate) allowance: Allowance,
     /// Whether the other copy is damaged. `cryptsetup repair` mends it.
     pub needs_repair: bool,
 }
@@ -109,15 +70,6 @@ impl Copy {
         }
         Ok(serde_json::from_slice(text).ok())
     }
-}
-
-pub(crate) fn start_of(disk: &dyn ReadAt, offset: usize, most: usize) -> io::Result<Vec<u8>> {
-    let left = disk.size().saturating_sub(offset as u64);
-    let mut bytes = vec![0; usize::try_from(left).unwrap_or(most).min(most)];
-    if !bytes.is_empty() {
-        disk.read_at(&mut bytes, offset as u64)?;
-    }
-    Ok(bytes)
 }
 
 fn before_nul(bytes: &[u8]) -> &[u8] {
@@ -253,27 +205,4 @@ impl<'disk> Header<'disk> {
         }
         Err(refusal)
     }
-}
-
-/// Reads `disk` as it is, and then with `json` in a header whose checksum holds.
-#[cfg(any(test, feature = "fuzzing"))]
-pub fn fuzz_header(mut disk: Vec<u8>, json: &[u8]) -> bool {
-    drop(Header::find(&disk));
-    let Ok(copies) = crate::create::both_copies(json, 4 * BINARY) else {
-        return false;
-    };
-    disk.resize(disk.len().max(copies.len()), 0);
-    disk[..copies.len()].copy_from_slice(&copies);
-    let Ok(Some(mut header)) = Header::find(&disk) else {
-        return false;
-    };
-    drop(header.check());
-    header.allowance = Allowance(50_000);
-    let slots = header.tokens().pop().map(|token| token.slots);
-    let opened = header.open(b"fuzz", slots.as_deref());
-    opened.is_ok_and(|(layout, _)| {
-        assert!(layout.offset >= copies.len() as u64);
-        assert!(layout.offset + layout.len.unwrap_or(0) <= disk.size());
-        true
-    })
 }

@@ -7,7 +7,10 @@
 #![forbid(unsafe_code)]
 
 mod create;
+mod disk;
 mod error;
+#[cfg(any(test, feature = "fuzzing"))]
+mod fuzzing;
 mod header;
 mod metadata;
 mod origin;
@@ -17,10 +20,11 @@ mod tests;
 mod xts;
 
 pub use create::{DATA_OFFSET, NewSlot, format};
+pub use disk::{ReadAt, TOKEN_TYPE};
 pub use error::Error;
 #[cfg(feature = "fuzzing")]
-pub use header::fuzz_header;
-pub use header::{Header, ReadAt, TOKEN_TYPE, Token};
+pub use fuzzing::fuzz_header;
+pub use header::{Header, Token};
 pub use metadata::Layout;
 pub use origin::{Origin, UNFINISHED};
 pub use xts::{KEY_BYTES, Xts};

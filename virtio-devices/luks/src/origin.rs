@@ -5,7 +5,7 @@ use std::io;
 use memchr::memmem;
 use serde::{Deserialize, Serialize};
 
-use crate::header::{BINARY, MAGIC, SUBSYSTEM_AT, sizes, start_of};
+use crate::disk::{BINARY, MAGIC, SUBSYSTEM_AT, sizes, start_of};
 use crate::{ReadAt, TOKEN_TYPE};
 
 /// What a disk starts with until all of its data has been written.

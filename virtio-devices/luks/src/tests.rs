@@ -4,7 +4,7 @@ use aes::Aes256;
 use aes::cipher::KeyInit;
 use serde_json::{Value, json};
 
-use crate::header::fuzz_header;
+use crate::fuzzing::fuzz_header;
 use crate::{Error, Header, NewSlot, Origin, Xts};
 
 const COPY: usize = 16 << 10;

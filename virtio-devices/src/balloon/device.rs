@@ -8,7 +8,8 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 
 use super::{Balloon, Discard, POISON, request};
 use crate::chain::Chain;
-use crate::device::{Fault, Handler, Turn};
+use crate::device::{Handler, Turn};
+use crate::fault::Fault;
 use crate::queue::Virtqueue;
 use crate::{Counters, Device, GuestRam};
 

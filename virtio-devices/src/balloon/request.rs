@@ -6,7 +6,7 @@ use super::Discard;
 use super::backend::Report;
 use crate::GuestRam;
 use crate::chain::Chain;
-use crate::device::Fault;
+use crate::fault::Fault;
 
 /// A tag of two bytes and a value of eight.
 const STATISTIC: usize = 10;

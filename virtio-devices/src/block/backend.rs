@@ -9,8 +9,8 @@ use std::sync::Arc;
 use memory_backend::PAGE_SIZE;
 use memory_backend::host::OnDisk;
 
-use super::image::{Image, Problem};
-use super::staging::Staging;
+use super::image::Image;
+use super::problem::Problem;
 use super::{Encryption, SECTOR};
 use crate::sys::aio::{Aio, Transfer};
 
@@ -255,5 +255,18 @@ impl luks::ReadAt for Disk {
         self.read(room, offset - skipped as u64)?;
         buffer.copy_from_slice(&room[skipped..][..buffer.len()]);
         Ok(())
+    }
+}
+
+/// Room for what is no secret. It is made when first needed.
+#[derive(Default)]
+pub(super) struct Staging(Vec<u8>);
+
+impl Staging {
+    /// Aligned for direct I/O.
+    pub(super) fn room(&mut self, len: usize) -> &mut [u8] {
+        self.0.resize(self.0.len().max(len + PAGE_SIZE), 0);
+        let start = self.0.as_ptr().align_offset(PAGE_SIZE);
+        &mut self.0[start..][..len]
     }
 }

@@ -12,7 +12,7 @@ use super::SECTOR;
 use super::encryption::Sectors;
 use super::request::{Failure, HEADER, Opened, Request, Served};
 use crate::chain::Chain;
-use crate::device::Fault;
+use crate::fault::Fault;
 use crate::sys::aio::{Aio, DEPTH, Transfer};
 
 /// Whether the chains can be served as one batch.

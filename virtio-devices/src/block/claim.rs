@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use rustix::fs::{major, minor};
 
-use super::image::Problem;
+use super::problem::Problem;
 
 /// QEMU takes shared locks on single bytes (`block/file-posix.c`): from 100 for what it does, and
 /// from 200 for what it forbids others.

@@ -11,11 +11,12 @@ use virtio_bindings::virtio_blk::{
 };
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
+use super::backend::Staging;
 use super::request::{Failure, Request, Served};
-use super::staging::Staging;
 use super::{Cache, Disk, Drive, DriveOptions, batch};
 use crate::chain::Chain;
-use crate::device::{Fault, Handler, Turn};
+use crate::device::{Handler, Turn};
+use crate::fault::Fault;
 use crate::limiter::Throttle;
 use crate::queue::Virtqueue;
 use crate::sys::aio::Aio;

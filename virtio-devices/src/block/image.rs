@@ -9,6 +9,7 @@ use memory_backend::PAGE_SIZE;
 use memory_backend::host::OnDisk;
 use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_setfl, fstatfs, statx};
 
+use super::problem::Problem;
 use super::{SECTOR, claim};
 
 /// Image formats that would boot as garbage, by their first bytes.
@@ -27,33 +28,6 @@ const FORMATS: [(&[u8], &str); 8] = [
 /// checksums or compression, and ZFS for what is not a whole record, or for all before its 2.3.
 const CACHING: [i64; 3] = [libc::TMPFS_MAGIC, libc::BTRFS_SUPER_MAGIC, ZFS_MAGIC];
 const ZFS_MAGIC: i64 = 0x2FC1_2FC1;
-
-#[derive(Debug, thiserror::Error)]
-pub(super) enum Problem {
-    #[error(transparent)]
-    Io(#[from] io::Error),
-    #[error("it is neither a file nor a block device")]
-    NotADisk,
-    #[error("it is read-only. Add \",ro\" after its name, or make it writable.")]
-    ReadOnly,
-    #[error(
-        "it is in use by another VM or program, or mounted. A disk can be shared only if all use \",ro\"."
-    )]
-    InUse,
-    #[error(
-        "it is in use by /dev/{0}. Unmount or close what is on that, and detach it: losetup -d /dev/{0}"
-    )]
-    Looped(String),
-    #[error(
-        "it is a {0} image, and only raw ones are supported. \
-         Convert it: qemu-img convert -O raw FILE FILE.raw"
-    )]
-    Format(&'static str),
-    #[error("it is not the encrypted disk that was at this path when the VM was restored")]
-    Replaced,
-    #[error("it is not encrypted, and so cannot take the place of a disk that is")]
-    NotEncrypted,
-}
 
 pub(super) struct Image {
     pub(super) file: File,

@@ -7,6 +7,7 @@ mod device;
 mod drive;
 mod encryption;
 mod image;
+mod problem;
 mod request;
 mod staging;
 

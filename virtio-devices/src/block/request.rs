@@ -11,11 +11,11 @@ use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
 };
 
+use super::backend::Staging;
 use super::encryption::Sectors;
-use super::staging::Staging;
 use super::{Disk, SECTOR};
 use crate::chain::{Chain, Segments};
-use crate::device::Fault;
+use crate::fault::Fault;
 
 pub(super) const HEADER: usize = 16;
 const SERIAL: usize = 20;

@@ -5,26 +5,11 @@
 
 use std::ops::Range;
 
-use memory_backend::PAGE_SIZE;
-
 use super::request::{CHUNK, Failure, Request};
 use crate::chain::Segments;
-use crate::device::Fault;
+use crate::fault::Fault;
 
 const STAGE: usize = 4 * CHUNK;
-
-/// Room for what is no secret. It is made when first needed.
-#[derive(Default)]
-pub(super) struct Staging(Vec<u8>);
-
-impl Staging {
-    /// Aligned for direct I/O.
-    pub(super) fn room(&mut self, len: usize) -> &mut [u8] {
-        self.0.resize(self.0.len().max(len + PAGE_SIZE), 0);
-        let start = self.0.as_ptr().align_offset(PAGE_SIZE);
-        &mut self.0[start..][..len]
-    }
-}
 
 impl Request<'_> {
     /// Whether a request for these `bytes` of the disk can be staged, and would gain by it.

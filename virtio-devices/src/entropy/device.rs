@@ -6,7 +6,8 @@ use std::time::Duration;
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
 use super::request;
-use crate::device::{Fault, Handler, Turn};
+use crate::device::{Handler, Turn};
+use crate::fault::Fault;
 use crate::limiter::Throttle;
 use crate::{Counters, Device, RateLimiter};
 

@@ -4,7 +4,7 @@ use memory_backend::Memory;
 
 use super::backend;
 use crate::chain::Chain;
-use crate::device::Fault;
+use crate::fault::Fault;
 
 /// A device may fill less than the whole buffer.
 const MAX_BYTES: usize = 64 << 10;

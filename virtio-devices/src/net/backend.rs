@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use mmds::Endpoint;
 use rustix::fs::{OFlags, fcntl_setfl};
 
-use super::request::HEADER;
+use super::HEADER;
 use crate::sys::tap;
 
 /// Why a tap cannot be used.

@@ -11,10 +11,11 @@ use memory_backend::AccessError;
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MAC;
 
-use super::Tap;
 use super::offload::{self, Offloads};
-use super::request::{self, HEADER, MAX_PACKET, Received, Sent};
-use crate::device::{Fault, Handler, Turn};
+use super::request::{self, Received, Sent};
+use super::{HEADER, MAX_PACKET, Tap};
+use crate::device::{Handler, Turn};
+use crate::fault::Fault;
 use crate::limiter::Throttle;
 use crate::link::Link;
 use crate::queue::Virtqueue;
@@ -175,7 +176,9 @@ impl Net {
                 self.is_out_of_buffers = true;
                 break;
             }
-            queue.ram.expect_packet_in(&queue.peeked[0]);
+            queue
+                .ram
+                .expect_packet_in(queue.peeked[0].writable.ranges().cloned());
             match request::receive(&self.tap, self.offloads, queue.ram.memory(), &queue.peeked) {
                 Ok(Received::Frame(len)) => {
                     self.rx.charge(len - HEADER);

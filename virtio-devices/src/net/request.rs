@@ -7,15 +7,12 @@ use memory_backend::{Buffer, Memory};
 use mmds::Endpoint;
 
 use super::offload::Offloads;
-use super::{Tap, stream};
+use super::{HEADER, MAX_PACKET, Tap, stream};
 use crate::chain::Chain;
-use crate::device::Fault;
+use crate::fault::Fault;
 
-pub(super) const HEADER: usize = 12;
 /// The offset of the header's `num_buffers`.
 const NUM_BUFFERS: usize = 10;
-/// The largest MTU, with an Ethernet header and a VLAN tag.
-pub(super) const MAX_PACKET: usize = HEADER + 65_535 + 18;
 
 pub(super) enum Received {
     /// This many bytes were written, filling each chain before the next.

@@ -8,8 +8,8 @@ use std::os::unix::net::UnixStream;
 use memory_backend::{Buffer, Memory};
 use rustix::net::{RecvFlags, recv};
 
-use super::request::{HEADER, MAX_PACKET};
-use crate::device::Fault;
+use super::{HEADER, MAX_PACKET};
+use crate::fault::Fault;
 
 /// In a packet's buffer, the length takes the place of the header's last bytes.
 const PREFIX: usize = 4;

@@ -3,7 +3,7 @@
 use memory_backend::{Buffer, Memory};
 
 use crate::chain::Chain;
-use crate::device::Fault;
+use crate::fault::Fault;
 
 pub(super) const HEADER: usize = 44;
 pub(super) const MAX_PAYLOAD: usize = 64 << 10;

@@ -13,7 +13,7 @@ use super::backend::{Host, LISTENER};
 use super::connection::{Connection, Over};
 use super::request::{Header, Ports, REQUEST, RESET};
 use crate::Counters;
-use crate::device::Fault;
+use crate::fault::Fault;
 use crate::link::Link;
 
 const MAX_CONNECTIONS: usize = 1023;

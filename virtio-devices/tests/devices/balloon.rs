@@ -5,7 +5,7 @@ use memory_backend::{Memory, PAGE_SIZE, PlainMemory};
 use virtio_devices::Device;
 use virtio_devices::balloon::{Balloon, Discard, Options};
 
-use crate::driver::{self, Driver, PAYLOAD, RAM, eventually, linger};
+use crate::driver::{self, Driver, PAYLOAD, RAM, eventually};
 use crate::random_bytes;
 
 const INFLATE: usize = 0;
@@ -142,7 +142,7 @@ fn statistics_are_asked_for_at_the_interval_and_outlive_a_restore() {
     send_statistics(&mut driver, &[(4, 1000), (999, 1), (0, 7)]);
     let first = [("swap_in", 7), ("free_memory", 1000)];
     eventually(|| (balloon.statistics() == first).then_some(()));
-    linger();
+    driver.settle();
     assert_eq!(driver.collect(STATISTICS), None);
 
     let balloon = Balloon::new(ALL);

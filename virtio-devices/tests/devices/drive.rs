@@ -9,7 +9,7 @@ use virtio_devices::block::{Cache, Disk, Drive, DriveOptions};
 use virtio_devices::{Bucket, Device};
 
 use crate::block::{FLUSH, HEADER, IN, OUT, STATUS_BYTE, image, request};
-use crate::driver::{Driver, PAYLOAD, eventually, linger};
+use crate::driver::{Driver, PAYLOAD, eventually};
 
 const CAPACITY: u64 = 0x100;
 const GENERATION: u64 = 0xFC;
@@ -133,7 +133,7 @@ fn a_limit_holds_requests_back_until_it_is_lifted() {
     }
     driver.offer(0, &[(HEADER, 16)], &[(PAYLOAD, 512), (STATUS_BYTE, 1)]);
     eventually(|| (driver.counter("rate_limiter_throttled_events") > 0).then_some(()));
-    linger();
+    driver.settle();
     assert_eq!(driver.counter("read_count"), 3);
     options.limiter.set_ops(Bucket::default());
     assert_eq!(driver.wait(0), Some(513));

@@ -1,5 +1,6 @@
 //! A guest's driver, as far as the tests need one. It shares no code with the devices.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -27,6 +28,8 @@ pub struct Driver {
     pub offered: [u16; QUEUES],
     /// How many used entries [`Self::collect`] has returned.
     pub collected: [u16; QUEUES],
+    /// The worker thread's folder in `/proc`.
+    worker: PathBuf,
 }
 
 impl Driver {
@@ -49,13 +52,29 @@ impl Driver {
         };
         let ram = Arc::new(GuestRam::new(memory.clone(), &[whole]));
         let (transport, worker) = MmioTransport::new(device, ram).unwrap();
-        std::thread::spawn(|| worker.run().unwrap());
+        let (sender, thread) = std::sync::mpsc::channel();
+        std::thread::spawn(move || {
+            let own = std::fs::read_link("/proc/thread-self").unwrap();
+            sender.send(own).unwrap();
+            worker.run().unwrap();
+        });
         Self {
             transport: Arc::new(transport),
             memory,
             offered: [0; QUEUES],
             collected: [0; QUEUES],
+            worker: Path::new("/proc").join(thread.recv().unwrap()),
         }
+    }
+
+    /// Waits until the device has done all that it is going to. A kick or input wakes its worker at
+    /// once, so one that sleeps in its `ppoll` has acted on all that came before.
+    pub fn settle(&self) {
+        let read = |name| std::fs::read_to_string(self.worker.join(name)).unwrap();
+        eventually(|| {
+            let sleeps = read("status").contains("State:\tS");
+            (sleeps && read("wchan").contains("poll")).then_some(())
+        });
     }
 
     pub fn save(&self) -> Vec<u8> {
@@ -75,7 +94,7 @@ impl Driver {
         let mut rest = &state[..];
         new.transport.restore(&mut rest).unwrap();
         assert!(rest.is_empty());
-        self.transport = new.transport;
+        (self.transport, self.worker) = (new.transport, new.worker);
     }
 
     /// Locks and unlocks as the VMM does, but with no time for the request in hand.
@@ -285,9 +304,4 @@ pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
         assert!(start.elapsed() < PATIENCE, "it never happened");
         std::thread::sleep(Duration::from_micros(50));
     }
-}
-
-/// Gives a device the time to do what it must not.
-pub fn linger() {
-    std::thread::sleep(Duration::from_millis(50));
 }

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use virtio_devices::{Bucket, Device, RateLimiter};
 
-use crate::driver::{Driver, PAYLOAD, eventually, linger};
+use crate::driver::{Driver, PAYLOAD, eventually};
 
 #[test]
 fn buffers_are_filled_with_fresh_bytes_outside_clear() {
@@ -33,7 +33,7 @@ fn a_limit_holds_requests_back_until_it_is_lifted() {
     assert_eq!(driver.wait(0), Some(64));
     driver.offer(0, &[], &[(PAYLOAD, 64)]);
     eventually(|| (driver.counter("entropy_rate_limiter_throttled") > 0).then_some(()));
-    linger();
+    driver.settle();
     assert_eq!(driver.counter("entropy_bytes"), 64);
     limiter.set_bandwidth(Bucket::default());
     assert_eq!(driver.wait(0), Some(64));

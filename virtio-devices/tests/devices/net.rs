@@ -7,7 +7,7 @@ use mmds::{Endpoint, Store, Version};
 use virtio_devices::net::Tap;
 use virtio_devices::{Bucket, Device, RateLimiter};
 
-use crate::driver::{Driver, PAYLOAD, RAM, eventually, linger, memory};
+use crate::driver::{Driver, PAYLOAD, RAM, eventually, memory};
 use crate::random_bytes;
 
 const RECEIVE: usize = 0;
@@ -114,7 +114,7 @@ fn each_direction_has_its_own_limit_which_delays_frames_and_drops_none() {
         eventually(|| (count(&driver, "rate_limiter_throttled") > 0).then_some(()));
         exchange(&mut driver, 1 - queue);
         driver.wait(1 - queue).unwrap();
-        linger();
+        driver.settle();
         assert_eq!(count(&driver, "bytes_count"), before + 100);
         limiters[queue].set_bandwidth(Bucket::default());
         driver.wait(queue).unwrap();

@@ -7,7 +7,7 @@ use virtio_devices::block::Disk;
 use virtio_devices::{Device, RateLimiter};
 
 use crate::block::{HEADER, IN, STATUS_BYTE, attach, image, request};
-use crate::driver::{Driver, PATIENCE, PAYLOAD, eventually, linger};
+use crate::driver::{Driver, PATIENCE, PAYLOAD, eventually};
 use crate::random_bytes;
 
 fn entropy() -> Device {
@@ -27,7 +27,7 @@ fn a_pause_leaves_each_request_done_or_not_begun() {
         }
         driver.offer(0, &[(HEADER, 16)], &[(PAYLOAD, LEN), (STATUS_BYTE, 1)]);
         if round % 2 == 0 {
-            linger();
+            driver.settle();
             assert!(driver.read(PAYLOAD, LEN) == vec![0; LEN]);
         } else {
             eventually(|| (driver.memory.stats().bounced > start + 32).then_some(()));

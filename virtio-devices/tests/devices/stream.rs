@@ -2,7 +2,6 @@
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
 
 use memory_backend::Memory;
 use virtio_devices::Device;
@@ -62,11 +61,8 @@ fn frames_wait_for_a_stream_that_is_full() {
     let (mut driver, wire) = attach();
     let is_stuck = |seed: &u64| {
         offer(&mut driver, &[*seed as u8; 9000]);
-        let start = Instant::now();
-        eventually(|| match driver.collect(1) {
-            Some(_) => Some(false),
-            None => (start.elapsed() > Duration::from_millis(200)).then_some(true),
-        })
+        driver.settle();
+        driver.collect(1).is_none()
     };
     let last = (0..250).find(is_stuck).expect("the socket fills up");
     (0..=last).for_each(|seed| assert!(next_frame(&wire) == [seed as u8; 9000]));

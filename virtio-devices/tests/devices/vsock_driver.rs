@@ -9,7 +9,7 @@ use memory_backend::{AccessError, Memory};
 use tempfile::TempDir;
 use virtio_devices::Device;
 
-use crate::driver::{Driver, PATIENCE, PAYLOAD, SIZE, WRITE, eventually, linger};
+use crate::driver::{Driver, PATIENCE, PAYLOAD, SIZE, WRITE, eventually};
 
 pub const REQUEST: u16 = 1;
 pub const RESPONSE: u16 = 2;
@@ -164,7 +164,7 @@ impl Guest {
 
     #[track_caller]
     pub fn expect_silence(&mut self) {
-        linger();
+        self.driver.settle();
         assert_eq!(self.poll(), None);
     }
 

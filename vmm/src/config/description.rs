@@ -55,11 +55,6 @@ impl Description {
         json::parse_file(json, &SECTIONS)
     }
 
-    /// [`Self::from_json`], with the error as text.
-    pub fn parse(json: &[u8]) -> Result<Self, String> {
-        Self::from_json(json).map_err(|error| error.to_string())
-    }
-
     /// `config` is resolved.
     pub(crate) fn of(config: &VmConfig) -> Self {
         Self {
@@ -141,7 +136,9 @@ mod tests {
 
     #[test]
     fn a_foreign_section_is_ignored_and_a_misspelt_one_refused() {
-        let read = |fields: &str| Description::parse(format!("{{{fields}}}").as_bytes());
+        let read = |fields: &str| {
+            Description::from_json(format!("{{{fields}}}").as_bytes()).map_err(|e| e.to_string())
+        };
         let foreign =
             r#""comment": {"socket": "x"}, "$schema": 1, "cpu-config": {}, "entropy": {}"#;
         assert!(read(foreign).unwrap().entropy.is_some());

@@ -208,15 +208,19 @@ impl NetConfig {
 #[serde(try_from = "String", into = "String")]
 pub struct Mac(pub [u8; 6]);
 
-impl TryFrom<String> for Mac {
-    type Error = String;
+/// Text that is no [`Mac`].
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("{0:?} is not a MAC address like 06:00:ac:10:00:02")]
+pub struct MacError(String);
 
-    fn try_from(text: String) -> Result<Self, String> {
+impl TryFrom<String> for Mac {
+    type Error = MacError;
+
+    fn try_from(text: String) -> Result<Self, MacError> {
         let is_pair = |part: &str| part.len() == 2 && part.bytes().all(|b| b.is_ascii_hexdigit());
         let byte = |part| u8::from_str_radix(part, 16).ok().filter(|_| is_pair(part));
         let bytes: Option<Vec<u8>> = text.split(':').map(byte).collect();
-        (bytes.and_then(|bytes| bytes.try_into().ok()).map(Self))
-            .ok_or_else(|| format!("{text:?} is not a MAC address like 06:00:ac:10:00:02"))
+        (bytes.and_then(|bytes| bytes.try_into().ok()).map(Self)).ok_or(MacError(text))
     }
 }
 

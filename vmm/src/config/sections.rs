@@ -74,10 +74,15 @@ pub enum Level {
     Trace,
 }
 
-impl TryFrom<String> for Level {
-    type Error = String;
+/// Text that is no [`Level`].
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not Off, Error, Warning, Info, Debug or Trace")]
+pub struct LevelError(String);
 
-    fn try_from(text: String) -> Result<Self, String> {
+impl TryFrom<String> for Level {
+    type Error = LevelError;
+
+    fn try_from(text: String) -> Result<Self, LevelError> {
         Ok(match &*text.to_ascii_lowercase() {
             "off" => Self::Off,
             "error" => Self::Error,
@@ -85,11 +90,7 @@ impl TryFrom<String> for Level {
             "info" => Self::Info,
             "debug" => Self::Debug,
             "trace" => Self::Trace,
-            _ => {
-                return Err(format!(
-                    "{text:?} is not Off, Error, Warning, Info, Debug or Trace"
-                ));
-            }
+            _ => return Err(LevelError(text)),
         })
     }
 }

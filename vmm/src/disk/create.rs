@@ -5,13 +5,14 @@ use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use control::{Recipients, WrapError};
+use control::Recipients;
 use luks::{Layout, NewSlot, Origin, ReadAt, Xts};
 use memory_backend::{LockKey, Secret, scrubbed_deeply};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use virtio_devices::block::{Disk, DiskError};
 
+use super::CreateError;
 use super::draft::{Canceller, Draft};
 
 const CHUNK: usize = 1 << 20;
@@ -32,43 +33,6 @@ pub struct NewDisk {
     pub passphrase: Option<String>,
     /// A clone of this can remove the file while it is being made.
     pub canceller: Canceller,
-}
-
-/// Why no disk was made.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum CreateError {
-    /// The settings make no sense.
-    #[error("{0}")]
-    Usage(&'static str),
-    /// A recipient is not one.
-    #[error("--to: {0}")]
-    Recipient(#[from] WrapError),
-    /// The image cannot be read.
-    #[error(transparent)]
-    From(#[from] DiskError),
-    /// It would be encrypted twice, and a guest would take the result for a blank disk.
-    #[error(
-        "{} is encrypted already, and --from takes a plain image. To copy what is in it, open it \
-         with cryptsetup and give its /dev/mapper device.",
-        .0.display()
-    )]
-    FromLuks(PathBuf),
-    /// It could change in the middle of the copy.
-    #[error("{} is mounted or in use, so a copy would be torn. Unmount it first.", .0.display())]
-    FromBusy(PathBuf),
-    /// The image would be cut short.
-    #[error("--size is smaller than the image, which has {0} bytes")]
-    TooSmall(u64),
-    /// Nothing is ever overwritten.
-    #[error("{} exists. Remove it, or choose another name.", .0.display())]
-    Exists(PathBuf),
-    /// The disk cannot be written.
-    #[error("cannot write {}: {}", .0.display(), .1)]
-    Write(PathBuf, io::Error),
-    /// Its header cannot be made.
-    #[error(transparent)]
-    Header(#[from] luks::Error),
 }
 
 impl NewDisk {

@@ -10,22 +10,14 @@ use std::io::{self, Read, Seek};
 use aes::Aes256;
 use aes::cipher::{Array, BlockCipherEncrypt, KeyInit};
 
-use super::survey::BLOCK;
+use super::survey::{BLOCK, PROBE, fingerprint};
 use super::{Image, Key};
 use crate::{PAGE_SIZE, scan};
 
-/// The two blocks around the middle of a page, which a long run of the pattern covers.
-pub(super) const PROBE: usize = PAGE_SIZE / 2 - BLOCK;
 /// Up to this many nonces, every key is tried on every one. With more it is tried on a sample, and
 /// then on the neighbours of those that it fits.
 const EXHAUSTIVE: usize = 1 << 14;
 const LONGEST_STRIDE: usize = 16;
-
-/// The sum of two words that lie a block apart. For a pattern of 16 bytes it is zero at any
-/// alignment.
-pub(super) fn fingerprint(bytes: &[u8]) -> u64 {
-    u64::from_le_bytes(std::array::from_fn(|at| bytes[at] ^ bytes[BLOCK + at]))
-}
 
 pub(super) struct Opener<'a, F> {
     pattern: &'a [u8],

@@ -2,15 +2,23 @@
 
 use std::io::{self, BufReader, ErrorKind, Read};
 
-use super::{Key, Page, open, tables};
+use super::{Key, Page, tables};
 use crate::PAGE_SIZE;
 
 /// The size of a salt and of a tag, and half that of a key.
 pub(super) const BLOCK: usize = 16;
+/// The two blocks around the middle of a page, which a long run of the pattern covers.
+pub(super) const PROBE: usize = PAGE_SIZE / 2 - BLOCK;
 /// A nonce, and then a tag.
 const SEAL_WORDS: usize = 3;
 /// No memory has sealed this many pages.
 const NONCE_LIMIT: u64 = 1 << 44;
+
+/// The sum of two words that lie a block apart. For a pattern of 16 bytes it is zero at any
+/// alignment.
+pub(super) fn fingerprint(bytes: &[u8]) -> u64 {
+    u64::from_le_bytes(std::array::from_fn(|at| bytes[at] ^ bytes[BLOCK + at]))
+}
 
 /// What a frame's blocks look like.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,7 +34,7 @@ pub(super) enum Look {
 #[derive(Default)]
 pub(super) struct Survey {
     looks: Vec<Look>,
-    /// Each random frame, after its [`open::fingerprint`].
+    /// Each random frame, after its [`fingerprint`].
     pub(super) ciphertext: Vec<(u64, usize)>,
     /// The nonces in each frame of seals, in their order.
     pub(super) nonces: Vec<Vec<u64>>,
@@ -63,7 +71,7 @@ impl Survey {
         }
         let words: [u64; PAGE_SIZE / 8] = words_of(page, u64::from_le_bytes);
         if look == Look::Random {
-            let fingerprint = open::fingerprint(&page[open::PROBE..]);
+            let fingerprint = fingerprint(&page[PROBE..]);
             self.ciphertext.push((fingerprint, frame));
         }
         self.entries.extend(tables::entries(frame, &words));
