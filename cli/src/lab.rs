@@ -84,14 +84,14 @@ impl Host {
         self.cpu.is_some() || self.linux.is_some()
     }
 
-    pub fn linux(&self) -> Option<Linux> {
-        self.linux.as_deref().map(Linux::from)
+    pub fn linux(&self) -> Linux {
+        self.linux.as_deref().map_or(Linux::Newest, Linux::from)
     }
 
     pub fn apply_to(&self, lab: &mut Lab) {
         lab.linux = self.linux();
         // The module is built against headers from apt.
-        lab.key_module = !matches!(lab.linux, Some(Linux::Path(_)));
+        lab.key_module = !matches!(lab.linux, Linux::Path(_));
         lab.cpu = match self.cpu {
             Some(Cpu::Intel) => lab::Cpu::Intel,
             Some(Cpu::Amd) | None => lab::Cpu::Amd,

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use crate::apt::Apt;
 use crate::error::At;
-use crate::{Error, Image, cache, kernel, linked};
+use crate::{Error, Image, cache, linked, linux};
 
 const MODULES: &[&str] = &[
     "virtio_mmio",
@@ -27,7 +27,7 @@ pub fn container_guest(refresh: bool) -> Result<Image, Error> {
 fn build(folder: &Path) -> Result<(), Error> {
     tracing::info!("building the containers' guest (once; about 40 MB to download)");
     let (apt, image) = (Apt::new(folder)?, Image::in_folder(folder));
-    let (mut initramfs, _) = kernel::for_a_guest(&apt, &image, MODULES)?;
+    let (mut initramfs, _) = linux::for_a_guest(&apt, &image, MODULES)?;
     linked::unpack(&apt, &["e2fsprogs"])?;
     let mke2fs = apt.find("mke2fs", |path| path.ends_with("sbin/mke2fs"))?;
     initramfs.copy_program("bin/mke2fs", &mke2fs)?;

@@ -8,7 +8,7 @@ use std::path::Path;
 use crate::apt::Apt;
 use crate::error::At;
 use crate::initramfs::Initramfs;
-use crate::{Error, Image, cache, kernel, linked};
+use crate::{Error, Image, cache, linked, linux};
 
 /// The demo guest's address, in a /24.
 pub const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(172, 16, 0, 2);
@@ -50,7 +50,7 @@ pub fn demo_guest(refresh: bool) -> Result<Image, Error> {
 fn build(folder: &Path) -> Result<(), Error> {
     tracing::info!("building the demo guest (once; about 50 MB to download)");
     let (apt, image) = (Apt::new(folder)?, Image::in_folder(folder));
-    let (mut initramfs, busybox) = kernel::for_a_guest(&apt, &image, MODULES)?;
+    let (mut initramfs, busybox) = linux::for_a_guest(&apt, &image, MODULES)?;
     initramfs.add_busybox(&busybox)?;
     initramfs.program("init", INIT);
     initramfs.folder("tmp", 0o1777);

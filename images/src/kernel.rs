@@ -7,53 +7,7 @@ use walkdir::WalkDir;
 
 use crate::apt::Apt;
 use crate::error::At;
-use crate::initramfs::Initramfs;
-use crate::modules::Modules;
-use crate::{Error, Image, Linux};
-
-/// Which of Debian's kernels.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Kernel {
-    /// The newest, which must have `UFFDIO_MOVE`.
-    #[default]
-    Newest,
-    /// Debian 12's own, which lacks it.
-    Linux6_1,
-}
-
-impl Kernel {
-    /// Whether `version` will do.
-    pub fn accepts(self, version: &[u32]) -> bool {
-        match self {
-            Self::Newest => version >= &[6, 8],
-            Self::Linux6_1 => version.starts_with(&[6, 1]),
-        }
-    }
-
-    /// Its name in the cache.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Newest => "Linux 6.8 or later",
-            Self::Linux6_1 => "Linux 6.1",
-        }
-    }
-}
-
-/// Writes Debian's cloud kernel to `image`, and starts its initramfs with `modules`. Returns that,
-/// and the path of busybox.
-pub fn for_a_guest(
-    apt: &Apt,
-    image: &Image,
-    modules: &[&str],
-) -> Result<(Initramfs, PathBuf), Error> {
-    let tree = Linux::Known(Kernel::Newest).unpack(apt, "cloud-amd64")?;
-    copy(&tree, image)?;
-    let (busybox, mut initramfs) = (busybox(apt)?, Initramfs::default());
-    let mut all = Modules::under(&tree, &busybox)?;
-    (modules.iter()).try_for_each(|name| all.add(name, &mut initramfs))?;
-    Ok((initramfs, busybox))
-}
+use crate::{Error, Image};
 
 /// Unpacks a static busybox, and returns its path.
 pub fn busybox(apt: &Apt) -> Result<PathBuf, Error> {
@@ -116,7 +70,7 @@ mod tests {
 
     #[test]
     fn the_newest_real_kernel_of_the_flavour_is_chosen() {
-        let newest = |names, flavour, kernel: Kernel| newest(names, flavour, |v| kernel.accepts(v));
+        let is_new = |version: &[u32]| version >= &[6, 8];
         let names = [
             "6.1.0-59-amd64",
             "6.12-amd64",
@@ -129,15 +83,15 @@ mod tests {
         ];
         let names = names.map(|name| format!("linux-image-{name}")).to_vec();
         assert_eq!(
-            newest(names.clone(), "amd64", Kernel::Newest).as_ref(),
+            newest(names.clone(), "amd64", is_new).as_ref(),
             Some(&names[3])
         );
         assert_eq!(
-            newest(names.clone(), "cloud-amd64", Kernel::Newest).as_ref(),
+            newest(names.clone(), "cloud-amd64", is_new).as_ref(),
             Some(&names[7])
         );
-        assert_eq!(newest(names[..2].to_vec(), "amd64", Kernel::Newest), None);
-        let old = newest(names.clone(), "amd64", Kernel::Linux6_1);
+        assert_eq!(newest(names[..2].to_vec(), "amd64", is_new), None);
+        let old = newest(names.clone(), "amd64", |v| v.starts_with(&[6, 1]));
         assert_eq!(old.as_ref(), Some(&names[0]));
     }
 }

@@ -16,13 +16,13 @@ pub mod modules;
 mod pattern_guest;
 mod pattern_program;
 mod quote;
+mod sys;
 pub mod tool;
 
 pub use cache::Image;
 pub use container_guest::container_guest;
 pub use error::{At, Error};
 pub use guest::{GUEST_ADDRESS, HOST_ADDRESS, demo_guest};
-pub use kernel::Kernel;
 pub use linux::Linux;
 pub use pattern_guest::{PatternGuest, elf_kernel};
 pub use quote::shell_quote;

@@ -1,4 +1,4 @@
-//! Where the lab's kernel comes from.
+//! Where a kernel comes from.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -9,14 +9,18 @@ use walkdir::WalkDir;
 
 use crate::apt::Apt;
 use crate::error::At;
-use crate::{Error, Kernel, kernel};
+use crate::initramfs::Initramfs;
+use crate::modules::Modules;
+use crate::{Error, Image, kernel};
 
 /// Any kernel for the lab.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Linux {
-    /// One of Debian's that we know.
-    Known(Kernel),
+    /// Debian's newest, which must have `UFFDIO_MOVE`.
+    Newest,
+    /// Debian 12's own, which lacks it.
+    V6_1,
     /// A package that apt offers, or the start of the version of one, such as `6.12.100`.
     Package(String),
     /// A `.deb`, a folder of them, or a folder with a kernel and its modules, such as a build tree.
@@ -31,8 +35,8 @@ impl From<&OsStr> for Linux {
             name.chars().all(is_plain) && !name.ends_with(".deb") && !Path::new(name).exists()
         };
         match text.to_str() {
-            Some("newest") => Self::Known(Kernel::Newest),
-            Some("6.1") => Self::Known(Kernel::Linux6_1),
+            Some("newest") => Self::Newest,
+            Some("6.1") => Self::V6_1,
             Some(name) if is_a_name(name) => Self::Package(name.into()),
             _ => Self::Path(text.into()),
         }
@@ -62,7 +66,8 @@ impl Linux {
     /// Returns a folder that has the kernel and its modules somewhere in it.
     pub fn unpack(&self, apt: &Apt, flavour: &str) -> Result<PathBuf, Error> {
         let package = match self {
-            Self::Known(known) => kernel::choose(apt, flavour, known.name(), |v| known.accepts(v))?,
+            Self::Newest => kernel::choose(apt, flavour, "Linux 6.8 or later", |v| v >= &[6, 8])?,
+            Self::V6_1 => kernel::choose(apt, flavour, "Linux 6.1", |v| v.starts_with(&[6, 1]))?,
             Self::Package(name) => match name.split('.').map(str::parse).collect() {
                 Ok::<Vec<u32>, _>(start) => {
                     let name = format!("Linux {name}");
@@ -95,6 +100,21 @@ impl Linux {
     }
 }
 
+/// Writes Debian's cloud kernel to `image`, and starts its initramfs with `modules`. Returns that,
+/// and the path of busybox.
+pub(crate) fn for_a_guest(
+    apt: &Apt,
+    image: &Image,
+    modules: &[&str],
+) -> Result<(Initramfs, PathBuf), Error> {
+    let tree = Linux::Newest.unpack(apt, "cloud-amd64")?;
+    kernel::copy(&tree, image)?;
+    let (busybox, mut initramfs) = (kernel::busybox(apt)?, Initramfs::default());
+    let mut all = Modules::under(&tree, &busybox)?;
+    (modules.iter()).try_for_each(|name| all.add(name, &mut initramfs))?;
+    Ok((initramfs, busybox))
+}
+
 fn is_package(file: &Path) -> bool {
     file.extension().is_some_and(|end| end == "deb")
 }
@@ -106,7 +126,7 @@ mod tests {
     #[test]
     fn a_name_is_a_package_unless_it_can_only_be_a_path() {
         let read = |text: &str| Linux::from(OsStr::new(text));
-        assert_eq!(read("6.1"), Linux::Known(Kernel::Linux6_1));
+        assert_eq!(read("6.1"), Linux::V6_1);
         for name in ["6.12.100", "linux-image-6.12.100+deb12-amd64"] {
             assert_eq!(read(name), Linux::Package(name.into()));
         }

@@ -1,13 +1,10 @@
 //! Runs the helper programs.
 
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use nix::sys::prctl::set_pdeathsig;
-use nix::sys::signal::Signal;
-
 use crate::Error;
+pub use crate::sys::end_with_this_thread;
 
 /// Runs `command` to its end and returns its output.
 pub fn bytes(command: &mut Command) -> Result<Vec<u8>, Error> {
@@ -41,13 +38,4 @@ pub fn failed(command: &Command, detail: impl ToString) -> Error {
 pub fn is_on_path(program: &str) -> bool {
     let path = std::env::var_os("PATH").unwrap_or_default();
     std::env::split_paths(&path).any(|folder| Path::is_file(&folder.join(program)))
-}
-
-/// Makes sure that the program never outlives the thread that starts it.
-pub fn end_with_this_thread(command: &mut Command) {
-    #[allow(unsafe_code)]
-    // SAFETY: the closure makes one system call and allocates nothing.
-    unsafe {
-        command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?));
-    }
 }

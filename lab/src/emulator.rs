@@ -9,7 +9,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 
-use crate::{Error, Lab, bochs, monitor};
+use crate::{Error, Lab, bochs_ram, monitor};
 use images::At;
 use images::tool;
 
@@ -29,7 +29,7 @@ pub(crate) struct Started {
 pub(crate) struct Emulator {
     child: Child,
     /// Its RAM, unless that is a file already.
-    pub(crate) ram: Option<bochs::Ram>,
+    pub(crate) ram: Option<bochs_ram::Ram>,
 }
 
 impl Emulator {

@@ -10,7 +10,7 @@ use images::Error;
 use images::apt::Apt;
 use images::initramfs::Initramfs;
 use images::modules::{BUILT_IN, Modules};
-use images::{Image, Kernel, Linux, cache, kernel};
+use images::{Image, Linux, cache, kernel};
 
 const MODULES: [&str; 4] = ["9p", "overlay", "tun", "loop"];
 const FOR_QEMU: &[&str] = &["virtio_pci", "virtio_console", "9pnet_virtio", "kvm_amd"];
@@ -19,11 +19,7 @@ const INIT: &str = include_str!("../host/init.sh");
 const SUPERVISE: &str = include_str!("../host/supervise.sh");
 
 /// The kernel and initrd of the lab itself, from the cache if they are there.
-pub fn image(version: Kernel) -> Result<Image, Error> {
-    image_of(&Linux::Known(version))
-}
-
-pub(crate) fn image_of(linux: &Linux) -> Result<Image, Error> {
+pub fn image(linux: &Linux) -> Result<Image, Error> {
     let folder = cache::entry("host", (linux, linux.fingerprint()?), false, |folder| {
         tracing::info!("building the lab (once; about 110 MB to download)");
         let (apt, image) = (Apt::new(folder)?, Image::in_folder(folder));
@@ -64,7 +60,7 @@ pub(crate) fn complete(lab: &Lab, image: &Image, to: &mut Initramfs) -> Result<(
     let names = MODULES.iter().chain(for_emulator).copied();
     let mut names = names.chain(lab.modules.iter().map(String::as_str));
     let added = names.try_for_each(|name| modules.add(name, to));
-    added.map_err(|error| name_the_source(error, &lab.chosen_linux()))
+    added.map_err(|error| name_the_source(error, &lab.linux))
 }
 
 /// In place of a folder of ours.

@@ -1,112 +1,21 @@
-//! A command to run in the lab, and the settings of the lab that runs it.
+//! Runs a command in the lab, and starts the lab again if it dies.
 
 use std::ffi::OsString;
 use std::fs;
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::Path;
 
-use crate::{Error, KeyModule, Swtpm, bochs, host, qemu, session};
+use crate::{Cpu, Error, KeyModule, Lab, Swtpm, bochs, host, qemu, session};
 use images::initramfs::Initramfs;
-use images::{At, shell_quote};
-use images::{Image, Kernel, Linux};
+use images::{At, Image, shell_quote};
 
 /// Nothing has run yet when the lab dies while booting, so that is always tried again.
 const BOOT_RETRIES: u32 = 2;
 
 type Observer<'a> = &'a mut dyn FnMut(&str, &Path);
 
-/// What the lab's clock follows.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Clock {
-    /// Real time.
-    #[default]
-    Wall,
-    /// One nanosecond for each instruction, whatever the load outside: the clock for timing.
-    Instructions,
-}
-
-/// Whose virtualisation the lab emulates.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Cpu {
-    /// SVM, in QEMU.
-    #[default]
-    Amd,
-    /// VT-x, in Bochs. It is many times slower, and has no TPM, no monitor and no real time.
-    Intel,
-}
-
-/// A command, run as root in a fresh emulated KVM host.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Lab {
-    /// The program and its arguments.
-    pub command: Vec<OsString>,
-    /// Its environment: by default, this process's.
-    pub environment: Vec<(OsString, OsString)>,
-    /// Where it starts, and the one folder in which its writes last.
-    pub folder: PathBuf,
-    /// Whether it reads this process's standard input, and not an empty one.
-    pub inherit_stdin: bool,
-    /// What the clock follows.
-    pub clock: Clock,
-    /// The lab's kernel.
-    pub kernel: Kernel,
-    /// Any other, in its place.
-    pub linux: Option<Linux>,
-    /// More of its modules to load, such as `dm_crypt`.
-    pub modules: Vec<String>,
-    /// The kind of its CPUs.
-    pub cpu: Cpu,
-    /// Whether the lab has a TPM, as `/dev/tpmrm0`. It is simulated outside, so its seeds are not in
-    /// the lab's RAM.
-    pub tpm: bool,
-    /// Whether the lab loads the kernel module of the CPU root.
-    pub key_module: bool,
-    /// The lab's CPUs. They take turns on one thread.
-    pub cpus: u8,
-    /// Whether the AMD lab's RAM is two NUMA nodes, between which a cpuset can move a process.
-    pub has_two_nodes: bool,
-    /// Where QEMU's monitor listens, for [`debug_registers`](crate::debug_registers).
-    pub monitor: Option<PathBuf>,
-    /// The lab's RAM.
-    pub memory_mib: u64,
-    /// Where to put an image of the lab's whole physical RAM once the command has ended.
-    pub dump_ram: Option<PathBuf>,
-    /// How long the command may take, in real time.
-    pub timeout: Duration,
-    /// How often to start the command again if the lab itself dies under it.
-    pub retries: u32,
-}
-
 impl Lab {
-    /// The defaults for `command`, in the current folder.
-    pub fn new(command: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
-        Self {
-            command: command.into_iter().map(Into::into).collect(),
-            environment: std::env::vars_os().collect(),
-            folder: ".".into(),
-            inherit_stdin: false,
-            clock: Clock::Wall,
-            kernel: Kernel::Newest,
-            linux: None,
-            modules: Vec::new(),
-            cpu: Cpu::Amd,
-            tpm: false,
-            key_module: true,
-            cpus: 1,
-            has_two_nodes: false,
-            monitor: None,
-            memory_mib: 1536,
-            dump_ram: None,
-            timeout: Duration::from_secs(3600),
-            retries: 0,
-        }
-    }
-
     /// Boots the lab, passes on the command's output, and returns its exit status (128 plus the
     /// number of a signal that ended it).
     pub fn run(
@@ -160,16 +69,12 @@ impl Lab {
         }
     }
 
-    pub(crate) fn chosen_linux(&self) -> Linux {
-        self.linux.clone().unwrap_or(Linux::Known(self.kernel))
-    }
-
     fn attempt(
         &self,
         outputs: [&mut (dyn Write + Send); 2],
         observer: &mut Option<Observer<'_>>,
     ) -> Result<u8, Error> {
-        let image = host::image_of(&self.chosen_linux())?;
+        let image = host::image(&self.linux)?;
         // The job's file holds the environment, so nobody else may look into this folder.
         let mut private = tempfile::Builder::new();
         private.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));

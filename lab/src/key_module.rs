@@ -8,7 +8,7 @@ use crate::host;
 use images::At;
 use images::Error;
 use images::apt::Apt;
-use images::{Image, Kernel, cache, tool};
+use images::{Image, Linux, cache, tool};
 
 macro_rules! source {
     ($($name:literal),*) => {
@@ -45,8 +45,8 @@ pub struct KeyModule {
 
 impl KeyModule {
     /// Builds them against that kernel's unpacked headers, unless the cache has them.
-    pub fn for_lab(kernel: Kernel) -> Result<Self, Error> {
-        Self::for_image(&host::image(kernel)?)
+    pub fn for_lab(linux: &Linux) -> Result<Self, Error> {
+        Self::for_image(&host::image(linux)?)
     }
 
     pub(crate) fn for_image(image: &Image) -> Result<Self, Error> {

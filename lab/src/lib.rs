@@ -7,6 +7,7 @@
 //! Packages are downloaded and unpacked into a cache, never installed, so none of this needs root.
 
 mod bochs;
+mod bochs_ram;
 mod container_images;
 mod emulator;
 mod engines;
@@ -20,6 +21,7 @@ mod monitor;
 mod program;
 mod qemu;
 mod session;
+mod settings;
 mod swtpm;
 
 pub use container_images::container_images;
@@ -28,8 +30,8 @@ pub use error::Error;
 pub use host::image as host_image;
 pub use image_request::request_image;
 pub use inside::{Cgroup, compact_memory, wait_for_the_key_module};
-pub use job::{Clock, Cpu, Lab};
 pub use key_module::KeyModule;
 pub use monitor::debug_registers;
 pub use program::{nginx, postgres, sshd};
+pub use settings::{Clock, Cpu, Lab};
 pub use swtpm::Swtpm;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use audit::Expected::{AtLeast, AtMost};
 use audit::{Attack, Bounds, Findings, Report, scan};
-use images::{Kernel, Linux, PatternGuest};
+use images::{Linux, PatternGuest};
 use lab::{Cpu, Lab};
 use memory_backend::{PAGE_SIZE, Secret};
 use vmm::VmConfig;
@@ -204,7 +204,7 @@ fn expectations(
 
 /// Refuses now what `exec` would refuse in the lab.
 fn check_for_a_program(settings: &Settings, host: &Host) -> Result<()> {
-    if host.linux() == Some(Linux::Known(Kernel::Linux6_1)) {
+    if host.linux() == Linux::V6_1 {
         return Err(Usage("--exec needs Linux 6.8 or later: leave out --linux".into()).into());
     }
     let mut flags = settings.clear.clone();

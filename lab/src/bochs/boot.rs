@@ -3,7 +3,7 @@
 use std::io;
 
 use super::mailbox;
-use super::ram::Ram;
+use crate::bochs_ram::Ram;
 
 const SETUP: u64 = 0x1_0000;
 const HEAP_END: u16 = 0xE000;

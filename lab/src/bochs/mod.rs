@@ -6,7 +6,6 @@
 mod boot;
 #[path = "../../relay/mailbox.rs"]
 mod mailbox;
-mod ram;
 mod share;
 
 use std::fs::{self, File};
@@ -20,13 +19,13 @@ use std::thread;
 
 use nix::fcntl::OFlag;
 
+use crate::bochs_ram::{self, Ram};
 use crate::emulator::{Emulator, KERNEL_ARGUMENTS, Started};
 use crate::{Clock, Error, Lab};
 use images::At;
 use images::apt::Apt;
 use images::{cache, tool};
 use mailbox::{Mailboxes, STREAMS};
-pub(crate) use ram::Ram;
 use share::Share;
 
 /// The program that joins the lab to the mailboxes.
@@ -66,7 +65,10 @@ pub(crate) fn start(
     std::os::unix::fs::symlink(&tree, work.join("tree")).at(work)?;
     for (name, contents) in [
         ("bochsrc", configuration(lab).into_bytes()),
-        ("commands", ram::ordering_commands(lab.memory_mib).into()),
+        (
+            "commands",
+            bochs_ram::ordering_commands(lab.memory_mib).into(),
+        ),
         ("floppy", boot::floppy()),
     ] {
         fs::write(work.join(name), contents).at(work)?;
@@ -174,7 +176,7 @@ fn await_debugger(console: &mut impl BufRead) -> io::Result<u64> {
             nix::sys::termios::cfmakeraw(&mut mode);
             nix::sys::termios::tcsetattr(&screen, nix::sys::termios::SetArg::TCSANOW, &mode)?;
             thread::spawn(move || io::copy(&mut screen, &mut io::sink()));
-        } else if line.contains(ram::LAST_ANSWER) {
+        } else if line.contains(bochs_ram::LAST_ANSWER) {
             return vector.ok_or_else(|| io::Error::other("it did not say where its RAM is"));
         } else if !line.contains("bochs]") && !line.contains("bogus") {
             last_lines += &format!("\n{line}");

@@ -13,7 +13,7 @@ const MIB: u64 = 1 << 20;
 const BLOCK: usize = 128 << 10;
 const LOW_RAM: u64 = 640 << 10;
 /// What the debugger prints for the last of [`ordering_commands`].
-pub(super) const LAST_ANSWER: &str = "0x600d600d";
+pub(crate) const LAST_ANSWER: &str = "0x600d600d";
 
 pub(crate) struct Ram {
     memory: File,
@@ -22,7 +22,7 @@ pub(crate) struct Ram {
     len: u64,
 }
 
-pub(super) fn ordering_commands(mib: u64) -> String {
+pub(crate) fn ordering_commands(mib: u64) -> String {
     let blocks = (MIB..mib * MIB).step_by(BLOCK);
     let blocks = blocks.chain((0..LOW_RAM).step_by(BLOCK));
     let reads = blocks.map(|address| format!("xp /1bx {address:#x}\n"));
@@ -30,7 +30,7 @@ pub(super) fn ordering_commands(mib: u64) -> String {
 }
 
 impl Ram {
-    pub(super) fn of(process: u32, vector: u64, mib: u64) -> io::Result<Self> {
+    pub(crate) fn of(process: u32, vector: u64, mib: u64) -> io::Result<Self> {
         let path = format!("/proc/{process}/mem");
         let memory = File::options().read(true).write(true).open(path);
         let memory = memory.map_err(|error| {
@@ -49,7 +49,7 @@ impl Ram {
         self.vector + (address + self.len - MIB) % self.len
     }
 
-    pub(super) fn write(&self, address: u64, bytes: &[u8]) -> io::Result<()> {
+    pub(crate) fn write(&self, address: u64, bytes: &[u8]) -> io::Result<()> {
         if address + bytes.len() as u64 > self.len {
             return Err(io::Error::other("its memory is too small for its files"));
         }
@@ -57,7 +57,7 @@ impl Ram {
     }
 
     /// A file, and the offset in it of the physical `address`.
-    pub(super) fn file_at(&self, address: u64) -> io::Result<(File, u64)> {
+    pub(crate) fn file_at(&self, address: u64) -> io::Result<(File, u64)> {
         Ok((self.memory.try_clone()?, self.offset(address)))
     }
 
