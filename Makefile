@@ -1,5 +1,5 @@
 # Each target first installs what it lacks, from Debian's packages.
-.PHONY: build demo demo-container test test-full lint fuzz fuzz-briefly soak replay reproduce dist
+.PHONY: build demo demo-container test test-lab test-full lint fuzz fuzz-briefly soak replay reproduce dist
 .PHONY: bench bench-container bench-cpu-root bench-disk bench-exec bench-faults bench-guest bench-keys bench-memeater bench-nginx bench-placement bench-signer bench-startup
 
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/usr/local/go/bin
@@ -33,9 +33,14 @@ test:
 	$(NEED) $(FOR_TESTS)
 	scripts/test.sh
 
+test-lab:
+	$(NEED) $(FOR_TESTS)
+	scripts/test-tier.sh test-lab
+
+# It goes on from where it stopped. SHARD=2/3 runs the second of every three tests.
 test-full:
 	$(NEED) $(FOR_TESTS) debootstrap default-jre-headless
-	scripts/test.sh --include-ignored
+	scripts/test-tier.sh test-full --resume
 
 lint:
 	$(NEED) shellcheck g++ $(GO)
@@ -43,7 +48,7 @@ lint:
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) -- -D warnings
-	shellcheck .ci/run packaging/*.sh scripts/*.sh images/*/*.sh lab/*/*.sh integration/src/*.sh integration/tests/vm/*/*/*.sh integration/go-sdk/*/*.sh
+	shellcheck .ci/run packaging/*.sh scripts/*.sh images/*/*.sh lab/*/*.sh integration/src/*.sh integration/tests/vm/*/*.sh integration/tests/vm/*/*/*.sh integration/go-sdk/*/*.sh
 	cc -fsyntax-only -Wall -Wextra -Werror -Iprocess/capi/include process/capi/examples/*.c integration/programs/*.c
 	cd integration/go-sdk && go vet ./... && test -z "$$(gofmt -l .)"
 

@@ -227,6 +227,11 @@ impl Guest {
         threads_of(self.child.id())
     }
 
+    /// Waits until all of the VMM's threads sleep.
+    pub fn until_at_rest(&self) {
+        crate::until_at_rest(self.child.id());
+    }
+
     /// The VMM's messages, but for the warning that any busy guest gets on a slow enough machine.
     pub fn messages_but_thrashing(&self) -> String {
         let text = self.messages.text();

@@ -21,7 +21,7 @@ pub use relaunch::{
     Built, built, cryptvmm, in_lab, lab_for, observe_in_lab, role, run_in_lab, this_test,
 };
 pub use rest::exchange;
-pub use threads::{Thread, threads_of};
+pub use threads::{Thread, threads_of, until_at_rest};
 pub use tpm::relay_to_tpm;
 
 /// How long any one thing may take. It only has to tell slow from hung.

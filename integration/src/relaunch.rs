@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use images::{Image, Kernel, Linux};
+use images::{Image, Linux};
 use lab::Lab;
 use memory_backend::host::KEY_ROOT_VARIABLE;
 
@@ -155,13 +155,13 @@ fn relaunch(
     let other_linux = var_os(LINUX).as_deref().map(Linux::from);
     lab.key_module = other_linux.is_none();
     configure(&mut lab);
-    let keeps_its_kernel = lab.kernel != Kernel::Newest || lab.linux.is_some() || lab.key_module;
+    let keeps_its_kernel = lab.linux != Linux::Newest || lab.key_module;
     if other_linux.is_some() && !lab.key_module {
         lab.environment
             .push((KEY_ROOT_VARIABLE.into(), "memory".into()));
     }
-    if !keeps_its_kernel {
-        lab.linux = other_linux;
+    if let Some(linux) = other_linux.filter(|_| !keeps_its_kernel) {
+        lab.linux = linux;
     }
     let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
     let status = run(&lab, &mut stdout, &mut stderr);

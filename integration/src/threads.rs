@@ -25,6 +25,23 @@ impl Thread {
     }
 }
 
+/// Waits until no thread of `process` is running or about to. It has then done all that it was asked
+/// and is going to do, however slow the machine.
+pub fn until_at_rest(process: u32) {
+    let sleeps = || {
+        let count = |thread: Thread| {
+            let is_asleep = !thread.field("State").starts_with('R');
+            is_asleep.then(|| thread.field("voluntary_ctxt_switches").to_owned())
+        };
+        let counts = threads_of(process).into_iter().map(count);
+        counts.collect::<Option<Vec<_>>>()
+    };
+    // A listing takes time, in which one thread can hand its work to another.
+    eventually("the threads to rest", || {
+        (sleeps()? == sleeps()?).then_some(())
+    });
+}
+
 /// Every thread of `process`.
 pub fn threads_of(process: u32) -> Vec<Thread> {
     let ids = || -> Vec<i32> {

@@ -63,25 +63,26 @@ fn image<'a>(report: &'a Value, state: &str) -> &'a Value {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn a_clear_of_256_pages() {
     assert_audit(256, &["--key-root=memory"]);
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn a_clear_of_512_pages() {
     assert_audit(512, &["--key-root=memory", "--cpus=2", "--rekey-after=1s"]);
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn a_clear_of_1024_pages_and_the_root_in_the_cpu() {
     let report = assert_audit(1024, &["--key-root=cpu"]);
     assert!(figure(&report, "running", "recovered") <= 1536);
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn what_each_root_gives_up_of_64_mib() {
     let recovered = |root| {
         let report = assert_audit_of(64, 1024, &[root, "--drop-keys-after=1h"]);
@@ -93,13 +94,14 @@ fn what_each_root_gives_up_of_64_mib() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn a_program_with_the_root_in_the_cpu() {
     let report = assert_audit_of(64, 1024, &["--exec", "--key-root=cpu"]);
     assert!(figure(&report, "running", "recovered") <= 1536);
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn a_tpm_an_arena_file_and_memfd_paging() {
     let settings = [
         "--key-root=tpm",
@@ -115,7 +117,7 @@ fn a_tpm_an_arena_file_and_memfd_paging() {
 }
 
 #[test]
-#[ignore = "slow, and only Debian 12 has this kernel"]
+#[ignore = "test-full: only Debian 12 has this kernel"]
 fn linux_6_1() {
     assert_audit(512, &["--key-root=cpu", "--linux=6.1"]);
 }

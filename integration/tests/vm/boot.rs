@@ -46,12 +46,13 @@ fn boot_elf(has_pvh: bool) {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn an_elf_kernel_with_pvh() {
     boot_elf(true);
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn an_elf_kernel_without_pvh() {
     boot_elf(false);
 }
@@ -80,30 +81,31 @@ fn boot_with_memory(size: &str, mib: u64) {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn memory_of_5_gib() {
     boot_with_memory("5G", 5120);
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn memory_of_4_gib() {
     boot_with_memory("4096", 4096);
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn memory_of_3_5_gib() {
     boot_with_memory("3.5GiB", 3584);
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn memory_of_3_gib() {
     boot_with_memory("3g", 3072);
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-lab"]
 fn linux_starts_32_vcpus() {
     if role().is_none() {
         // On the wall clock, one emulated CPU cannot keep up with the timers of 32.
@@ -124,7 +126,7 @@ fn linux_starts_32_vcpus() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn a_kernel_with_no_root_boots_panics_and_ends_with_a_hint() {
     in_lab(|| {
         let mut command = integration::cryptvmm(&["run", "--encryption=off", "--kernel"]);
@@ -138,6 +140,7 @@ fn a_kernel_with_no_root_boots_panics_and_ends_with_a_hint() {
 
 /// With them, most boots in a small Clear hang, but not all: so the boot is no test of this.
 #[test]
+#[ignore = "test-lab"]
 fn the_guest_is_offered_kvmclock_but_no_async_page_faults() {
     in_lab(|| {
         let mut guest = Guest::tiny(&[]).start();

@@ -10,6 +10,7 @@ use nix::sys::signal::Signal;
 use nix::sys::termios::{LocalFlags, tcgetattr};
 
 #[test]
+#[ignore = "test-lab"]
 fn a_terminal_is_raw_has_an_escape_key_and_is_always_restored() {
     in_lab(|| {
         for ending in ["escape", "poweroff", "signal", "bad tag", "failed start"] {
@@ -75,12 +76,17 @@ fn assert_comes_to_rest(guest: &Guest) {
     eventually("the VMM to be idle", || {
         let before = wakeups(guest);
         std::thread::sleep(Duration::from_millis(500));
-        (wakeups(guest) == before).then_some(())
+        // On a busy machine, a thread that spins may not have had a turn meanwhile.
+        let mut others = guest.threads();
+        others.retain(|thread| !thread.field("Name").starts_with("vcpu"));
+        let all_sleep = others.iter().all(|it| it.field("State").starts_with('S'));
+        (all_sleep && wakeups(guest) == before).then_some(())
     });
     guest.status();
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn no_input_and_no_reader_leave_the_vm_running_and_idle() {
     in_lab(|| {
         fs::write("tiny", tiny::kernel()).unwrap();
@@ -119,6 +125,7 @@ fn no_input_and_no_reader_leave_the_vm_running_and_idle() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn the_last_output_waits_for_a_late_reader() {
     in_lab(|| {
         let (reader, writer) = std::io::pipe().unwrap();

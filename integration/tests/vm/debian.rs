@@ -8,7 +8,7 @@ use crate::devices::{ctl, published_page};
 use crate::encrypted_disks::secret_of;
 
 #[test]
-#[ignore = "slow: debootstrap, which needs root, and a boot of systemd"]
+#[ignore = "test-full: debootstrap, which needs root, and a boot of systemd"]
 fn an_encrypted_disk_from_debootstrap_boots_serves_a_published_port_and_shuts_down_cleanly() {
     if role().is_none() {
         return run_in_lab("lab", |lab| {

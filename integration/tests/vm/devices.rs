@@ -21,6 +21,7 @@ pub fn ctl(guest: &Guest, arguments: &[&str]) -> Command {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn linux_uses_each_device_and_shuts_down_when_asked() {
     in_lab(|| {
         let recipient = sh(&format!(
@@ -196,6 +197,7 @@ fn the_balloon_follows_its_target(guest: &mut Guest) {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn shutdown_gives_up_on_a_guest_that_ignores_it_and_leaves_it_running() {
     in_lab(|| {
         let mut guest = Guest::tiny(&[]).start().serving();

@@ -5,6 +5,7 @@ use std::fs;
 use integration::{Guest, cryptvmm, in_lab, sh};
 
 #[test]
+#[ignore = "test-lab"]
 fn ordinary_oddities_work_in_a_linux_guest() {
     in_lab(|| {
         sh("head -c 100000 /dev/urandom >'odd, é.img'; head -c 65536 /dev/urandom >ro.img; chmod 444 ro.img

@@ -123,6 +123,7 @@ fn bad_input_is_named_and_changes_no_file() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn linux_and_cryptsetup_read_what_the_other_wrote() {
     if role().is_none() {
         return run_in_lab("lab", |lab| {
@@ -266,7 +267,7 @@ fn firecrackers_mode_opens_and_swaps_them(recipient: &str) {
 }
 
 #[test]
-#[ignore = "slow: Argon2 over 1 GiB, in the lab"]
+#[ignore = "test-full"]
 fn cryptsetup_opens_a_new_disk_by_its_passphrase() {
     if role().is_none() {
         return run_in_lab("lab", |lab| {

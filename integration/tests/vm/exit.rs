@@ -14,6 +14,7 @@ use nix::unistd::Pid;
 use crate::fail_closed::Arena;
 
 #[test]
+#[ignore = "test-lab"]
 fn the_status_is_0_only_when_the_guest_ended_itself() {
     in_lab(|| {
         for (command, encryption) in [("p", "on"), ("r", "on"), ("t", "on"), ("p", "off")] {
@@ -52,6 +53,7 @@ fn the_status_is_0_only_when_the_guest_ended_itself() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn harmless_signals_and_a_debugger_interrupt_nothing() {
     in_lab(|| {
         let mut guest = Guest::tiny(&["--clear-pages=128"]).start();
@@ -132,6 +134,7 @@ fn pattern_pages_after(ending: &str) -> usize {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn no_exit_leaves_plaintext_in_physical_ram() {
     if let Some(ending) = role() {
         let flags: &[&str] = match ending.as_str() {

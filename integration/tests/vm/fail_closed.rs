@@ -54,6 +54,7 @@ impl Arena {
 const VICTIM: usize = tiny::DATA.start + 1000;
 
 #[test]
+#[ignore = "test-lab"]
 fn a_flipped_bit_swapped_pages_or_a_replayed_page_stops_the_vm() {
     in_lab(|| {
         for damage in ["none", "flip", "swap", "replay"] {
@@ -88,6 +89,7 @@ fn a_flipped_bit_swapped_pages_or_a_replayed_page_stops_the_vm() {
 
 /// The released binary has no hook for this, so the VM is built from the library.
 #[test]
+#[ignore = "test-lab"]
 fn a_panic_in_the_pager_stops_the_vm() {
     if role().as_deref() == Some("vmm") {
         std::fs::write("tiny", tiny::kernel()).unwrap();
@@ -120,6 +122,7 @@ fn a_panic_in_the_pager_stops_the_vm() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn a_wipe_that_misses_a_thread_on_a_tpm_fails_and_nothing_reports_success() {
     use std::sync::Arc;
     use std::sync::atomic::{AtomicBool, Ordering::SeqCst};

@@ -273,6 +273,7 @@ fn a_log_fifo_that_nobody_reads_holds_up_nothing() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn after_the_boot_the_vm_pauses_locks_and_changes_only_what_may_change() {
     in_lab(|| {
         fs::write("tiny", tiny::kernel()).unwrap();
@@ -319,7 +320,7 @@ fn after_the_boot_the_vm_pauses_locks_and_changes_only_what_may_change() {
         vm.api().lock().unwrap();
         vm.refuses("PATCH /vm", RESUME, "locked");
         unlock(&vm);
-        std::thread::sleep(std::time::Duration::from_secs(1));
+        vm.until_at_rest();
         assert_eq!(vm.get("/")["state"], "Paused");
         assert_eq!((vm.console.text(), vm.status().faults), (before, faults));
         (0..2).for_each(|_| vm.ask("PATCH /vm", RESUME));
@@ -376,7 +377,7 @@ fn linux(kernel: &std::path::Path, boot_args: &str, cpus: usize) -> Guest {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn linux_boots_with_noapic_and_its_devices_follow_the_api() {
     in_lab(|| {
         let args = "console=ttyS0 quiet noapic reboot=k panic=1 pci=off i8042.noaux i8042.nopnp";
@@ -422,10 +423,10 @@ fn linux_boots_with_noapic_and_its_devices_follow_the_api() {
 
 /// The lab's own kernel reads an MP table, as the demo guest's does not.
 #[test]
-#[ignore = "slow: another boot of Linux"]
+#[ignore = "test-full"]
 fn with_acpi_off_linux_finds_its_cpus_and_its_keyboard() {
     if integration::role().is_none() {
-        let kernel = lab::host_image(images::Kernel::Newest).unwrap().kernel();
+        let kernel = lab::host_image(&images::Linux::Newest).unwrap().kernel();
         return integration::run_in_lab(kernel.to_str().unwrap(), |_| {});
     }
     let kernel = integration::role().unwrap();

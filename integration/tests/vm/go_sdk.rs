@@ -57,19 +57,19 @@ fn build_in(folder: &Path) {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn the_sdk_boots_reaches_pauses_saves_restores_twice_and_stops_a_guest() {
     scenario(192, "i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd");
 }
 
 #[test]
-#[ignore = "slow: the same on hardware-reduced ACPI, with RAM above the hole"]
+#[ignore = "test-full"]
 fn the_sdk_does_that_with_over_3_gib() {
     scenario(3328, "");
 }
 
 #[test]
-#[ignore = "slow: the same on the 8259s"]
+#[ignore = "test-full"]
 fn the_sdk_does_that_with_noapic() {
     scenario(192, "noapic");
 }

@@ -54,7 +54,7 @@ fn assert_demo_works(binary: &Path, folder: &Path) {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn from_cargo_install_of_the_committed_tree() {
     let folder = tempfile::tempdir().unwrap();
     let mut install = Command::new(env!("CARGO"));
@@ -71,7 +71,7 @@ fn from_cargo_install_of_the_committed_tree() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn from_the_archive_of_make_dist() {
     let folder = tempfile::tempdir().unwrap();
     unpack_dist(folder.path());

@@ -11,7 +11,7 @@ fn sums(text: &str) -> Vec<&str> {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn two_vcpus_checksum_16_times_clear_in_ram_and_through_the_disk() {
     in_lab(|| {
         let half = 16 * CLEAR_MIB / 2;
@@ -67,6 +67,7 @@ fn two_vcpus_checksum_16_times_clear_in_ram_and_through_the_disk() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn a_guest_in_the_smallest_clear_reads_what_it_wrote() {
     in_lab(|| {
         let mut guest = Guest::tiny(&["--clear-pages=128"]).start();
@@ -78,6 +79,7 @@ fn a_guest_in_the_smallest_clear_reads_what_it_wrote() {
 
 /// KVM does not promise this, and the policy is much worse without it.
 #[test]
+#[ignore = "test-lab"]
 fn the_dirty_log_shows_reads_of_pages_that_are_already_in_clear() {
     in_lab(assert_hits_are_seen);
 }

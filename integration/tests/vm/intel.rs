@@ -30,7 +30,7 @@ fn on_intel(configure: impl FnOnce(&mut Lab), body: impl FnOnce()) {
 }
 
 #[test]
-#[ignore = "slow: Bochs"]
+#[ignore = "test-full: Bochs"]
 fn a_command_has_its_files_its_output_and_its_status() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("in, é"), "given").unwrap();
@@ -44,7 +44,7 @@ fn a_command_has_its_files_its_output_and_its_status() {
 }
 
 #[test]
-#[ignore = "slow: Bochs"]
+#[ignore = "test-full: Bochs"]
 fn linux_serves_from_1024_pages_through_resizes_a_lock_and_a_restore() {
     let body = || {
         let lock_to = format!("--lock-to={}", make_identity());
@@ -91,7 +91,7 @@ fn linux_serves_from_1024_pages_through_resizes_a_lock_and_a_restore() {
 }
 
 #[test]
-#[ignore = "slow: Bochs"]
+#[ignore = "test-full: Bochs"]
 fn the_dirty_log_the_cpu_root_and_the_self_test() {
     let body = || {
         crate::integrity::assert_hits_are_seen();
@@ -121,7 +121,7 @@ fn the_dirty_log_the_cpu_root_and_the_self_test() {
 }
 
 #[test]
-#[ignore = "slow: Bochs"]
+#[ignore = "test-full: Bochs"]
 fn the_audit_with_the_root_in_the_cpu() {
     let report = assert_audit(1024, &["--cpu=intel", "--cpus=2", "--key-root=cpu"]);
     assert!(figure(&report, "running", "recovered") <= 1536);

@@ -12,6 +12,7 @@ use serde_json::json;
 use crate::firecracker::{drive, with};
 
 #[test]
+#[ignore = "test-lab"]
 fn this_build_works_there_with_its_libraries() {
     if role().is_none() {
         return run_in_lab("lab", |lab| lab.key_module = true);
@@ -21,7 +22,7 @@ fn this_build_works_there_with_its_libraries() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn the_static_binary_of_make_dist_works_there_alone() {
     if role().is_none() {
         return run_in_lab("lab", |lab| {

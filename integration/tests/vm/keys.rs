@@ -211,6 +211,7 @@ fn schedule(key: &[u8]) -> Vec<u8> {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn with_the_root_in_memory_no_key_is_left_when_idle_locked_or_wiped() {
     if role().is_some() {
         let mut vm = Running::new(|p| {
@@ -236,6 +237,7 @@ fn with_the_root_in_memory_no_key_is_left_when_idle_locked_or_wiped() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn with_a_tpm_a_running_vm_has_no_root_and_only_its_warm_keys() {
     if role().is_some() {
         let mut vm = Running::new(|p| {
@@ -255,7 +257,7 @@ fn with_a_tpm_a_running_vm_has_no_root_and_only_its_warm_keys() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn with_the_root_in_the_cpu_a_vm_has_no_key_just_after_it_has_used_them_all() {
     if role().is_some() {
         let mut vm = Running::new(|p| (p.key_root, p.drop_keys_after) = (KeyRoot::Cpu, LONG));

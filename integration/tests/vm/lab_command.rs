@@ -9,6 +9,7 @@ use integration::{cryptvmm, eventually, in_lab, tiny};
 use crate::assert_refused;
 
 #[test]
+#[ignore = "test-lab"]
 fn streams_arguments_environment_and_status_pass_through() {
     let parent = tempfile::tempdir().unwrap();
     let folder = parent.path().join("a folder, é");
@@ -44,6 +45,7 @@ fn streams_arguments_environment_and_status_pass_through() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn a_missing_command_a_late_one_and_a_dead_lab_are_told_apart() {
     assert_refused(
         &mut cryptvmm(&["lab", "--", "no-such-program"]),
@@ -75,7 +77,7 @@ fn a_missing_command_a_late_one_and_a_dead_lab_are_told_apart() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn a_lab_with_no_heartbeat_counts_as_frozen() {
     assert_refused(
         &mut cryptvmm(&["lab", "--", "sh", "-c", "kill -STOP -1; sleep 999"]),
@@ -85,6 +87,7 @@ fn a_lab_with_no_heartbeat_counts_as_frozen() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn a_closed_pipe_ends_the_lab() {
     let mut lab = cryptvmm(&["lab", "--", "yes"])
         .stdout(Stdio::piped())
@@ -96,6 +99,7 @@ fn a_closed_pipe_ends_the_lab() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn an_api_socket_works_in_the_shared_folder() {
     in_lab(|| {
         fs::write("tiny", tiny::kernel()).unwrap();

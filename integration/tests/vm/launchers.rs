@@ -14,6 +14,7 @@ use crate::metadata::{self, ADDRESS};
 use crate::snapshots::{files, make_identity, save};
 
 #[test]
+#[ignore = "test-lab"]
 fn each_launchers_sequence_starts_drives_and_ends_a_vm() {
     in_lab(|| {
         std::env::set_current_dir("/run").unwrap();

@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::process::Stdio;
 
-use images::{Kernel, PatternGuest};
+use images::{Linux, PatternGuest};
 use integration::containers::{image, with_images};
 use integration::signer::Daemon;
 use integration::{Stream, built, cryptvmm, eventually, observe_in_lab, role, sh};
@@ -33,9 +33,10 @@ use Fate::{CgroupKill, Moved, OutOfMemory, Sigkill};
 type Case = (&'static str, Fate, bool);
 
 #[test]
+#[ignore = "test-lab"]
 fn the_module_leaves_no_page_of_a_vm_or_a_program() {
     try_all(
-        Kernel::Newest,
+        Linux::Newest,
         &[
             ("run", Sigkill, false),
             ("run", OutOfMemory, false),
@@ -53,10 +54,10 @@ fn the_module_leaves_no_page_of_a_vm_or_a_program() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn without_it_a_wiper_and_pipes_do_what_they_can() {
     try_all(
-        Kernel::Newest,
+        Linux::Newest,
         &[
             ("run --key-root=memory", Sigkill, false),
             ("run --key-root=memory --paging=memfd", Sigkill, false),
@@ -69,10 +70,10 @@ fn without_it_a_wiper_and_pipes_do_what_they_can() {
 }
 
 #[test]
-#[ignore = "slow, and only Debian 12 has this kernel"]
+#[ignore = "test-full: only Debian 12 has this kernel"]
 fn the_module_does_the_same_on_linux_6_1() {
     try_all(
-        Kernel::Linux6_1,
+        Linux::V6_1,
         &[
             ("run", Sigkill, false),
             ("run", OutOfMemory, false),
@@ -83,14 +84,14 @@ fn the_module_does_the_same_on_linux_6_1() {
 }
 
 /// Each case has a pattern of its own, and a folder that is named for its index.
-fn try_all(kernel: Kernel, cases: &[Case]) {
+fn try_all(linux: Linux, cases: &[Case]) {
     if role().is_some() {
         assert_eq!(sh("cat /proc/sys/vm/compact_unevictable_allowed"), "1\n");
         return cases.iter().enumerate().for_each(live_and_die);
     }
     let guests = Vec::from_iter(cases.iter().map(|_| PatternGuest::new(16 << 20).unwrap()));
     let prepare = |lab: &mut Lab| {
-        (lab.kernel, lab.key_module) = (kernel, true);
+        lab.linux = linux;
         (lab.memory_mib, lab.has_two_nodes) = (512, true);
         for (index, guest) in guests.iter().enumerate() {
             let folder = lab.folder.join(index.to_string());
@@ -185,7 +186,7 @@ fn try_to_move(cgroup: &Cgroup) {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn the_module_leaves_no_page_of_a_container_which_needs_a_root_too() {
     /// Only the container and the observer run it.
     const SECRET: &str = "echo ours | md5sum | cut -c-31";

@@ -20,6 +20,7 @@ pub fn restored(arguments: &[&str]) -> Guest {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn each_policy_acts_on_its_own_event_and_a_panic_is_always_logged() {
     in_lab(|| {
         // `n` tells pvpanic, and `m` marks the next reboot as a panic's.
@@ -73,6 +74,7 @@ fn a_restart_wipes_backs_off_and_can_be_locked_meanwhile() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn ctl_saves_what_run_restores_and_acts_on_many_at_once() {
     in_lab(|| {
         std::env::set_current_dir("/run").unwrap();
@@ -152,7 +154,7 @@ fn several_sockets(mut vms: [Guest; 2]) {
 }
 
 #[test]
-#[ignore = "slow: three boots"]
+#[ignore = "test-full"]
 fn linux_keeps_its_port_and_its_encrypted_disk_through_a_panic_a_restore_and_a_reboot() {
     in_lab(|| {
         std::env::set_current_dir("/run").unwrap();
@@ -208,7 +210,7 @@ fn linux_keeps_its_port_and_its_encrypted_disk_through_a_panic_a_restore_and_a_r
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn a_panic_before_any_driver_is_loaded_is_known_too() {
     in_lab(|| {
         for (flag, status, words) in [

@@ -1,6 +1,8 @@
 //! Locks and unlocks, with Debian's `age` as the maker of keys.
 
 use std::fs;
+use std::io::Write;
+use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -30,7 +32,7 @@ fn until_locked(guest: &Guest) {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn linux_goes_on_after_locks_under_load_with_its_data_its_devices_and_its_clock() {
     in_lab(|| {
         sh("truncate -s 8M disk");
@@ -67,6 +69,7 @@ fn linux_goes_on_after_locks_under_load_with_its_data_its_devices_and_its_clock(
             if round == 0 {
                 // Longer than the guest's watchdogs allow.
                 std::thread::sleep(Duration::from_secs(30));
+                guest.until_at_rest();
                 assert_eq!(
                     (guest.status().faults, guest.status().resident),
                     (status.faults, 0)
@@ -91,6 +94,7 @@ fn linux_goes_on_after_locks_under_load_with_its_data_its_devices_and_its_clock(
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn only_the_right_identity_unlocks_however_it_is_given() {
     in_lab(|| {
         let mut guest = Guest::tiny(&[&lock_to("key"), &lock_to("spare")]).start();
@@ -165,6 +169,7 @@ fn only_the_right_identity_unlocks_however_it_is_given() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn a_lock_at_any_instruction_loses_nothing() {
     in_lab(|| {
         let (identity, recipient) = control::Identity::generate();
@@ -186,6 +191,7 @@ fn a_lock_at_any_instruction_loses_nothing() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn it_locks_itself_when_the_pings_stop_and_any_wipe_ends_a_locked_vm() {
     in_lab(|| {
         const PERIOD: Duration = Duration::from_secs(10);
@@ -224,6 +230,7 @@ fn it_locks_itself_when_the_pings_stop_and_any_wipe_ends_a_locked_vm() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn with_no_recipient_a_lock_is_refused_and_the_status_says_so_beforehand() {
     in_lab(|| {
         let mut guest = Guest::tiny(&["--seal-idle-after=1s", "--clear-pages=4096"]).start();
@@ -282,6 +289,7 @@ fn stuck_on_its_disk(recipient: &str) -> (Guest, impl Fn() + use<>) {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn stuck_disk_io_holds_up_neither_a_lock_nor_a_wipe_and_its_write_is_not_lost() {
     in_lab(|| {
         let recipient = lock_to("key");
@@ -303,12 +311,18 @@ fn stuck_disk_io_holds_up_neither_a_lock_nor_a_wipe_and_its_write_is_not_lost() 
 
         // A snapshot waits for the disk, and a lock overtakes it.
         guest.ask("PATCH /vm", r#"{"state": "Paused"}"#);
-        std::thread::scope(|scope| {
-            let files = crate::snapshots::files("/run/");
-            scope.spawn(|| guest.refuses("PUT /snapshot/create", files, "locked"));
-            std::thread::sleep(std::time::Duration::from_secs(1));
-            lock();
-        });
+        let files = crate::snapshots::files("/run/").to_string();
+        let mut saving = UnixStream::connect(guest.socket()).unwrap();
+        let head = "PUT /snapshot/create HTTP/1.1\r\nHost: vm\r\nConnection: close";
+        let len = files.len();
+        write!(saving, "{head}\r\nContent-Length: {len}\r\n\r\n{files}").unwrap();
+        guest.until_at_rest();
+        lock();
+        let reply = std::io::read_to_string(saving).unwrap();
+        assert!(
+            reply.contains(" 400 ") && reply.contains("locked"),
+            "{reply}"
+        );
         unlock(&guest);
         guest.ask("PATCH /vm", r#"{"state": "Resumed"}"#);
         release();
@@ -356,6 +370,7 @@ fn lands_whole(release: impl Fn(), wait: impl FnOnce()) {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn the_example_hook_locks_every_vm_that_it_finds() {
     in_lab(|| {
         let recipient = lock_to("key");

@@ -1,5 +1,5 @@
-//! The `cryptvmm` binary, from the outside. Every vCPU runs in the lab. The ignored tests are the
-//! slow ones, which `make test-full` adds.
+//! The `cryptvmm` binary, from the outside. Every vCPU runs in the lab. A test that `make test`
+//! leaves out is ignored, with the name of the target that adds it as the reason.
 
 mod a_main_job;
 mod audit;
@@ -12,6 +12,7 @@ mod debian;
 mod devices;
 mod disks;
 mod encrypted_disks;
+mod examples;
 mod exec;
 mod exit;
 mod fail_closed;
@@ -38,10 +39,12 @@ mod root;
 mod sandbox;
 mod saved_registers;
 mod self_test;
+mod shape;
 mod signer;
 mod sizing;
 mod snapshots;
 mod spill;
+mod stored;
 mod unprivileged;
 
 use std::alloc::System;

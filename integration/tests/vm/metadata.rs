@@ -137,7 +137,7 @@ fn wget(vm: &mut Guest, token: &str, rest: &str) -> String {
 }
 
 #[test]
-#[ignore = "slow: another boot of Linux"]
+#[ignore = "test-full"]
 fn linux_reads_it_by_either_route_across_a_lock_and_in_a_clone() {
     in_lab(|| {
         sh(

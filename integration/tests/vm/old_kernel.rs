@@ -3,10 +3,10 @@
 use integration::{Guest, cryptvmm, fetch, role, run_in_lab, sh, stdout_of};
 
 #[test]
-#[ignore = "slow, and only Debian 12 has this kernel"]
+#[ignore = "test-full: only Debian 12 has this kernel"]
 fn linux_6_1_serves_nginx_from_1024_pages_and_loses_nothing() {
     if role().is_none() {
-        return run_in_lab("old", |lab| lab.kernel = images::Kernel::Linux6_1);
+        return run_in_lab("old", |lab| lab.linux = images::Linux::V6_1);
     }
     assert!(sh("uname -r").starts_with("6.1."));
     assert!(stdout_of(&mut cryptvmm(&["doctor"])).contains("slower before Linux 6.8"));

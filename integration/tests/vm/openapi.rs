@@ -153,6 +153,7 @@ impl Operation {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn the_server_is_as_the_openapi_file_says() {
     in_lab(|| {
         std::env::set_current_dir("/run").unwrap();

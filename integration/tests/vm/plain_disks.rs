@@ -46,6 +46,7 @@ fn overwrite(path: &str, bytes: &[u8]) {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn what_is_or_was_luks_is_opened_or_refused_unless_it_is_called_plain() {
     if role().is_none() {
         return run_in_lab("lab", |lab| {
@@ -207,6 +208,7 @@ fn a_create_that_is_cut_short_leaves_no_disk_and_can_be_run_again() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn a_disk_that_the_host_uses_is_refused_and_one_that_it_caches_is_named() {
     if role().is_none() {
         return run_in_lab("lab", |lab| {
@@ -249,7 +251,7 @@ fn a_disk_that_the_host_uses_is_refused_and_one_that_it_caches_is_named() {
 }
 
 #[test]
-#[ignore = "slow: two boots"]
+#[ignore = "test-full"]
 fn linux_finds_the_partitions_of_any_sector_size_and_reboots_with_many_disks() {
     if role().is_none() {
         return run_in_lab("lab", |lab| {

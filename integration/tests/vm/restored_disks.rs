@@ -30,6 +30,7 @@ fn refuses(arguments: &[&str], words: &[&str]) {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn a_disk_that_has_changed_since_the_snapshot_is_refused() {
     in_lab(|| {
         std::env::set_current_dir("/run").unwrap();

@@ -25,6 +25,7 @@ const OVERLAY: &str = "overlay() { mkdir -p /run/over$1/up /run/over$1/work
     mount -t overlay -o lowerdir=$1,upperdir=/run/over$1/up,workdir=/run/over$1/work overlay $1; }";
 
 #[test]
+#[ignore = "test-lab"]
 fn the_cpu_is_the_default_and_any_other_root_is_chosen_by_name() {
     if role().is_none() {
         return run_in_lab("lab", |lab| {

@@ -20,6 +20,7 @@ fn threads(guest: &Guest) -> BTreeMap<String, (bool, bool)> {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn the_threads_that_a_guest_reaches_are_confined_by_default() {
     in_lab(|| {
         sh("truncate -s 1M disk");
@@ -46,6 +47,7 @@ fn the_threads_that_a_guest_reaches_are_confined_by_default() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn a_crash_leaves_no_core_dump() {
     in_lab(|| {
         let cores = || sh("ls /run | grep -c ^core || true");

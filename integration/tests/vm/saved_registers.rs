@@ -86,7 +86,7 @@ fn inside() {
 }
 
 #[test]
-#[ignore = "slow: Bochs"]
+#[ignore = "test-full: Bochs"]
 fn the_kernels_copy_outlives_zeroing_but_not_a_lock_a_wipe_a_hang_or_its_thread() {
     if role().is_some() {
         return inside();

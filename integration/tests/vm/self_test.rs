@@ -35,6 +35,7 @@ pub fn passes_with_linux() -> String {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn the_small_guest_passes_and_a_failure_names_no_folder() {
     in_lab(|| {
         assert!(passes(&["small"], &["--quick"]).contains("kvm_amd.npt="));
@@ -51,13 +52,14 @@ fn the_small_guest_passes_and_a_failure_names_no_folder() {
 }
 
 #[test]
-#[ignore = "slow: two boots"]
+#[ignore = "test-full"]
 fn linux_passes() {
     in_lab(|| drop(passes_with_linux()));
 }
 
 /// The flags are hidden, so that this holds on a machine with KVM too.
 #[test]
+#[ignore = "test-lab"]
 fn with_no_hardware_it_says_so_and_never_touches_the_device() {
     let script = r#"echo 'flags : fpu hypervisor' >cpuinfo; mount --bind cpuinfo /proc/cpuinfo
         ! strace -f -e trace=%file -o calls "$0" doctor --self-test; cat calls"#;

@@ -11,6 +11,7 @@ fn ctl(guest: &Guest, arguments: &[&str]) -> String {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn clear_can_be_a_size_a_share_or_larger_for_the_boot() {
     in_lab(|| {
         let until_clear = |guest: &Guest, pages: std::ops::Range<usize>| {
@@ -20,12 +21,24 @@ fn clear_can_be_a_size_a_share_or_larger_for_the_boot() {
         };
         let mut guest = Guest::tiny(&["--clear-pages=10%"]).start();
         guest.console.until(">");
+        eventually("the sizer", || {
+            let mut threads = guest.threads().into_iter();
+            threads.find(|it| it.field("Name") == "sizer")
+        });
         assert_eq!(guest.status().pages, 128, "the floor");
         guest.order('w');
         until_clear(&guest, tiny::DATA.len() / 10..tiny::DATA.len() / 9);
         ctl(&guest, &["resize", "2MiB"]);
         guest.order('c');
-        std::thread::sleep(std::time::Duration::from_secs(1));
+        // It naps between its turns, and waits for another thread once it has given up.
+        eventually("the sizer to stop", || {
+            let mut threads = guest.threads().into_iter();
+            let Some(sizer) = threads.find(|it| it.field("Name") == "sizer") else {
+                return Some(());
+            };
+            let wait = std::fs::read_to_string(guest.proc(&format!("task/{}/wchan", sizer.id)));
+            wait.ok()?.contains("futex").then_some(())
+        });
         assert_eq!(guest.status().pages, 512, "a resize ends the share");
 
         let boot = |time| {
@@ -47,6 +60,7 @@ fn clear_can_be_a_size_a_share_or_larger_for_the_boot() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn a_baseline_prefetches_nothing_and_the_trace_has_each_of_its_faults() {
     in_lab(|| {
         for policy in ["fifo", "second-chance", "lru"] {
@@ -75,6 +89,7 @@ fn a_baseline_prefetches_nothing_and_the_trace_has_each_of_its_faults() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn top_shows_the_rates_of_a_busy_guest_and_none_for_an_idle_one() {
     in_lab(|| {
         let mut guest = Guest::tiny(&["--clear-pages=256"]).start();
@@ -98,6 +113,7 @@ fn top_shows_the_rates_of_a_busy_guest_and_none_for_an_idle_one() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn the_size_that_advise_recommends_ends_the_faults_and_a_smaller_one_does_not() {
     in_lab(|| {
         let mut guest = Guest::tiny(&["--clear-pages=1024"]).start();

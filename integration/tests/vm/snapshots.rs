@@ -60,6 +60,7 @@ pub fn filled(arguments: &[&str]) -> Guest {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn a_guest_is_restored_twice_intact_from_files_that_hold_none_of_its_data() {
     in_lab(|| {
         let mut original = filled(&["--cpus=2"]);
@@ -164,6 +165,7 @@ fn the_tsc_goes_on_from_where_it_was(lock_to: &str) {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn what_cannot_be_saved_or_loaded_is_refused_and_a_crash_loses_no_snapshot() {
     in_lab(|| {
         for (flags, named) in [

@@ -6,7 +6,7 @@ use images::PatternGuest;
 use integration::{Guest, Launch, cryptvmm, in_lab, role, run_in_lab, sh};
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn a_guest_can_be_larger_than_its_host() {
     if role().is_none() {
         return run_in_lab("small host", |lab| lab.memory_mib = 256);
@@ -25,6 +25,7 @@ fn a_guest_can_be_larger_than_its_host() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn a_disk_too_small_for_the_arena_is_refused_before_the_boot() {
     in_lab(|| {
         sh("mkdir /run/small; mount -t tmpfs -o size=64M tmpfs /run/small");

@@ -63,6 +63,7 @@ const RUN: [&str; 6] = [
 ];
 
 #[test]
+#[ignore = "test-lab"]
 fn each_obstacle_names_its_fix_and_after_the_doctors_a_user_boots() {
     in_lab(|| {
         set_up_host();
@@ -121,7 +122,7 @@ fn each_obstacle_names_its_fix_and_after_the_doctors_a_user_boots() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn the_demo_uses_kvm_directly_for_a_user_who_has_it() {
     in_lab(|| {
         set_up_host();

@@ -120,7 +120,7 @@ impl OnTerminal {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn a_static_go_program_has_its_terminal_and_signals_under_either_engine() {
     with_containerd_in_lab(|| {
         OnTerminal::start(&format!("{RUN} --rm -it --name one go"))

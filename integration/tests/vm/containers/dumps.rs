@@ -28,7 +28,7 @@ fn write_secret(seed: &str, files: &str) -> String {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn a_secret_is_within_clear_and_nowhere_once_locked_or_killed() {
     if role().is_some() {
         return inside();

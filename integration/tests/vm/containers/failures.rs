@@ -6,7 +6,7 @@ use integration::sh;
 use super::{make_volume, our_processes, outcome, with_engines_in_lab};
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn a_container_outlives_its_limits_and_can_be_stopped_while_locked() {
     with_engines_in_lab(|| {
         import("busybox", &[]);
@@ -48,7 +48,7 @@ fn a_container_outlives_its_limits_and_can_be_stopped_while_locked() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn a_panic_or_a_killed_vm_fails_the_container_and_leaves_nothing() {
     with_engines_in_lab(|| {
         import("busybox", &[]);

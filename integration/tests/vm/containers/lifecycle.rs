@@ -94,6 +94,7 @@ fn assert_nothing_of_the_host_is_at(pid: &str) {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn a_container_gets_all_that_its_bundle_asks_for_and_leaves_nothing() {
     if role().is_none() {
         return run_in_lab("lab", with_images);

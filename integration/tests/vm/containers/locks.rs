@@ -12,7 +12,7 @@ fn assert_fails(script: &str, words: &str) {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn a_lock_holds_until_an_unlock_and_loses_nothing() {
     with_engines_in_lab(|| {
         import("busybox", &[]);

@@ -8,7 +8,7 @@ use integration::{eventually, sh};
 use super::{make_volume, our_processes, outcome, with_engines_in_lab};
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-lab"]
 fn nginx_serves_a_published_port_and_is_found_by_name() {
     with_engines_in_lab(|| {
         import("nginx", &["CMD [\"nginx\"]"]);
@@ -53,7 +53,7 @@ fn nginx_serves_a_published_port_and_is_found_by_name() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn redis_runs_in_a_pod_that_takes_no_second_vm_and_sigkill_leaves_nothing() {
     with_engines_in_lab(|| {
         import("redis", &["VOLUME /data", "WORKDIR /data"]);
@@ -102,7 +102,7 @@ fn redis_runs_in_a_pod_that_takes_no_second_vm_and_sigkill_leaves_nothing() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn postgresql_keeps_its_table_in_a_volume_that_outlives_it() {
     with_engines_in_lab(|| {
         import(

@@ -67,7 +67,7 @@ fn start_pod() -> (String, Vec<u8>) {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn a_pod_runs_an_init_container_and_then_one_more_and_refuses_a_second_beside_it() {
     with_containerd_in_lab(|| {
         import("nginx", &[]);

@@ -12,6 +12,7 @@ use lab::{Lab, request_image};
 use crate::assert_refused;
 
 #[test]
+#[ignore = "test-lab"]
 fn it_spares_what_others_use_keeps_a_limit_and_wipes_saved_registers() {
     if role().is_some() {
         return inside();

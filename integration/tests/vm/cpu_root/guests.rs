@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::process::Stdio;
 
-use images::Kernel;
+use images::Linux;
 use integration::signer::Daemon;
 use integration::{Stream, eventually, role, run_in_lab, sh};
 use lab::Cpu;
@@ -179,9 +179,9 @@ fn in_any_order(look: impl Fn()) {
     unguarded_the_same_guest_does_harm(vendor);
 }
 
-fn on_amd(cpus: u8, kernel: Kernel) {
+fn on_amd(cpus: u8, linux: Linux) {
     in_watched_lab(
-        |lab| (lab.cpus, lab.kernel) = (cpus, kernel),
+        |lab| (lab.cpus, lab.linux) = (cpus, linux),
         || in_any_order(|| assert_eq!(words_in_ram(), 0)),
     );
 }
@@ -198,6 +198,7 @@ fn on_intel(cpus: u8) {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn qemus_guest_and_its_debugger_leave_the_only_copy_of_the_master_alone() {
     in_watched_lab(
         |_| {},
@@ -211,37 +212,37 @@ fn qemus_guest_and_its_debugger_leave_the_only_copy_of_the_master_alone() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn in_any_order_of_arrival_on_one_cpu() {
-    on_amd(1, Kernel::Newest);
+    on_amd(1, Linux::Newest);
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn in_any_order_of_arrival_on_two_cpus() {
-    on_amd(2, Kernel::Newest);
+    on_amd(2, Linux::Newest);
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn in_any_order_of_arrival_on_linux_6_1() {
-    on_amd(1, Kernel::Linux6_1);
+    on_amd(1, Linux::V6_1);
 }
 
 #[test]
-#[ignore = "slow: Bochs"]
+#[ignore = "test-full: Bochs"]
 fn in_any_order_of_arrival_on_one_intel_cpu() {
     on_intel(1);
 }
 
 #[test]
-#[ignore = "slow: Bochs"]
+#[ignore = "test-full: Bochs"]
 fn in_any_order_of_arrival_on_two_intel_cpus() {
     on_intel(2);
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn linux_boots_under_qemu_beside_one_of_our_vms_on_one_cpu() {
     let body = || {
         let mut ours = crate::snapshots::filled(&["--clear-pages=256"]);

@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Read};
 use std::process::{Child, Command};
 use std::thread;
 
-use images::Kernel;
+use images::Linux;
 use integration::signer::Daemon;
 use integration::{cryptvmm, eventually, lab_for, sh, stdout_of};
 
@@ -215,9 +215,9 @@ fn keys_are_openssls_for_each_user_and_secret() {
     assert_eq!(sh(&after_dropping), derive(0, &open_device()));
 }
 
-fn survives_each_hazard(kernel: Kernel) {
+fn survives_each_hazard(linux: Linux) {
     in_watched_lab(
-        |lab| (lab.cpus, lab.kernel) = (2, kernel),
+        |lab| (lab.cpus, lab.linux) = (2, linux),
         || {
             assert_eq!(registers(), "AA");
             let report = stdout_of(&mut cryptvmm(&["doctor"]));
@@ -237,19 +237,19 @@ fn survives_each_hazard(kernel: Kernel) {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn the_master_survives_each_hazard_and_is_never_in_ram() {
-    survives_each_hazard(Kernel::Newest);
+    survives_each_hazard(Linux::Newest);
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn the_same_holds_on_linux_6_1() {
-    survives_each_hazard(Kernel::Linux6_1);
+    survives_each_hazard(Linux::V6_1);
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn a_panic_clears_every_cpu() {
     let folder = tempfile::tempdir().unwrap();
     let monitor = folder.path().join("monitor");

@@ -16,7 +16,7 @@ const ANSWER: &str = "answer";
 /// Has `lab` load the module, and puts `key_user` and both builds in its folder.
 pub fn equip(lab: &mut Lab) {
     lab.key_module = true;
-    let module = KeyModule::for_lab(lab.kernel).unwrap();
+    let module = KeyModule::for_lab(&lab.linux).unwrap();
     fs::copy(module.file(), lab.folder.join("real.ko")).unwrap();
     fs::copy(module.file_with_known_master(), lab.folder.join("test.ko")).unwrap();
     compile(&lab.folder, "key_user", &[]);

@@ -155,7 +155,7 @@ fn a_handed_in_descriptor_serves_old_memories_and_new() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn vms_and_the_library_use_it_and_fail_closed() {
     in_watched_lab(
         |_| {},
@@ -172,7 +172,7 @@ fn vms_and_the_library_use_it_and_fail_closed() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn linux_boots_beside_a_signer_on_one_cpu() {
     in_watched_lab(
         |lab| lab.memory_mib = 1024,

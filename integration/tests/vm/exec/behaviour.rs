@@ -48,7 +48,7 @@ fn threads_signals_fork_exec_and_every_change_of_mappings_work_as_usual() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn they_do_for_an_ordinary_user_on_the_labs_kernel_who_is_refused_once_there_is_swap() {
     if role().is_none() {
         return run_in_lab("lab", |lab| compile_the_cases(&lab.folder));
@@ -167,6 +167,7 @@ print(os.waitpid(child, 0)[1] & 127) if child else os._exit(0)";
 
 /// In the lab, since many hosts forbid io_uring.
 #[test]
+#[ignore = "test-lab"]
 fn pins_that_fit_in_clear_are_worked_around_and_more_end_the_program_with_a_message() {
     if role().is_none() {
         return run_in_lab("lab", |lab| drop(compile(&lab.folder, "pin", &[])));

@@ -74,12 +74,13 @@ fn on_this_kernel() {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn on_the_labs_kernel() {
     compare_in_the_lab(5..6, 200);
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn with_many_seeds_on_this_kernel() {
     on_a_fit_host(|folder| {
         compile(folder, "transcript", &[]);
@@ -88,7 +89,7 @@ fn with_many_seeds_on_this_kernel() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn with_many_seeds_on_the_labs_kernel() {
     compare_in_the_lab(200..204, 400);
 }

@@ -27,6 +27,7 @@ fn pages_with(letter: u8, ram: &Path) -> usize {
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn a_dump_has_no_more_than_clear_and_nothing_once_the_program_is_gone() {
     if role().is_none() {
         let mut found = Vec::new();

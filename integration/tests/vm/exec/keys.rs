@@ -103,7 +103,7 @@ fn with_the_root_in_memory_and_in_a_tpm() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn with_the_root_in_the_cpu_and_in_the_kernels_tpm_through_forks() {
     if role().is_none() {
         return run_in_lab("lab", |lab| {

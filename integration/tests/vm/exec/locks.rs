@@ -177,6 +177,7 @@ fn every_lock_of_a_shell_that_keeps_starting_programs_is_whole() {
 
 /// In the lab, since many hosts forbid io_uring.
 #[test]
+#[ignore = "test-lab"]
 fn pages_that_were_pinned_are_locked_once_the_pin_ends_and_come_back_whole() {
     if role().is_none() {
         return run_in_lab("lab", |lab| drop(compile(&lab.folder, "spawner", &[])));

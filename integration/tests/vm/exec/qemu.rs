@@ -56,12 +56,13 @@ fn boots_and_keeps_its_data(folder: &Path, accelerator: &str, [at_boot, later]: 
 }
 
 #[test]
+#[ignore = "test-lab"]
 fn linux_boots_under_tcg() {
     on_a_fit_host(|folder| boots_and_keeps_its_data(folder, "tcg", [16_384, 4096]));
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn linux_boots_under_kvm() {
     in_lab(|| boots_and_keeps_its_data(tempfile::tempdir().unwrap().path(), "kvm", [60_000, 2048]));
 }

@@ -94,7 +94,7 @@ fn inside() {
 }
 
 #[test]
-#[ignore = "slow: Bochs"]
+#[ignore = "test-full: Bochs"]
 fn the_kernels_copy_of_each_pagers_registers_outlives_zeroing_but_not_a_lock_or_a_wipe() {
     if role().is_some() {
         return inside();

@@ -37,7 +37,7 @@ fn limits_filters_waits_and_awkward_mappings_work_as_usual() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn they_do_on_the_labs_kernel() {
     match role() {
         Some(_) => run_every_case(&std::env::current_dir().unwrap()),

@@ -64,7 +64,7 @@ fn in_the_lab_as_a_user(flags: &[&str], program: &str) -> Command {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn it_does_for_an_ordinary_user_on_the_labs_kernel() {
     if role().is_none() {
         return run_in_lab("lab", |lab| drop(compile(&lab.folder, "sharing", &[])));

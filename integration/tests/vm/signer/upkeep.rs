@@ -188,7 +188,7 @@ fn each_socket_has_its_own_group_and_mode() {
 }
 
 #[test]
-#[ignore = "needs a Java runtime, which is large"]
+#[ignore = "test-full: needs a Java runtime, which is large"]
 fn java_finds_a_key_through_its_certificate_and_signs_with_it() {
     wherever_it_can(|| {
         let (keyring, _folder) = keyring(&[("rsa", RSA), ("p384", P384), ("ed", ED25519)]);

@@ -82,7 +82,7 @@ fn under(runtime: &str, script: &str) -> (i32, String, String) {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn each_flag_of_run_gives_the_container_what_crun_gives_it() {
     with_files_in_lab(|| {
         let hangup = json!([{"index": 1, "value": 1, "op": "SCMP_CMP_EQ"}]);
@@ -138,7 +138,7 @@ fn prepare_commands() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "test-full"]
 fn each_command_is_the_same_as_under_crun_or_refused_or_named_in_the_manual() {
     with_files_in_lab(|| {
         prepare_commands();

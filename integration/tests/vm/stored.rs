@@ -1,0 +1,47 @@
+//! What users stored with a release. Each fixture was made by the `cryptvmm` of the commit that
+//! introduced its format. The signer's key file is tested in `signer`.
+
+use std::path::Path;
+
+use integration::{Guest, Launch, cryptvmm, in_lab, sh};
+
+use crate::snapshots::assert_intact;
+
+fn unpack(name: &str) {
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures");
+    std::env::set_current_dir("/run").unwrap();
+    let fixtures = fixtures.display();
+    sh(&format!(
+        "cp '{fixtures}/identity' .; zstd -q -d '{fixtures}/{name}.zst' -o {name}"
+    ));
+}
+
+/// From dec386b: `ctl snapshot` of the tiny guest, after its command `x`.
+#[test]
+#[ignore = "test-lab"]
+fn a_snapshot_of_version_1_runs_on() {
+    in_lab(|| {
+        unpack("snapshot-v1");
+        let restore = ["run", "--restore=snapshot-v1", "--identity=identity"];
+        let mut vm = Launch::new(cryptvmm(&restore)).start();
+        vm.order('w');
+        assert_intact(&mut vm);
+    });
+}
+
+/// From c94fcfd: `disk create --from` of the output of `seq 9999`, cut off after 8 KiB of its data.
+#[test]
+#[ignore = "test-lab"]
+fn a_disk_with_a_token_opens() {
+    in_lab(|| {
+        unpack("disk-luks2");
+        let flags = [
+            "--clear-pages=65536",
+            "--disk=disk-luks2",
+            "--identity=identity",
+        ];
+        let mut guest = Guest::linux(&flags).start().booted();
+        let expected = sh("seq 9999 | head -c 8192 | md5sum");
+        assert_eq!(guest.shell("md5sum </dev/vda"), expected.trim());
+    });
+}
