@@ -6,13 +6,14 @@ use std::time::Duration;
 pub use crate::crypt::choice::{HOST_FILE, KEY_ROOT_VARIABLE, TPM};
 use crate::crypt::keys::Keys;
 pub use crate::error::KEY_DEVICE;
-pub use crate::region::mover::memlock_needed;
+pub use crate::region::mover::setup::memlock_needed;
 pub use crate::sys::key_device::{HOLD_IOCTL, KEY_DEVICE_IOCTL, open_key_device, use_key_device};
 use crate::sys::mapping::Mapping;
 use crate::sys::registers;
 pub use crate::sys::registers::disk::{OnDisk, call_that_may_hang};
 pub use crate::sys::registers::reach_every_thread;
 use crate::sys::uffd::Uffd;
+pub use crate::sys::{has_swap, mapping::can_lock_any_size};
 use crate::{ActionError, KeyRoot, Paging, Protection, SetupError};
 
 /// Checks that this process may use userfaultfd, and returns the best way of paging that it has.
@@ -26,16 +27,6 @@ pub fn check_tpm(path: &Path) -> Result<(), SetupError> {
     keys.destroy();
     keys.unload_root();
     Ok(())
-}
-
-/// Whether the host has swap. If so, an encrypted memory must be able to lock its frames.
-pub fn has_swap() -> bool {
-    crate::sys::has_swap()
-}
-
-/// Whether this process may lock as much memory as it likes.
-pub fn can_lock_any_size() -> bool {
-    crate::sys::can_lock_any_size()
 }
 
 /// Whether keys can be kept in `memfd_secret` memory.

@@ -35,6 +35,7 @@ mod memory;
 mod policy;
 #[forbid(unsafe_code)]
 mod region;
+#[forbid(unsafe_code)]
 pub mod space;
 #[forbid(unsafe_code)]
 mod stats;
@@ -49,10 +50,11 @@ pub use crypt::snapshot::{Restore, Snapshot, SnapshotError};
 pub use error::{AccessError, ActionError, Fatal, NoKeyDevice, ResizeError, SetupError};
 pub use memory::plain::PlainMemory;
 pub use memory::{Buffer, MAX_BUFFER, Memory};
+pub use policy::Policy;
 pub use policy::advice::{Advice, Forecast, Seen};
 pub use policy::budget::{default_clear_pages, min_clear_pages};
+pub use policy::replay::{Replay, replay};
 pub use policy::thrashing::Thrashing;
-pub use policy::{Policy, Replay, replay};
 pub use region::config::Config;
 pub use region::encrypted::EncryptedMemory;
 #[cfg(feature = "test-hooks")]

@@ -1,5 +1,6 @@
 //! The crate's imports point one way, and its `unsafe` lies in one folder.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -97,11 +98,93 @@ fn each_way_of_reaching_upwards_is_noticed() {
     assert!(offences(&["region", "pool"], downwards).is_empty());
 }
 
+/// A module, as the names on the way to it.
+type Module = Vec<String>;
+
+/// The paths that a tree such as `a::{b, c::{d, e}}` stands for.
+fn paths_of(tree: &str) -> Vec<Module> {
+    let (mut paths, mut path, mut groups) = (Vec::new(), Module::new(), Vec::new());
+    for piece in tree.split_inclusive(['{', ',', '}']) {
+        path.extend(words(piece).map(String::from));
+        if piece.ends_with('{') {
+            groups.push(path.len());
+            continue;
+        }
+        paths.push(path.clone());
+        groups.pop_if(|_| piece.ends_with('}'));
+        path.truncate(groups.last().copied().unwrap_or(0));
+    }
+    paths
+}
+
+/// What a module imports or exports, each by its path from the crate's root.
+fn imports(module: &Module, source: &str) -> Vec<Module> {
+    let product = source.split("#[cfg(test)]\nmod tests").next().unwrap();
+    let code = product
+        .lines()
+        .filter(|line| !line.trim().starts_with("//"));
+    let code = format!(" {}", Vec::from_iter(code).join(" "));
+    let trees = code.split(" use ").skip(1);
+    let paths = trees.flat_map(|rest| paths_of(rest.split(';').next().unwrap()));
+    let from_the_root = |path: Module| {
+        let mut whole = module.clone();
+        for name in path {
+            match name.as_str() {
+                "crate" => whole.clear(),
+                "super" => drop(whole.pop()),
+                _ => whole.push(name),
+            }
+        }
+        whole
+    };
+    paths.map(from_the_root).collect()
+}
+
+/// The modules that are on a circle of imports, or import one that is.
+fn circling(sources: &BTreeMap<Module, String>) -> Vec<&Module> {
+    let exports = imports(&Module::new(), &sources[&Module::new()]);
+    let home = |path: &Module| {
+        let export = exports.iter().find(|export| export.last() == path.first());
+        let path = export.unwrap_or(path);
+        let homes = sources.keys().filter(|module| path.starts_with(module));
+        homes.max_by_key(|module| module.len()).unwrap()
+    };
+    let mut left = BTreeMap::new();
+    for (module, source) in sources.iter().skip(1) {
+        let mut used = Vec::from_iter(imports(module, source).iter().map(home));
+        used.retain(|other| *other != module && !other.iter().any(|name| name == HOOKS));
+        left.insert(module, used);
+    }
+    while let Some((&leaf, _)) =
+        (left.iter()).find(|(_, used)| !used.iter().any(|it| left.contains_key(it)))
+    {
+        left.remove(leaf);
+    }
+    left.into_keys().collect()
+}
+
+#[test]
+fn no_file_imports_one_that_leads_back_to_it() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    let mut sources = BTreeMap::new();
+    for file in files_under(&root) {
+        let path = file.strip_prefix(&root).unwrap().to_str().unwrap();
+        let names = words(path).filter(|name| !["lib", "mod", "rs"].contains(name));
+        let module = Module::from_iter(names.map(String::from));
+        sources.insert(module, fs::read_to_string(&file).unwrap());
+    }
+    assert_eq!(circling(&sources), [] as [&Module; 0]);
+
+    // The control.
+    let table = sources.get_mut(&paths_of("space::table")[0]).unwrap();
+    table.insert_str(0, "use crate::{Fatal, space::{kept, pages::Pages}};\n");
+    assert!(circling(&sources).contains(&&paths_of("space::pages")[0]));
+}
+
 #[test]
 fn unsafe_is_forbidden_outside_sys() {
     let lib = include_str!("../src/lib.rs").replace("pub mod", "mod");
-    // `Space::new` is an `unsafe fn`, for its caller vouches for a whole address space.
-    for module in words(ORDER).filter(|module| !["sys", "space"].contains(module)) {
+    for module in words(ORDER).filter(|module| *module != "sys") {
         let forbidden = format!("#[forbid(unsafe_code)]\nmod {module};");
         assert!(lib.contains(&forbidden), "{module}");
     }

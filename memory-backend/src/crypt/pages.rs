@@ -16,7 +16,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
-use crate::sys::sync::{AtomicU8, Bug, Condvar, Mutex, is_planted};
+use crate::sys::sync::{AtomicU8, Condvar, Mutex};
 use crate::sys::uffd::Partial;
 use crate::units::{MAX_RUN, SECTION_PAGES};
 
@@ -115,7 +115,7 @@ impl PageTable {
             }
             let mut guard = self.contention.lock();
             let now = self.states[number].fetch_or(WAITED_FOR, Ordering::AcqRel);
-            if now & LOCKED != 0 || is_planted(Bug::PageLockMissesAnUnlock) {
+            if now & LOCKED != 0 {
                 self.unlocked.wait(&mut guard);
             }
         }

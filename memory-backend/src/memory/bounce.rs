@@ -8,7 +8,7 @@ use crate::policy::budget::BOUNCE_FRAMES;
 use crate::sys::lender::{Lender, Lent};
 use crate::sys::mapping::Mapping;
 use crate::sys::slots::SlotSet;
-use crate::sys::sync::{Bug, Condvar, Mutex, is_planted};
+use crate::sys::sync::{Condvar, Mutex};
 use crate::{AccessError, PAGE_SIZE, SetupError};
 
 /// How long a lock or a wipe lets I/O finish.
@@ -100,7 +100,7 @@ impl BounceReserve {
         let any_is_out = |book: &mut Book| book.loans.iter().flatten().any(|e| !e.is_recalled);
         self.returned.wait_while_for(&mut book, any_is_out, GRACE);
         for entry in book.loans.iter_mut().flatten() {
-            entry.is_recalled = !is_planted(Bug::RecallTellsNobody);
+            entry.is_recalled = true;
             self.wipe(entry);
         }
     }

@@ -14,8 +14,22 @@
 //!
 //! The baselines use only the guarded and the cold list.
 
-use super::Policy;
 use crate::policy::budget::Budget;
+
+/// A way of choosing. All but the default are baselines, and never prefetch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Policy {
+    /// Resists loops and scans, and prefetches runs and learnt successors.
+    #[default]
+    Adaptive,
+    /// The page that came in first goes first.
+    Fifo,
+    /// The same, but a page that was seen in use goes round again.
+    SecondChance,
+    /// The page that was seen in use longest ago goes first.
+    Lru,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum List {

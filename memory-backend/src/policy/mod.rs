@@ -1,11 +1,11 @@
 //! Chooses which pages leave Clear, and which enter it on a guess. It is pure: page numbers in,
-//! page numbers out. So [`replay`] can run it on a recorded trace.
+//! page numbers out. So [`replay`](replay::replay) can run it on a recorded trace.
 
 pub(crate) mod advice;
 pub(crate) mod budget;
 mod lists;
 mod plan;
-mod replay;
+pub(crate) mod replay;
 mod runs;
 mod successors;
 pub(crate) mod thrashing;
@@ -13,28 +13,13 @@ pub(crate) mod thrashing;
 use crate::policy::budget::{Budget, SLOWEST_PACE};
 pub(crate) use lists::IDLE_SWEEPS;
 use lists::Lists;
+pub use lists::Policy;
 pub(crate) use plan::{Plan, Run, Runs, runs_of};
-pub use replay::{Replay, replay};
 use runs::ReadAhead;
 use successors::{Guesses, Successors};
 
 /// The pace follows about this many of the latest faults.
 const MEMORY: usize = 4;
-
-/// A way of choosing. All but the default are baselines, and never prefetch.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Policy {
-    /// Resists loops and scans, and prefetches runs and learnt successors.
-    #[default]
-    Adaptive,
-    /// The page that came in first goes first.
-    Fifo,
-    /// The same, but a page that was seen in use goes round again.
-    SecondChance,
-    /// The page that was seen in use longest ago goes first.
-    Lru,
-}
 
 /// The state of a [`Policy`].
 pub(crate) struct Chooser {

@@ -113,7 +113,7 @@ impl EncryptedMemory {
         let uffd = Arc::new(Uffd::open(config.protection.paging)?);
         let bounce = BounceReserve::new()?;
         let (mover, is_unswappable) =
-            mover::new(&uffd, &config.protection.key_root, pages, &bounce.frames)?;
+            mover::setup::new(&uffd, &config.protection.key_root, pages, &bounce.frames)?;
         check_room(mover.holder(), budget)?;
         let records = restore.as_ref().map_or(&[][..], |restore| &restore.records);
         let table = PageTable::new(pages, |at| records.get(at).map_or(0, |it| it.present()));

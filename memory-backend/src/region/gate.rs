@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use crate::AccessError;
-use crate::sys::sync::{AtomicBool, AtomicUsize, Bug, Condvar, Mutex, is_planted, wait_until};
+use crate::sys::sync::{AtomicBool, AtomicUsize, Condvar, Mutex, wait_until};
 
 /// Proof that this thread is inside the gate. The pool moves no frame without it, and no frame
 /// outlives it.
@@ -88,9 +88,6 @@ impl Drop for Hold<'_> {
 impl Gate {
     /// Waits out any hold.
     pub(super) fn enter(&self, if_locked: IfLocked) -> Result<Pass<'_>, AccessError> {
-        if is_planted(Bug::GateLooksBeforeItCounts) && !self.is_barred() {
-            return Ok(Pass::new(&self.inside));
-        }
         loop {
             let pass = Pass::new(&self.inside);
             if !self.is_barred() {

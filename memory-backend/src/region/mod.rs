@@ -29,7 +29,7 @@ pub mod hooks;
 mod keeper;
 mod lock;
 #[cfg(test)]
-mod model;
+pub(crate) mod model;
 pub(crate) mod mover;
 mod pager;
 mod pool;

@@ -18,7 +18,7 @@ use crate::policy::budget::Budget;
 use crate::sys::holder::Holder;
 use crate::sys::mapping::Mapping;
 use crate::sys::slots::SlotSet;
-use crate::sys::sync::{Bug, Condvar, Mutex, is_planted};
+use crate::sys::sync::{Condvar, Mutex};
 use crate::units::MAX_RUN;
 use crate::{Fatal, PAGE_SIZE};
 
@@ -412,9 +412,6 @@ impl Drop for Frames<'_> {
     fn drop(&mut self) {
         if self.run.is_empty() {
             return;
-        }
-        if is_planted(Bug::PoolFreesBeforeItWipes) {
-            self.pool.ledger.lock().free.insert(self.run.clone());
         }
         self.pool.mover.recycle(self.run.clone());
         let mut ledger = self.pool.ledger.lock();

@@ -1,10 +1,9 @@
 //! What an operator can do to a space.
-#![forbid(unsafe_code)]
 
 use std::io;
 
-use super::Space;
-use super::frames::Pulled;
+use super::frames::{Pulled, Unmapped};
+use super::pager::Space;
 use super::pages::Batch;
 use crate::policy::budget::Budget;
 use crate::sys::registers;
@@ -57,16 +56,14 @@ impl Space {
         if self.is_locked() {
             return Ok(Err(ActionError::Locked));
         }
-        self.frames
-            .with_scratch(|scratch| self.store.rekey(scratch))
-            .map(Ok)
+        self.store.rekey(self.frames.scratch().bytes()).map(Ok)
     }
 
     /// How many pages of a range, paged or not, are in RAM.
     pub fn count_present(&self, address: usize, len: usize) -> io::Result<usize> {
-        let (first, mut count) = (address / PAGE_SIZE, 0);
+        let first = address / PAGE_SIZE;
         let mapping = self.program.at(first..first + len / PAGE_SIZE);
-        mapping.for_each_present(|_| count += 1).map(|()| count)
+        mapping.count_present()
     }
 
     /// Destroys the keys and Clear. Whoever touches a page afterwards waits for ever.
@@ -82,15 +79,11 @@ impl Space {
             while run.len() < MAX_RUN && exposed.next_if_eq(&run.end).is_some() {
                 run.end += 1;
             }
-            let _ = self
-                .frames
-                .outgoing(&self.headroom)
-                .pull(run, |page, outcome| {
-                    pinned.extend((outcome == Pulled::Pinned).then_some(page));
-                });
+            let note = |page, outcome| pinned.extend((outcome == Pulled::Pinned).then_some(page));
+            let _ = self.frames.outgoing(&self.headroom).pull(run, note);
             self.frames.trim(0);
             for page in pinned {
-                let mapping = self.program.at(page..page + 1);
+                let mapping = self.program.page(page);
                 mapping.wipe(0..1);
                 let _ = mapping.release(0..1);
             }

@@ -2,15 +2,14 @@
 //!
 //! The pager must answer no fault between [`Space::prepare_fork`] and the fork itself, and the
 //! child must touch no paged memory before its own pager has called [`Space::take_over`].
-#![forbid(unsafe_code)]
 
 use std::io;
 use std::mem::{forget, replace};
 
-use super::Space;
-use super::frames::{Frames, Pulled};
-use super::store::{Slot, shard_of};
-use super::table::Entry;
+use super::frames::{Frames, Pulled, Unmapped};
+use super::pager::Space;
+use super::store::shard_of;
+use super::table::Slot;
 use super::waiting::Waiting;
 use crate::{Fatal, Stats};
 
@@ -25,14 +24,8 @@ impl Space {
         }
         for page in self.pages.clear() {
             if self.has_frame(page) {
-                let slot = self.seal_a_copy(page)?;
-                self.pages.table.set(
-                    page,
-                    Entry {
-                        slot,
-                        ..Entry::CLEAR
-                    },
-                );
+                let copy = self.seal_a_copy(page)?;
+                self.store.free(self.pages.replace_copy(page, copy));
             }
         }
         self.merge_shards()?;
@@ -48,12 +41,10 @@ impl Space {
             let Some(old) = entry.slot.filter(|&slot| shards.contains(&shard_of(slot))) else {
                 continue;
             };
-            let slot = self.frames.with_scratch(|scratch| {
-                self.store.open(&[Some(old)], scratch)?;
-                self.store.seal(scratch).map(|slots| slots[0])
-            })?;
-            self.pages.table.set(page, Entry { slot, ..entry });
-            self.store.free(old);
+            let mut scratch = self.frames.scratch();
+            self.store.open(&[Some(old)], scratch.bytes())?;
+            let new = self.store.seal(scratch)?[0];
+            self.store.free(self.pages.replace_copy(page, new));
         }
         Ok(())
     }
@@ -62,9 +53,7 @@ impl Space {
     pub fn end_fork(&mut self, has_child: bool) {
         self.store.end_fork(has_child);
         for page in self.pages.clear() {
-            let copy = self.pages.table.get(page).slot;
-            self.pages.table.set(page, Entry::CLEAR);
-            copy.into_iter().for_each(|slot| self.store.free(slot));
+            self.store.free(self.pages.replace_copy(page, None));
         }
     }
 
@@ -98,10 +87,7 @@ impl Space {
 
     fn page_inherited(&mut self) -> Result<(), Fatal> {
         let failed = Fatal::during("page the child's memory");
-        self.frames
-            .uffd
-            .register(&self.request_page)
-            .map_err(&failed)?;
+        (self.frames.uffd.register(&self.request_page)).map_err(&failed)?;
         for (pages, traits) in Vec::from_iter(self.regions.parts(&(0..usize::MAX))) {
             if traits.dont_fork {
                 self.forget(pages)?;
@@ -124,10 +110,8 @@ impl Space {
 
     /// Seals what a readable `page` holds, and leaves the page as it is.
     pub(super) fn seal_a_copy(&mut self, page: usize) -> Result<Option<Slot>, Fatal> {
-        let mapping = self.program.at(page..page + 1);
-        self.frames.with_scratch(|scratch| {
-            mapping.read(0, scratch);
-            Ok(self.store.seal(scratch)?[0])
-        })
+        let mut scratch = self.frames.scratch();
+        self.program.page(page).read(0, scratch.bytes());
+        Ok(self.store.seal(scratch)?[0])
     }
 }

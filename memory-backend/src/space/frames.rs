@@ -1,12 +1,11 @@
 //! The frames of a space, and their way into and out of the program's mappings.
 //!
-//! Free frames lie at the start of one mapping, as on a stack. Only an [`Incoming`] or an
-//! [`Outgoing`] lends their bytes, and each wipes what it still has when it is dropped.
+//! Free frames lie at the start of one mapping, as on a stack. Only an [`Incoming`], an
+//! [`Outgoing`] or the [`Scratch`] lends bytes, and each wipes what it still has when it is dropped.
 //!
 //! `UFFDIO_MOVE` takes only pages that can be read and written and not executed. Any other enters
 //! as a copy, and leaves through `mremap`. The kernel says which is which, so `mprotect` need not
 //! be watched.
-#![forbid(unsafe_code)]
 
 use std::io;
 use std::ops::Range;
@@ -140,20 +139,14 @@ impl Frames {
         }
     }
 
-    /// Lends the scratch frame, and wipes it afterwards.
-    pub(super) fn with_scratch<T>(&mut self, work: impl FnOnce(&mut [u8]) -> T) -> T {
-        let result = work(self.scratch.bytes(0..1));
-        self.scratch.wipe(0..1);
-        result
+    pub(super) fn scratch(&mut self) -> Scratch<'_> {
+        Scratch(&mut self.scratch)
     }
 
     /// Whether the program may write to `page`. A move needs the same protection at both ends, which
     /// the kernel checks before it finds that there is nothing to move.
     pub(super) fn is_writable(&self, page: usize) -> bool {
-        let (target, empty) = (
-            self.program.at(page..page + 1),
-            pages_of(&self.stack).end - 1,
-        );
+        let (target, empty) = (self.program.page(page), pages_of(&self.stack).end - 1);
         let protect = |access| {
             self.program
                 .call_on(libc::SYS_mprotect, &(empty..empty + 1), PROT_WRITE | access)
@@ -236,6 +229,35 @@ impl Frames {
     }
 }
 
+/// Frames that no thread of the program can reach. Only these are sealed, so no write races the cipher.
+pub(super) trait Unmapped {
+    fn bytes(&mut self) -> &mut [u8];
+}
+
+/// Proof that this page has its frame.
+pub(super) struct Mapped(usize);
+
+impl Mapped {
+    pub(super) fn page(&self) -> usize {
+        self.0
+    }
+}
+
+/// The frame for the pager's own use.
+pub(super) struct Scratch<'frames>(&'frames mut Private);
+
+impl Unmapped for Scratch<'_> {
+    fn bytes(&mut self) -> &mut [u8] {
+        self.0.bytes(0..1)
+    }
+}
+
+impl Drop for Scratch<'_> {
+    fn drop(&mut self) {
+        self.0.wipe(0..1);
+    }
+}
+
 /// Frames on their way into the program.
 pub(super) struct Incoming<'frames> {
     frames: &'frames mut Frames,
@@ -248,23 +270,18 @@ impl Incoming<'_> {
         self.frames.stack.bytes(self.held.clone())
     }
 
-    /// Maps them from the page `first` on, and wakes whoever waits for them. Returns how many went
-    /// in: it stops where the mapping ends, and at a page that needs a copy and is not `worth` one.
-    pub(super) fn map(
+    /// Maps them from the page `first` on, and wakes whoever waits for them. Returns those that
+    /// went in: it stops where the mapping ends, and at a page that needs a copy and is not `worth` one.
+    pub(super) fn map<W: Fn(usize) -> bool>(
         mut self,
         first: usize,
-        worth: impl Fn(usize) -> bool,
-    ) -> Result<usize, Fatal> {
+        worth: W,
+    ) -> Result<impl Iterator<Item = Mapped> + use<W>, Fatal> {
         const NOT_THERE: &[i32] = &[EINVAL, ENOENT, EEXIST, EFAULT];
-        let Frames {
-            program,
-            stack,
-            uffd,
-            holder,
-            ..
-        } = &*self.frames;
+        let frames = &*self.frames;
+        let (stack, uffd) = (&frames.stack, &frames.uffd);
         let (count, mut step) = (self.held.len(), self.held.len());
-        let target = program.at(first..first + count);
+        let target = frames.program.at(first..first + count);
         while !self.held.is_empty() {
             let done = count - self.held.len();
             let run = self.held.start..self.held.end.min(self.held.start + step);
@@ -277,20 +294,20 @@ impl Incoming<'_> {
                 Err(partial) if is(&partial.error, &[EINVAL]) && worth(done) => {
                     let copied = uffd.copy((stack, run.start), (&target, done..done + 1));
                     if copied.is_ok() {
-                        let held = holder.hold_foreign(&target, done);
+                        let held = frames.holder.hold_foreign(&target, done);
                         held.map_err(Fatal::during("hold a frame"))?;
                     }
-                    copied.map(|()| self.frames.destroy(run)).map(|()| 1)
+                    copied.map(|()| frames.destroy(run)).map(|()| 1)
                 }
                 Err(partial) => Err(partial.error),
             };
             match result {
                 Ok(moved) => self.held.start += moved,
-                Err(error) if is(&error, NOT_THERE) => return Ok(done),
+                Err(error) if is(&error, NOT_THERE) => break,
                 Err(error) => return Err(Fatal::during("map a page")(error)),
             }
         }
-        Ok(count)
+        Ok((first..first + count - self.held.len()).map(Mapped))
     }
 }
 
@@ -300,7 +317,7 @@ impl Drop for Incoming<'_> {
     }
 }
 
-/// Frames that the program can no longer reach. Only these are sealed, so no write races the cipher.
+/// Frames that have been taken from the program.
 pub(super) struct Outgoing<'frames> {
     frames: &'frames mut Frames,
     headroom: &'frames Headroom,
@@ -308,13 +325,15 @@ pub(super) struct Outgoing<'frames> {
     count: usize,
 }
 
-impl Outgoing<'_> {
+impl Unmapped for Outgoing<'_> {
     /// In the order in which they were taken.
-    pub(super) fn bytes(&mut self) -> &mut [u8] {
+    fn bytes(&mut self) -> &mut [u8] {
         let first = self.frames.free;
         self.frames.stack.bytes(first..first + self.count)
     }
+}
 
+impl Outgoing<'_> {
     /// Takes the frames of `pages` from the program, each in one step, and tells `report` how each
     /// page fared.
     pub(super) fn pull(
@@ -349,18 +368,10 @@ impl Outgoing<'_> {
     }
 
     fn move_in(&mut self, pages: Range<usize>) -> io::Result<()> {
-        let Frames {
-            program,
-            stack,
-            free,
-            uffd,
-            ..
-        } = &*self.frames;
-        let source = program.at(pages);
-        let result = uffd.move_frames((&source, source.all()), (stack, free + self.count));
-        self.count += result
-            .as_ref()
-            .map_or_else(|partial| partial.moved, |()| source.all().len());
+        let (frames, count) = (&*self.frames, pages.len());
+        let (source, top) = (frames.program.at(pages), frames.free + self.count);
+        let result = (frames.uffd).move_frames((&source, 0..count), (&frames.stack, top));
+        self.count += result.as_ref().map_or_else(|it| it.moved, |()| count);
         result.map_err(|partial| partial.error)
     }
 
@@ -389,16 +400,11 @@ impl Outgoing<'_> {
         }
         program.make_writable(&transit).map_err(&failed)?;
         // It is the pager's again. The program's `mlockall` may also be why the page could not move.
-        program
-            .advise(&transit, libc::MADV_RANDOM)
-            .map_err(&failed)?;
-        program
-            .advise(&transit, libc::MADV_DONTFORK)
-            .map_err(&failed)?;
-        frames
-            .lock(&frames.transit)
-            .and(frames.lock(&frames.stack))
-            .map_err(&failed)?;
+        for advice in [libc::MADV_RANDOM, libc::MADV_DONTFORK] {
+            program.advise(&transit, advice).map_err(&failed)?;
+        }
+        let locked = frames.lock(&frames.transit).and(frames.lock(&frames.stack));
+        locked.map_err(&failed)?;
 
         let mut result = Ok(());
         // The page is gone from its mapping already, so a pin has to be waited out.
@@ -406,12 +412,11 @@ impl Outgoing<'_> {
             result = self.move_in(transit.clone());
             !result.as_ref().is_err_and(|error| is(error, &[EBUSY]))
         });
+        let failed = Fatal::during("seal a pinned page that is not writable");
         match result {
             Ok(()) => Ok(Pulled::Taken),
             Err(error) if is(&error, &[ENOENT]) => Ok(Pulled::Absent),
-            Err(error) => Err(Fatal::during("seal a pinned page that is not writable")(
-                error,
-            )),
+            Err(error) => Err(failed(error)),
         }
     }
 }

@@ -1,6 +1,5 @@
 //! Mappings that are held in reserve. The pager needs a few to seal a page, also when the program
 //! has used up `vm.max_map_count`.
-#![forbid(unsafe_code)]
 
 use std::io;
 

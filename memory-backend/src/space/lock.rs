@@ -1,47 +1,15 @@
 //! Locks a space: leaves no plaintext and no key, until the key of the lock comes back.
 //!
 //! Nothing stops the program's threads. Each runs until it touches a page, and then waits.
-#![forbid(unsafe_code)]
 
-use super::Space;
-use super::frames::Pulled;
+use super::frames::{Pulled, Unmapped};
+use super::locked::{Latecomers, LockedKeys};
+use super::pager::Space;
 use super::paging::Fate;
 use crate::crypt::key::random;
-use crate::crypt::locked::{Locked, Locking};
+use crate::crypt::locked::Locking;
 use crate::sys::scrub::Scrubbed;
 use crate::{ActionError, Fatal, LockKey};
-
-/// The keys of one shard, or one late page. All the processes of a program are locked with one key, so each shard's
-/// are sealed under a key that is derived from that and a random salt.
-pub(super) struct LockedKeys {
-    salt: [u8; 32],
-    pub(super) sealed: Locked,
-}
-
-/// The pages that were pinned when the rest was locked. By the time that they can leave Clear, the
-/// keys of Crypt are gone.
-#[derive(Default)]
-pub(super) struct Latecomers {
-    salt: [u8; 32],
-    /// Derived from the key of the lock with that salt, and kept only while a pinned page is left.
-    /// It opens nothing but these pages.
-    key: Option<LockKey>,
-    /// Each with its number.
-    sealed: Vec<(usize, LockedKeys)>,
-}
-
-impl Latecomers {
-    /// Those that a key in RAM opens.
-    pub(super) fn exposed(&self) -> usize {
-        self.key.as_ref().map_or(0, |_| self.sealed.len())
-    }
-
-    /// It frees nothing.
-    pub(super) fn wipe(&mut self) {
-        self.key.iter_mut().for_each(LockKey::wipe);
-        (self.sealed.iter_mut()).for_each(|(_, page)| page.sealed.wipe());
-    }
-}
 
 impl Space {
     /// Whether it serves no fault, and has no key.
@@ -140,11 +108,9 @@ impl Space {
         for (page, LockedKeys { salt, sealed }) in &self.late.sealed {
             let own = derive(derive(key, &self.late.salt)?.expose(), salt)?;
             let own = sealed.key(stack, own.expose()).ok_or(Fatal::BadParcel)?;
-            let slots = self.frames.with_scratch(|scratch| {
-                sealed.open_state(&own, scratch)?;
-                self.store.seal(scratch)
-            })?;
-            self.pages.set_sealed(*page, slots[0]);
+            let mut scratch = self.frames.scratch();
+            sealed.open_state(&own, scratch.bytes())?;
+            self.pages.set_sealed(*page, self.store.seal(scratch)?[0]);
         }
         self.late = Latecomers::default();
         Ok(())
@@ -157,21 +123,13 @@ impl Space {
         }
         let opened = Scrubbed::deeply(|stack| {
             let open = |locked: &LockedKeys| {
-                let own = self
-                    .headroom
-                    .lend(|| LockKey::derived(stack, key, &locked.salt));
-                let own = own.map_err(|_| ActionError::NoMemory)?;
-                locked
-                    .sealed
-                    .key(stack, own.expose())
-                    .ok_or(ActionError::WrongKey)
+                let derive = || LockKey::derived(stack, key, &locked.salt);
+                let own = (self.headroom.lend(derive)).map_err(|_| ActionError::NoMemory)?;
+                let own = locked.sealed.key(stack, own.expose());
+                own.ok_or(ActionError::WrongKey)
             };
             // All are tried first, so that a failure leaves every one locked.
-            if let Err(refusal) = self
-                .locked
-                .iter()
-                .try_for_each(|locked| open(locked).map(drop))
-            {
+            if let Some(refusal) = self.locked.iter().find_map(|locked| open(locked).err()) {
                 return Ok(Err(refusal));
             }
             for (keys, locked) in self.store.keys().zip(&self.locked) {

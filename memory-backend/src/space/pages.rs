@@ -1,12 +1,11 @@
 //! Keeps the table and the policy in step. The policy knows a page by its index in the table.
-#![forbid(unsafe_code)]
 
 use std::ops::Range;
 
 use arrayvec::ArrayVec;
 
-use super::store::Slot;
-use super::table::{CHUNK, Entry, Table};
+use super::frames::Mapped;
+use super::table::{CHUNK, Entry, Slot, Table};
 use crate::Policy;
 use crate::policy::budget::Budget;
 use crate::policy::{Chooser, Runs};
@@ -22,6 +21,16 @@ pub(super) enum Reason {
     Guess,
     /// It cannot leave.
     Stuck,
+}
+
+/// A sealed copy that no page needs any more. Only this is freed, and only once.
+#[must_use]
+pub(super) struct Spent(Slot);
+
+impl Spent {
+    pub(super) fn slot(&self) -> Slot {
+        self.0
+    }
 }
 
 pub(super) struct Pages {
@@ -101,13 +110,35 @@ impl Pages {
     }
 
     pub(super) fn set_clear(&mut self, page: usize, reason: Reason) {
-        self.table.set(page, Entry::CLEAR);
+        self.table.set(page, Entry::clear(None));
         let index = self.index(page);
         match reason {
             Reason::Fault => self.policy.lists.faulted(index),
             Reason::Guess => self.policy.lists.prefetched(index),
             Reason::Stuck => self.policy.lists.spared(index),
         }
+    }
+
+    /// Counts a page in, and gives up the copy that it was opened from.
+    pub(super) fn arrive(&mut self, mapped: Mapped, reason: Reason) -> Option<Spent> {
+        let copy = self.table.get(mapped.page()).slot;
+        self.set_clear(mapped.page(), reason);
+        copy.map(Spent)
+    }
+
+    /// Gives a page another sealed copy. Only one that is in Clear can do with none.
+    pub(super) fn replace_copy(&mut self, page: usize, slot: Option<Slot>) -> Option<Spent> {
+        let entry = self.table.get(page);
+        assert!(entry.in_clear || slot.is_some(), "a page would be lost");
+        self.table.set(page, Entry { slot, ..entry });
+        entry.slot.map(Spent)
+    }
+
+    /// Makes zero pages of a range that the program has given up.
+    pub(super) fn erase(&mut self, pages: Range<usize>) -> Vec<Spent> {
+        let entries = self.table.in_use(pages).into_iter();
+        let erased = entries.inspect(|&(page, _)| self.set_sealed(page, None));
+        Vec::from_iter(erased.filter_map(|(_, entry)| entry.slot.map(Spent)))
     }
 
     /// With no slot, it is a zero page.
@@ -137,5 +168,12 @@ impl Pages {
         });
         victims.sort_unstable();
         victims
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    pub(in crate::space) fn spent(slot: super::Slot) -> Option<super::Spent> {
+        Some(super::Spent(slot))
     }
 }

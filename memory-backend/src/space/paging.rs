@@ -1,5 +1,4 @@
 //! Brings a space's pages into Clear, and takes them out.
-#![forbid(unsafe_code)]
 
 use std::ops::Range;
 use std::thread::sleep;
@@ -7,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 
-use super::Space;
 use super::frames::{PINNED_FOR_GOOD, Pulled};
+use super::pager::Space;
 use super::pages::Reason;
 use super::regions::Traits;
 use super::store::Slots;
@@ -42,11 +41,7 @@ impl Space {
         if self.record_fault(page)? {
             return Ok(());
         }
-        let may_guess = |page| {
-            self.regions
-                .get(page)
-                .is_some_and(|traits| !traits.is_plugin)
-        };
+        let may_guess = |page| self.regions.get(page).is_some_and(|it| !it.is_plugin);
         let mut runs = self.pages.plan(page, may_guess).into_iter();
         runs.try_for_each(|run| self.bring_in(run.pages, run.is_awaited))
     }
@@ -67,17 +62,12 @@ impl Space {
     }
 
     pub(super) fn has_frame(&self, page: usize) -> bool {
-        let mut has_frame = false;
         // It fails if nothing is mapped there.
-        let _ = self
-            .program
-            .at(page..page + 1)
-            .for_each_present(|_| has_frame = true);
-        has_frame
+        self.program.page(page).is_present(0).unwrap_or(false)
     }
 
     pub(super) fn wake(&self, page: usize) -> Result<(), Fatal> {
-        let woken = self.frames.uffd.wake(&self.program.at(page..page + 1), 0);
+        let woken = self.frames.uffd.wake(&self.program.page(page), 0);
         woken.map_err(Fatal::during("wake a thread"))
     }
 
@@ -85,40 +75,28 @@ impl Space {
     pub(super) fn bring_in(&mut self, run: Range<usize>, is_awaited: bool) -> Result<(), Fatal> {
         let count = self.make_room(run.len(), is_awaited)?.min(run.len());
         let run = run.start..run.start + count;
-        let slots: Slots = run
-            .clone()
-            .map(|page| self.pages.table.get(page).slot)
-            .collect();
+        let slots = Slots::from_iter(run.clone().map(|page| self.pages.table.get(page).slot));
         self.stats.peak = self.stats.peak.max(self.pages.resident() + count);
 
         let mut frames = self.frames.incoming(count)?;
         self.store.open(&slots, frames.bytes())?;
         for (page, &slot) in run.clone().zip(&slots) {
             // A wipe must find the frame from the instant that it is mapped.
-            self.pages.table.set(
-                page,
-                Entry {
-                    slot,
-                    ..Entry::CLEAR
-                },
-            );
+            self.pages.table.set(page, Entry::clear(slot));
         }
-        let mapped = frames.map(run.start, |nth| {
-            slots[nth].is_some() || (is_awaited && nth == 0)
-        })?;
-
-        for (nth, (page, slot)) in run.clone().zip(slots).enumerate() {
-            if nth >= mapped {
-                self.pages.set_sealed(page, slot);
-                continue;
-            } else if is_awaited && nth == 0 {
-                self.stats.faults += 1;
-                self.pages.set_clear(page, Reason::Fault);
-            } else {
-                self.stats.prefetched += 1;
-                self.pages.set_clear(page, Reason::Guess);
-            }
-            slot.into_iter().for_each(|slot| self.store.free(slot));
+        let is_worth_a_copy = |nth: usize| slots[nth].is_some() || (is_awaited && nth == 0);
+        let mut mapped = 0;
+        for page in frames.map(run.start, is_worth_a_copy)? {
+            let (reason, counter) = match is_awaited && mapped == 0 {
+                true => (Reason::Fault, &mut self.stats.faults),
+                false => (Reason::Guess, &mut self.stats.prefetched),
+            };
+            *counter += 1;
+            mapped += 1;
+            self.store.free(self.pages.arrive(page, reason));
+        }
+        for (page, &slot) in run.clone().zip(&slots).skip(mapped) {
+            self.pages.set_sealed(page, slot);
         }
         if is_awaited && mapped == 0 {
             // Its mapping has gone, which the thread finds out when it tries again.
@@ -170,12 +148,12 @@ impl Space {
             }
             let mut slots = Slots::new().into_iter();
             if fate == Fate::Seal {
-                self.headroom
-                    .lend(|| self.store.make_room(batch.len()))
-                    .map_err(Fatal::Arena)?;
-                slots = self.store.seal(frames.bytes())?.into_iter();
+                let room = self.headroom.lend(|| self.store.make_room(batch.len()));
+                room.map_err(Fatal::Arena)?;
+                slots = self.store.seal(frames)?.into_iter();
+            } else {
+                drop(frames);
             }
-            drop(frames);
 
             for (page, outcome) in outcomes {
                 match outcome {

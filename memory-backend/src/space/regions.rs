@@ -1,5 +1,4 @@
 //! The ranges that are paged. Pages are numbered from address zero.
-#![forbid(unsafe_code)]
 
 use std::ops::Range;
 
@@ -61,12 +60,9 @@ impl Regions {
     pub(super) fn insert(&mut self, pages: Range<usize>, traits: Traits) {
         if !pages.is_empty() {
             self.remove(pages.clone());
-            self.pages += pages.len();
-            self.reserved += if traits.is_reservation {
-                pages.len()
-            } else {
-                0
-            };
+            let count = pages.len();
+            self.pages += count;
+            self.reserved += if traits.is_reservation { count } else { 0 };
             self.map.insert(pages, traits);
         }
     }

@@ -3,7 +3,6 @@
 //!
 //! Slots come in shards, each with its own arena and keys. A child of `fork` puts no page into
 //! the shards that it inherits, so it never meets a nonce of its parent's.
-#![forbid(unsafe_code)]
 
 use std::io;
 use std::ops::Range;
@@ -12,8 +11,11 @@ use std::time::Duration;
 
 use arrayvec::ArrayVec;
 
+use super::frames::Unmapped;
+use super::pages::Spent;
+use super::table::Slot;
 use crate::crypt::cipher::{Crypt, is_zero};
-use crate::crypt::keys::{Keys, SharedRoot};
+use crate::crypt::keys::{Keys, shared_root::SharedRoot};
 use crate::crypt::pages::PageTable;
 use crate::units::{MAX_RUN, SECTION_PAGES};
 use crate::{Fatal, KeyRoot, PAGE_SIZE, Protection, SetupError, Stats};
@@ -27,7 +29,6 @@ const SHARDS: usize = 1 << 13;
 /// With more inherited shards than this, small ones are merged before a `fork`.
 const FEW_SHARDS: usize = 4;
 
-pub(super) type Slot = u32;
 /// The slot of each frame of a batch. A zero page has none.
 pub(super) type Slots = ArrayVec<Option<Slot>, MAX_RUN>;
 
@@ -98,7 +99,8 @@ impl Store {
     }
 
     /// Seals each of `frames`, and leaves no plaintext in them.
-    pub(super) fn seal(&mut self, frames: &mut [u8]) -> Result<Slots, Fatal> {
+    pub(super) fn seal(&mut self, mut frames: impl Unmapped) -> Result<Slots, Fatal> {
+        let frames = frames.bytes();
         let slots = (frames.chunks(PAGE_SIZE))
             .map(|frame| (!is_zero(frame)).then(|| self.allot()).transpose())
             .collect::<Result<Slots, _>>()?;
@@ -133,7 +135,10 @@ impl Store {
     }
 
     /// Makes a slot available. Its section's key goes with its last page.
-    pub(super) fn free(&mut self, slot: Slot) {
+    pub(super) fn free(&mut self, spent: Option<Spent>) {
+        let Some(slot) = spent.as_ref().map(Spent::slot) else {
+            return;
+        };
         let shard = self.shard(slot);
         shard
             .crypt
@@ -146,15 +151,16 @@ impl Store {
         }
     }
 
-    /// Frees `slots`, and gives their ciphertext back to the kernel.
-    pub(super) fn discard(&mut self, mut slots: Vec<Slot>) -> Result<(), Fatal> {
-        slots.sort_unstable();
+    /// Frees the slots, and gives their ciphertext back to the kernel.
+    pub(super) fn discard(&mut self, mut spent: Vec<Spent>) -> Result<(), Fatal> {
+        spent.sort_unstable_by_key(Spent::slot);
+        let slots = Vec::from_iter(spent.iter().map(Spent::slot));
         for run in slots.chunk_by(|&slot, &next| slot + 1 == next && within(next) != 0) {
             let (arena, first) = (&self.shard(run[0]).crypt.arena, within(run[0]));
             (arena.release(first..first + run.len()))
                 .map_err(Fatal::during("release ciphertext"))?;
         }
-        slots.into_iter().rev().for_each(|slot| self.free(slot));
+        spent.into_iter().rev().for_each(|it| self.free(Some(it)));
         Ok(())
     }
 
@@ -197,18 +203,12 @@ impl Store {
 
     /// Adds a shard, which has only the `least` slots if the program's limits allow no more.
     fn grow(&mut self, least: usize) -> Result<(), SetupError> {
-        let place = self
-            .shards
-            .iter()
-            .position(Option::is_none)
-            .unwrap_or(self.shards.len());
+        let vacant = self.shards.iter().position(Option::is_none);
+        let place = vacant.unwrap_or(self.shards.len());
         let no_room = SetupError::during("map the arena");
         let full = || no_room(io::ErrorKind::OutOfMemory.into());
-        let first = Slot::try_from(place)
-            .ok()
-            .filter(|_| place < SHARDS)
-            .ok_or_else(full)?
-            * SHARD;
+        let first = Slot::try_from(place).ok().filter(|_| place < SHARDS);
+        let first = first.ok_or_else(full)? * SHARD;
         let own = self.all().filter(|shard| !shard.is_inherited);
         let own: usize = own.map(|shard| shard.pages.len()).sum();
         let mut size = own.clamp(FIRST_SHARD, SHARD as usize).max(least);
@@ -226,10 +226,8 @@ impl Store {
         let end = first + Slot::try_from(size).map_err(|_| full())?;
         crypt.arena.pass_to_children().map_err(no_room)?;
         if let Some(other) = self.all().next() {
-            crypt
-                .keys
-                .clock
-                .store(other.crypt.keys.clock.load(Relaxed), Relaxed);
+            let now = other.crypt.keys.clock.load(Relaxed);
+            crypt.keys.clock.store(now, Relaxed);
         }
         if place == self.shards.len() {
             self.shards.push(None);
@@ -330,11 +328,8 @@ impl Store {
         let taken = self.keys_mut().try_for_each(Keys::take_over);
         taken.map_err(SetupError::during("inherit the keys"))?;
         self.root.iter().try_for_each(SharedRoot::reconnect)?;
-        self.shards
-            .iter_mut()
-            .flatten()
-            .for_each(|shard| shard.is_inherited = true);
         for place in &mut self.shards {
+            place.iter_mut().for_each(|it| it.is_inherited = true);
             if let Some(empty) = place.take_if(|shard| shard.crypt.pages.load(Relaxed) == 0) {
                 empty.crypt.keys.destroy();
             }
@@ -350,12 +345,8 @@ impl Store {
     pub(super) fn count_into(&self, stats: &mut Stats) {
         stats.rekeys = self.rekeys;
         for Shard { crypt, pages, .. } in self.all() {
-            let (warm_keys, exposed) = crypt.keys.exposure();
-            stats.crypt += crypt.pages.load(Relaxed);
-            stats.warm_keys += warm_keys;
-            stats.exposed += exposed;
-            stats.metadata_bytes +=
-                pages.len() + crypt.arena.metadata_bytes() + crypt.keys.metadata_bytes();
+            crypt.count_into(stats);
+            stats.metadata_bytes += pages.len();
         }
     }
 }
@@ -363,6 +354,13 @@ impl Store {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::space::pages::tests::spent;
+
+    impl Unmapped for [u8; PAGE_SIZE] {
+        fn bytes(&mut self) -> &mut [u8] {
+            self
+        }
+    }
 
     fn key_of(store: &Store, slot: Slot) -> [u8; 32] {
         let keys = &store.shard(slot).crypt.keys;
@@ -371,7 +369,7 @@ mod tests {
     }
 
     fn sealed(store: &mut Store, byte: u8) -> Slot {
-        store.seal(&mut [byte; PAGE_SIZE]).unwrap()[0].unwrap()
+        store.seal([byte; PAGE_SIZE]).unwrap()[0].unwrap()
     }
 
     fn opened(store: &Store, slot: Slot) -> u8 {
@@ -387,18 +385,18 @@ mod tests {
         let (kept, freed) = (sealed(&mut store, 1), sealed(&mut store, 2));
         let parents = key_of(&store, kept);
         // The control: the parent itself goes on with that key.
-        store.free(freed);
+        store.free(spent(freed));
         let again = sealed(&mut store, 3);
         assert_eq!(key_of(&store, again), parents);
 
         store.copy_keys_for_child().unwrap();
         store.take_over().unwrap();
-        store.free(again);
+        store.free(spent(again));
         let own = sealed(&mut store, 4);
         assert_ne!(shard_of(own), shard_of(kept));
         assert_ne!(key_of(&store, own), parents);
         assert_eq!([opened(&store, kept), opened(&store, own)], [1, 4]);
-        store.free(kept);
+        store.free(spent(kept));
         assert_eq!(
             store.all().count(),
             1,

@@ -3,7 +3,6 @@
 //! Pages are numbered from address zero. The policy wants dense numbers, so each also has an
 //! *index*: its place in the row of chunks, which are made as they are first needed, and used
 //! again once they are empty.
-#![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -11,7 +10,8 @@ use std::sync::atomic::{
     AtomicU32, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst, compiler_fence,
 };
 
-use super::store::Slot;
+/// A place in Crypt.
+pub(super) type Slot = u32;
 
 /// 16 MiB.
 pub(super) const CHUNK: usize = 4096;
@@ -27,10 +27,10 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    pub(super) const CLEAR: Self = Self {
-        in_clear: true,
-        slot: None,
-    };
+    pub(super) fn clear(copy: Option<Slot>) -> Self {
+        let (in_clear, slot) = (true, copy);
+        Self { in_clear, slot }
+    }
 
     pub(super) fn sealed(slot: Option<Slot>) -> Self {
         let in_clear = false;
@@ -193,7 +193,7 @@ mod tests {
     fn a_walk_through_the_address_space_takes_one_chunk() {
         let mut table = Table::default();
         for page in (0..1000).map(|step| step * CHUNK) {
-            table.set(page, Entry::CLEAR);
+            table.set(page, Entry::clear(None));
             table.set(page, Entry::default());
             table.tidy(page..page + 1);
         }

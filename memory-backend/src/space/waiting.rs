@@ -2,7 +2,6 @@
 //!
 //! Threads that take turns each lose their pages before their next turn. So the latest fault is
 //! served first: a few threads run on in Clear, while the others wait.
-#![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
 

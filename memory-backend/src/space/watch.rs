@@ -2,53 +2,17 @@
 //!
 //! Nothing shows a program's hits. So while it is watched it gets only the smallest Clear and no
 //! guesses, and its faults are the trace. That exposes less, never more.
-#![forbid(unsafe_code)]
 
 use std::time::{Duration, Instant};
 
-use super::Space;
+use super::pager::Space;
+use super::recording::{LONGEST_TRACE, Recording, Watch};
 use crate::policy::advice::{Mark, Setting, Study, Watched};
 use crate::policy::budget::{BOUNCE_FRAMES, SLOWEST_PACE};
 use crate::{AdviceError, Fatal, Forecast, Policy, Seen, min_clear_pages};
 
-/// Faults, and a lock, wait for each replay of it.
-const LONGEST_TRACE: usize = 1 << 19;
 /// What a replay allocates for each page, and more.
 const BYTES_PER_PAGE: usize = 32;
-
-#[derive(Default)]
-pub(super) enum Watch {
-    #[default]
-    None,
-    Recording(Recording),
-    Recorded(Study),
-}
-
-pub(super) struct Recording {
-    trace: Vec<u32>,
-    start: Instant,
-    period: Duration,
-    /// The pager's time on faults, at the start.
-    nanoseconds: u64,
-    middle: Option<Mark>,
-}
-
-impl Recording {
-    fn mark(&self) -> Mark {
-        Mark {
-            accesses: self.trace.len(),
-            elapsed: self.start.elapsed(),
-            sampling: Duration::ZERO,
-            faults: self.trace.len() as u64,
-            prefetched: 0,
-        }
-    }
-
-    fn is_past(&self, part: u32) -> bool {
-        self.start.elapsed() >= self.period / part
-            || self.trace.len() >= LONGEST_TRACE / part as usize
-    }
-}
 
 impl Space {
     /// Starts to record, for at most `period`. The program is far slower meanwhile.
@@ -120,7 +84,7 @@ impl Space {
     }
 
     pub(super) fn keep_small_while_watching(&mut self) -> Result<(), Fatal> {
-        let most = min_clear_pages(1) - BOUNCE_FRAMES + self.kept.len();
+        let most = min_clear_pages(1) - BOUNCE_FRAMES + self.kept.0.len();
         while self.is_watching() && self.pages.resident() > most && self.evict(SLOWEST_PACE)? > 0 {}
         Ok(())
     }

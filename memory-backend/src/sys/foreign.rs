@@ -14,13 +14,19 @@ use crate::PAGE_SIZE;
 /// Leave to do what one likes with the address space of this process. Pages are numbered from
 /// address zero.
 #[derive(Clone, Copy)]
-pub(crate) struct Program(());
+pub struct Program(());
 
 impl Program {
     /// # Safety
-    /// It may be used only on ranges that the program has handed over, or as the program asks.
-    pub(crate) unsafe fn new() -> Self {
+    /// A [`Space`](crate::space::Space) that has this maps, unmaps and wipes whatever it is told to.
+    /// It may be told only what the program has asked for, and never given memory that its own
+    /// thread uses.
+    pub unsafe fn new() -> Self {
         Self(())
+    }
+
+    pub(crate) fn page(self, page: usize) -> ManuallyDrop<Mapping> {
+        self.at(page..page + 1)
     }
 
     pub(crate) fn at(self, pages: Range<usize>) -> ManuallyDrop<Mapping> {
@@ -48,6 +54,21 @@ impl Program {
             .map(drop)
     }
 
+    /// `mmap`, with no file.
+    pub(crate) fn map(self, [address, len, protection, flags]: [usize; 4]) -> io::Result<usize> {
+        self.call(
+            libc::SYS_mmap,
+            [address, len, protection, flags, usize::MAX, 0],
+        )
+    }
+
+    /// Maps private, anonymous memory at `pages`.
+    pub(crate) fn map_at(self, pages: &Range<usize>, protection: i32, how: i32) -> io::Result<()> {
+        let flags = word(libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | how);
+        let (start, len) = (pages.start * PAGE_SIZE, pages.len() * PAGE_SIZE);
+        self.map([start, len, word(protection), flags]).map(drop)
+    }
+
     pub(crate) fn advise(self, pages: &Range<usize>, advice: i32) -> io::Result<()> {
         self.call_on(libc::SYS_madvise, pages, advice)
     }
@@ -59,9 +80,7 @@ impl Program {
 
     /// Whether the range is one hole.
     pub(crate) fn is_unmapped(self, pages: &Range<usize>) -> bool {
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
-        let (start, len) = (pages.start * PAGE_SIZE, pages.len() * PAGE_SIZE);
-        let mapped = self.call(libc::SYS_mmap, [start, len, 0, word(flags), usize::MAX, 0]);
+        let mapped = self.map_at(pages, libc::PROT_NONE, libc::MAP_FIXED_NOREPLACE);
         mapped.is_ok() && self.call_on(libc::SYS_munmap, pages, 0).is_ok()
     }
 
@@ -101,7 +120,7 @@ impl Program {
     /// Does what the kernel does when a thread ends: clears the word at `address`, if it has that
     /// thread's `id`, and wakes whoever waits for it. The page must be in Clear.
     pub(crate) fn clear_thread_id(self, address: usize, id: usize) {
-        let page = self.at(address / PAGE_SIZE..address / PAGE_SIZE + 1);
+        let page = self.page(address / PAGE_SIZE);
         let mut held = [0; 4];
         page.read(address % PAGE_SIZE, &mut held);
         if u32::from_ne_bytes(held) as usize == id {

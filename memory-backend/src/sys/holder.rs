@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::key_device::{HOLD_OWN, HOLD_THREAD, KeyDevice};
+use super::key_device::{HOLD_OWN, KeyDevice};
 use super::mapping::Mapping;
 use super::pipes::Pipes;
 use super::wait_until;
@@ -40,7 +40,7 @@ impl Holder {
     pub(crate) fn hold(&self, mapping: &Mapping, pages: Range<usize>) -> io::Result<()> {
         match self {
             Self::Module(device) => {
-                let held = device.hold(addresses(mapping, pages), HOLD_OWN);
+                let held = device.hold(mapping.addresses(pages), HOLD_OWN);
                 return held.map(drop).map_err(name_the_limit);
             }
             Self::Pipes(pipes) => pipes.lock().take(mapping, pages),
@@ -72,9 +72,7 @@ impl Holder {
         wait_until(LONGEST_MIGRATION, || {
             result = match self {
                 _ if !mapping.is_present(page).unwrap_or(false) => Ok(()),
-                Self::Module(device) => {
-                    device.hold(addresses(mapping, page..page + 1), 0).map(drop)
-                }
+                Self::Module(device) => device.hold(mapping.addresses(page..page + 1), 0).map(drop),
                 _ => self.hold(mapping, page..page + 1),
             };
             // The kernel has unmapped it for a moment, to migrate it.
@@ -118,28 +116,6 @@ impl Holder {
             hold_again();
         }
     }
-}
-
-/// Has the module, if this process uses it, hold a part of the caller's stack and wipe the caller's
-/// saved registers. A refusal is harmless until the process is killed in the middle of the cipher.
-pub(super) fn hold_stack(addresses: Range<usize>) {
-    if let Some(device) = KeyDevice::current() {
-        let _ = device.hold(addresses, HOLD_OWN | HOLD_THREAD);
-    }
-}
-
-/// Has the module, if there is one, hold memory for keys that other processes may share. The kernel
-/// itself neither moves `memfd_secret` memory nor frees it unwiped, so this is for any other.
-pub(super) fn hold_secret(mapping: &Mapping) {
-    if let Ok(device) = KeyDevice::open() {
-        let held = mapping.populate(mapping.all());
-        let _ = held.and_then(|()| device.hold(addresses(mapping, mapping.all()), 0));
-    }
-}
-
-fn addresses(mapping: &Mapping, pages: Range<usize>) -> Range<usize> {
-    let (start, len) = mapping.span(pages);
-    start.addr()..start.addr() + len
 }
 
 fn name_the_limit(error: io::Error) -> io::Error {

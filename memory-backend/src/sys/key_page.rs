@@ -7,7 +7,7 @@ use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use super::mapping::Mapping;
 use super::scrub::scrubbed_deeply;
-use super::{file, holder, own};
+use super::{file, own};
 use crate::PAGE_SIZE;
 
 /// The key comes first, and then the number of its offer.
@@ -30,13 +30,9 @@ impl KeyPage {
 
     /// The page that [`Self::new`] has made in another process.
     pub fn map(file: OwnedFd) -> io::Result<Self> {
-        let mapping = Mapping::shared_plaintext(&File::from(file), 1)?;
-        // Secret memory is locked already.
-        let _ = mapping.lock();
-        holder::hold_secret(&mapping);
-        mapping
-            .advise(0..1, libc::MADV_DOFORK)
-            .map(|()| Self(mapping))
+        let mapping = Mapping::shared_plaintext(&File::from(file), 1)?.fit_for_keys();
+        mapping.advise(0..1, libc::MADV_DOFORK)?;
+        Ok(Self(mapping))
     }
 
     /// Offers the 32 bytes of `key` under a `number` that is new and not 0, while `work` runs.

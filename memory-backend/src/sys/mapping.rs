@@ -7,7 +7,8 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::ptr;
 
-use super::{check, file, holder, numa, own, scrub};
+use super::key_device::KeyDevice;
+use super::{check, file, numa, own, scrub};
 use crate::PAGE_SIZE;
 
 /// Pages from `mmap`, unmapped on drop.
@@ -76,13 +77,8 @@ impl Mapping {
 
     /// Memory for keys that a child of `fork` shares, so that one wipe serves both.
     pub(crate) fn for_shared_secret(pages: usize) -> io::Result<Self> {
-        let mapping = Self::secret(pages).or_else(|_| {
-            let mapping = Self::shared_anonymous(pages)?;
-            // As in `for_secret`.
-            let _ = mapping.lock();
-            holder::hold_secret(&mapping);
-            io::Result::Ok(mapping)
-        })?;
+        let mapping = Self::secret(pages)
+            .or_else(|_| Self::shared_anonymous(pages).map(Self::fit_for_keys))?;
         mapping.advise(mapping.all(), libc::MADV_DOFORK)?;
         Ok(mapping)
     }
@@ -95,15 +91,22 @@ impl Mapping {
 
     /// The safest memory that there is for keys. It has its frames already, so a wipe is quick.
     pub(crate) fn for_secret(pages: usize) -> io::Result<Self> {
-        let mapping = Self::secret(pages).or_else(|_| {
-            let mapping = Self::for_plaintext(pages)?;
-            // A limit too low for this is too low for the memory, where it is reported.
-            let _ = mapping.lock();
-            holder::hold_secret(&mapping);
-            io::Result::Ok(mapping)
-        })?;
+        let mapping =
+            Self::secret(pages).or_else(|_| Self::for_plaintext(pages).map(Self::fit_for_keys))?;
         mapping.zero(mapping.all());
         Ok(mapping)
+    }
+
+    /// Locks it, and has the module, if there is one, hold it. `memfd_secret` memory needs neither: the
+    /// kernel itself neither moves that nor frees it unwiped.
+    pub(super) fn fit_for_keys(self) -> Self {
+        // A limit too low for this is too low for the memory, where it is reported.
+        let _ = self.lock();
+        if let Ok(device) = KeyDevice::open() {
+            let held = self.populate(self.all());
+            let _ = held.and_then(|()| device.hold(self.addresses(self.all()), 0));
+        }
+        self
     }
 
     /// `memfd_secret` memory: locked, and absent from the kernel's own map of RAM.
@@ -192,6 +195,11 @@ impl Mapping {
         (self.at(pages.start * PAGE_SIZE, len), len)
     }
 
+    pub(super) fn addresses(&self, pages: Range<usize>) -> Range<usize> {
+        let (start, len) = self.span(pages);
+        start.addr()..start.addr() + len
+    }
+
     fn at(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset <= self.len() && len <= self.len() - offset);
         self.base.wrapping_add(offset)
@@ -268,7 +276,7 @@ impl Mapping {
     }
 
     /// Whether `page` has a frame, by the kernel's account.
-    pub(super) fn is_present(&self, page: usize) -> io::Result<bool> {
+    pub(crate) fn is_present(&self, page: usize) -> io::Result<bool> {
         let (mut present, (start, len)) = (0, self.span(page..page + 1));
         // SAFETY: the page lies in this mapping, and `present` is the byte for it.
         check(unsafe { libc::mincore(start.cast(), len, &raw mut present) })?;
@@ -299,6 +307,16 @@ impl Mapping {
         }
         Ok(())
     }
+}
+
+/// Whether this process may lock as much memory as it likes.
+pub fn can_lock_any_size() -> bool {
+    let memlock = rustix::process::getrlimit(rustix::process::Resource::Memlock);
+    // Only `CAP_IPC_LOCK` can lock more than the limit.
+    memlock.current.is_none_or(|limit| {
+        let over = usize::try_from(limit).unwrap_or(usize::MAX) / PAGE_SIZE + 1;
+        Mapping::anonymous(over).is_ok_and(|mapping| mapping.lock().is_ok())
+    })
 }
 
 impl Drop for Mapping {

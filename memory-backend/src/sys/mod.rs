@@ -24,8 +24,6 @@ use std::fs::File;
 use std::io;
 use std::time::{Duration, Instant};
 
-use crate::PAGE_SIZE;
-
 /// Turns a system call's -1 into its `errno`.
 fn check(result: impl Into<i64>) -> io::Result<i64> {
     match result.into() {
@@ -44,22 +42,14 @@ unsafe fn own(result: impl Into<i64>) -> io::Result<File> {
     Ok(unsafe { std::os::fd::FromRawFd::from_raw_fd(fd) })
 }
 
-/// Whether any swap space is on. If the kernel will not say, assume so.
-pub(crate) fn has_swap() -> bool {
+/// Whether the host has swap, or will not say. If so, an encrypted memory must be able to lock its
+/// frames.
+pub fn has_swap() -> bool {
     // SAFETY: all zeros is a valid `sysinfo`.
     let mut info: libc::sysinfo = unsafe { std::mem::zeroed() };
     // SAFETY: `info` is valid for writing.
     let failed = unsafe { libc::sysinfo(&mut info) } != 0;
     failed || info.totalswap > 0
-}
-
-pub(crate) fn can_lock_any_size() -> bool {
-    let memlock = rustix::process::getrlimit(rustix::process::Resource::Memlock);
-    // Only `CAP_IPC_LOCK` can lock more than the limit.
-    memlock.current.is_none_or(|limit| {
-        let over = usize::try_from(limit).unwrap_or(usize::MAX) / PAGE_SIZE + 1;
-        mapping::Mapping::anonymous(over).is_ok_and(|mapping| mapping.lock().is_ok())
-    })
 }
 
 /// Whether this program has more privilege than the user who gave it its environment.

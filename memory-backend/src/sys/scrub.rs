@@ -7,8 +7,8 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::sync::LazyLock;
 
+use super::key_device::{self, HOLD_OWN, HOLD_THREAD, KeyDevice};
 use super::registers::{self, InUse};
-use super::{holder, key_device};
 
 /// How much stack below its caller [`scrubbed`] overwrites. A test in `cipher` checks that it is
 /// enough.
@@ -104,7 +104,11 @@ fn lock_once(start: usize, len: usize) {
         // the host has no swap.
         // SAFETY: `mlock` changes no memory, and fails on a range that is not mapped.
         unsafe { libc::mlock(low as *const _, high - low) };
-        holder::hold_stack(low..high);
+        // The module holds the stack, and wipes this thread's saved registers. A refusal is harmless
+        // until the process is killed in the middle of the cipher.
+        if let Some(device) = KeyDevice::current() {
+            let _ = device.hold(low..high, HOLD_OWN | HOLD_THREAD);
+        }
     }
 }
 

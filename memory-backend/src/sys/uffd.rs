@@ -33,10 +33,6 @@ const UFFDIO_MOVE: u32 = 0xC028_AA05;
 /// `_IO(0xAA, 0x00)`, on `/dev/userfaultfd`
 const USERFAULTFD_IOC_NEW: libc::Ioctl = 0xAA00;
 
-/// So many more of this process's moves will be misreported, as some kernels do by chance.
-#[cfg(feature = "test-hooks")]
-pub static MISREPORTS: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
-
 /// How frames enter and leave the mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -199,8 +195,6 @@ impl Uffd {
                 mode: 0,
                 move_: 0,
             };
-            #[cfg(feature = "test-hooks")]
-            self.move_some_unreported(request);
             // SAFETY: the argument's type is the request's, and both ranges are ours.
             match unsafe { self.ioctl(UFFDIO_MOVE, &mut request) } {
                 Err(error) if error.raw_os_error() == Some(libc::EEXIST) => {
@@ -235,21 +229,6 @@ impl Uffd {
             unsafe { self.ioctl(UFFDIO_WAKE, &mut range(to, first..first + moved)) }?;
         }
         Ok(moved)
-    }
-
-    /// Does to the first half of `request` what [`Self::recount`] describes, if a test has asked.
-    #[cfg(feature = "test-hooks")]
-    fn move_some_unreported(&self, mut request: uffdio_move) {
-        use std::sync::atomic::Ordering::Relaxed;
-        const DONT_WAKE: u64 = 1;
-        if MISREPORTS.load(Relaxed) > 0 {
-            request.len = (request.len / 2).next_multiple_of(PAGE_SIZE as u64);
-            request.mode = DONT_WAKE;
-            // SAFETY: the argument's type is the request's, and it is a part of a sound one.
-            if unsafe { self.ioctl(UFFDIO_MOVE, &mut request) }.is_ok() {
-                let _ = MISREPORTS.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
-            }
-        }
     }
 
     /// Gives the empty `pages` of `to` new frames, filled from the page `first` of `from` on.

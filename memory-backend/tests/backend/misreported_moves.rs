@@ -1,16 +1,41 @@
 //! Some kernels move pages, wake nobody, and report that the target is in use.
 
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+use linux_raw_sys::general::uffdio_move;
 use memory_backend::PAGE_SIZE;
-use memory_backend::hooks::MISREPORTS;
-use memory_backend::space::{Answer, Space, Wake};
+use memory_backend::space::{Answer, Program, Space, Wake};
 
 use crate::hosts::own_policy;
 use crate::{WORDS, assert_filled, fill, is_alone, memory};
 
 const PAGES: usize = 1024;
+
+/// So many more of this process's moves will be misreported.
+static MISREPORTS: AtomicUsize = AtomicUsize::new(0);
+
+/// Takes the place of libc's in this program. Before a move that is to be misreported, it moves the
+/// first half and wakes nobody.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ioctl(file: i32, request: u64, argument: *mut uffdio_move) -> i32 {
+    const UFFDIO_MOVE: u64 = 0xC028_AA05;
+    const DONT_WAKE: u64 = 1;
+    // SAFETY: it is the caller's call, or a part of it.
+    let call = |argument: *mut uffdio_move| unsafe {
+        libc::syscall(libc::SYS_ioctl, file, request, argument)
+    };
+    if request == UFFDIO_MOVE && MISREPORTS.load(Relaxed) > 0 {
+        // SAFETY: that is the type of this request's argument.
+        let mut half = unsafe { *argument };
+        half.len = (half.len / 2).next_multiple_of(PAGE_SIZE as u64);
+        half.mode = DONT_WAKE;
+        if call(&raw mut half) == 0 {
+            MISREPORTS.fetch_sub(1, Relaxed);
+        }
+    }
+    call(argument) as i32
+}
 
 /// Runs `work` with every move misreported.
 fn misreporting(work: impl FnOnce()) {
@@ -40,7 +65,7 @@ fn a_space_loses_no_page_and_no_wake_up() {
         return;
     }
     // SAFETY: it is given one new mapping, which this thread never touches.
-    let mut space = unsafe { Space::new(256) }.unwrap();
+    let mut space = Space::new(unsafe { Program::new() }, 256).unwrap();
     let protection = libc::PROT_READ | libc::PROT_WRITE;
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
     let [protection, flags] = [protection, flags].map(|bits| usize::try_from(bits).unwrap());

@@ -3,30 +3,11 @@
 use std::io;
 use std::mem::{forget, replace};
 
-use super::{Keys, warm};
+use super::fork_copy::ForkCopy;
+use super::{Keys, warm_table};
 use crate::PAGE_SIZE;
 use crate::sys::mapping::Mapping;
 use crate::sys::scrub::scrubbed;
-
-/// The root's secret and the salts, in memory that a child shares. Dropping it wipes it, for both.
-pub(super) struct ForkCopy(Mapping);
-
-impl ForkCopy {
-    pub(super) fn wipe(&self) {
-        self.0.wipe(self.0.all());
-    }
-
-    /// Unmaps it here, and leaves the wipe to the child.
-    fn leave_to_child(mut self) {
-        self.0 = Mapping::empty();
-    }
-}
-
-impl Drop for ForkCopy {
-    fn drop(&mut self) {
-        self.wipe();
-    }
-}
 
 impl Keys {
     /// In the parent, before the fork.
@@ -61,7 +42,7 @@ impl Keys {
     pub(crate) fn take_over(&mut self) -> io::Result<()> {
         let parents = self.fork_copy.take().ok_or(io::ErrorKind::NotFound)?;
         self.vault = Mapping::for_secret(parents.0.all().len())?;
-        self.warm.table = Mapping::for_secret(warm::pages(self.sections()))?;
+        self.warm.table = Mapping::for_secret(warm_table::pages(self.sections()))?;
         copy(&parents.0, &self.vault);
         self.drop_all();
         self.mark_all_cold();

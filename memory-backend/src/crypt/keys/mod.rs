@@ -11,13 +11,15 @@
 //! RAM. With a bound of no warm keys, a key is only ever on the stack of a thread that is using it.
 
 mod fork;
+mod fork_copy;
 #[cfg(feature = "test-hooks")]
 mod hooks;
 mod root;
-mod shared_root;
+pub(crate) mod shared_root;
 mod snapshot;
 mod tpm;
 mod warm;
+mod warm_table;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
@@ -29,12 +31,9 @@ use crate::sys::scrub::{Scrubbed, scrubbed};
 use crate::sys::sync::Mutex;
 use crate::units::SECTION_PAGES;
 use crate::{Fatal, PAGE_SIZE, Protection, SetupError};
-use fork::ForkCopy;
-use root::{Root, SECRET_BYTES};
-pub(crate) use shared_root::SharedRoot;
-use warm::Warm;
-
-const SALT_BYTES: usize = 16;
+use fork_copy::ForkCopy;
+use root::{Root, SALT_BYTES, SECRET_BYTES};
+use warm_table::Warm;
 
 pub(crate) struct Keys {
     /// All that a lock must keep: the root's secret, each section's salt, and what snapshots need.
@@ -285,7 +284,7 @@ impl Keys {
 /// The locked pages that the keys of a memory of `pages` pages take.
 pub(crate) fn vault_pages(pages: usize) -> usize {
     let sections = pages.div_ceil(SECTION_PAGES);
-    salt_at(sections).div_ceil(PAGE_SIZE) + warm::pages(sections)
+    salt_at(sections).div_ceil(PAGE_SIZE) + warm_table::pages(sections)
 }
 
 fn salt_at(section: usize) -> usize {

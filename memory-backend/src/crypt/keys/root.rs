@@ -7,7 +7,6 @@ use ring::aead::AES_256_GCM;
 use ring::digest::{Context, SHA256};
 use ring::hkdf::{HKDF_SHA256, Salt};
 
-use super::SALT_BYTES;
 use super::tpm::Tpm;
 use crate::crypt::key::{Key, random};
 use crate::sys::key_device::KeyDevice;
@@ -18,6 +17,7 @@ use crate::{Fatal, KeyRoot, SetupError};
 /// The room, at the start of the vault, for the prekey, or for the secret that the TPM or the CPU
 /// wants to see.
 pub(super) const SECRET_BYTES: usize = 16 << 10;
+pub(super) const SALT_BYTES: usize = 16;
 const CHUNK: usize = 512;
 const LABEL: &[u8] = b"cryptvmm section key";
 

@@ -6,13 +6,12 @@
 
 use ring::digest::{Context, SHA256};
 
-use super::SnapshotError;
 use crate::crypt::key::{ExpandedKey, KEY_BYTES, Key, SEAL_BYTES, Seal, TAG_BYTES};
 use crate::crypt::nonce::Nonces;
 use crate::units::{SECTION_PAGES, page_count};
-use crate::{Fatal, PAGE_SIZE};
+use crate::{ActionError, Fatal, PAGE_SIZE};
 
-pub(super) const VERSION: u32 = 1;
+const VERSION: u32 = 1;
 pub(super) const MAGIC: &[u8; 16] = b"cryptvmm memory\n";
 const FIELD_BYTES: usize = 40;
 pub(super) const HEADER_BYTES: usize = FIELD_BYTES + 32;
@@ -141,4 +140,42 @@ impl Record {
     fn at<const N: usize>(&self, start: usize) -> [u8; N] {
         std::array::from_fn(|byte| self.0[start + byte])
     }
+}
+
+/// Why a snapshot was not saved or loaded. The memory that was being saved is unharmed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum SnapshotError {
+    /// The file is of another kind.
+    #[error("it is not the memory file of a cryptvmm snapshot")]
+    NotASnapshot,
+    /// A later release wrote the file.
+    #[error(
+        "it has format version {0}, and this cryptvmm reads only up to {known}: upgrade cryptvmm",
+        known = VERSION
+    )]
+    Newer(u32),
+    /// The file's end is missing.
+    #[error("it is cut short: it has {found} bytes of at least {needed}")]
+    Cut {
+        /// The length of the file.
+        found: u64,
+        /// What its header calls for.
+        needed: u64,
+    },
+    /// The named part is not as it was written.
+    #[error("its {0} is damaged")]
+    Damaged(&'static str),
+    /// The key is not this snapshot's.
+    #[error("that is not the key of this snapshot")]
+    WrongKey,
+    /// Another snapshot of this memory is being written.
+    #[error("another snapshot is being saved")]
+    Busy,
+    /// The memory was locked or wiped meanwhile, or has pinned pages.
+    #[error(transparent)]
+    Memory(#[from] ActionError),
+    /// The file cannot be read or written.
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
 }

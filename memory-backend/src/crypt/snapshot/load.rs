@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use super::SnapshotError;
+use super::format::SnapshotError;
 use super::format::{HEADER_BYTES, Layout, MAGIC, PROOF, RECORD_BYTES, Record, STATE};
 use crate::crypt::key::{ExpandedKey, SEAL_BYTES, Seal, TAG_BYTES};
 use crate::sys::scrub::Scrubbed;

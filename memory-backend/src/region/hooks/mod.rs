@@ -4,7 +4,6 @@ pub mod types;
 
 use std::sync::atomic::Ordering::Relaxed;
 
-pub use crate::sys::uffd::MISREPORTS;
 use crate::{EncryptedMemory, PAGE_SIZE};
 
 /// The real secrets of a memory. Each is under [`mask`], so that these are no copies of them.

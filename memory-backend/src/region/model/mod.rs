@@ -5,12 +5,13 @@
 //! owns one byte of every page, so it knows what it must read. `MODEL_RUNS` sets how many schedules
 //! each test tries.
 //!
+//! `tests/model` plants bugs in a copy of the engine, to show that this check finds them.
+//!
 //! It samples schedules and proves nothing about the rest. It treats every atomic as sequentially
 //! consistent, and has no pinned pages and no memfd.
 
 mod kernel;
 
-use std::process::Command;
 use std::sync::Arc;
 
 use shuttle::rand::{Rng, thread_rng};
@@ -27,7 +28,6 @@ use crate::crypt::pages::PageTable;
 use crate::memory::bounce::BounceReserve;
 use crate::memory::{Backing, Sealed};
 use crate::policy::budget::Budget;
-use crate::sys::sync::Bug;
 use crate::sys::sync::checked::enter_model;
 use crate::{AccessError, LockKey, MAX_BUFFER, Memory, PAGE_SIZE, Policy, Protection};
 use kernel::Kernel;
@@ -239,13 +239,13 @@ fn race(is_wiped_early: bool) {
 }
 
 /// Tries `runs` schedules: half at random, and half with a few long delays (PCT).
-fn check(runs: usize, planted: Option<Bug>, is_wiped_early: bool) {
+pub(crate) fn check(runs: usize, is_wiped_early: bool) {
     let mut config = shuttle::Config::new();
     config.stack_size = 512 << 10;
     config.max_steps = MaxSteps::FailAfter(2_000_000);
     config.failure_persistence = FailurePersistence::None;
     let run = move || {
-        enter_model(planted);
+        enter_model();
         let random = RandomScheduler::new_from_seed(1, runs / 2);
         Runner::new(random, config.clone()).run(move || race(is_wiped_early));
         let delays = PctScheduler::new_from_seed(1, 5, runs / 2);
@@ -260,50 +260,10 @@ fn runs() -> usize {
 
 #[test]
 fn no_schedule_loses_a_write_passes_the_bound_or_leaves_anything_in_a_lock() {
-    check(runs(), None, false);
+    check(runs(), false);
 }
 
 #[test]
 fn no_schedule_leaves_anything_after_a_wipe_however_impatient() {
-    check(runs(), None, true);
-}
-
-/// A failure may end the process, as it would outside a model, so this runs in one of its own.
-fn assert_found(bug: Bug, symptoms: &[&str]) {
-    if std::env::var_os("PLANTED").is_some() {
-        // At the first panic, for the engine would catch it and go on to wipe.
-        std::panic::set_hook(Box::new(|panic| {
-            eprintln!("{panic}");
-            std::process::exit(1);
-        }));
-        return check(20_000, Some(bug), false);
-    }
-    let test = std::thread::current().name().unwrap().to_owned();
-    let mut child = Command::new(std::env::current_exe().unwrap());
-    child.args(["--exact", &test, "--nocapture"]);
-    let output = child.env("PLANTED", "1").output().unwrap();
-    let stderr = String::from_utf8_lossy(&output.stderr);
-    let is_found = symptoms.iter().any(|symptom| stderr.contains(symptom));
-    assert!(!output.status.success() && is_found, "{stderr}");
-}
-
-#[test]
-fn a_bug_in_the_gate_is_found() {
-    let symptoms = ["is left", "a write is lost", "outside Clear", "authentic"];
-    assert_found(Bug::GateLooksBeforeItCounts, &symptoms);
-}
-
-#[test]
-fn a_bug_in_the_page_locks_is_found() {
-    assert_found(Bug::PageLockMissesAnUnlock, &["deadlock", "max_steps"]);
-}
-
-#[test]
-fn a_bug_in_the_pool_is_found() {
-    assert_found(Bug::PoolFreesBeforeItWipes, &["a frame is", "a touch"]);
-}
-
-#[test]
-fn a_bug_in_the_bounce_reserve_is_found() {
-    assert_found(Bug::RecallTellsNobody, &["a write is lost"]);
+    check(runs(), true);
 }

@@ -3,11 +3,10 @@
 use std::ops::Range;
 
 use super::pages;
-use crate::space::Space;
+use crate::space::pager::Space;
 use crate::space::paging::Fate;
 use crate::space::regions::Traits;
-use crate::sys::foreign::word;
-use crate::{Fatal, PAGE_SIZE, host};
+use crate::{Fatal, host};
 
 /// What kind of memory is adopted.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,19 +68,9 @@ impl Space {
             }
         }
         if is_file {
-            let protection = word(libc::PROT_READ | libc::PROT_WRITE);
-            let flags = word(libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED);
-            let arguments = [
-                part.start * PAGE_SIZE,
-                mapping.len(),
-                protection,
-                flags,
-                usize::MAX,
-                0,
-            ];
-            self.program
-                .call(libc::SYS_mmap, arguments)
-                .map_err(&failed)?;
+            let writable = libc::PROT_READ | libc::PROT_WRITE;
+            let replaced = self.program.map_at(&part, writable, libc::MAP_FIXED);
+            replaced.map_err(&failed)?;
         }
         let claimed = self.claim(part, traits)?;
         claimed
@@ -96,11 +85,7 @@ impl Space {
     /// The loader is about to unmap some plugins, and does not say which.
     pub fn before_unloading(&mut self) -> Result<(), Fatal> {
         let mut clear = self.pages.clear();
-        clear.retain(|&page| {
-            self.regions
-                .get(page)
-                .is_some_and(|traits| traits.is_plugin)
-        });
+        clear.retain(|&page| self.regions.get(page).is_some_and(|it| it.is_plugin));
         // Most of them stay loaded, so a pinned page cannot be set aside.
         self.take_out(&clear, Fate::Seal).map(drop)
     }

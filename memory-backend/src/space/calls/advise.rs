@@ -10,8 +10,8 @@ use libc::{
 
 use super::{Answer, Outcome, pages, refusal};
 use crate::Fatal;
-use crate::space::Space;
 use crate::space::frames::is;
+use crate::space::pager::Space;
 use crate::space::paging::Fate;
 use crate::space::regions::Traits;
 

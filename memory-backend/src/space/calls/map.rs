@@ -3,7 +3,7 @@
 use libc::{ENOMEM, MAP_FIXED, MAP_FIXED_NOREPLACE, MAP_GROWSDOWN, MAP_LOCKED, MAP_POPULATE};
 
 use super::{Answer, pages, refusal};
-use crate::space::Space;
+use crate::space::pager::Space;
 use crate::space::regions::Traits;
 use crate::sys::foreign::word;
 use crate::{Fatal, PAGE_SIZE};
@@ -26,11 +26,8 @@ impl Space {
             return Ok(Answer::Done(Err(error)));
         }
 
-        let (program, arguments) = (
-            self.program,
-            [address, len, protection, flags, usize::MAX, 0],
-        );
-        let start = match self.replace(replaced, || program.call(libc::SYS_mmap, arguments))? {
+        let (program, arguments) = (self.program, [address, len, protection, flags]);
+        let start = match self.replace(replaced, || program.map(arguments))? {
             Ok(start) => start,
             failure => return Ok(Answer::Done(failure)),
         };

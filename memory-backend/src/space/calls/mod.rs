@@ -2,9 +2,8 @@
 //!
 //! Any call may fail, or fail halfway. So pages are sealed before a call that would drop them, and
 //! their ciphertext goes only once the kernel has really unmapped them.
-#![forbid(unsafe_code)]
 
-mod adopt;
+pub(super) mod adopt;
 mod advise;
 mod map;
 mod pins;
@@ -16,13 +15,12 @@ use std::ops::Range;
 use libc::{ENOMEM, EPERM};
 use rustix::process::{Resource, getrlimit};
 
-use super::Space;
 use super::frames::is;
+use super::pager::Space;
 use super::pages::Reason;
 use super::paging::Fate;
 use super::regions::Traits;
 use crate::{Fatal, PAGE_SIZE};
-pub use adopt::Source;
 
 /// The outcome of a call.
 pub enum Answer {
@@ -65,14 +63,9 @@ impl Space {
         } else if !self.program.is_mapped(&all) {
             return Answer::Done(refusal(ENOMEM));
         }
-        for (part, traits) in Vec::from_iter(self.regions.parts(&all)) {
-            self.regions.insert(
-                part,
-                Traits {
-                    is_immutable: true,
-                    ..traits
-                },
-            );
+        for (part, mut traits) in Vec::from_iter(self.regions.parts(&all)) {
+            traits.is_immutable = true;
+            self.regions.insert(part, traits);
         }
         let mut gaps = self.regions.gaps(&all).into_iter();
         let sealed = gaps.try_for_each(|gap| self.program.call_on(libc::SYS_mseal, &gap, 0));
@@ -156,20 +149,16 @@ impl Space {
     /// Counts in the frames that other threads have got from the kernel while a range was not
     /// watched. In place of a sealed page, such a frame is wrong data.
     fn count_in_touched(&mut self, pages: Range<usize>) -> Result<(), Fatal> {
-        let mut touched = Vec::new();
-        let listed = self
-            .program
-            .at(pages.clone())
-            .for_each_present(|nth| touched.push(pages.start + nth));
+        let (mapping, mut missed) = (self.program.at(pages.clone()), None);
+        let listed = mapping.for_each_present(|nth| {
+            let page = pages.start + nth;
+            let entry = self.pages.table.get(page);
+            if !entry.in_clear {
+                missed = missed.or(entry.slot.map(|_| page));
+                self.pages.set_clear(page, Reason::Guess);
+            }
+        });
         listed.map_err(Fatal::during("look at a new mapping"))?;
-        touched.retain(|&page| !self.pages.table.get(page).in_clear);
-        let missed = touched
-            .iter()
-            .find(|&&page| self.pages.table.get(page).slot.is_some())
-            .copied();
-        touched
-            .iter()
-            .for_each(|&page| self.pages.set_clear(page, Reason::Guess));
         self.stats.peak = self.stats.peak.max(self.pages.resident());
         match missed {
             Some(page) => Err(Fatal::Race(page * PAGE_SIZE)),
@@ -206,11 +195,6 @@ impl Space {
     /// Makes zero pages of a range that has no frames.
     pub(super) fn erase(&mut self, pages: Range<usize>) -> Result<(), Fatal> {
         self.kept.forget(&pages);
-        let entries = self.pages.table.in_use(pages);
-        entries
-            .iter()
-            .for_each(|&(page, _)| self.pages.set_sealed(page, None));
-        self.store
-            .discard(entries.iter().filter_map(|(_, entry)| entry.slot).collect())
+        self.store.discard(self.pages.erase(pages))
     }
 }

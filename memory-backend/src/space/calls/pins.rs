@@ -8,8 +8,8 @@ use std::mem::forget;
 
 use super::{Outcome, refusal};
 use crate::Fatal;
-use crate::space::Space;
 use crate::space::frames::Pulled;
+use crate::space::pager::Space;
 use crate::space::pages::Reason;
 use crate::space::paging::Fate;
 use crate::space::regions::Traits;
@@ -69,7 +69,7 @@ impl Space {
     fn move_pinned(&mut self, from: usize, to: usize, traits: Traits) -> Outcome<()> {
         let (program, source, target) = (self.program, from..from + 1, to..to + 1);
         // A wipe must find the frame from the instant that it is there.
-        self.pages.table.set(to, Entry::CLEAR);
+        self.pages.table.set(to, Entry::clear(None));
         // The advice splits the page off, and keeps it from merging with its new neighbours.
         let moved = self.headroom.lend(|| {
             program.advise(&source, libc::MADV_SEQUENTIAL)?;

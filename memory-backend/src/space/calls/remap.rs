@@ -10,8 +10,8 @@ use std::ops::Range;
 use libc::{EFAULT, ENOMEM, EPERM, MADV_NORMAL, MREMAP_DONTUNMAP, MREMAP_FIXED, MREMAP_MAYMOVE};
 
 use super::{Answer, Outcome, pages, refusal};
-use crate::space::Space;
 use crate::space::frames::is;
+use crate::space::pager::Space;
 use crate::space::pages::Reason;
 use crate::space::paging::Fate;
 use crate::space::regions::Part;
@@ -111,15 +111,12 @@ impl Space {
                 .map(Answer::Done);
         }
         let traits = self.regions.get(remap.kept.start);
-        let more = remap.gained
-            + if remap.has(MREMAP_DONTUNMAP) {
-                remap.kept.len()
-            } else {
-                0
-            };
-        if let Some(Err(error)) = traits
-            .filter(|_| more > 0)
-            .map(|traits| self.reserve(more, traits))
+        let more = match remap.has(MREMAP_DONTUNMAP) {
+            true => remap.gained + remap.kept.len(),
+            false => remap.gained,
+        };
+        if let Some(traits) = traits.filter(|_| more > 0)
+            && let Err(error) = self.reserve(more, traits)
         {
             return Ok(Answer::Done(Err(error)));
         } else if stays && self.regions.first_immutable(&remap.kept).is_some() {
@@ -228,13 +225,8 @@ impl Space {
                 self.count_in_touched(part)?;
             }
         }
-        Ok((
-            result,
-            moved
-                .iter()
-                .map(|piece| remap.shifted(piece, first))
-                .collect(),
-        ))
+        let landed = moved.iter().map(|piece| remap.shifted(piece, first));
+        Ok((result, landed.collect()))
     }
 
     /// The source now starts at the page `first`, and this `piece` of it has moved along.
@@ -267,13 +259,10 @@ impl Space {
             self.claim(arrived(part), *traits)?.map_err(&failed)?;
         }
         for (page, entry) in entries {
+            let page = page - remap.kept.start + first;
             match entry.in_clear {
-                true => self
-                    .pages
-                    .set_clear(page - remap.kept.start + first, Reason::Stuck),
-                false => self
-                    .pages
-                    .set_sealed(page - remap.kept.start + first, entry.slot),
+                true => self.pages.set_clear(page, Reason::Stuck),
+                false => self.pages.set_sealed(page, entry.slot),
             }
         }
         for (part, _) in &parts {

@@ -10,24 +10,16 @@ use std::time::Duration;
 
 use shuttle::rand::{Rng, thread_rng};
 
-use super::Bug;
-
 /// In a model, a timeout longer than this never ends.
 const ENDLESS: Duration = Duration::from_secs(5);
 
 thread_local! {
     static IN_MODEL: Cell<bool> = const { Cell::new(false) };
-    static PLANTED: Cell<Option<Bug>> = const { Cell::new(None) };
 }
 
 /// From now on this thread, which all the threads of a model share, is for models alone.
-pub(crate) fn enter_model(planted: Option<Bug>) {
+pub(crate) fn enter_model() {
     IN_MODEL.set(true);
-    PLANTED.set(planted);
-}
-
-pub(crate) fn is_planted(bug: Bug) -> bool {
-    PLANTED.get() == Some(bug)
 }
 
 /// Any other thread may run here. Now and then this one is kept off its core for long.

@@ -6,7 +6,7 @@ pub(crate) mod checked;
 
 #[cfg(test)]
 pub(crate) use checked::{
-    AtomicBool, AtomicU8, AtomicUsize, Condvar, Mutex, MutexGuard, is_planted, sleep, wait_until,
+    AtomicBool, AtomicU8, AtomicUsize, Condvar, Mutex, MutexGuard, sleep, wait_until,
 };
 #[cfg(not(test))]
 pub(crate) use {
@@ -15,17 +15,3 @@ pub(crate) use {
     std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize},
     std::thread::sleep,
 };
-
-/// A mistake that a unit test can switch on, to show that the model checker finds it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Bug {
-    GateLooksBeforeItCounts,
-    PageLockMissesAnUnlock,
-    PoolFreesBeforeItWipes,
-    RecallTellsNobody,
-}
-
-#[cfg(not(test))]
-pub(crate) const fn is_planted(_: Bug) -> bool {
-    false
-}

@@ -21,7 +21,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::SeqCst};
 use std::time::Instant;
 
-use memory_backend::space::{Space, Wake};
+use memory_backend::space::{Program, Space, Wake};
 use memory_backend::{Fatal, Thrashing};
 use process::launch::link::{Answer, Message, Task};
 use process::launch::{LinkAddress, Settings};
@@ -159,7 +159,7 @@ fn set_up() -> Result<(Option<Link>, Watch), Fatal> {
             }
             None => {
                 root::prepare(&start.settings)?;
-                let mut space = Box::new(Space::new(start.clear_pages)?);
+                let mut space = Box::new(Space::new(Program::new(), start.clear_pages)?);
                 space.protect(start.settings.protection.clone())?;
                 SPACE.store(Box::into_raw(space), SeqCst);
             }
