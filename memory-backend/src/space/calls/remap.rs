@@ -78,9 +78,14 @@ impl Remap {
         }
     }
 
-    /// Where `pages` of the source are, once that starts at the page `first`.
+    /// Where `pages` of the source are, once that starts at the page `first`. What it has gained
+    /// goes with its last page.
     fn shifted(&self, pages: &Range<usize>, first: usize) -> Range<usize> {
-        pages.start - self.kept.start + first..pages.end - self.kept.start + first
+        let end = match pages.end == self.kept.end {
+            true => pages.end + self.gained,
+            false => pages.end,
+        };
+        pages.start - self.kept.start + first..end - self.kept.start + first
     }
 }
 
@@ -237,14 +242,7 @@ impl Space {
         first: usize,
     ) -> Result<(), Fatal> {
         let failed = Fatal::during("page a remapped range");
-        let arrived = |pages: &Range<usize>| {
-            let gained = if pages.end == remap.kept.end {
-                remap.gained
-            } else {
-                0
-            };
-            remap.shifted(&(pages.start..pages.end + gained), first)
-        };
+        let arrived = |pages: &Range<usize>| remap.shifted(pages, first);
         let parts = Vec::from_iter(self.regions.parts(piece));
         let entries = self.pages.table.in_use(piece.clone());
         entries
