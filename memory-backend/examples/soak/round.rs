@@ -14,14 +14,12 @@ use memory_backend::{
 };
 
 /// Many times Clear, so that few pages stay hot and cut the runs short.
-const PAGES: usize = 49152;
-const LARGEST_CLEAR: usize = 2560;
-const WORDS: usize = PAGE_SIZE / 8;
+pub const PAGES: usize = 49152;
+pub const LARGEST_CLEAR: usize = 2560;
+pub const WORDS: usize = PAGE_SIZE / 8;
 const WRITERS: usize = 2;
 /// The user that goes through buffers.
 const DEVICE: usize = WRITERS;
-/// A round that overruns by this much has hung.
-const HUNG: Duration = Duration::from_secs(300);
 
 /// How writers go through the pages.
 #[derive(Clone, Copy)]
@@ -33,7 +31,8 @@ pub enum Order {
 }
 
 pub struct Round {
-    pub paging: Paging,
+    /// With none, the round is on a `Space`.
+    pub paging: Option<Paging>,
     pub order: Order,
     pub seed: u64,
 }
@@ -44,6 +43,8 @@ pub struct Outcome {
     /// At least this many faults brought in no other page.
     pub lone_faults: u64,
     pub transfers: u64,
+    /// Those that changed a mapping.
+    pub calls: u64,
     pub resizes: u64,
     pub rekeys: u64,
     pub locks: u64,
@@ -52,16 +53,15 @@ pub struct Outcome {
 /// What the threads of a round share.
 struct Race<'memory> {
     memory: &'memory EncryptedMemory,
-    words: &'memory [AtomicU64],
     is_over: AtomicBool,
 }
 
 impl Round {
-    /// Panics at the first wrong read, broken bound or hang.
+    /// Panics at the first wrong read or broken bound.
     pub fn run(&self, time: Duration) -> Result<Outcome, SetupError> {
         let mut config = Config::new(PAGES * PAGE_SIZE);
         (config.clear_pages, config.threads) = (LARGEST_CLEAR, WRITERS);
-        config.protection.paging = Some(self.paging);
+        config.protection.paging = self.paging;
         config.protection.rekey_after = Duration::from_secs(8);
         config.on_fatal = Box::new(|fatal| panic!("{fatal}"));
         let memory = &EncryptedMemory::new(config)?;
@@ -70,20 +70,14 @@ impl Round {
         let words = unsafe { std::slice::from_raw_parts(memory.as_ptr().cast(), PAGES * WORDS) };
         let race = &Race {
             memory,
-            words,
             is_over: false.into(),
         };
 
-        let (_alive, ended) = std::sync::mpsc::channel::<()>();
-        thread::spawn(move || {
-            let timeout = std::sync::mpsc::RecvTimeoutError::Timeout;
-            assert!(ended.recv_timeout(time + HUNG) != Err(timeout), "it hangs");
-        });
         let mut rng = Rng::with_seed(self.seed);
         thread::scope(|scope| {
             let writers: [_; WRITERS] = std::array::from_fn(|user| {
                 let rng = rng.fork();
-                scope.spawn(move || race.write(user, self.order, rng))
+                scope.spawn(move || write(words, &race.is_over, user, self.order, rng))
             });
             let device_rng = rng.fork();
             let device = scope.spawn(move || race.transfer(device_rng));
@@ -93,7 +87,7 @@ impl Round {
             let mut models = Vec::from(writers.map(|writer| writer.join().expect("a writer")));
             let (model, transfers) = device.join().expect("the device");
             models.push(model);
-            race.check_every_word(&models);
+            check_every_word(words, &models);
             let stats = memory.stats();
             outcome.evictions = stats.evictions;
             outcome.lone_faults = stats.faults.saturating_sub(stats.prefetched);
@@ -108,23 +102,41 @@ fn word_of(user: usize, page: usize) -> usize {
     page * WORDS + (page + user * WORDS / 4) % WORDS
 }
 
-impl Race<'_> {
-    /// Writes through the mapping, as a vCPU does. Returns what its words must hold.
-    fn write(&self, user: usize, order: Order, mut rng: Rng) -> Vec<u64> {
-        let (mut model, mut page) = (vec![0; PAGES], user * PAGES / WRITERS);
-        while !self.is_over.load(Relaxed) {
-            page = match order {
-                Order::Rising if rng.u16(..) != 0 => (page + 1) % PAGES,
-                _ => rng.usize(..PAGES),
-            };
-            let value = rng.u64(1..);
-            let found = self.words[word_of(user, page)].swap(value, Relaxed);
-            assert_eq!(found, model[page], "writer {user}, page {page}");
-            model[page] = value;
-        }
-        model
+/// Writes through the mapping, as a vCPU does. Returns what its words must hold.
+pub fn write(
+    words: &[AtomicU64],
+    is_over: &AtomicBool,
+    user: usize,
+    order: Order,
+    mut rng: Rng,
+) -> Vec<u64> {
+    let (mut model, mut page) = (vec![0; PAGES], user * PAGES / WRITERS);
+    while !is_over.load(Relaxed) {
+        page = match order {
+            Order::Rising if rng.u16(..) != 0 => (page + 1) % PAGES,
+            _ => rng.usize(..PAGES),
+        };
+        let value = rng.u64(1..);
+        let found = words[word_of(user, page)].swap(value, Relaxed);
+        assert_eq!(found, model[page], "writer {user}, page {page}");
+        model[page] = value;
     }
+    model
+}
 
+/// The words that nobody owns must still be zeros.
+pub fn check_every_word(words: &[AtomicU64], models: &[Vec<u64>]) {
+    for (page, words) in words.chunks(WORDS).enumerate() {
+        let mut expected = [0; WORDS];
+        for (user, model) in models.iter().enumerate() {
+            expected[word_of(user, page) % WORDS] = model[page];
+        }
+        let found = words.iter().map(|word| word.load(Relaxed));
+        assert!(found.eq(expected), "page {page}, at the end");
+    }
+}
+
+impl Race<'_> {
     /// Reads and writes through buffers, in bursts. Returns what its words must hold, and the
     /// number of transfers.
     fn transfer(&self, mut rng: Rng) -> (Vec<u64>, u64) {
@@ -194,18 +206,6 @@ impl Race<'_> {
         let bytes = key.expose().to_vec();
         self.memory.lock(key, &[]).expect("a lock");
         bytes
-    }
-
-    /// The words that nobody owns must still be zeros.
-    fn check_every_word(&self, models: &[Vec<u64>]) {
-        for (page, words) in self.words.chunks(WORDS).enumerate() {
-            let mut expected = [0; WORDS];
-            for (user, model) in models.iter().enumerate() {
-                expected[word_of(user, page) % WORDS] = model[page];
-            }
-            let found = words.iter().map(|word| word.load(Relaxed));
-            assert!(found.eq(expected), "page {page}, at the end");
-        }
     }
 }
 

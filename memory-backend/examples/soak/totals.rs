@@ -16,6 +16,8 @@ pub struct Totals {
     pub moved: u64,
     /// Evictions from a memfd.
     pub memfd: u64,
+    /// Evictions from a `Space`.
+    pub space: u64,
     pub lone_faults: u64,
 }
 
@@ -49,15 +51,17 @@ impl TotalsFile {
 
     pub fn add(&self, round: &Round, outcome: &Outcome) -> io::Result<()> {
         let paging = match round.paging {
-            Paging::Move => "move",
-            _ => "memfd",
+            Some(Paging::Move) => "move",
+            Some(_) => "memfd",
+            None => "space",
         };
         self.append(&format!(
-            "seed={} {paging}={} lone={} transfers={} resizes={} rekeys={} locks={}",
+            "seed={} {paging}={} lone={} transfers={} calls={} resizes={} rekeys={} locks={}",
             round.seed,
             outcome.evictions,
             outcome.lone_faults,
             outcome.transfers,
+            outcome.calls,
             outcome.resizes,
             outcome.rekeys,
             outcome.locks
@@ -88,6 +92,7 @@ impl TotalsFile {
         Ok(Totals {
             moved: sum("move")?,
             memfd: sum("memfd")?,
+            space: sum("space")?,
             lone_faults: sum("lone")?,
         })
     }
