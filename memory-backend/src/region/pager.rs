@@ -31,8 +31,6 @@ pub(super) struct Pager {
     /// The pages and the time of the runs that needed the cipher.
     opened: AtomicU64,
     opening_nanoseconds: AtomicU64,
-    #[cfg(feature = "test-hooks")]
-    pub(super) must_panic: std::sync::atomic::AtomicBool,
 }
 
 impl Pager {
@@ -52,8 +50,6 @@ impl Pager {
             fault_nanoseconds: AtomicU64::new(0),
             opened: AtomicU64::new(0),
             opening_nanoseconds: AtomicU64::new(0),
-            #[cfg(feature = "test-hooks")]
-            must_panic: false.into(),
         }
     }
 
@@ -104,9 +100,6 @@ impl Pager {
 
     /// Returns false if it had to make way for a lock or the like.
     fn serve(&self, gated: Gated<'_>, address: usize) -> Result<bool, Fatal> {
-        #[cfg(feature = "test-hooks")]
-        assert!(!self.must_panic.load(Relaxed), "a test asked for this");
-
         let Clear { pages, pool, .. } = &*self.clear;
         let first = pool.mapping().page_at(address);
         let first = first.ok_or(Fatal::StrayFault(address))?;

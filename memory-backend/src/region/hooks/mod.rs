@@ -2,8 +2,6 @@
 
 pub mod types;
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use crate::{EncryptedMemory, PAGE_SIZE};
 
 /// The real secrets of a memory. Each is under [`mask`], so that these are no copies of them.
@@ -67,8 +65,10 @@ impl EncryptedMemory {
         self.engine.crypt.keys.secrets()
     }
 
-    /// Makes the pager panic at the next fault.
+    /// Makes the pager panic at the next fault: no plan fits a batch that is below the slowest pace.
     pub fn hook_panic_on_fault(&self) {
-        self.engine.pager.must_panic.store(true, Relaxed);
+        let mut budget = self.engine.clear.pool.usage().budget;
+        budget.batch = 1;
+        self.engine.clear.aim_at(budget);
     }
 }
