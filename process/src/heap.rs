@@ -1,13 +1,13 @@
 //! Allocates from an encrypted memory. The books are kept outside it, so they cause no faults.
-#![allow(unsafe_code)]
 
-use std::ops::{Deref, DerefMut, Range};
+use std::fmt;
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
-use std::{fmt, slice};
 
-use memory_backend::{ActionError, Config, EncryptedMemory, Memory, PAGE_SIZE, SetupError, Stats};
-use parking_lot::Mutex;
-use range_alloc::RangeAllocator;
+use memory_backend::{ActionError, Config, EncryptedMemory, PAGE_SIZE, SetupError, Stats};
+use nix::sys::signal::{SigSet, SigmaskHow};
+
+use crate::sys::{Block, Pool};
 
 /// Every allocation starts at a multiple of this.
 pub const ALIGNMENT: usize = 16;
@@ -32,13 +32,7 @@ pub enum HeapError {
 ///
 /// A child of `fork` inherits none of it, and is killed if it touches it.
 #[derive(Clone)]
-pub struct Heap(Arc<Shared>);
-
-struct Shared {
-    memory: EncryptedMemory,
-    /// Whatever is free holds zeros.
-    ranges: Mutex<RangeAllocator<usize>>,
-}
+pub struct Heap(Arc<Pool>);
 
 impl Heap {
     /// A heap of `capacity` bytes, with a Clear of `clear_pages` pages.
@@ -47,94 +41,68 @@ impl Heap {
         let mut config = Config::new(size.ok_or(SetupError::Size(capacity))?);
         config.clear_pages = clear_pages;
         let memory = with_signals_blocked(|| EncryptedMemory::new(config))?;
-        let ranges = Mutex::new(RangeAllocator::new(0..memory.size()));
-        Ok(Self(Arc::new(Shared { memory, ranges })))
+        Ok(Self(Arc::new(Pool::new(memory))))
     }
 
     /// Allocates `len` zeros.
     pub fn bytes(&self, len: usize) -> Result<Bytes, HeapError> {
         let size = len.max(1).checked_next_multiple_of(ALIGNMENT);
-        let size = size.filter(|&size| size <= self.0.memory.size());
-        let range = size.and_then(|size| self.0.ranges.lock().allocate_range(size).ok());
-        Ok(Bytes {
-            heap: self.clone(),
-            range: range.ok_or(HeapError::Full(len))?,
-            len,
-        })
+        let block = size.and_then(|size| Block::new(&self.0, size));
+        let block = block.ok_or(HeapError::Full(len))?;
+        Ok(Bytes { block, len })
     }
 
     /// Empties Clear. Pages come back when they are next touched.
     pub fn seal(&self) -> Result<(), HeapError> {
-        Ok(self.0.memory.seal()?)
+        Ok(self.0.memory().seal()?)
     }
 
     /// Destroys the keys and Clear, as a process should before it ends. A thread that then touches
     /// the heap waits for ever.
     pub fn wipe(&self) {
         // A thread that is stuck on a TPM wipes its own stack when it comes back.
-        let _ = self.0.memory.wipe();
+        let _ = self.0.memory().wipe();
     }
 
     /// Reads the counters.
     pub fn stats(&self) -> Stats {
-        self.0.memory.stats()
+        self.0.memory().stats()
     }
 }
 
 /// The pager's threads inherit the mask. A handler that ran on one of them could wait for itself.
 fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
-    // SAFETY: all zeros is a valid `sigset_t`, and the calls write only to these two.
-    let before = unsafe {
-        let [mut all, mut before]: [libc::sigset_t; 2] = std::mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut before);
-        before
-    };
+    let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK);
     let result = work();
-    // SAFETY: the set is valid.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
+    let _ = before.and_then(|before| before.thread_set_mask());
     result
 }
 
 /// Bytes in a [`Heap`]. Dropping them wipes them.
 pub struct Bytes {
-    heap: Heap,
-    range: Range<usize>,
+    block: Block,
     len: usize,
 }
 
 impl Bytes {
     /// The first byte. No reference to the bytes is made.
     pub fn start(&self) -> *mut u8 {
-        self.heap.0.memory.as_ptr().wrapping_add(self.range.start)
+        self.block.start()
     }
 
     /// Changes the length, filling with zeros. The bytes may move, but stay inside the heap.
     pub fn resize(&mut self, len: usize) -> Result<(), HeapError> {
         let kept = len.min(self.len);
-        if len <= self.range.len() {
-            self.clear(self.range.start + kept..self.range.start + self.len);
+        if len <= self.block.len() {
+            self.block.clear(kept..self.len);
             self.len = len;
         } else {
-            let mut larger = self.heap.bytes(len)?;
+            let mut larger = Heap(self.block.pool().clone()).bytes(len)?;
             // The copy passes through vector registers.
             memory_backend::scrubbed_to::<256, _>(|| larger[..kept].copy_from_slice(self));
             *self = larger;
         }
         Ok(())
-    }
-
-    /// Whole pages are discarded, and no page enters Clear.
-    fn clear(&self, range: Range<usize>) {
-        static ZEROS: [u8; PAGE_SIZE] = [0; PAGE_SIZE];
-        let memory = &self.heap.0.memory;
-        let head = range.start..range.start.next_multiple_of(PAGE_SIZE).min(range.end);
-        let tail = (range.end - range.end % PAGE_SIZE).max(head.end)..range.end;
-        // These fail only after a wipe.
-        let _ = memory.discard(head.end / PAGE_SIZE..tail.start / PAGE_SIZE);
-        for part in [head, tail].into_iter().filter(|part| !part.is_empty()) {
-            let _ = memory.write(part.start, &ZEROS[..part.len()]);
-        }
     }
 }
 
@@ -142,15 +110,13 @@ impl Deref for Bytes {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the range is this value's alone, and its clone of the heap keeps it mapped.
-        unsafe { slice::from_raw_parts(self.start(), self.len) }
+        &self.block.bytes()[..self.len]
     }
 }
 
 impl DerefMut for Bytes {
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as above, and `self` is borrowed mutably.
-        unsafe { slice::from_raw_parts_mut(self.start(), self.len) }
+        &mut self.block.bytes_mut()[..self.len]
     }
 }
 
@@ -158,13 +124,6 @@ impl DerefMut for Bytes {
 impl fmt::Debug for Bytes {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "Bytes({} bytes)", self.len)
-    }
-}
-
-impl Drop for Bytes {
-    fn drop(&mut self) {
-        self.clear(self.range.clone());
-        self.heap.0.ranges.lock().free_range(self.range.clone());
     }
 }
 

@@ -17,5 +17,6 @@
 
 mod heap;
 pub mod launch;
+mod sys;
 
 pub use heap::{ALIGNMENT, Bytes, Heap, HeapError};

@@ -1,12 +1,11 @@
 //! The functions of `include/cryptvmm.h`.
-#![allow(unsafe_code)]
+
+mod sys;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::{CString, c_char, c_int, c_void};
-use std::fmt::Display;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 use process::{Bytes, Heap, HeapError};
@@ -20,62 +19,53 @@ struct State {
     live: Mutex<HashMap<usize, Bytes>>,
 }
 
-/// Never freed. No lock guards it, since a child of `fork` could inherit that held.
-static STATE: AtomicPtr<State> = AtomicPtr::new(null_mut());
+/// No lock guards it, since a child of `fork` could inherit that held.
+static STATE: sys::Leaked<State> = sys::Leaked::new();
 
 thread_local! {
     static ERROR: RefCell<CString> = RefCell::default();
 }
 
-struct Failure(c_int, String);
-
-impl From<HeapError> for Failure {
-    fn from(error: HeapError) -> Self {
-        let code = match error {
-            HeapError::Seal(_) => libc::EBUSY,
-            _ => libc::ENOMEM,
-        };
-        Self::new(code, error)
-    }
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error("the encrypted heap exists already")]
+    Exists,
+    #[error(transparent)]
+    Heap(#[from] HeapError),
 }
 
 impl Failure {
-    fn new(code: c_int, cause: impl Display) -> Self {
-        Self(code, cause.to_string())
-    }
-
     fn report<T>(self, result: T) -> T {
+        let text = CString::new(self.to_string()).unwrap_or_default();
         // It is gone only while the thread ends.
-        let _ = ERROR.try_with(|error| error.replace(CString::new(self.1).unwrap_or_default()));
-        // SAFETY: libc gives each thread a valid `errno`.
-        unsafe { *libc::__errno_location() = self.0 };
+        let _ = ERROR.try_with(|error| error.replace(text));
+        nix::errno::Errno::set_raw(match self {
+            Self::Exists | Self::Heap(HeapError::Seal(_)) => libc::EBUSY,
+            Self::Heap(_) => libc::ENOMEM,
+        });
         result
     }
 }
 
-fn ours(state: *mut State) -> Option<&'static State> {
-    // SAFETY: it is null, or was leaked.
-    unsafe { state.as_ref() }.filter(|state| state.process == std::process::id())
+fn ours(state: Option<&'static State>) -> Option<&'static State> {
+    state.filter(|state| state.process == std::process::id())
 }
 
 /// Returns this process's heap, and whether this call made it.
 fn state((capacity, clear_pages): (usize, usize)) -> Result<(&'static State, bool), Failure> {
     loop {
-        let before = STATE.load(SeqCst);
+        let before = STATE.get();
         if let Some(state) = ours(before) {
             return Ok((state, false));
         }
-        let new = Box::into_raw(Box::new(State {
+        let new = State {
             process: std::process::id(),
             heap: Heap::new(capacity, clear_pages)?,
             live: Mutex::default(),
-        }));
-        if STATE.compare_exchange(before, new, SeqCst, SeqCst).is_ok() {
-            // SAFETY: it is never freed now.
-            return Ok((unsafe { &*new }, true));
+        };
+        if let Some(state) = STATE.replace(before, new) {
+            return Ok((state, true));
         }
-        // SAFETY: no other thread has seen it.
-        drop(unsafe { Box::from_raw(new) });
     }
 }
 
@@ -87,42 +77,34 @@ fn lend(state: &State, bytes: Bytes) -> *mut c_void {
 
 fn take_back(pointer: *mut c_void) -> (&'static State, Bytes) {
     let find = |state: &'static State| Some((state, state.live.lock().remove(&pointer.addr())?));
-    ours(STATE.load(SeqCst)).and_then(find).unwrap_or_else(|| {
+    ours(STATE.get()).and_then(find).unwrap_or_else(|| {
         eprintln!("cryptvmm: {pointer:p} is not an allocation of this process's encrypted heap");
         std::process::abort()
     })
 }
 
-/// See the header.
-#[unsafe(no_mangle)]
-pub extern "C" fn cryptvmm_init(capacity: usize, clear_pages: usize) -> c_int {
+fn init(capacity: usize, clear_pages: usize) -> c_int {
     match state((capacity, clear_pages)) {
         Ok((_, true)) => 0,
-        Ok(_) => Failure::new(libc::EBUSY, "the encrypted heap exists already").report(-1),
+        Ok(_) => Failure::Exists.report(-1),
         Err(failure) => failure.report(-1),
     }
 }
 
-/// See the header.
-#[unsafe(no_mangle)]
-pub extern "C" fn cryptvmm_malloc(size: usize) -> *mut c_void {
+fn malloc(size: usize) -> *mut c_void {
     (state(DEFAULT).and_then(|(state, _)| Ok(lend(state, state.heap.bytes(size)?))))
         .unwrap_or_else(|failure| failure.report(null_mut()))
 }
 
-/// See the header.
-#[unsafe(no_mangle)]
-pub extern "C" fn cryptvmm_calloc(count: usize, size: usize) -> *mut c_void {
-    cryptvmm_malloc(count.saturating_mul(size))
+fn calloc(count: usize, size: usize) -> *mut c_void {
+    malloc(count.saturating_mul(size))
 }
 
-/// See the header.
-#[unsafe(no_mangle)]
-pub extern "C" fn cryptvmm_realloc(pointer: *mut c_void, size: usize) -> *mut c_void {
+fn realloc(pointer: *mut c_void, size: usize) -> *mut c_void {
     if pointer.is_null() {
-        return cryptvmm_malloc(size);
+        return malloc(size);
     } else if size == 0 {
-        cryptvmm_free(pointer);
+        free(pointer);
         return null_mut();
     }
     let (state, mut bytes) = take_back(pointer);
@@ -134,37 +116,37 @@ pub extern "C" fn cryptvmm_realloc(pointer: *mut c_void, size: usize) -> *mut c_
     )
 }
 
-/// See the header.
-#[unsafe(no_mangle)]
-pub extern "C" fn cryptvmm_free(pointer: *mut c_void) {
+fn free(pointer: *mut c_void) {
     if !pointer.is_null() {
         take_back(pointer);
     }
 }
 
-/// See the header.
-#[unsafe(no_mangle)]
-pub extern "C" fn cryptvmm_seal() -> c_int {
-    let result = ours(STATE.load(SeqCst)).map_or(Ok(()), |state| state.heap.seal());
+fn seal() -> c_int {
+    let result = ours(STATE.get()).map_or(Ok(()), |state| state.heap.seal());
     result.map_or_else(|error| Failure::from(error).report(-1), |()| 0)
 }
 
-/// See the header.
-#[unsafe(no_mangle)]
-pub extern "C" fn cryptvmm_error() -> *const c_char {
+fn error() -> *const c_char {
     (ERROR.try_with(|error| error.borrow().as_ptr())).unwrap_or(c"".as_ptr())
 }
 
 /// It runs after the program's own exit handlers and destructors.
-#[used]
-#[unsafe(link_section = ".fini_array")]
-static AT_EXIT: extern "C" fn() = {
-    extern "C" fn wipe() {
-        if let Some(state) = ours(STATE.load(SeqCst)) {
-            // SAFETY: null means every stream. One may have its buffer in the heap.
-            unsafe { libc::fflush(null_mut()) };
-            state.heap.wipe();
-        }
+extern "C" fn wipe() {
+    if let Some(state) = ours(STATE.get()) {
+        // One may have its buffer in the heap.
+        sys::flush_streams();
+        state.heap.wipe();
     }
-    wipe
-};
+}
+
+sys::export! {
+    at exit: wipe;
+    cryptvmm_init(capacity: usize, clear_pages: usize) -> c_int = init;
+    cryptvmm_malloc(size: usize) -> *mut c_void = malloc;
+    cryptvmm_calloc(count: usize, size: usize) -> *mut c_void = calloc;
+    cryptvmm_realloc(pointer: *mut c_void, size: usize) -> *mut c_void = realloc;
+    cryptvmm_free(pointer: *mut c_void) -> () = free;
+    cryptvmm_seal() -> c_int = seal;
+    cryptvmm_error() -> *const c_char = error;
+}

@@ -9,22 +9,20 @@
 //! The library is loaded twice. The first copy redirects libc's own entry points, so that it also
 //! sees what libc maps for itself. The second runs the pager, with a libc, a heap and descriptors
 //! of its own, so that it never touches memory that it pages.
-#![allow(unsafe_code)]
 
-mod allocator;
 mod hooks;
 mod mailbox;
 mod message;
-mod objects;
 mod pager;
-mod patch;
 mod start;
 mod sys;
 #[allow(dead_code, reason = "only a part is needed here")]
 #[path = "../../../control/src/text.rs"]
 mod text;
 
-/// The loader passes a constructor the arguments of `main`.
-#[used]
-#[unsafe(link_section = ".init_array")]
-static CONSTRUCTOR: start::Constructor = start::start;
+sys::constructor!(start::start);
+
+#[global_allocator]
+static ALLOCATOR: sys::Allocator = sys::Allocator(|| {
+    pager::die("the pager is out of memory: raise the limit on address space, data or mappings")
+});

@@ -1,12 +1,12 @@
 //! How the program's threads ask the pager for something. It lies in memory that is not paged.
 
-use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Mutex, MutexGuard};
 
 use memory_backend::space::Source;
 
 use crate::message::Line;
-use crate::sys::{self, PAGE_SIZE, word};
+use crate::sys::{self, Glibc, RequestPage, Stack, room, word};
 
 /// Ranges are an address and a length. Both copies of the library are one build, so they agree on
 /// the layout.
@@ -52,11 +52,11 @@ pub const NOT_FORKED: u32 = 2;
 pub struct Mailbox {
     /// 0 when free, 1 when held, 2 when also waited for. The pager never takes it.
     lock: AtomicU32,
-    exchange: UnsafeCell<Exchange>,
-    /// For the holder of a [`Turn`].
-    pub line: UnsafeCell<Line>,
-    /// The page whose fault tells the pager of a request.
-    pub request_page: AtomicUsize,
+    /// These three are for the holder of a [`Turn`], and for the pager while that holder waits.
+    exchange: Mutex<Exchange>,
+    line: Mutex<Line>,
+    fork_stack: Mutex<Stack>,
+    pub request_page: RequestPage,
     /// The process that the pager is in. A child of `vfork` shares the mailbox.
     pub owner: AtomicUsize,
     /// Whether the pager has a seccomp filter of its own.
@@ -64,14 +64,8 @@ pub struct Mailbox {
     /// Whether the kernel reaps wipers by itself.
     pub wipers_vanish: AtomicBool,
     pub fork_outcome: AtomicU32,
-    /// Forks, and returns in the child only once that has a pager. Call it with a [`Turn`], on
-    /// `fork_stack`.
-    pub fork: extern "C" fn() -> isize,
-    pub fork_stack: usize,
+    fork: extern "C" fn() -> isize,
 }
-
-// SAFETY: the cells are used by the holder of the lock, and by the pager while that holder waits.
-unsafe impl Sync for Mailbox {}
 
 /// The sole use of the mailbox. Signals are blocked, since a handler might want it too.
 pub struct Turn<'mailbox> {
@@ -80,18 +74,18 @@ pub struct Turn<'mailbox> {
 }
 
 impl Mailbox {
-    pub fn new(fork: extern "C" fn() -> isize, fork_stack: usize) -> Self {
+    pub fn new(fork: extern "C" fn() -> isize, fork_stack: Stack) -> Self {
         Self {
             lock: 0.into(),
             exchange: Exchange::Answered(None).into(),
             line: Line::default().into(),
-            request_page: 0.into(),
+            request_page: RequestPage::default(),
             owner: 0.into(),
             is_confined: false.into(),
             wipers_vanish: false.into(),
             fork_outcome: FORKING.into(),
             fork,
-            fork_stack,
+            fork_stack: fork_stack.into(),
         }
     }
 
@@ -110,44 +104,70 @@ impl Mailbox {
 
     pub fn ask(&self, request: Request) -> Option<isize> {
         let _turn = self.turn();
-        // SAFETY: it is this thread's turn.
-        unsafe { self.send(request) }
+        self.send(request)
     }
 
-    /// # Safety
-    /// The calling thread has a [`Turn`].
-    pub unsafe fn send(&self, request: Request) -> Option<isize> {
-        let page = self.request_page.load(SeqCst);
-        let drop_it = [page, PAGE_SIZE, word(libc::MADV_DONTNEED_LOCKED)];
-        // SAFETY: the page is for this alone, and the pager is done with the exchange when the read
-        // of it ends. The assembly orders the accesses.
-        unsafe {
-            self.exchange.get().write(Exchange::Asked(request));
-            loop {
-                if sys::call(libc::SYS_madvise, drop_it) != 0 {
-                    let cause = "a seccomp filter forbids madvise, by which the pager is reached";
-                    Line::error(cause).write_to(2);
-                    sys::exit(1);
-                }
-                std::arch::asm!("cmp byte ptr [{}], 0", in(reg) page, options(nostack));
-                if let Exchange::Answered(answer) = self.exchange.get().read() {
-                    return answer;
-                }
+    /// For a thread that has a [`Turn`].
+    pub fn send(&self, request: Request) -> Option<isize> {
+        *take(&self.exchange) = Exchange::Asked(request);
+        while self.request_page.touch() {
+            if let Ok(&Exchange::Answered(answer)) = self.exchange.try_lock().as_deref() {
+                return answer;
             }
+        }
+        let cause = "a seccomp filter forbids madvise, by which the pager is reached";
+        Line::error(cause).write_to(2);
+        sys::exit(1)
+    }
+
+    pub fn report(&self, line: &Line, user_has_seen_it: bool) {
+        let _turn = self.turn();
+        *take(&self.line) = *line;
+        self.send(Request::Report(user_has_seen_it));
+    }
+
+    /// Forks, and returns in the child only once that has a pager.
+    pub fn fork(&self, glibc: &Glibc) -> isize {
+        let _turn = self.turn();
+        glibc.fork(&mut take(&self.fork_stack), self.fork)
+    }
+
+    /// Answers the request, if there is one. The pager never waits for a thread that holds the
+    /// exchange, which may itself be waiting for a page.
+    pub fn answer(&self, with: impl FnOnce(Request) -> Option<isize>) {
+        if let Ok(mut exchange) = self.exchange.try_lock()
+            && let Exchange::Asked(request) = *exchange
+        {
+            *exchange = Exchange::Answered(with(request));
         }
     }
 
-    /// Answers the request, if there is one.
-    ///
-    /// # Safety
-    /// A thread waits at the request page.
-    pub unsafe fn answer(&self, with: impl FnOnce(Request) -> Option<isize>) {
-        // SAFETY: that is the thread that wrote the request.
-        unsafe {
-            if let Exchange::Asked(request) = self.exchange.get().read() {
-                self.exchange.get().write(Exchange::Answered(with(request)));
-            }
+    /// That of a [`Request::Report`].
+    pub fn line(&self) -> Line {
+        *take(&self.line)
+    }
+}
+
+/// It is free, or held for a moment by the pager. To sleep for it would go through libc and `errno`.
+fn take<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    loop {
+        match mutex.try_lock() {
+            Ok(guard) => return guard,
+            Err(_) => std::hint::spin_loop(),
         }
+    }
+}
+
+impl room::Paging for Mailbox {
+    fn map(&self, len: usize) -> isize {
+        let access = word(libc::PROT_READ | libc::PROT_WRITE);
+        let flags = word(libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let start = self.ask(Request::Mmap([0, len, access, flags]));
+        start.unwrap_or(sys::failure(libc::ENOMEM))
+    }
+
+    fn unmap(&self, start: usize, len: usize) {
+        self.ask(Request::Munmap(start, len));
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::ffi::{CStr, c_int};
 use std::fmt::{self, Display, Write};
-use std::os::fd::BorrowedFd;
 
 use process::launch::FileId;
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
@@ -67,7 +66,11 @@ impl Line {
         }
     }
 
-    pub fn as_bytes(&self) -> &[u8] {
+    pub fn as_str(&self) -> &str {
+        str::from_utf8(self.as_bytes()).unwrap_or_default()
+    }
+
+    fn as_bytes(&self) -> &[u8] {
         &self.bytes[..self.len.min(BYTES)]
     }
 
@@ -77,25 +80,27 @@ impl Line {
 
     /// Returns whether it got there.
     pub fn write_to(&self, descriptor: c_int) -> bool {
-        let bytes = self.as_bytes();
-        let arguments = [sys::word(descriptor), sys::address(bytes), bytes.len()];
-        // SAFETY: the buffer has that many bytes.
-        unsafe { sys::call(libc::SYS_write, arguments) > 0 }
+        write(descriptor, self.as_bytes())
     }
 
     /// Writes it to what the program has as its `stderr`. Returns whether that is where the user
     /// looks, the file `theirs`.
     pub fn show(&self, stderr: c_int, theirs: FileId) -> bool {
-        if stderr < 0 {
-            return false;
-        }
-        // SAFETY: the descriptor is only looked at, and the calls fail if it is not open.
-        let file = unsafe { BorrowedFd::borrow_raw(stderr) };
-        let is_theirs = FileId::of(file) == Some(theirs);
-        // A program that has closed its stderr may have a database under that number.
-        let holds_data = fstat(file).is_ok_and(|s| FileType::from_raw_mode(s.st_mode).is_file())
-            && fcntl_getfl(file).is_ok_and(|flags| flags.contains(OFlags::RDWR));
-        let is_written = (is_theirs || !holds_data) && self.write_to(stderr);
-        is_written && is_theirs
+        let shown = sys::look_at(stderr, |file| {
+            let is_theirs = FileId::of(file) == Some(theirs);
+            // A program that has closed its stderr may have a database under that number.
+            let holds_data = fstat(file)
+                .is_ok_and(|s| FileType::from_raw_mode(s.st_mode).is_file())
+                && fcntl_getfl(file).is_ok_and(|flags| flags.contains(OFlags::RDWR));
+            let is_written = (is_theirs || !holds_data) && self.write_to(stderr);
+            Some(is_written && is_theirs)
+        });
+        shown == Some(true)
     }
+}
+
+/// Returns whether any of the `bytes` got there.
+pub fn write(descriptor: c_int, bytes: &[u8]) -> bool {
+    let arguments = [sys::word(descriptor), sys::address(bytes), bytes.len()];
+    sys::call(libc::SYS_write, arguments) > 0
 }

@@ -5,10 +5,8 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
 use rustix::io::pread;
-use rustix::process::{Resource, getrlimit};
-use rustix::thread::{CapabilitySet, CapabilitySets, capabilities};
 
-use super::program::{Refusal, field};
+use super::refusal::{Refusal, can_lock};
 
 const SECTION_BYTES: u64 = 64;
 const SHT_DYNSYM: u32 = 11;
@@ -54,13 +52,6 @@ pub(super) fn check(file: BorrowedFd<'_>, head: &[u8]) -> Result<(), Refusal> {
     }
 }
 
-/// Whether paged memory will be locked. The kernel refuses to free such pages, and Go then asks libc
-/// for new ones.
-pub(super) fn can_lock() -> bool {
-    let has_capability = |sets: CapabilitySets| sets.effective.contains(CapabilitySet::IPC_LOCK);
-    getrlimit(Resource::Memlock).current.is_none() || capabilities(None).is_ok_and(has_capability)
-}
-
 /// Whether any of the short `words` lies in these `bytes` of the file.
 fn holds(file: BorrowedFd<'_>, mut bytes: Range<u64>, words: &[&[u8]]) -> bool {
     const OVERLAP: usize = 32;
@@ -76,6 +67,10 @@ fn holds(file: BorrowedFd<'_>, mut bytes: Range<u64>, words: &[&[u8]]) -> bool {
         }
         bytes.start += (len - OVERLAP) as u64;
     }
+}
+
+pub(super) fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
+    std::array::from_fn(|byte| bytes[at + byte])
 }
 
 #[cfg(test)]

@@ -5,9 +5,11 @@ mod go;
 pub mod limits;
 pub mod link;
 mod program;
+mod refusal;
 mod settings;
 
-pub use program::{Refusal, check, check_command, will_not_run};
+pub use program::check_command;
+pub use refusal::{Refusal, will_not_run};
 pub use settings::{FileId, LinkAddress, Settings, strength};
 
 /// The variable that holds the size of Clear, in pages. Without it the library does nothing.

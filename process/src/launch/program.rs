@@ -2,14 +2,15 @@
 //!
 //! It runs between `vfork` and `exec` too, so it allocates nothing and uses little stack.
 
-use std::ffi::{CStr, OsStr};
-use std::fmt::{self, Display};
+use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
 
 use rustix::fs::{self, Access, AtFlags, CWD, FileType, Mode, OFlags};
 use rustix::io::{Errno, pread};
 use rustix::process::{getegid, geteuid, getgid, getuid};
+
+use super::go::{self, field};
+use super::refusal::Refusal;
 
 /// As many scripts as the kernel follows.
 const MAX_SCRIPTS: usize = 5;
@@ -19,81 +20,9 @@ const LOADER: &CStr = c"/lib64/ld-linux-x86-64.so.2";
 const PT_INTERP: u32 = 3;
 const EM_X86_64: u16 = 62;
 
-/// Why a program would run with its memory in plaintext.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Refusal {
-    /// It has no loader.
-    #[error("it is statically linked, so no library can be loaded into it")]
-    Static,
-    /// The loader would ignore the library.
-    #[error(
-        "it is setuid or setgid, or has file capabilities, so the loader would ignore our library. \
-         A copy that `cp` makes has none of these, and is protected"
-    )]
-    Privileged,
-    /// The same, for any program.
-    #[error("the real and effective ids differ, so the loader would ignore our library")]
-    MixedIds,
-    /// It is for another machine or another libc.
-    #[error("it is not an x86-64 program for glibc")]
-    Foreign,
-    /// It cannot be examined.
-    #[error("it cannot be read, so there is no telling how it is linked")]
-    Unreadable,
-    /// Its heap would not be paged.
-    #[error("it is a Go program without cgo, which maps its heap by system calls of its own")]
-    PureGo,
-    /// Its children would not be checked.
-    #[error("it is a Go program that starts other programs by system calls of its own")]
-    GoStartsPrograms,
-    /// It would take sealed pages for zeros.
-    #[error(
-        "it is a Go program, which frees pages unseen unless they are locked (ulimit -l unlimited)"
-    )]
-    GoWithoutLocking,
-}
-
-impl Refusal {
-    /// Whether the library does no harm if the program runs all the same. It may then protect a
-    /// part of the program, or its children.
-    pub fn can_keep_the_library(self) -> bool {
-        match self {
-            Self::Static | Self::Privileged | Self::MixedIds | Self::PureGo => true,
-            Self::GoStartsPrograms => super::go::can_lock(),
-            Self::Foreign | Self::Unreadable | Self::GoWithoutLocking => false,
-        }
-    }
-}
-
-/// The message for a `program` that is not run, with the ways out.
-pub fn will_not_run(program: &OsStr, cause: impl Display) -> impl Display {
-    struct Message<'name, T>(&'name OsStr, T);
-    impl<T: Display> Display for Message<'_, T> {
-        fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-            let Self(program, cause) = self;
-            write!(
-                out,
-                "will not run {} unprotected: {cause}. ",
-                program.display()
-            )?;
-            if Path::new(program).ends_with("ssh-agent") {
-                out.write_str("`cryptvmm signer serve --agent-socket` can take its place. ")?;
-            }
-            out.write_str("--allow-unprotected runs it as it is")
-        }
-    }
-    Message(program, cause)
-}
-
 /// Checks the program at `path`, or the interpreter if that is a script. An empty path means
 /// `folder` itself. What the kernel will refuse anyway passes, so that the error is the usual one.
-pub fn check(folder: BorrowedFd<'_>, path: &CStr) -> Result<(), Refusal> {
-    check_command(folder, path, &mut std::iter::empty())
-}
-
-/// The same, given the `arguments` after the program's name. They matter if it is the loader, which
-/// runs the program that they name.
+/// The `arguments` after its name matter if it is the loader, which runs the program that they name.
 pub fn check_command(
     folder: BorrowedFd<'_>,
     path: &CStr,
@@ -192,7 +121,7 @@ fn examine(file: BorrowedFd<'_>, scripts: usize) -> Result<(), Refusal> {
             let loader = CStr::from_bytes_until_nul(&loader).unwrap_or_default();
             let is_glibc = loader.to_bytes().ends_with(b"ld-linux-x86-64.so.2");
             return match is_glibc {
-                true => super::go::check(file, &head),
+                true => go::check(file, &head),
                 false => Err(Refusal::Foreign),
             };
         }
@@ -200,21 +129,19 @@ fn examine(file: BorrowedFd<'_>, scripts: usize) -> Result<(), Refusal> {
     Err(Refusal::Static)
 }
 
-pub(super) fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
-    std::array::from_fn(|byte| bytes[at + byte])
-}
-
 #[cfg(test)]
 mod tests {
     use std::ffi::CString;
     use std::os::unix::fs::PermissionsExt;
+    use std::path::Path;
 
     use super::*;
 
     fn verdict(path: &Path, contents: &[u8], mode: u32) -> Result<(), Refusal> {
         std::fs::write(path, contents).unwrap();
         std::fs::set_permissions(path, PermissionsExt::from_mode(mode)).unwrap();
-        check(CWD, &CString::new(path.to_str().unwrap()).unwrap())
+        let path = CString::new(path.to_str().unwrap()).unwrap();
+        check_command(CWD, &path, &mut std::iter::empty())
     }
 
     #[test]

@@ -8,11 +8,11 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 
 use process::launch::{self, Refusal};
-use rustix::fs::{Access, access};
+use rustix::fs::{Access, CWD, access};
 
-use super::environment::{Reader, with_ours};
-use super::{complain, context};
-use crate::sys::{self, address, as_libc, failure, word};
+use super::context::{complain, context};
+use super::environment::with_ours;
+use crate::sys::{self, Call, failure, int, word};
 
 /// With this the loader only lists the libraries, as for `ldd`.
 const ONLY_LISTS: &[u8] = b"LD_TRACE_LOADED_OBJECTS=";
@@ -37,39 +37,18 @@ impl Display for Obstacle {
     }
 }
 
-pub unsafe extern "C" fn fexecve(file: c_int, arguments: usize, variables: usize) -> isize {
-    // SAFETY: the program vouches for its call.
-    as_libc(unsafe {
-        run(
-            file,
-            address(c""),
-            arguments,
-            variables,
-            libc::AT_EMPTY_PATH,
-        )
-    })
-}
-
-/// `execveat`, as a system call.
-///
-/// # Safety
-/// No other thread changes the strings.
-pub unsafe fn run(
-    folder: c_int,
-    path: usize,
-    arguments: usize,
-    variables: usize,
-    flags: c_int,
-) -> isize {
-    // SAFETY: the caller vouches for the strings.
-    let (name, words, given) = unsafe {
-        let list = |address| Reader::default().list(address);
-        (
-            Reader::default().string(path),
-            list(arguments),
-            list(variables),
-        )
+/// `execve` or `execveat`.
+pub fn run(call: &Call) -> isize {
+    let (first, folder, flags) = match (call.number(), call.arguments()) {
+        (libc::SYS_execveat, [folder, .., flags, _]) => (1, int(folder), int(flags)),
+        _ => (0, libc::AT_FDCWD, 0),
     };
+    let [path, arguments] = [first, first + 1].map(|nth| call.arguments()[nth]);
+    let (name, words, given) = (
+        call.string(first),
+        call.strings(first + 1),
+        call.strings(first + 2),
+    );
     let Some(name) = name.filter(|_| given.clone().all(|entry| entry.is_some())) else {
         return failure(libc::EFAULT);
     };
@@ -78,7 +57,11 @@ pub unsafe fn run(
         .clone()
         .any(|entry| entry.to_bytes().starts_with(ONLY_LISTS));
     let mut words = words.map_while(|word| word).skip(1);
-    let with_library = match obstacle(folder, name, flags, &mut words) {
+    let found = match folder {
+        ..0 => obstacle(CWD, name, flags, &mut words),
+        _ => sys::look_at(folder, |folder| obstacle(folder, name, flags, &mut words)),
+    };
+    let with_library = match found {
         None => !only_lists,
         Some(obstacle) if context().settings.allow_unprotected => {
             matches!(obstacle, Obstacle::Program(refusal) if refusal.can_keep_the_library())
@@ -89,16 +72,13 @@ pub unsafe fn run(
             return failure(libc::EPERM);
         }
     };
-    // SAFETY: it is the program's call, with an environment that outlives it.
-    with_ours(given, with_library, |variables| unsafe {
+    with_ours(given, with_library, |variables| {
         // A filter of the program's may know only the older call.
         match (folder, flags) {
-            (libc::AT_FDCWD, 0) => {
-                sys::pass(libc::SYS_execve, [path, arguments, variables, 0, 0, 0])
-            }
+            (libc::AT_FDCWD, 0) => sys::pass(libc::SYS_execve, [path, arguments, variables]),
             _ => sys::pass(
                 libc::SYS_execveat,
-                [word(folder), path, arguments, variables, word(flags), 0],
+                [word(folder), path, arguments, variables, word(flags)],
             ),
         }
     })
@@ -106,14 +86,11 @@ pub unsafe fn run(
 
 /// What the kernel will refuse anyway has none, so that the error is the usual one.
 fn obstacle(
-    folder: c_int,
+    folder: BorrowedFd<'_>,
     path: &CStr,
     flags: c_int,
     arguments: &mut dyn Iterator<Item = &CStr>,
 ) -> Option<Obstacle> {
-    // SAFETY: the descriptor is only read, and the calls fail if it is not open.
-    let folder =
-        unsafe { BorrowedFd::borrow_raw(if folder < 0 { libc::AT_FDCWD } else { folder }) };
     let is_missing = match path.is_empty() {
         true => flags & libc::AT_EMPTY_PATH == 0,
         false => is_absent(folder, path),
@@ -122,7 +99,7 @@ fn obstacle(
         None
     } else if let Err(refusal) = launch::check_command(folder, path, arguments) {
         Some(Obstacle::Program(refusal))
-    } else if access(context().ours.library, Access::READ_OK).is_err() {
+    } else if access(context().library, Access::READ_OK).is_err() {
         Some(Obstacle::NoLibrary)
     } else {
         (!will_have_userfaultfd()).then_some(Obstacle::NoUserfaultfd)
@@ -135,12 +112,7 @@ fn is_absent(folder: BorrowedFd<'_>, path: &CStr) -> bool {
 }
 
 fn will_have_userfaultfd() -> bool {
-    // SAFETY: the calls take only numbers, and the descriptor is ours.
-    let made = unsafe {
-        let made = sys::call(libc::SYS_userfaultfd, [word(libc::O_CLOEXEC)]);
-        sys::call(libc::SYS_close, [made.cast_unsigned()]);
-        made
-    };
+    let made = sys::try_userfaultfd();
     // Descriptors that are closed by the `exec` may make room.
     made >= 0
         || made == failure(libc::EMFILE)

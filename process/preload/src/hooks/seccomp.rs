@@ -18,9 +18,9 @@ use libc::{
     SECCOMP_RET_KILL_THREAD, SECCOMP_RET_TRAP, sock_filter, sock_fprog,
 };
 
-use super::{complain, context};
+use super::context::{complain, context};
 use crate::pager::sandbox;
-use crate::sys::{self, address, failure, int};
+use crate::sys::{self, Call, address, failure, int};
 
 const MAX_STEPS: usize = 4096;
 const LOAD: u16 = 0x20;
@@ -48,13 +48,11 @@ pub fn has_filter() -> bool {
 }
 
 /// `seccomp`, if it confines the caller.
-pub fn seccomp(operation: c_int, flags: c_int, program: usize) -> Option<isize> {
-    let number = |flags, program| [1, sys::word(flags), program, 0, 0, 0];
-    // SAFETY: the filter outlives the call.
-    let set = |flags, program| unsafe { sys::pass(libc::SYS_seccomp, number(flags, program)) };
+pub fn seccomp(call: &Call, operation: c_int, flags: c_int, program: usize) -> Option<isize> {
+    let set = |flags, program| sys::pass(libc::SYS_seccomp, [1, sys::word(flags), program]);
     match operation.cast_unsigned() {
-        libc::SECCOMP_SET_MODE_STRICT if flags == 0 && program == 0 => prctl(1, 0),
-        libc::SECCOMP_SET_MODE_FILTER => install(&read(program)?, |program| {
+        libc::SECCOMP_SET_MODE_STRICT if flags == 0 && program == 0 => prctl(call, 1, 0),
+        libc::SECCOMP_SET_MODE_FILTER => install(&read(call, program)?, |program| {
             let result = set(flags, program);
             let has_failed_for_a_thread = match flags & AS_ESRCH {
                 0 => result > 0,
@@ -63,7 +61,7 @@ pub fn seccomp(operation: c_int, flags: c_int, program: usize) -> Option<isize> 
             let is_the_pager = context().mailbox.is_confined.load(SeqCst);
             if flags & ALL_THREADS == 0 || !has_failed_for_a_thread || !is_the_pager {
                 return result;
-            } else if context().is_single_threaded() {
+            } else if context().glibc.is_single_threaded() {
                 return set(flags & !(ALL_THREADS | AS_ESRCH), program);
             }
             complain(
@@ -77,42 +75,37 @@ pub fn seccomp(operation: c_int, flags: c_int, program: usize) -> Option<isize> 
 }
 
 /// `prctl(PR_SET_SECCOMP)`. The strict mode becomes a filter that allows the same calls.
-pub fn prctl(mode: usize, program: usize) -> Option<isize> {
-    let set = |option, value, program| {
-        // SAFETY: the filter outlives the call.
-        unsafe {
-            sys::pass(
-                libc::SYS_prctl,
-                [sys::word(option), value, program, 0, 0, 0],
-            )
-        }
-    };
+pub fn prctl(call: &Call, mode: usize, program: usize) -> Option<isize> {
+    let set =
+        |option, value, program| sys::pass(libc::SYS_prctl, [sys::word(option), value, program]);
     let filter = match mode {
         1 => {
             set(libc::PR_SET_NO_NEW_PRIVS, 1, 0);
             strict()
         }
-        2 => read(program)?,
+        2 => read(call, program)?,
         _ => return None,
     };
     install(&filter, |program| set(libc::PR_SET_SECCOMP, 2, program))
 }
 
 /// The steps of a `struct sock_fprog`, unless the kernel is going to refuse it.
-fn read(program: usize) -> Option<Vec<sock_filter>> {
-    // SAFETY: any bytes are valid for these.
-    unsafe {
-        let program = sys::read::<sock_fprog>(program)?;
-        let (start, len) = (address(program.filter), usize::from(program.len));
-        let steps = (0..len).map(|nth| sys::read(start + nth * size_of::<sock_filter>()));
-        (1..=MAX_STEPS).contains(&len).then(|| steps.collect())?
-    }
+fn read(call: &Call, program: usize) -> Option<Vec<sock_filter>> {
+    let (len, start) = call
+        .words(program)
+        .map(|[len, start]| (len & 0xFFFF, start))?;
+    let steps = (0..len).map(|nth| {
+        let [low, high, jt, jf, k @ ..] = call.words::<1>(start + 8 * nth)?[0].to_le_bytes();
+        let code = u16::from_le_bytes([low, high]);
+        Some(branch(code, u32::from_le_bytes(k), jt, jf))
+    });
+    (1..=MAX_STEPS).contains(&len).then(|| steps.collect())?
 }
 
 fn install(theirs: &[sock_filter], set: impl FnOnce(usize) -> isize) -> Option<isize> {
     let context = context();
     // The pager's thread would outlive the only other one.
-    let theirs = match context.is_single_threaded() {
+    let theirs = match context.glibc.is_single_threaded() {
         true => with_verdict(theirs, &[SECCOMP_RET_KILL_THREAD], SECCOMP_RET_KILL_PROCESS),
         false => theirs.to_vec(),
     };
@@ -136,11 +129,11 @@ fn branch(code: u16, k: u32, jt: u8, jf: u8) -> sock_filter {
 }
 
 fn jump_over(steps: usize) -> sock_filter {
-    step(JUMP, int(steps.cast_signed()).cast_unsigned())
+    step(JUMP, int(steps).cast_unsigned())
 }
 
 fn halves(address: usize) -> [u32; 2] {
-    [address >> 32, address].map(|half| int(half.cast_signed()).cast_unsigned())
+    [address >> 32, address].map(|half| int(half).cast_unsigned())
 }
 
 fn with_verdict(filter: &[sock_filter], old: &[u32], new: u32) -> Vec<sock_filter> {

@@ -1,46 +1,45 @@
 //! Keeps wipers out of the program's way when it waits for children.
-//!
-//! These hide libc's functions by name, and call them, since a thread can be cancelled in them.
 
-use std::ffi::{CStr, c_int};
-use std::sync::OnceLock;
+use std::ffi::c_int;
 use std::sync::atomic::Ordering::SeqCst;
 
-use libc::{__WALL, __WCLONE, __WNOTHREAD, pid_t};
+use libc::{__WALL, __WCLONE, __WNOTHREAD};
 use process::launch::WIPER_NAME;
 use rustix::fs::{Mode, OFlags, open};
 use rustix::io::read;
 
-use super::CONTEXT;
+use super::context::context;
 use crate::message::Line;
-use crate::sys::{self, address, word};
+use crate::sys::{self, Call, int, word};
 
 /// How many of the latest children may be adopted wipers.
 const LATEST: usize = 64;
 
-static NEXT: OnceLock<[usize; 2]> = OnceLock::new();
-
-/// The definitions that ours hide. A signal's handler cannot look them up, so it is done early.
-fn next() -> [usize; 2] {
-    // SAFETY: the names are valid.
-    let find =
-        |name: &CStr| unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) }.expose_provenance();
-    *NEXT.get_or_init(|| [c"wait4", c"waitid"].map(find))
+/// `wait4` or `waitid`, as libc's function.
+pub fn and_reap(call: Call) -> isize {
+    let least = isize::from(call.number() == libc::SYS_wait4);
+    let result = avoiding_wipers(call);
+    if result >= least {
+        reap_adopted_wipers();
+    }
+    result
 }
 
-pub fn prepare() {
-    next();
+/// Either of them, as a system call.
+pub fn avoiding_wipers(call: Call) -> isize {
+    let which = (call.number(), int(call.arguments()[0]));
+    let is_for_any_child = matches!(which, (libc::SYS_wait4, -1) | (libc::SYS_waitid, 0));
+    call.wait(|given| options(is_for_any_child, given))
 }
 
 /// The wiper is a child of the pager's thread, which only `__WALL` and `__WCLONE` see. A wait that
 /// has nothing else to wait for is therefore kept to the calling thread's own children.
-pub fn options(is_for_any_child: bool, options: c_int) -> c_int {
-    if !is_for_any_child || options & (__WALL | __WCLONE) == 0 || CONTEXT.get().is_none() {
+fn options(is_for_any_child: bool, options: c_int) -> c_int {
+    if !is_for_any_child || options & (__WALL | __WCLONE) == 0 {
         return options;
     }
     let look = word(libc::WEXITED | libc::WNOHANG | libc::WNOWAIT);
-    // SAFETY: it reaps nothing, and writes nothing.
-    let has_ordinary_ones = unsafe { sys::call(libc::SYS_waitid, [0, 0, 0, look]) } == 0;
+    let has_ordinary_ones = sys::call(libc::SYS_waitid, [0, 0, 0, look]) == 0;
     match has_ordinary_ones && options & __WALL != 0 {
         true => options,
         false => options | __WNOTHREAD,
@@ -50,20 +49,11 @@ pub fn options(is_for_any_child: bool, options: c_int) -> c_int {
 /// The wiper of a descendant that was killed becomes the child of a subreaper, or of the first
 /// process. If that is us, it may wait only for children that it knows.
 fn reap_adopted_wipers() {
-    if CONTEXT
-        .get()
-        .is_none_or(|context| context.mailbox.wipers_vanish.load(SeqCst))
-    {
+    if context().mailbox.wipers_vanish.load(SeqCst) {
         return;
     }
-    let (id, mut is_subreaper) = (sys::process_id(), 0 as c_int);
-    let ask = [
-        word(libc::PR_GET_CHILD_SUBREAPER),
-        address(&raw mut is_subreaper),
-    ];
-    // SAFETY: the call writes an `int`.
-    unsafe { sys::call(libc::SYS_prctl, ask) };
-    if is_subreaper == 0 && id != 1 {
+    let (id, subreaper) = (sys::process_id(), rustix::process::child_subreaper());
+    if !matches!(subreaper, Ok(Some(_))) && id != 1 {
         return;
     }
     let (mut latest, mut count) = ([0; LATEST], 0);
@@ -82,8 +72,8 @@ fn reap_adopted_wipers() {
         .into_iter()
         .filter(|&child| child != 0 && is_a_wiper(child))
     {
-        // SAFETY: no status is asked for. Its program has ended, so it is about to.
-        unsafe { sys::call(libc::SYS_wait4, [child, 0, word(__WALL)]) };
+        // Its program has ended, so it is about to.
+        sys::call(libc::SYS_wait4, [child, 0, word(__WALL)]);
     }
 }
 
@@ -102,52 +92,4 @@ pub(super) fn read_each_byte(path: &Line, mut visit: impl FnMut(u8)) {
     while let Ok(len @ 1..) = read(&file, &mut piece) {
         piece[..len].iter().copied().for_each(&mut visit);
     }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn wait4(
-    child: pid_t,
-    status: usize,
-    flags: c_int,
-    usage: usize,
-) -> pid_t {
-    type Wait = unsafe extern "C-unwind" fn(pid_t, usize, c_int, usize) -> pid_t;
-    let flags = options(child == -1, flags);
-    // SAFETY: that is its type, and the program vouches for the rest.
-    let result =
-        unsafe { std::mem::transmute::<usize, Wait>(next()[0])(child, status, flags, usage) };
-    if result > 0 {
-        reap_adopted_wipers();
-    }
-    result
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn waitid(kind: c_int, id: c_int, about: usize, flags: c_int) -> c_int {
-    type Wait = unsafe extern "C-unwind" fn(c_int, c_int, usize, c_int) -> c_int;
-    let flags = options(kind == 0, flags);
-    // SAFETY: as above.
-    let result = unsafe { std::mem::transmute::<usize, Wait>(next()[1])(kind, id, about, flags) };
-    if result == 0 {
-        reap_adopted_wipers();
-    }
-    result
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn wait3(status: usize, flags: c_int, usage: usize) -> pid_t {
-    // SAFETY: the program vouches for its call.
-    unsafe { wait4(-1, status, flags, usage) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn waitpid(child: pid_t, status: usize, flags: c_int) -> pid_t {
-    // SAFETY: as above.
-    unsafe { wait4(child, status, flags, 0) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn wait(status: usize) -> pid_t {
-    // SAFETY: as above.
-    unsafe { wait4(-1, status, 0, 0) }
 }

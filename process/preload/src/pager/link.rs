@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
 use memory_backend::KeyPage;
 use process::launch::LinkAddress;
@@ -19,12 +19,10 @@ use rustix::net::{
 };
 
 use super::report;
+use super::state::IS_HELD;
 
 /// Where the server offers the key of a lock.
 pub static KEY_PAGE: OnceLock<KeyPage> = OnceLock::new();
-
-/// Whether this process was started during a lock. Its program then starts only at the unlock.
-pub static IS_HELD: AtomicBool = AtomicBool::new(false);
 
 /// Once it is made, it never blocks. A message that is lost is missed by the server, which says so.
 pub struct Link(OwnedFd);

@@ -1,92 +1,51 @@
 //! The second copy of the library: the pager's thread, and its way through `fork`.
-//!
-//! libc does not know of this thread. `pthread_create` would touch the program's heap, and in a
-//! new child it would wait for locks that `fork` holds.
 
 mod last_thread;
 mod link;
-pub mod report;
+mod report;
 mod requests;
 mod root;
 pub mod sandbox;
-mod thread;
-mod wiper;
-pub mod zone;
+mod state;
 
 use std::convert::Infallible;
-use std::ffi::{c_int, c_void};
-use std::os::fd::AsFd;
-use std::ptr::null_mut;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::SeqCst};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
-use memory_backend::space::{Program, Space, Wake};
+use memory_backend::space::{Space, Wake};
 use memory_backend::{Fatal, Thrashing};
 use process::launch::link::{Answer, Message, Task};
-use process::launch::{LinkAddress, Settings};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::mailbox::{FORKED, FORKING, Mailbox, NOT_FORKED, Request};
 use crate::message::Line;
-use crate::sys::{self, word};
+use crate::sys::{self, Pager, Vacancy, Wiper};
 use last_thread::Watch;
-use link::{IS_HELD, Link};
-use report::die;
-pub use thread::Layout;
-use thread::Place;
+use link::Link;
+pub use report::die;
+pub use state::Start;
+use state::{IS_HELD, IS_READY, SHARED, Shared, let_the_program_go_on, shared};
 
 /// More descriptors than a pager has.
 const DESCRIPTORS: u64 = 32;
 
-/// What the first copy tells the second.
-#[derive(Clone)]
-pub struct Start {
-    pub layout: Layout,
-    pub clear_pages: usize,
-    pub settings: Settings,
-    pub link: Option<LinkAddress>,
-}
-
-pub type Entry = unsafe extern "C" fn(&Start) -> *const Mailbox;
-
-struct Shared {
-    mailbox: Mailbox,
-    place: Place,
-    start: Start,
-}
-
-static SHARED: OnceLock<Shared> = OnceLock::new();
-/// On the heap, where a child of `fork` and the wiper find it.
-static SPACE: AtomicPtr<Space> = AtomicPtr::new(null_mut());
-/// Becomes 1 once a new pager serves.
-static IS_READY: AtomicU32 = AtomicU32::new(0);
-
-fn shared() -> &'static Shared {
-    SHARED.get().expect("it is set at the start")
-}
-
-/// Starts the pager.
-///
-/// # Safety
-/// Call it once, in the second copy, from the process's only thread.
-pub unsafe extern "C" fn start(start: &Start) -> *const Mailbox {
-    // SAFETY: the layout is this process's.
-    let place = unsafe { Place::new(start.layout) };
-    let place = place.unwrap_or_else(|error| die(format_args!("cannot map the pager: {error}")));
+/// Starts the pager. Call it once, in the second copy, from the process's only thread.
+pub fn start(start: &Start) -> &'static Mailbox {
+    let (vacancy, fork_stack) = Vacancy::first(start.layout, main)
+        .unwrap_or_else(|error| die(format_args!("cannot map the pager: {error}")));
     let shared = SHARED.get_or_init(|| Shared {
-        mailbox: Mailbox::new(fork, place.fork_stack()),
-        place,
+        mailbox: Mailbox::new(fork, fork_stack),
         // Into this namespace's heap.
         start: start.clone(),
     });
     let _turn = shared.mailbox.turn();
-    spawn();
+    spawn(vacancy, None);
     &shared.mailbox
 }
 
 /// Runs on the program's only thread, with signals blocked, and touches no paged memory.
-fn spawn() {
+fn spawn(vacancy: Vacancy, device: Option<&OwnedFd>) {
     IS_READY.store(0, SeqCst);
     report::reset();
     let limit = getrlimit(Resource::Nofile);
@@ -95,8 +54,7 @@ fn spawn() {
         let current = limit.maximum;
         let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit });
     }
-    // SAFETY: there is no pager in this process yet.
-    if !unsafe { shared().place.spawn(main) } {
+    if !vacancy.spawn(device) {
         die("cannot start the pager's thread: RLIMIT_NPROC or a seccomp filter may forbid it");
     }
     while IS_READY.load(SeqCst) == 0 {
@@ -112,82 +70,66 @@ fn spawn() {
 extern "C" fn fork() -> isize {
     let mailbox = &shared().mailbox;
     mailbox.fork_outcome.store(FORKING, SeqCst);
-    // SAFETY: the caller has a turn.
-    let refusal = unsafe { mailbox.send(Request::Fork) };
-    if let Some(refusal @ ..0) = refusal {
+    if let Some(refusal @ ..0) = mailbox.send(Request::Fork) {
         return refusal;
     }
-    root::borrow();
-    // SAFETY: this is `fork`.
-    let result = unsafe { sys::call(libc::SYS_clone, [word(libc::SIGCHLD)]) };
-    if result == 0 {
-        spawn();
-    } else {
-        (mailbox.fork_outcome).store(if result > 0 { FORKED } else { NOT_FORKED }, SeqCst);
-        sys::wake(&mailbox.fork_outcome);
-    }
-    root::give_back();
+    let device = root::borrow();
+    let result = match Vacancy::by_fork() {
+        Ok(vacancy) => {
+            spawn(vacancy, device.as_ref());
+            0
+        }
+        Err(result) => {
+            let outcome = if result > 0 { FORKED } else { NOT_FORKED };
+            mailbox.fork_outcome.store(outcome, SeqCst);
+            sys::wake(&mailbox.fork_outcome);
+            result
+        }
+    };
+    device.into_iter().for_each(sys::close);
     result
 }
 
-extern "C" fn main(_: *mut c_void) -> c_int {
+fn main(mut pager: Pager) -> ! {
     // Unwinding would read the loader's tables, which are paged.
     std::panic::set_hook(Box::new(|_| die(Fatal::Panic)));
-    let Err(fatal) = set_up().and_then(|(link, watch)| serve(link, &watch));
+    let (link, watch, wiper) = set_up(&mut pager).unwrap_or_else(|fatal| die(fatal));
+    let Err(fatal) = serve(&mut pager, link, &watch, &wiper);
     die(fatal)
 }
 
-/// The thread has its own table of descriptors, so the program cannot close the userfaultfd.
-fn set_up() -> Result<(Option<Link>, Watch), Fatal> {
-    let Shared {
-        mailbox,
-        place,
-        start,
-    } = shared();
-    report::close_inherited(root::borrowed());
-    place.settle_in();
-    // SAFETY: the hooks pass on only what the program asks for, and `start` spares this namespace.
-    // In a child, the thread that had the space is gone.
-    let space = unsafe {
-        match SPACE.load(SeqCst).as_mut() {
-            Some(inherited) => {
-                root::inherit().unwrap_or_else(|cause| {
-                    inherited.abandon();
-                    die(format_args!("cannot protect a child of fork: {cause}"))
-                });
-                inherited.take_over().inspect_err(explain_for_a_child)?;
-            }
-            None => {
-                root::prepare(&start.settings)?;
-                let mut space = Box::new(Space::new(Program::new(), start.clear_pages)?);
-                space.protect(start.settings.protection.clone())?;
-                SPACE.store(Box::into_raw(space), SeqCst);
-            }
-        }
-        &*SPACE.load(SeqCst)
-    };
-    mailbox.request_page.store(space.request_page(), SeqCst);
+fn set_up(pager: &mut Pager) -> Result<(Option<Link>, Watch, Wiper), Fatal> {
+    let Shared { mailbox, start } = shared();
+    report::note_stderr(pager.stderr.as_ref());
+    if !pager.has_closed_the_rest {
+        die("a seccomp filter forbids close_range, which a new pager needs");
+    } else if !pager.has_space() {
+        root::prepare(&start.settings)?;
+        pager.make_space(start.clear_pages, start.settings.protection.clone())?;
+    } else if let Err(cause) = root::inherit(pager.device.take()) {
+        pager.space().abandon();
+        die(format_args!("cannot protect a child of fork: {cause}"));
+    } else {
+        pager.space().take_over().inspect_err(explain_for_a_child)?;
+    }
+    mailbox.request_page.set(pager.space());
     mailbox.owner.store(sys::process_id(), SeqCst);
     let connect = |address| Link::connect(address, start.settings.can_lock);
     let (link, watch) = (start.link.as_ref().and_then(connect), Watch::new());
-    report::open(&start.settings);
+    report::open(&start.settings, pager.stderr.take());
 
     let failed = |action| move |cause| Fatal::System { action, cause };
     let is_confined = sandbox::prepare().map_err(failed("make its sandbox"))?;
-    let wipers_vanish = wiper::start(place).map_err(failed("start the wiper"))?;
+    // If this fails so does the pager's own attempt, which ends the program.
+    let confine = || drop(sandbox::enter());
+    let wiper = Wiper::start(pager, confine).map_err(failed("start the wiper"))?;
     sandbox::enter().map_err(failed("enter its sandbox"))?;
     mailbox.is_confined.store(is_confined, SeqCst);
-    mailbox.wipers_vanish.store(wipers_vanish, SeqCst);
+    mailbox.wipers_vanish.store(wiper.vanishes, SeqCst);
     if !IS_HELD.load(SeqCst) {
         let_the_program_go_on();
     }
-    Ok((link, watch))
-}
-
-fn let_the_program_go_on() {
-    IS_HELD.store(false, SeqCst);
-    IS_READY.store(1, SeqCst);
-    sys::wake(&IS_READY);
+    Ok((link, watch, wiper))
 }
 
 /// The parent had what the child lacks, so the program has given it up.
@@ -221,41 +163,48 @@ fn warn_if_thrashing(thrashing: &mut Option<Thrashing>, space: &Space) {
     }
 }
 
-fn serve(mut link: Option<Link>, watch: &Watch) -> Result<Infallible, Fatal> {
+fn serve(
+    pager: &mut Pager,
+    mut link: Option<Link>,
+    watch: &Watch,
+    wiper: &Wiper,
+) -> Result<Infallible, Fatal> {
     let mailbox = &shared().mailbox;
-    // Borrowed anew for each step, so that all of it is in memory when another thread forks.
-    // SAFETY: only this thread uses the space while it lives, and no borrow outlives a statement.
-    let space = || unsafe { &mut *SPACE.load(SeqCst) };
     let mut thrashing = Some(Thrashing::default());
     loop {
-        match space().serve_until(link.as_ref().map(Link::as_fd))? {
+        match pager.space().serve_until(link.as_ref().map(Link::as_fd))? {
             Wake::Request => {
                 let mut is_forking = false;
                 let answer = |request| {
-                    let answer = requests::carry_out(space(), request).unwrap_or_else(|f| die(f));
+                    let answer = requests::carry_out(pager.space(), wiper, request)
+                        .unwrap_or_else(|f| die(f));
                     is_forking = matches!((request, answer), (Request::Fork, Some(0)));
                     answer
                 };
-                // SAFETY: a thread waits at the request page.
-                unsafe { mailbox.answer(answer) };
-                space().answer_request()?;
+                mailbox.answer(answer);
+                pager.space().answer_request()?;
                 if is_forking {
                     while mailbox.fork_outcome.load(SeqCst) == FORKING {
                         sys::wait(&mailbox.fork_outcome, FORKING);
                     }
-                    space().end_fork(mailbox.fork_outcome.load(SeqCst) == FORKED);
+                    pager
+                        .space()
+                        .end_fork(mailbox.fork_outcome.load(SeqCst) == FORKED);
                 }
             }
             Wake::Readable => match link.as_ref().and_then(|link| Some((link, link.receive()?))) {
                 Some((link, (serial, Task::Wipe))) => {
-                    space().wipe();
+                    pager.space().wipe();
                     link.send(&Message::Answer(serial, Ok(Answer::Done)));
-                    requests::end(space(), 1);
+                    requests::end(pager.space(), wiper, 1);
                 }
                 Some((link, (serial, task))) => {
-                    link.send(&Message::Answer(serial, requests::obey(space(), task)?));
+                    link.send(&Message::Answer(
+                        serial,
+                        requests::obey(pager.space(), task)?,
+                    ));
                 }
-                None if space().is_locked() || IS_HELD.load(SeqCst) => {
+                None if pager.space().is_locked() || IS_HELD.load(SeqCst) => {
                     die("the API's server has ended, so nothing can unlock it")
                 }
                 None => {
@@ -269,10 +218,10 @@ fn serve(mut link: Option<Link>, watch: &Watch) -> Result<Infallible, Fatal> {
                 }
             },
             _ => {
-                warn_if_thrashing(&mut thrashing, space());
+                warn_if_thrashing(&mut thrashing, pager.space());
                 report::pass_on();
                 if let Some(status) = watch.outcome() {
-                    requests::exit(space(), status);
+                    requests::exit(pager.space(), wiper, status);
                 }
             }
         }

@@ -5,21 +5,21 @@
 //! it also goes to the user's and to syslog. A pager that lacks the user's stderr leaves the error
 //! in a page that it shares with the processes of its `fork`s, for one that has it.
 
-use std::cell::UnsafeCell;
 use std::ffi::c_int;
 use std::fmt::Display;
-use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
-use std::ptr::null_mut;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU32, Ordering::SeqCst};
+use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
+use std::sync::{Mutex, OnceLock};
 
 use process::launch::link::{MAX_BYTES, Message};
 use process::launch::{FileId, Settings};
 use rustix::fs::{self, Mode, OFlags};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};
 
-use super::SHARED;
-use crate::message::{COMPLAINT, Line};
-use crate::sys::{self, PAGE_SIZE, word};
+use super::state::SHARED;
+use crate::message::{self, COMPLAINT, Line};
+use crate::sys;
 
 const NONE: c_int = -1;
 /// `daemon.err`
@@ -32,17 +32,14 @@ static PROCESS: AtomicI32 = AtomicI32::new(NONE);
 static USERS_STDERR: AtomicI32 = AtomicI32::new(NONE);
 static SYSLOG: AtomicI32 = AtomicI32::new(NONE);
 pub static LINK: AtomicI32 = AtomicI32::new(NONE);
-static RELAY: AtomicPtr<Relay> = AtomicPtr::new(null_mut());
+static RELAY: OnceLock<&Relay> = OnceLock::new();
 
-const EMPTY: u32 = 0;
-const IN_USE: u32 = 1;
-const FULL: u32 = 2;
-
-/// Zeros are an empty one.
+#[derive(Default)]
 struct Relay {
-    state: AtomicU32,
+    is_full: AtomicBool,
     is_logged: AtomicBool,
-    line: UnsafeCell<Line>,
+    /// Nobody waits for it, since its holder may have been killed.
+    line: Mutex<Line>,
 }
 
 /// In a new process: the parent's descriptors are not here.
@@ -53,54 +50,31 @@ pub fn reset() {
     }
 }
 
-/// On the pager's thread, before it opens anything: closes its copies of the program's descriptors,
-/// but for stderr and one that is `spared`.
-pub fn close_inherited(spared: Option<c_int>) {
-    // SAFETY: nothing in this namespace owns any of them, in this table.
-    unsafe {
-        if sys::call(libc::SYS_fcntl, [2, word(libc::F_GETFD)]) < 0 {
-            STDERR.store(NONE, SeqCst);
-        }
-        sys::call(libc::SYS_close_range, [0, 1]);
-        let spared = spared.map_or(2, word);
-        // It fails if there is none in between.
-        sys::call(libc::SYS_close_range, [3, spared - 1]);
-        if sys::call(libc::SYS_close_range, [spared + 1, u32::MAX as usize]) != 0 {
-            die("a seccomp filter forbids close_range, which a new pager needs");
-        }
-    }
+/// On the pager's thread, before it opens anything: with its copy of the program's `stderr`.
+pub fn note_stderr(stderr: Option<&OwnedFd>) {
+    STDERR.store(stderr.map_or(NONE, OwnedFd::as_raw_fd), SeqCst);
 }
 
 /// Opens the ways, as far as the program's limits allow.
-pub fn open(settings: &Settings) {
-    if RELAY.load(SeqCst).is_null() {
-        // It can be read all the same. This access tells it from the program's shared memory.
-        let (access, flags) = (libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_ANONYMOUS);
-        // SAFETY: the kernel chooses the address.
-        let page = unsafe { libc::mmap(null_mut(), PAGE_SIZE, access, flags, -1, 0) };
-        if page != libc::MAP_FAILED {
-            RELAY.store(page.cast(), SeqCst);
-        }
+pub fn open(settings: &Settings, stderr: Option<OwnedFd>) {
+    if RELAY.get().is_none()
+        && let Some(relay) = sys::share(Relay::default())
+    {
+        RELAY.get_or_init(|| relay);
     }
-    // SAFETY: the call takes only numbers.
-    let process = unsafe { sys::call(libc::SYS_pidfd_open, [sys::process_id()]) };
-    PROCESS.store(sys::int(process), SeqCst);
+    let process = pidfd_open(getpid(), PidfdFlags::empty());
+    PROCESS.store(process.map_or(NONE, OwnedFd::into_raw_fd), SeqCst);
     SYSLOG.store(syslog(), SeqCst);
 
-    let stderr = STDERR.swap(NONE, SeqCst);
-    // SAFETY: it is open, in this thread's own table.
-    let file = (stderr >= 0).then(|| unsafe { BorrowedFd::borrow_raw(stderr) });
+    STDERR.store(NONE, SeqCst);
     let has_a_path = !settings.stderr_path.as_os_str().is_empty();
     let may_hold = has_a_path || settings.stderr_holder as usize == sys::process_id();
-    if may_hold && file.and_then(FileId::of) == Some(settings.stderr) {
-        return USERS_STDERR.store(stderr, SeqCst);
-    }
-    // SAFETY: nothing owns it.
-    unsafe { sys::call(libc::SYS_close, [word(stderr)]) };
+    let is_the_users = |file: &OwnedFd| FileId::of(file) == Some(settings.stderr);
     let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::NOCTTY | OFlags::NONBLOCK;
-    let again = fs::open(&settings.stderr_path, flags, Mode::empty()).ok();
-    let again = again.filter(|file| FileId::of(file) == Some(settings.stderr));
-    USERS_STDERR.store(again.map_or(NONE, OwnedFd::into_raw_fd), SeqCst);
+    let again = || fs::open(&settings.stderr_path, flags, Mode::empty()).ok();
+    let held = stderr.filter(|file| may_hold && is_the_users(file));
+    let users = held.or_else(|| again().filter(is_the_users));
+    USERS_STDERR.store(users.map_or(NONE, OwnedFd::into_raw_fd), SeqCst);
 }
 
 fn syslog() -> c_int {
@@ -113,28 +87,14 @@ fn syslog() -> c_int {
 }
 
 fn log(line: &Line) -> bool {
-    let text = str::from_utf8(line.as_bytes()).unwrap_or_default();
-    let text = text.trim_start_matches(COMPLAINT).trim_end();
+    let text = line.as_str().trim_start_matches(COMPLAINT).trim_end();
     Line::of(format_args!("<{PRIORITY}>cryptvmm: {text}")).write_to(SYSLOG.load(SeqCst))
-}
-
-fn relay() -> Option<&'static Relay> {
-    // SAFETY: the page is never unmapped, and started as zeros.
-    unsafe { RELAY.load(SeqCst).as_ref() }
-}
-
-fn takes(relay: &Relay, state: u32) -> bool {
-    let taken = relay.state.compare_exchange(state, IN_USE, SeqCst, SeqCst);
-    taken.is_ok()
 }
 
 /// Passes on a `line` that has been written to the program's stderr.
 pub fn tell(line: &Line, user_has_seen_it: bool) {
-    let complaint = Message::Complaint(str::from_utf8(line.as_bytes()).unwrap_or_default());
-    if let Some(bytes) = complaint.encode(&mut [0; MAX_BYTES]) {
-        let arguments = [word(LINK.load(SeqCst)), sys::address(bytes), bytes.len()];
-        // SAFETY: the buffer has that many bytes.
-        unsafe { sys::call(libc::SYS_write, arguments) };
+    if let Some(bytes) = Message::Complaint(line.as_str()).encode(&mut [0; MAX_BYTES]) {
+        message::write(LINK.load(SeqCst), bytes);
     }
     if !user_has_seen_it {
         show(line);
@@ -145,28 +105,27 @@ pub fn tell(line: &Line, user_has_seen_it: bool) {
 fn show(line: &Line) {
     let is_logged = log(line);
     if !line.write_to(USERS_STDERR.load(SeqCst))
-        && let Some(relay) = relay().filter(|relay| takes(relay, EMPTY))
+        && let Some(relay) = RELAY.get()
+        && let Ok(mut left) = relay.line.try_lock()
+        && !relay.is_full.load(SeqCst)
     {
-        // SAFETY: the state gives this thread the line.
-        unsafe { relay.line.get().write(*line) };
+        *left = *line;
         relay.is_logged.store(is_logged, SeqCst);
-        relay.state.store(FULL, SeqCst);
+        relay.is_full.store(true, SeqCst);
     }
 }
 
 /// Delivers what another process has left, as far as this one can.
 pub fn pass_on() {
-    let Some(relay) = relay().filter(|relay| takes(relay, FULL)) else {
-        return;
-    };
-    // SAFETY: the state gives this thread the line.
-    let line = unsafe { relay.line.get().read() };
-    let is_logged = relay.is_logged.load(SeqCst) || log(&line);
-    relay.is_logged.store(is_logged, SeqCst);
-    let is_shown = line.write_to(USERS_STDERR.load(SeqCst));
-    relay
-        .state
-        .store(if is_shown { EMPTY } else { FULL }, SeqCst);
+    if let Some(relay) = RELAY.get().filter(|relay| relay.is_full.load(SeqCst))
+        && let Ok(line) = relay.line.try_lock()
+        && relay.is_full.load(SeqCst)
+    {
+        let is_logged = relay.is_logged.load(SeqCst) || log(&line);
+        relay.is_logged.store(is_logged, SeqCst);
+        let is_shown = line.write_to(USERS_STDERR.load(SeqCst));
+        relay.is_full.store(!is_shown, SeqCst);
+    }
 }
 
 /// Writes to the program's stderr. Returns whether that is the user's.
@@ -176,12 +135,9 @@ fn write_to_the_programs(line: &Line) -> bool {
     if process < 0 {
         return line.show(STDERR.load(SeqCst), theirs);
     }
-    // SAFETY: the call takes only numbers.
-    let stderr = sys::int(unsafe { sys::call(libc::SYS_pidfd_getfd, [word(process), 2]) });
-    let is_shown = line.show(stderr, theirs);
-    // SAFETY: nothing else owns it, and the call fails if it is no descriptor.
-    unsafe { sys::call(libc::SYS_close, [word(stderr)]) };
-    is_shown
+    let flags = PidfdGetfdFlags::empty();
+    let stderr = sys::look_at(process, |process| pidfd_getfd(process, 2, flags).ok());
+    stderr.is_some_and(|stderr| line.show(stderr.as_raw_fd(), theirs))
 }
 
 /// As an error goes, but not to the server.

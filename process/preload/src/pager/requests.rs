@@ -6,15 +6,20 @@ use memory_backend::space::{self, Space};
 use memory_backend::{ActionError, Fatal};
 use process::launch::link::{Answer, Failure, Task};
 
-use super::link::{IS_HELD, KEY_PAGE};
-use super::{report, shared, wiper};
+use super::link::KEY_PAGE;
+use super::report;
+use super::state::{IS_HELD, let_the_program_go_on, shared};
 use crate::mailbox::Request;
 use crate::message::Line;
-use crate::sys::{self, failure};
+use crate::sys::{self, Wiper, failure};
 
 type Outcome = Result<Answer, Failure>;
 
-pub fn carry_out(space: &mut Space, request: Request) -> Result<Option<isize>, Fatal> {
+pub fn carry_out(
+    space: &mut Space,
+    wiper: &Wiper,
+    request: Request,
+) -> Result<Option<isize>, Fatal> {
     let as_result = |answer| match answer {
         space::Answer::Done(Ok(value)) => Some(usize::cast_signed(value)),
         space::Answer::Done(Err(error)) => {
@@ -44,8 +49,7 @@ pub fn carry_out(space: &mut Space, request: Request) -> Result<Option<isize>, F
         Request::Keep(address, thread) => space.keep(address, thread).map(kept),
         Request::KeepEarly(address, thread) => space.keep_early(address, thread).map(kept),
         Request::Report(user_has_seen_it) => {
-            // SAFETY: the thread that wrote it waits for the answer.
-            report::tell(unsafe { &*shared().mailbox.line.get() }, user_has_seen_it);
+            report::tell(&shared().mailbox.line(), user_has_seen_it);
             Ok(Some(0))
         }
         Request::Fork => Ok(space.prepare_fork()?.map_or_else(
@@ -56,19 +60,19 @@ pub fn carry_out(space: &mut Space, request: Request) -> Result<Option<isize>, F
             },
             done,
         )),
-        Request::Exit(status) => exit(space, status),
+        Request::Exit(status) => exit(space, wiper, status),
     }
 }
 
 /// The wipe is over, and the wiper gone, when the parent learns of the end.
-pub fn exit(space: &mut Space, status: i32) -> ! {
+pub fn exit(space: &mut Space, wiper: &Wiper, status: i32) -> ! {
     space.wipe();
-    end(space, status)
+    end(space, wiper, status)
 }
 
 /// After the wipe.
-pub fn end(space: &Space, status: i32) -> ! {
-    wiper::dismiss();
+pub fn end(space: &Space, wiper: &Wiper, status: i32) -> ! {
+    wiper.dismiss();
     space.unload_root();
     report::pass_on();
     sys::exit(status)
@@ -94,7 +98,7 @@ pub fn obey(space: &mut Space, task: Task) -> Result<Outcome, Fatal> {
         // It has no page yet, so it needs no key.
         Task::Lock(_) | Task::FinishLock if IS_HELD.load(SeqCst) => Ok(Answer::IsLocked),
         Task::Unlock(_) if IS_HELD.load(SeqCst) => {
-            super::let_the_program_go_on();
+            let_the_program_go_on();
             Ok(Answer::Done)
         }
         Task::Lock(_) | Task::FinishLock if space.is_locked() => {

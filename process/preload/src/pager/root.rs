@@ -4,25 +4,22 @@
 //! or its root. So the thread that forks borrows the pager's descriptor for the child.
 
 use std::ffi::c_int;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::SeqCst};
 
 use memory_backend::{KeyRoot, NoKeyDevice, SetupError, host};
 use process::launch::Settings;
-use rustix::process::geteuid;
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, geteuid, pidfd_getfd, pidfd_open};
 
-use super::thread::PAGER_ID;
-use crate::sys::{self, int, word};
+use crate::sys;
 
 const NONE: c_int = -1;
 /// From Linux 6.9.
-const PIDFD_THREAD: c_int = libc::O_EXCL;
+const PIDFD_THREAD: PidfdFlags = PidfdFlags::from_bits_retain(libc::O_EXCL.cast_unsigned());
 
 /// In the pager's table.
 static DEVICE: AtomicI32 = AtomicI32::new(NONE);
 static OPENER: AtomicU32 = AtomicU32::new(0);
-/// In the program's table, during a `fork`.
-static BORROWED: AtomicI32 = AtomicI32::new(NONE);
 
 fn hand_in(device: OwnedFd) {
     DEVICE.store(device.as_raw_fd(), SeqCst);
@@ -43,44 +40,24 @@ pub fn prepare(settings: &Settings) -> Result<(), SetupError> {
     }
 }
 
-/// On the thread that is about to fork.
-pub fn borrow() {
-    let device = DEVICE.load(SeqCst);
-    if device == NONE {
-        return;
-    }
-    // SAFETY: the calls take only numbers, and fail for one that is an error.
-    let borrowed = unsafe {
-        let pager = [PAGER_ID.load(SeqCst) as usize, word(PIDFD_THREAD)];
-        let pager = sys::call(libc::SYS_pidfd_open, pager).cast_unsigned();
-        let copy = sys::call(libc::SYS_pidfd_getfd, [pager, word(device)]).cast_unsigned();
+/// On the thread that is about to fork, which must close it by [`sys::close`].
+pub fn borrow() -> Option<OwnedFd> {
+    let device = Some(DEVICE.load(SeqCst)).filter(|&device| device != NONE)?;
+    let pager = pidfd_open(sys::pager_id()?, PIDFD_THREAD).ok()?;
+    let borrowed = pidfd_getfd(&pager, device, PidfdGetfdFlags::empty()).and_then(|copy| {
         // Above stderr's number, which may be free.
-        let borrowed = sys::call(libc::SYS_fcntl, [copy, word(libc::F_DUPFD_CLOEXEC), 3]);
-        sys::call(libc::SYS_close, [copy]);
-        sys::call(libc::SYS_close, [pager]);
+        let borrowed = rustix::io::fcntl_dupfd_cloexec(&copy, 3);
+        sys::close(copy);
         borrowed
-    };
-    BORROWED.store(int(borrowed).max(NONE), SeqCst);
+    });
+    sys::close(pager);
+    borrowed.ok()
 }
 
-pub fn borrowed() -> Option<c_int> {
-    Some(BORROWED.load(SeqCst)).filter(|&borrowed| borrowed != NONE)
-}
-
-/// On that thread, in the parent, and in the child once its pager has a copy.
-pub fn give_back() {
-    if let Some(borrowed) = borrowed() {
-        BORROWED.store(NONE, SeqCst);
-        // SAFETY: the descriptor is ours.
-        unsafe { sys::call(libc::SYS_close, [word(borrowed)]) };
-    }
-}
-
-/// On a child's pager.
-pub fn inherit() -> Result<(), SetupError> {
-    if let Some(borrowed) = borrowed() {
-        // SAFETY: nothing else owns this thread's copy of it.
-        hand_in(unsafe { OwnedFd::from_raw_fd(borrowed) });
+/// On a child's pager, with its copy of what was `borrowed`.
+pub fn inherit(borrowed: Option<OwnedFd>) -> Result<(), SetupError> {
+    if let Some(borrowed) = borrowed {
+        hand_in(borrowed);
     } else if DEVICE.load(SeqCst) != NONE {
         if OPENER.load(SeqCst) != geteuid().as_raw() {
             let cause =

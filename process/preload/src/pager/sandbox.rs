@@ -8,14 +8,13 @@ use std::io;
 use std::sync::OnceLock;
 
 use libc::c_long;
+use nix::unistd::{ROOT, ResUid, getresuid};
 use seccompiler::SeccompCmpArgLen::{Dword, Qword};
 use seccompiler::SeccompCmpOp::{self, Eq, Le, MaskedEq};
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule,
     TargetArch,
 };
-
-use crate::sys::{self, address};
 
 const ALLOWED: &[c_long] = &[
     libc::SYS_brk,
@@ -77,19 +76,9 @@ pub fn enter() -> io::Result<()> {
 }
 
 fn is_privileged() -> bool {
-    const VERSION_3: u32 = 0x2008_0522;
-    let (mut header, mut sets, mut users) = ([VERSION_3, 0], [0u32; 6], [0u32; 3]);
-    let [real, effective, saved] = users.each_mut().map(|user| address(&raw mut *user));
-    // SAFETY: these are the layouts that the calls write.
-    unsafe {
-        sys::call(
-            libc::SYS_capget,
-            [address(&raw mut header), address(&raw mut sets)],
-        );
-        sys::call(libc::SYS_getresuid, [real, effective, saved]);
-    }
-    let permitted = sets[1] | sets[4];
-    permitted != 0 || users.contains(&0)
+    let has_root = |ids: ResUid| [ids.real, ids.effective, ids.saved].contains(&ROOT);
+    rustix::thread::capabilities(None).is_ok_and(|sets| !sets.permitted.is_empty())
+        || getresuid().map_or(true, has_root)
 }
 
 /// Allows the calls for paging, and fails the others with `EPERM`.

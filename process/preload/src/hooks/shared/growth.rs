@@ -1,17 +1,14 @@
 //! The calls that lengthen a memfd.
-//!
-//! These hide libc's functions by name, and call them, since a thread can be cancelled in them.
 
-use std::ffi::{CStr, c_long};
 use std::os::fd::BorrowedFd;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::fs::{self, FileType, OFlags};
 
-use super::{Claim, Kind, admit, is_limited, kind_of};
-use crate::hooks::CONTEXT;
-use crate::sys::{self, PAGE_SIZE, as_libc, failure, int};
+use super::admission::{admit, is_limited};
+use super::holdings::Claim;
+use super::survey::{Kind, kind_of};
+use crate::sys::{self, Call, PAGE_SIZE, failure, int};
 
 /// As much as a pipe holds by default.
 const PIPE_BYTES: usize = 64 << 10;
@@ -23,71 +20,58 @@ pub fn watch_writes() {
     WATCHES_WRITES.store(true, Relaxed);
 }
 
-/// Makes the system call `number` by `call`, unless that would lengthen a memfd past the limit. The
-/// error is the refusal.
-///
-/// # Safety
-/// The call's own conditions hold.
-pub unsafe fn guard(
-    number: c_long,
-    arguments: [usize; 6],
-    call: impl FnOnce() -> isize,
-) -> Result<isize, isize> {
+/// Makes the `call`, unless that would lengthen a memfd past the limit.
+pub fn guard(call: Call) -> isize {
+    let (number, arguments) = (call.number(), call.arguments());
     let is_a_write = !matches!(number, libc::SYS_ftruncate | libc::SYS_fallocate);
     let descriptor = match number {
-        libc::SYS_splice | libc::SYS_copy_file_range => int(arguments[2].cast_signed()),
-        _ => int(arguments[0].cast_signed()),
+        libc::SYS_splice | libc::SYS_copy_file_range => int(arguments[2]),
+        _ => int(arguments[0]),
     };
-    if (is_a_write && !WATCHES_WRITES.load(Relaxed)) || CONTEXT.get().is_none() || !is_limited() {
-        return Ok(call());
+    if (is_a_write && !WATCHES_WRITES.load(Relaxed)) || !is_limited() {
+        return call.pass();
     }
     let Kind::Counted(mut object) = kind_of(descriptor) else {
-        return Ok(call());
+        return call.pass();
     };
     watch_writes();
-    // SAFETY: the program's call keeps it open.
-    let file = unsafe { BorrowedFd::borrow_raw(descriptor) };
-    let size = fs::fstat(file).map_or(0, |about| about.st_size.cast_unsigned());
-    // SAFETY: the caller vouches for the arguments.
-    let end = unsafe { end_after(number, arguments, file, size) };
+    let about = sys::look_at(descriptor, |file| fs::fstat(file).ok());
+    let size = about.map_or(0, |about| about.st_size.cast_unsigned());
+    let end = sys::look_at(descriptor, |file| end_after(&call, file, size));
     let pages = end.unwrap_or(0).div_ceil(PAGE_SIZE);
     if pages <= object.pages {
-        return Ok(call());
+        return call.pass();
     }
     (object.pages, object.is_creeping) = (pages, is_a_write);
     if !admit(Claim::Object(object)) {
-        return Err(failure(libc::ENOSPC));
+        return failure(libc::ENOSPC);
     }
-    let result = call();
+    let result = call.pass();
+    let undo = || sys::look_at(descriptor, |file| fs::ftruncate(file, size).ok());
     // Another process may have asked at the same moment.
-    if !is_a_write && int(result) == 0 && !admit(Claim::Held) && fs::ftruncate(file, size).is_ok() {
-        return Err(failure(libc::ENOSPC));
+    if !is_a_write && result == 0 && !admit(Claim::Held) && undo().is_some() {
+        return failure(libc::ENOSPC);
     }
-    Ok(result)
+    result
 }
 
 /// How far the call would reach into a `file` of this `size`. `None` if the kernel is going to refuse
 /// it, or it cannot lengthen the file.
-unsafe fn end_after(
-    number: c_long,
-    [a, b, c, d, e, _]: [usize; 6],
-    file: BorrowedFd<'_>,
-    size: u64,
-) -> Option<usize> {
+fn end_after(call: &Call, file: BorrowedFd<'_>, size: u64) -> Option<usize> {
+    let [a, b, c, d, e, _] = call.arguments();
     let own_position = || usize::try_from(fs::tell(file).ok()?).ok();
-    // SAFETY: any bytes are a number.
-    let read = |address| unsafe { sys::read::<usize>(address) };
+    let read = |address| call.words(address).map(|[word]| word);
     let vectors = || {
-        let count = usize::try_from(int(c.cast_signed()))
+        let count = usize::try_from(int(c))
             .ok()
             .filter(|&count| count <= 1024)?;
         (0..count).try_fold(0usize, |sum, nth| {
             sum.checked_add(read(b.checked_add(16 * nth + 8)?)?)
         })
     };
-    let (position, len) = match number {
+    let (position, len) = match call.number() {
         libc::SYS_ftruncate => return isize::try_from(b).ok().map(|_| b),
-        libc::SYS_fallocate if int(b.cast_signed()) & libc::FALLOC_FL_PUNCH_HOLE != 0 => {
+        libc::SYS_fallocate if int(b) & libc::FALLOC_FL_PUNCH_HOLE != 0 => {
             return None;
         }
         libc::SYS_fallocate => return c.checked_add(d),
@@ -110,89 +94,12 @@ unsafe fn end_after(
 
 /// How much one call may take from a `source`. Programs ask for far more than there is.
 fn left_in(source: usize, position: Option<usize>) -> Option<usize> {
-    let source = Some(int(source.cast_signed())).filter(|&source| source >= 0)?;
-    // SAFETY: the descriptor is only looked at, and the calls fail if it is not open.
-    let source = unsafe { BorrowedFd::borrow_raw(source) };
-    let about = fs::fstat(source).ok()?;
-    if !FileType::from_raw_mode(about.st_mode).is_file() {
-        return Some(PIPE_BYTES);
-    }
-    let position = position.or_else(|| fs::tell(source).ok()?.try_into().ok())?;
-    usize::try_from(about.st_size).ok()?.checked_sub(position)
-}
-
-/// The definitions that ours hide, in the order of [`NAMES`]. The pager's copy of the library has
-/// none, for a look-up would touch paged memory. It makes the system calls itself.
-static NEXT: OnceLock<[usize; NAMES.len()]> = OnceLock::new();
-
-pub fn prepare() {
-    // SAFETY: the names are valid.
-    let find =
-        |name: &CStr| unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) }.expose_provenance();
-    NEXT.get_or_init(|| NAMES.map(find));
-}
-
-/// Runs the function that `Function` stands for, whose `own` arguments are `arguments` to the kernel.
-unsafe fn pass_on(function: Function, own: &[usize], number: c_long, arguments: &[usize]) -> isize {
-    type Next = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize) -> isize;
-    let six = |some: &[usize]| std::array::from_fn(|nth| some.get(nth).copied().unwrap_or(0));
-    let ([a, b, c, d, e, f], arguments) = (six(own), six(arguments));
-    let as_returned = |result: isize| match function {
-        Function::posix_fallocate | Function::posix_fallocate64 => -result,
-        _ => as_libc(result),
-    };
-    // SAFETY: it takes up to six words, and the program vouches for them.
-    unsafe {
-        let call = || match NEXT.get().map(|next| next[function as usize]) {
-            Some(next @ 1..) => std::mem::transmute::<usize, Next>(next)(a, b, c, d, e, f),
-            _ => as_returned(sys::call(number, arguments)),
-        };
-        guard(number, arguments, call).unwrap_or_else(as_returned)
-    }
-}
-
-macro_rules! functions {
-    ($($name:ident($($own:ident),*) = $number:ident($($given:expr),*);)*) => {
-        #[derive(Clone, Copy)]
-        #[allow(non_camel_case_types)]
-        enum Function { $($name),* }
-
-        const NAMES: [&CStr; [$(Function::$name),*].len()] = [$(
-            match CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()) {
-                Ok(name) => name,
-                Err(_) => unreachable!(),
-            }
-        ),*];
-
-        $(
-            #[unsafe(no_mangle)]
-            #[inline(never)]
-            unsafe extern "C-unwind" fn $name($($own: usize),*) -> isize {
-                // SAFETY: the program vouches for its call.
-                unsafe { pass_on(Function::$name, &[$($own),*], libc::$number, &[$($given),*]) }
-            }
-        )*
-    };
-}
-
-functions! {
-    write(file, bytes, len) = SYS_write(file, bytes, len);
-    pwrite(file, bytes, len, at) = SYS_pwrite64(file, bytes, len, at);
-    pwrite64(file, bytes, len, at) = SYS_pwrite64(file, bytes, len, at);
-    writev(file, parts, count) = SYS_writev(file, parts, count);
-    pwritev(file, parts, count, at) = SYS_pwritev(file, parts, count, at);
-    pwritev64(file, parts, count, at) = SYS_pwritev(file, parts, count, at);
-    pwritev2(file, parts, count, at, flags) = SYS_pwritev2(file, parts, count, at, 0, flags);
-    pwritev64v2(file, parts, count, at, flags) = SYS_pwritev2(file, parts, count, at, 0, flags);
-    sendfile(file, source, from, len) = SYS_sendfile(file, source, from, len);
-    sendfile64(file, source, from, len) = SYS_sendfile(file, source, from, len);
-    splice(source, from, file, at, len, flags) = SYS_splice(source, from, file, at, len, flags);
-    copy_file_range(source, from, file, at, len, flags) =
-        SYS_copy_file_range(source, from, file, at, len, flags);
-    ftruncate(file, len) = SYS_ftruncate(file, len);
-    ftruncate64(file, len) = SYS_ftruncate(file, len);
-    fallocate(file, mode, at, len) = SYS_fallocate(file, mode, at, len);
-    fallocate64(file, mode, at, len) = SYS_fallocate(file, mode, at, len);
-    posix_fallocate(file, at, len) = SYS_fallocate(file, 0, at, len);
-    posix_fallocate64(file, at, len) = SYS_fallocate(file, 0, at, len);
+    sys::look_at(int(source), |source| {
+        let about = fs::fstat(source).ok()?;
+        if !FileType::from_raw_mode(about.st_mode).is_file() {
+            return Some(PIPE_BYTES);
+        }
+        let position = position.or_else(|| fs::tell(source).ok()?.try_into().ok())?;
+        usize::try_from(about.st_size).ok()?.checked_sub(position)
+    })
 }

@@ -3,16 +3,28 @@
 //! It is kept from one survey to the next, and through `fork`, since the kernel tells only root how
 //! large an object is that is partly mapped and no longer open.
 
-use std::cell::UnsafeCell;
 use std::ffi::c_int;
+use std::sync::{Mutex, PoisonError};
 
-use super::Claim;
-use crate::hooks::context;
+use crate::hooks::context::context;
 
 /// Any further objects count once for each process that holds them.
 const MOST: usize = 2048;
 /// A file that is written bit by bit causes a survey each time it has grown by so many pages.
 const STRIDE: usize = 64;
+
+/// Why the holdings are looked at.
+#[derive(Clone, Copy)]
+pub enum Claim {
+    /// The process has something new already, and gives it up if it is refused.
+    Held,
+    /// The same for an anonymous mapping, which is noted in case `/proc` is out of reach.
+    Mapped(Holding),
+    /// It is about to hold this object, at this size.
+    Object(Holding),
+    /// It is about to map so many bytes, from this address on, of whatever is mapped there.
+    Remap(usize, usize),
+}
 
 /// Tells one object from another.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -93,23 +105,19 @@ pub struct Holdings {
     limit: usize,
 }
 
-struct Shared(UnsafeCell<Holdings>);
-
-// SAFETY: only `with` reaches it.
-unsafe impl Sync for Shared {}
-
-static HOLDINGS: Shared = Shared(UnsafeCell::new(Holdings {
+static HOLDINGS: Mutex<Holdings> = Mutex::new(Holdings {
     table: [Holding::new(Name::At(0), 0); MOST],
     len: 0,
     overflow: 0,
     limit: 0,
-}));
+});
 
 /// `work` must ask nothing of the pager.
 pub fn with<T>(work: impl FnOnce(&mut Holdings) -> T) -> T {
+    // The turn keeps out other threads, handlers of signals and `fork`, so the lock is free.
     let _turn = context().mailbox.turn();
-    // SAFETY: the turn keeps out other threads, handlers of signals and `fork`.
-    work(unsafe { &mut *HOLDINGS.0.get() })
+    let mut holdings = HOLDINGS.lock().unwrap_or_else(PoisonError::into_inner);
+    work(&mut holdings)
 }
 
 impl Holdings {

@@ -11,7 +11,7 @@ use rustix::fs::{self, CWD, FileType, Mode, OFlags, RawDir, Stat};
 use super::holdings::{Holding, Holdings, Name};
 use crate::hooks::wait::{is_a_wiper, read_each_byte};
 use crate::message::Line;
-use crate::sys::{self, PAGE_SIZE, address, word};
+use crate::sys::{self, PAGE_SIZE, word};
 
 const MEMFD: &[u8] = b"/memfd:";
 const SEGMENT: &[u8] = b"/SYSV";
@@ -40,14 +40,11 @@ pub enum Kind {
 }
 
 pub fn kind_of(descriptor: c_int) -> Kind {
-    if descriptor < 0 {
-        return Kind::Other;
-    }
-    // SAFETY: the descriptor is only looked at, and the calls fail if it is not open.
-    let file = unsafe { BorrowedFd::borrow_raw(descriptor) };
-    let Ok(about) = fs::fstat(file) else {
-        return Kind::Other;
-    };
+    sys::look_at(descriptor, |file| kind_of_open(descriptor, file)).unwrap_or(Kind::Other)
+}
+
+fn kind_of_open(descriptor: c_int, file: BorrowedFd<'_>) -> Option<Kind> {
+    let about = fs::fstat(file).ok()?;
     let is_huge = || {
         let is_hugetlbfs = |system: fs::StatFs| system.f_type == libc::HUGETLBFS_MAGIC;
         about.st_blksize >= 2 << 20 && fs::fstatfs(file).is_ok_and(is_hugetlbfs)
@@ -58,13 +55,13 @@ pub fn kind_of(descriptor: c_int) -> Kind {
         leads_to(&link, &[MEMFD]).unwrap_or_else(|| fs::fcntl_get_seals(file).is_ok())
     };
     match FileType::from_raw_mode(about.st_mode) {
-        FileType::CharacterDevice if about.st_rdev == fs::makedev(1, 5) => Kind::Zeros,
+        FileType::CharacterDevice if about.st_rdev == fs::makedev(1, 5) => Some(Kind::Zeros),
         FileType::RegularFile if is_huge() || (about.st_nlink == 0 && is_memfd()) => {
             let mut object = file_like(&about);
             (object.descriptor, object.is_huge) = (Some(descriptor), is_huge());
-            Kind::Counted(object)
+            Some(Kind::Counted(object))
         }
-        _ => Kind::Other,
+        _ => None,
     }
 }
 
@@ -83,13 +80,8 @@ fn leads_to(link: &Line, starts: &[&[u8]]) -> Option<bool> {
 
 /// The System V segment with this `id`, if there is one.
 pub fn segment(id: c_int) -> Option<Holding> {
-    // SAFETY: zeros are a valid description, and the call fills it in.
-    let about = unsafe {
-        let mut about: libc::shmid_ds = std::mem::zeroed();
-        let arguments = [word(id), word(libc::IPC_STAT), address(&raw mut about)];
-        (sys::call(libc::SYS_shmctl, arguments) == 0).then_some(about)?
-    };
-    Some(Holding::new(Name::Segment(id), about.shm_segsz.div_ceil(PAGE_SIZE)).exact())
+    let pages = sys::segment_bytes(id)?.div_ceil(PAGE_SIZE);
+    Some(Holding::new(Name::Segment(id), pages).exact())
 }
 
 pub fn has_any_descriptor() -> bool {
@@ -133,8 +125,7 @@ pub fn update(holdings: &mut Holdings) -> bool {
 }
 
 fn is_held_unseen(object: &Holding) -> bool {
-    // SAFETY: the call changes nothing.
-    let is_mapped = |at| unsafe { sys::call(libc::SYS_msync, [at, 1, word(libc::MS_ASYNC)]) } == 0;
+    let is_mapped = |at| sys::call(libc::SYS_msync, [at, 1, word(libc::MS_ASYNC)]) == 0;
     let is_open =
         |descriptor| matches!(kind_of(descriptor), Kind::Counted(it) if it.name == object.name);
     match (object.name, object.address, object.descriptor) {
@@ -176,11 +167,7 @@ pub fn mapped_at(holdings: &Holdings, address: usize, len: usize) -> Option<Hold
 
 /// That of a process, or with 0 that of this one.
 fn tag_of(id: c_int) -> Option<u64> {
-    let mut limit = [0u64; 2];
-    let arguments = [word(id), limits::TAG as usize, 0, address(&raw mut limit)];
-    // SAFETY: the call writes two such numbers.
-    let is_read = unsafe { sys::call(libc::SYS_prlimit64, arguments) } == 0;
-    Some(limit[0]).filter(|&tag| is_read && tag != u64::MAX)
+    sys::soft_limit(id, limits::TAG).filter(|&tag| tag != u64::MAX)
 }
 
 fn for_each_number(folder: &Line, mut visit: impl FnMut(c_int)) {

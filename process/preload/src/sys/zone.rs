@@ -5,7 +5,10 @@
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use crate::sys::{self, PAGE_SIZE, word};
+use memory_backend::PAGE_SIZE;
+
+use super::mapping::mark_as_ours;
+use super::raw::{as_libc, is_error, syscall, word};
 
 /// The zone is this long, and ends as far below this library.
 const SIZE: usize = 1 << 41;
@@ -39,15 +42,11 @@ pub unsafe extern "C" fn map(
     } else {
         wanted
     };
+    let arguments = [place, len, word(access), word(flags), word(file), offset];
     // SAFETY: the caller vouches for the call, and an address that it has not fixed is only a hint.
-    let start = unsafe {
-        sys::call(
-            libc::SYS_mmap,
-            [place, len, word(access), word(flags), word(file), offset],
-        )
-    };
-    if !sys::is_error(start) {
-        sys::mark_as_ours(start.cast_unsigned()..start.cast_unsigned() + len);
+    let start = unsafe { syscall(libc::SYS_mmap, arguments) };
+    if !is_error(start) {
+        mark_as_ours(start.cast_unsigned()..start.cast_unsigned() + len);
     }
-    sys::as_libc(start)
+    as_libc(start)
 }

@@ -4,9 +4,10 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;
 use std::ptr::{null_mut, with_exposed_provenance};
 
-use libc::{Elf64_Ehdr, Elf64_Phdr, PT_LOAD};
+use libc::{Elf64_Ehdr, Elf64_Phdr, PT_LOAD, dl_phdr_info};
+use memory_backend::PAGE_SIZE;
 
-use crate::sys::PAGE_SIZE;
+use super::error::StartError;
 
 const RTLD_DL_SYMENT: c_int = 1;
 const RTLD_DL_LINKMAP: c_int = 2;
@@ -17,7 +18,7 @@ pub struct LinkMap {
     pub base: usize,
     pub name: *const c_char,
     dynamic: *const c_void,
-    pub next: *const LinkMap,
+    pub next: Option<&'static LinkMap>,
 }
 
 fn about<T>(address: *const c_void, what: c_int) -> Option<&'static T> {
@@ -46,14 +47,9 @@ impl LinkMap {
 
     pub fn is_in_first_namespace(&self) -> bool {
         let mut namespace: libc::Lmid_t = 0;
+        let place = (&raw mut namespace).cast();
         // SAFETY: the request writes an `Lmid_t`.
-        unsafe {
-            libc::dlinfo(
-                self.handle(),
-                libc::RTLD_DI_LMID,
-                (&raw mut namespace).cast(),
-            )
-        };
+        unsafe { libc::dlinfo(self.handle(), libc::RTLD_DI_LMID, place) };
         namespace == libc::LM_ID_BASE
     }
 
@@ -76,6 +72,24 @@ impl LinkMap {
     }
 }
 
+/// Visits the base and the headers of each object in the program's namespace.
+pub fn for_each_object<F: FnMut(usize, &[Elf64_Phdr])>(mut visit: F) {
+    unsafe extern "C" fn each<F>(object: *mut dl_phdr_info, _: usize, visit: *mut c_void) -> c_int
+    where
+        F: FnMut(usize, &[Elf64_Phdr]),
+    {
+        // SAFETY: the loader describes an object, and passes on our pointer.
+        unsafe {
+            let object = &*object;
+            let headers = std::slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into());
+            (*visit.cast::<F>())(size(object.dlpi_addr), headers);
+        }
+        0
+    }
+    // SAFETY: `each` takes this type.
+    unsafe { libc::dl_iterate_phdr(Some(each::<F>), (&raw mut visit).cast()) };
+}
+
 pub fn size(number: u64) -> usize {
     number.try_into().unwrap_or(usize::MAX)
 }
@@ -85,13 +99,16 @@ pub fn size(number: u64) -> usize {
 pub struct Libc(*mut c_void);
 
 impl Libc {
-    pub fn find() -> Result<Self, String> {
+    /// Looks in the program and in all of its libraries.
+    pub const FIRST_DEFINITION: Self = Self(libc::RTLD_DEFAULT);
+
+    pub fn find() -> Result<Self, StartError> {
         // SAFETY: it is loaded already, so no code runs.
         let handle =
             unsafe { libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
         (!handle.is_null())
             .then_some(Self(handle))
-            .ok_or("the program does not use glibc".into())
+            .ok_or(StartError::NoGlibc)
     }
 
     /// The one that `object` uses, in whichever namespace. Its own symbols come first.
@@ -100,14 +117,11 @@ impl Libc {
     }
 
     /// Its own definition, or the loader's, whatever else has the same name.
-    pub fn symbol(self, name: &CStr) -> Result<*mut c_void, String> {
+    pub fn symbol(self, name: &'static CStr) -> Result<*mut c_void, StartError> {
         // SAFETY: the handle and the name are valid.
         let symbol = unsafe { libc::dlsym(self.0, name.as_ptr()) };
-        (!symbol.is_null()).then_some(symbol).ok_or_else(|| {
-            format!(
-                "this libc has no {}: glibc 2.34 or later is needed",
-                name.to_string_lossy()
-            )
-        })
+        (!symbol.is_null())
+            .then_some(symbol)
+            .ok_or(StartError::NoSymbol(name))
     }
 }

@@ -5,30 +5,25 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 
-use crate::pager::report::die;
+/// It calls this function when memory runs out.
+pub struct Allocator(pub fn() -> !);
 
-#[global_allocator]
-static ALLOCATOR: OrDie = OrDie;
-
-struct OrDie;
-
-fn or_die(block: *mut u8) -> *mut u8 {
-    if block.is_null() {
-        die("the pager is out of memory: raise the limit on address space, data or mappings");
+impl Allocator {
+    fn or_die(&self, block: *mut u8) -> *mut u8 {
+        if block.is_null() { self.0() } else { block }
     }
-    block
 }
 
 // SAFETY: every call goes to the system's allocator as it came.
-unsafe impl GlobalAlloc for OrDie {
+unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's conditions are the same.
-        or_die(unsafe { System.alloc(layout) })
+        self.or_die(unsafe { System.alloc(layout) })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as above.
-        or_die(unsafe { System.alloc_zeroed(layout) })
+        self.or_die(unsafe { System.alloc_zeroed(layout) })
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
