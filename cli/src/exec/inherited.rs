@@ -14,7 +14,8 @@ pub fn note_stderr(settings: &mut Settings) {
     match FileType::from_raw_mode(stat.st_mode) {
         FileType::CharacterDevice if !stderr().is_terminal() => return,
         FileType::CharacterDevice | FileType::RegularFile => {
-            settings.stderr_path = std::fs::read_link("/proc/self/fd/2").unwrap_or_default();
+            let path = std::fs::read_link("/proc/self/fd/2");
+            settings.stderr_path = path.unwrap_or_default().into();
         }
         // The reader of a program's output waits for it to be closed.
         _ if FileId::of(stdout()) == Some(id) => {}

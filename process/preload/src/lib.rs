@@ -14,6 +14,7 @@ mod hooks;
 mod mailbox;
 mod message;
 mod pager;
+mod procfs;
 mod start;
 mod sys;
 #[allow(dead_code, reason = "only a part is needed here")]

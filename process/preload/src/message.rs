@@ -1,6 +1,6 @@
 //! Short texts that need no heap, for they are also made after `vfork` and when memory has run out.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::c_int;
 use std::fmt::{self, Display, Write};
 
 use process::launch::FileId;
@@ -58,24 +58,21 @@ impl Line {
         line
     }
 
-    /// Leaves room for a newline and a NUL.
+    /// Leaves room for a newline.
     fn push(&mut self, letter: char) {
-        if let Some(room) = self.bytes[..BYTES - 2].get_mut(self.len..self.len + letter.len_utf8())
+        if let Some(room) = self.bytes[..BYTES - 1].get_mut(self.len..self.len + letter.len_utf8())
         {
             self.len += letter.encode_utf8(room).len();
         }
     }
 
+    /// As a path it needs no heap either, for rustix copies a short one to the stack.
     pub fn as_str(&self) -> &str {
         str::from_utf8(self.as_bytes()).unwrap_or_default()
     }
 
     fn as_bytes(&self) -> &[u8] {
         &self.bytes[..self.len.min(BYTES)]
-    }
-
-    pub fn as_c_str(&self) -> &CStr {
-        CStr::from_bytes_until_nul(&self.bytes).unwrap_or_default()
     }
 
     /// Returns whether it got there.

@@ -11,6 +11,7 @@ use process::launch::{self, LinkAddress, Settings};
 use crate::hooks::{self, Context};
 use crate::mailbox::{Mailbox, Request};
 use crate::pager::{self, Start};
+use crate::procfs::Mapping;
 use crate::sys::{self, PAGE_SIZE, StartError, Startup, word};
 
 pub fn start(startup: &Startup) {
@@ -53,36 +54,18 @@ fn take_over(startup: &Startup, pages: &str) -> Result<(), StartError> {
         own_code,
     };
     hooks::install(redirection, context)?;
-    for line in maps.split(|&byte| byte == b'\n') {
-        let Some((range, source)) = writable(line) else {
-            continue;
-        };
-        if source == Source::Stack {
-            adopt_stack(mailbox, range, startup);
-        } else {
-            adopt_but(mailbox, range, source, &spared);
+    for mapping in maps.split(|&byte| byte == b'\n').filter_map(Mapping::parse) {
+        let range = mapping.addresses;
+        match (mapping.access, mapping.inode, mapping.path) {
+            ([b'r', b'w', _, b'p'], 0, b"[stack]") => adopt_stack(mailbox, range, startup),
+            ([b'r', b'w', _, b'p'], 0, _) => adopt_but(mailbox, range, Source::Anonymous, &spared),
+            (b"rw-p", _, _) => adopt_but(mailbox, range, Source::File, &spared),
+            _ => {}
         }
     }
     sys::threads::call_at_the_end(1);
     hooks::check_inherited();
     Ok(())
-}
-
-/// A line of `/proc/self/maps`, if it is of private, writable memory.
-fn writable(line: &[u8]) -> Option<(Range<usize>, Source)> {
-    let mut fields = line
-        .split(|&byte| byte == b' ')
-        .filter(|field| !field.is_empty());
-    let (start, end) = str::from_utf8(fields.next()?).ok()?.split_once('-')?;
-    let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).ok());
-    let (permissions, inode, name) = (fields.next()?, fields.nth(2)?, fields.next());
-    let source = match (permissions, inode, name) {
-        ([b'r', b'w', _, b'p'], b"0", Some(b"[stack]")) => Source::Stack,
-        ([b'r', b'w', _, b'p'], b"0", _) => Source::Anonymous,
-        (b"rw-p", _, _) => Source::File,
-        _ => return None,
-    };
-    Some((start?..end?, source))
 }
 
 fn adopt_but(mailbox: &Mailbox, mut range: Range<usize>, source: Source, spared: &[Range<usize>]) {
@@ -100,10 +83,7 @@ fn adopt_but(mailbox: &Mailbox, mut range: Range<usize>, source: Source, spared:
 fn adopt_stack(mailbox: &Mailbox, range: Range<usize>, startup: &Startup) {
     let top = (startup.stack_end + 1).next_multiple_of(PAGE_SIZE);
     // The kernel starts it 128 KiB long, far more than these calls need.
-    mailbox.ask(Request::Adopt(
-        range.start,
-        top - range.start,
-        Source::Stack,
-    ));
+    let len = top - range.start;
+    mailbox.ask(Request::Adopt(range.start, len, Source::Stack));
     mailbox.ask(Request::Keep(startup.first_argument, None));
 }

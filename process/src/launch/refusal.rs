@@ -1,7 +1,7 @@
 //! Why a program is not run.
 
 use std::ffi::OsStr;
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::path::Path;
 
 use rustix::process::{Resource, getrlimit};
@@ -9,7 +9,6 @@ use rustix::thread::{CapabilitySet, CapabilitySets, capabilities};
 
 /// Why a program would run with its memory in plaintext.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum Refusal {
     /// It has no loader.
     #[error("it is statically linked, so no library can be loaded into it")]
@@ -56,22 +55,14 @@ impl Refusal {
 
 /// The message for a `program` that is not run, with the ways out.
 pub fn will_not_run(program: &OsStr, cause: impl Display) -> impl Display {
-    struct Message<'name, T>(&'name OsStr, T);
-    impl<T: Display> Display for Message<'_, T> {
-        fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-            let Self(program, cause) = self;
-            write!(
-                out,
-                "will not run {} unprotected: {cause}. ",
-                program.display()
-            )?;
-            if Path::new(program).ends_with("ssh-agent") {
-                out.write_str("`cryptvmm signer serve --agent-socket` can take its place. ")?;
-            }
-            out.write_str("--allow-unprotected runs it as it is")
-        }
-    }
-    Message(program, cause)
+    #[derive(thiserror::Error, Debug)]
+    #[error("will not run {0} unprotected: {1}. {2}--allow-unprotected runs it as it is")]
+    struct Message<Name, Cause>(Name, Cause, &'static str);
+    let substitute = match Path::new(program).ends_with("ssh-agent") {
+        true => "`cryptvmm signer serve --agent-socket` can take its place. ",
+        false => "",
+    };
+    Message(program.display(), cause, substitute)
 }
 
 /// Whether paged memory will be locked. The kernel refuses to free such pages, and Go then asks libc

@@ -3,12 +3,12 @@
 //! This may be a child of `vfork` on a small stack, so it never uses the heap.
 
 use std::ffi::{CStr, OsStr, c_int};
-use std::fmt::{self, Display};
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 
 use process::launch::{self, Refusal};
-use rustix::fs::{Access, CWD, access};
+use rustix::fs::{Access, AtFlags, CWD, access, statat};
+use rustix::io::Errno;
 
 use super::context::{complain, context};
 use super::environment::with_ours;
@@ -18,23 +18,17 @@ use crate::sys::{self, Call, failure, int, word};
 const ONLY_LISTS: &[u8] = b"LD_TRACE_LOADED_OBJECTS=";
 
 /// Why the next program would run unprotected.
+#[derive(Debug, thiserror::Error)]
 enum Obstacle {
+    #[error(transparent)]
     Program(Refusal),
+    #[error("our library is out of this process's reach")]
     NoLibrary,
+    #[error(
+        "this process has lost access to userfaultfd, by changing its user, its root or its \
+         seccomp filter. Leave it /dev/userfaultfd"
+    )]
     NoUserfaultfd,
-}
-
-impl Display for Obstacle {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Program(refusal) => refusal.fmt(formatter),
-            Self::NoLibrary => formatter.write_str("our library is out of this process's reach"),
-            Self::NoUserfaultfd => formatter.write_str(
-                "this process has lost access to userfaultfd, by changing its user, its root or \
-                 its seccomp filter. Leave it /dev/userfaultfd",
-            ),
-        }
-    }
 }
 
 /// `execve` or `execveat`.
@@ -44,11 +38,7 @@ pub fn run(call: &Call) -> isize {
         _ => (0, libc::AT_FDCWD, 0),
     };
     let [path, arguments] = [first, first + 1].map(|nth| call.arguments()[nth]);
-    let (name, words, given) = (
-        call.string(first),
-        call.strings(first + 1),
-        call.strings(first + 2),
-    );
+    let (name, given) = (call.string(first), call.strings(first + 2));
     let Some(name) = name.filter(|_| given.clone().all(|entry| entry.is_some())) else {
         return failure(libc::EFAULT);
     };
@@ -56,7 +46,7 @@ pub fn run(call: &Call) -> isize {
     let only_lists = given
         .clone()
         .any(|entry| entry.to_bytes().starts_with(ONLY_LISTS));
-    let mut words = words.map_while(|word| word).skip(1);
+    let mut words = call.strings(first + 1).map_while(|word| word).skip(1);
     let found = match folder {
         ..0 => obstacle(CWD, name, flags, &mut words),
         _ => sys::look_at(folder, |folder| obstacle(folder, name, flags, &mut words)),
@@ -93,7 +83,7 @@ fn obstacle(
 ) -> Option<Obstacle> {
     let is_missing = match path.is_empty() {
         true => flags & libc::AT_EMPTY_PATH == 0,
-        false => is_absent(folder, path),
+        false => statat(folder, path, AtFlags::empty()).err() == Some(Errno::NOENT),
     };
     if is_missing {
         None
@@ -104,11 +94,6 @@ fn obstacle(
     } else {
         (!will_have_userfaultfd()).then_some(Obstacle::NoUserfaultfd)
     }
-}
-
-fn is_absent(folder: BorrowedFd<'_>, path: &CStr) -> bool {
-    let about = rustix::fs::statat(folder, path, rustix::fs::AtFlags::empty());
-    about.is_err_and(|error| error == rustix::io::Errno::NOENT)
 }
 
 fn will_have_userfaultfd() -> bool {

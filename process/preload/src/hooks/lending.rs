@@ -7,8 +7,9 @@ use crate::sys::{self, Call, Mapping, PAGE_SIZE, failure, int, word};
 
 const SO_ZEROCOPY: c_int = 60;
 /// As much as a pipe holds by default.
-const PIPE_BYTES: usize = 64 << 10;
-const MOST_PARTS: usize = 1024;
+pub const PIPE_BYTES: usize = 64 << 10;
+/// Of one call's `iovec`s.
+pub const MOST_PARTS: usize = 1024;
 
 /// Refuses `SO_ZEROCOPY` as an older kernel does. Without it, `MSG_ZEROCOPY` makes a copy.
 pub fn refuse_option(level: c_int, option: c_int) -> Option<isize> {

@@ -15,7 +15,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use libc::{
     SECCOMP_RET_ACTION_FULL, SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_KILL_PROCESS,
-    SECCOMP_RET_KILL_THREAD, SECCOMP_RET_TRAP, sock_filter, sock_fprog,
+    SECCOMP_RET_KILL_THREAD, SECCOMP_RET_TRAP, SYS_exit, SYS_read, SYS_rt_sigreturn, SYS_write,
+    sock_filter, sock_fprog,
 };
 
 use super::context::{complain, context};
@@ -153,17 +154,10 @@ fn strict() -> Vec<sock_filter> {
         kill,
         step(LOAD, NUMBER),
     ];
-    for call in [
-        libc::SYS_read,
-        libc::SYS_write,
-        libc::SYS_exit,
-        libc::SYS_rt_sigreturn,
-    ] {
+    let allow = step(RETURN, SECCOMP_RET_ALLOW);
+    for call in [SYS_read, SYS_write, SYS_exit, SYS_rt_sigreturn] {
         let number = u32::try_from(call).unwrap_or(u32::MAX);
-        steps.extend([
-            branch(IF_EQUAL, number, 0, 1),
-            step(RETURN, SECCOMP_RET_ALLOW),
-        ]);
+        steps.extend([branch(IF_EQUAL, number, 0, 1), allow]);
     }
     steps.push(kill);
     steps

@@ -4,12 +4,10 @@ use std::ffi::c_int;
 use std::sync::atomic::Ordering::SeqCst;
 
 use libc::{__WALL, __WCLONE, __WNOTHREAD};
-use process::launch::WIPER_NAME;
-use rustix::fs::{Mode, OFlags, open};
-use rustix::io::read;
 
 use super::context::context;
 use crate::message::Line;
+use crate::procfs::{is_a_wiper, read_each_byte};
 use crate::sys::{self, Call, int, word};
 
 /// How many of the latest children may be adopted wipers.
@@ -57,39 +55,17 @@ fn reap_adopted_wipers() {
         return;
     }
     let (mut latest, mut count) = ([0; LATEST], 0);
-    read_each_byte(
-        &Line::of(format_args!("/proc/self/task/{id}/children")),
-        |byte| {
-            if byte.is_ascii_digit() {
-                latest[count % LATEST] = latest[count % LATEST] * 10 + usize::from(byte - b'0');
-            } else {
-                count += 1;
-                latest[count % LATEST] = 0;
-            }
-        },
-    );
-    for child in latest
-        .into_iter()
-        .filter(|&child| child != 0 && is_a_wiper(child))
-    {
+    let children = Line::of(format_args!("/proc/self/task/{id}/children"));
+    read_each_byte(&children, |byte| {
+        if byte.is_ascii_digit() {
+            latest[count % LATEST] = latest[count % LATEST] * 10 + usize::from(byte - b'0');
+        } else {
+            count += 1;
+            latest[count % LATEST] = 0;
+        }
+    });
+    for child in latest.into_iter().filter(|&id| id != 0 && is_a_wiper(id)) {
         // Its program has ended, so it is about to.
         sys::call(libc::SYS_wait4, [child, 0, word(__WALL)]);
-    }
-}
-
-pub(super) fn is_a_wiper(process: usize) -> bool {
-    let (mut expected, mut is_same) = (WIPER_NAME.to_bytes().iter().chain(b"\n"), true);
-    let path = Line::of(format_args!("/proc/{process}/comm"));
-    read_each_byte(&path, |byte| is_same &= expected.next() == Some(&byte));
-    is_same && expected.next().is_none()
-}
-
-pub(super) fn read_each_byte(path: &Line, mut visit: impl FnMut(u8)) {
-    let Ok(file) = open(path.as_c_str(), OFlags::CLOEXEC, Mode::empty()) else {
-        return;
-    };
-    let mut piece = [0; 512];
-    while let Ok(len @ 1..) = read(&file, &mut piece) {
-        piece[..len].iter().copied().for_each(&mut visit);
     }
 }

@@ -38,7 +38,7 @@ impl Link {
         let is_the_server = |socket: &OwnedFd| {
             socket_peercred(socket).is_ok_and(|peer| peer.uid.as_raw() == address.user)
         };
-        let name = address.path.as_os_str().as_bytes();
+        let name = address.path.as_bytes();
         let socket = connect(SocketAddrUnix::new(&address.path))
             .or_else(|| connect(SocketAddrUnix::new_abstract_name(name)).filter(is_the_server))?;
         let wants_key_page = can_lock && KEY_PAGE.get().is_none();
@@ -64,13 +64,8 @@ impl Link {
         let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut extras = RecvAncillaryBuffer::new(&mut room);
         let mut bytes = [0; MAX_BYTES];
-        let received = net::recvmsg(
-            &self.0,
-            &mut [IoSliceMut::new(&mut bytes)],
-            &mut extras,
-            RecvFlags::empty(),
-        )
-        .ok()?;
+        let (parts, flags) = (&mut [IoSliceMut::new(&mut bytes)], RecvFlags::empty());
+        let received = net::recvmsg(&self.0, parts, &mut extras, flags).ok()?;
         let first = Message::decode(&bytes[..received.bytes]);
         IS_HELD.store(matches!(first, Some(Message::Task(_, Task::Hold))), SeqCst);
         match extras.drain().next()? {

@@ -187,9 +187,8 @@ fn serve(
                     while mailbox.fork_outcome.load(SeqCst) == FORKING {
                         sys::wait(&mailbox.fork_outcome, FORKING);
                     }
-                    pager
-                        .space()
-                        .end_fork(mailbox.fork_outcome.load(SeqCst) == FORKED);
+                    let has_child = mailbox.fork_outcome.load(SeqCst) == FORKED;
+                    pager.space().end_fork(has_child);
                 }
             }
             Wake::Readable => match link.as_ref().and_then(|link| Some((link, link.receive()?))) {
@@ -199,20 +198,17 @@ fn serve(
                     requests::end(pager.space(), wiper, 1);
                 }
                 Some((link, (serial, task))) => {
-                    link.send(&Message::Answer(
-                        serial,
-                        requests::obey(pager.space(), task)?,
-                    ));
+                    let outcome = requests::obey(pager.space(), task)?;
+                    link.send(&Message::Answer(serial, outcome));
                 }
                 None if pager.space().is_locked() || IS_HELD.load(SeqCst) => {
                     die("the API's server has ended, so nothing can unlock it")
                 }
                 None => {
                     if shared().start.settings.can_lock {
-                        report::tell(
-                            &Line::error("the API's server has ended, so it cannot be locked"),
-                            false,
-                        );
+                        let line =
+                            Line::error("the API's server has ended, so it cannot be locked");
+                        report::tell(&line, false);
                     }
                     link = None;
                 }

@@ -67,7 +67,7 @@ pub fn open(settings: &Settings, stderr: Option<OwnedFd>) {
     SYSLOG.store(syslog(), SeqCst);
 
     STDERR.store(NONE, SeqCst);
-    let has_a_path = !settings.stderr_path.as_os_str().is_empty();
+    let has_a_path = !settings.stderr_path.is_empty();
     let may_hold = has_a_path || settings.stderr_holder as usize == sys::process_id();
     let is_the_users = |file: &OwnedFd| FileId::of(file) == Some(settings.stderr);
     let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::NOCTTY | OFlags::NONBLOCK;

@@ -94,17 +94,13 @@ pub fn filter() -> Result<BpfProgram, BackendError> {
     // Only the requests of userfaultfd and the CPU root, only the test for a thread, and no advice that needs privilege.
     let derive = only_if(1, Eq, memory_backend::host::KEY_DEVICE_IOCTL.into())?;
     let hold = only_if(1, Eq, memory_backend::host::HOLD_IOCTL.into())?;
-    rules.insert(
-        libc::SYS_ioctl,
-        [only_if(1, MaskedEq(0xFF00), 0xAA00)?, derive, hold].concat(),
-    );
+    let userfaultfd = only_if(1, MaskedEq(0xFF00), 0xAA00)?;
+    rules.insert(libc::SYS_ioctl, [userfaultfd, derive, hold].concat());
     rules.insert(libc::SYS_tgkill, only_if(2, Eq, 0)?);
     rules.insert(libc::SYS_madvise, only_if(2, Le, MADV_HWPOISON - 1)?);
     let resize_pipe = only_if(1, Eq, libc::F_SETPIPE_SZ as u64)?;
-    rules.insert(
-        libc::SYS_fcntl,
-        [only_if(1, Eq, libc::F_GETFL as u64)?, resize_pipe].concat(),
-    );
+    let read_flags = only_if(1, Eq, libc::F_GETFL as u64)?;
+    rules.insert(libc::SYS_fcntl, [read_flags, resize_pipe].concat());
     // Only to read this process's limits.
     let is_zero = |argument| SeccompCondition::new(argument, Qword, Eq, 0);
     rules.insert(

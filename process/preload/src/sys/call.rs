@@ -68,10 +68,7 @@ impl Call<'_> {
 
     /// Makes an `mprotect` for at most `len` bytes.
     pub fn protect_only(&self, len: usize) -> isize {
-        assert!(matches!(
-            self.number,
-            libc::SYS_mprotect | libc::SYS_pkey_mprotect
-        ));
+        assert!([libc::SYS_mprotect, libc::SYS_pkey_mprotect].contains(&self.number));
         let mut arguments = self.arguments;
         arguments[1] = arguments[1].min(len);
         Self { arguments, ..*self }.pass()
@@ -111,11 +108,8 @@ impl Call<'_> {
                 Some((a, b))
             }
             libc::SYS_shmat if int(c) & libc::SHM_REMAP != 0 => {
-                let at = if int(c) & libc::SHM_RND == 0 {
-                    b
-                } else {
-                    b - b % PAGE_SIZE
-                };
+                let is_rounded = int(c) & libc::SHM_RND != 0;
+                let at = if is_rounded { b - b % PAGE_SIZE } else { b };
                 (at != 0).then(|| (at, segment_bytes(int(a)).unwrap_or(0)))
             }
             _ => None,
@@ -138,12 +132,7 @@ impl Call<'_> {
             _ => unreachable!(),
         };
         let mapping = Fresh::of(Self { arguments, ..*self }.pass(), len, unit)?;
-        let place = replaced.map(|(place, _)| place);
-        Ok(Aside {
-            mapping,
-            place,
-            call: PhantomData,
-        })
+        Ok(Aside(mapping, self))
     }
 
     /// Copies what the program has at `from`, if the kernel could read it.
@@ -166,12 +155,12 @@ impl Call<'_> {
 
     /// The string that the `nth` argument points to, unless that is a bad pointer.
     pub fn string(&self, nth: usize) -> Option<&CStr> {
-        Reader::during(self).string(self.arguments[nth])
+        Reader::default().string(self.arguments[nth])
     }
 
     /// The same for a list that ends with null, or is null.
     pub fn strings(&self, nth: usize) -> impl Iterator<Item = Option<&CStr>> + Clone {
-        Reader::during(self).list(self.arguments[nth])
+        Reader::default().list(self.arguments[nth])
     }
 }
 
@@ -185,31 +174,28 @@ fn page_size(flags: c_int) -> usize {
 }
 
 /// What a call has mapped, before the program gets it. Dropping it unmaps it.
-pub struct Aside<'call> {
-    mapping: Fresh,
-    /// Where the program wants it, in place of what is there.
-    place: Option<usize>,
-    call: PhantomData<&'call ()>,
-}
+pub struct Aside<'call>(Fresh, &'call Call<'call>);
 
 impl Aside<'_> {
     pub fn addresses(&self) -> Range<usize> {
-        self.mapping.0.clone()
+        let Self(Fresh(addresses), _) = self;
+        addresses.clone()
     }
 
     /// Returns the call's result. If it must be moved, `if_paged` is offered that `mremap` first.
     pub fn hand_over(self, if_paged: impl FnOnce([usize; 5]) -> Option<isize>) -> isize {
-        let Some(place) = self.place else {
-            return self.mapping.leak().cast_signed();
+        let Self(mapping, call) = self;
+        let Some((place, _)) = call.replaced() else {
+            return mapping.leak().cast_signed();
         };
-        let (start, len) = (self.mapping.0.start, self.mapping.0.len());
+        let (start, len) = (mapping.0.start, mapping.0.len());
         let flags = word(libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED);
         let arguments = [start, len, len, flags, place];
         // SAFETY: the program has asked for what is there to be replaced.
         let placed =
             if_paged(arguments).unwrap_or_else(|| unsafe { syscall(libc::SYS_mremap, arguments) });
         if !is_error(placed) {
-            self.mapping.leak();
+            mapping.leak();
         }
         placed
     }

@@ -46,9 +46,7 @@ pub struct Redirection {
 
 impl Redirection {
     pub(super) fn find(libc: Libc, glibc: Glibc) -> Result<Self, StartError> {
-        let others: [(&CStr, *const c_void); 5] = [
-            (c"syscall", syscall as _),
-            (c"pkey_mprotect", pkey_mprotect as _),
+        let others: [(&CStr, *const c_void); 3] = [
             (c"brk", brk as _),
             (c"_Fork", fork as _),
             (c"_exit", exit as _),
@@ -83,13 +81,14 @@ unsafe fn enter(number: c_long, arguments: &[usize]) -> isize {
 
 /// The kernel ignores the high half of an argument that is an `int`.
 macro_rules! redirected {
-    ($($name:literal($($argument:ident),*) = $number:ident($($given:expr),*);)*) => {
+    ($($name:literal($($argument:ident),*) = $number:tt($($given:expr),*);)*) => {
         fn redirected() -> impl Iterator<Item = (&'static CStr, *const c_void)> {
             [$({
                 unsafe extern "C" fn hook($($argument: usize),*) -> isize {
-                    let given = [$($given),*];
+                    #[allow(unused_imports, unused_braces, reason = "not every number is a constant")]
+                    let number = { use libc::*; $number };
                     // SAFETY: the program vouches for its call.
-                    as_libc(unsafe { enter(libc::$number, &given) })
+                    as_libc(unsafe { enter(number, &[$($given),*]) })
                 }
                 ($name, hook as *const c_void)
             }),*].into_iter()
@@ -135,29 +134,11 @@ redirected! {
     c"mremap"(at, old, new, flags, to) = SYS_mremap(at, old, new, widened(flags), target(flags, to));
     c"fexecve"(file, arguments, variables) =
         SYS_execveat(file, address(c""), arguments, variables, word(libc::AT_EMPTY_PATH));
-}
-
-/// As libc's does, it reads six arguments however many were passed.
-unsafe extern "C" fn syscall(
-    number: c_long,
-    a: usize,
-    b: usize,
-    c: usize,
-    d: usize,
-    e: usize,
-    f: usize,
-) -> isize {
-    // SAFETY: the program vouches for its call.
-    as_libc(unsafe { enter(number, &[a, b, c, d, e, f]) })
-}
-
-unsafe extern "C" fn pkey_mprotect(at: usize, len: usize, access: c_int, key: c_int) -> isize {
-    let number = match key {
-        -1 => libc::SYS_mprotect,
-        _ => libc::SYS_pkey_mprotect,
-    };
-    // SAFETY: the program vouches for its call.
-    as_libc(unsafe { enter(number, &[at, len, word(access), word(key)]) })
+    c"pkey_mprotect"(at, len, access, key) =
+        { if int(key) == -1 { SYS_mprotect } else { SYS_pkey_mprotect } }
+        (at, len, widened(access), widened(key));
+    // As libc's does, it reads six arguments however many were passed.
+    c"syscall"(number, a, b, c, d, e, f) = { number.cast_signed() as i64 }(a, b, c, d, e, f);
 }
 
 unsafe extern "C" fn brk(wanted: usize) -> isize {

@@ -99,15 +99,12 @@ impl Vacancy {
             syscall(libc::SYS_madvise, wipe);
         }
         mark_as_ours(start..thread_pointer + above);
-        assert!(
-            PLACE
-                .set(Place {
-                    start,
-                    thread_pointer,
-                    main
-                })
-                .is_ok()
-        );
+        let place = Place {
+            start,
+            thread_pointer,
+            main,
+        };
+        assert!(PLACE.set(place).is_ok());
         Ok((Self(()), Stack(start + STACKS * STACK)))
     }
 
@@ -135,10 +132,8 @@ impl Vacancy {
 }
 
 extern "C" fn begin(device: *mut c_void) -> c_int {
-    let (device, has_stderr) = (
-        device.addr(),
-        call(libc::SYS_fcntl, [2, word(libc::F_GETFD)]) >= 0,
-    );
+    let device = device.addr();
+    let has_stderr = call(libc::SYS_fcntl, [2, word(libc::F_GETFD)]) >= 0;
     // SAFETY: nothing owns any descriptor in this thread's new table.
     let pager = unsafe {
         syscall(libc::SYS_close_range, [0, 1]);

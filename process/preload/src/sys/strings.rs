@@ -8,7 +8,8 @@ use memory_backend::PAGE_SIZE;
 
 use super::raw::is_readable;
 
-#[derive(Clone)]
+/// The program leaves them alone for as long as it is in its call.
+#[derive(Clone, Default)]
 pub struct Reader<'call> {
     /// Pages that were readable a moment ago: a list's, and a string's.
     pages: [usize; 2],
@@ -16,12 +17,6 @@ pub struct Reader<'call> {
 }
 
 impl<'call> Reader<'call> {
-    /// The program leaves the strings alone for as long as it is in its call.
-    pub fn during<T>(_call: &'call T) -> Self {
-        let (pages, call) = ([0; 2], PhantomData);
-        Self { pages, call }
-    }
-
     fn can_read(&mut self, which: usize, address: usize) -> bool {
         let page = address / PAGE_SIZE + 1;
         let is_readable = self.pages[which] == page || is_readable(address);

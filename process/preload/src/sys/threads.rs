@@ -45,14 +45,13 @@ pub fn call_at_the_end(round: usize) {
 
 unsafe extern "C-unwind" fn begin(start: *mut c_void) -> *mut c_void {
     // SAFETY: `wrapped` made the block. It is gone before the routine can unwind.
-    let (routine, argument) = unsafe {
-        let parts = start.cast::<(Routine, *mut c_void)>().read();
+    // The program vouches for the routine and its argument.
+    unsafe {
+        let (routine, argument) = start.cast::<(Routine, *mut c_void)>().read();
         libc::free(start);
-        parts
-    };
-    call_at_the_end(1);
-    // SAFETY: the program vouches for these.
-    unsafe { routine(argument) }
+        call_at_the_end(1);
+        routine(argument)
+    }
 }
 
 /// Calls `create` with the argument for [`begin`], unless there is no memory for that.

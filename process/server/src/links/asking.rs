@@ -18,16 +18,6 @@ struct Pending<'process> {
     is_lost: bool,
 }
 
-impl<'process> Pending<'process> {
-    fn new(process: &'process Process) -> Self {
-        Self {
-            process,
-            sent_to: None,
-            is_lost: false,
-        }
-    }
-}
-
 impl Links {
     /// Gives `processes` a task, all at once, and waits for those that are starting too. One that
     /// ends meanwhile, or only borrows its parent's memory, has no outcome.
@@ -36,8 +26,12 @@ impl Links {
         state.last_serial += 1;
         let (serial, start) = (state.last_serial, Instant::now());
         state.answers.insert(serial, Vec::new());
-        let mut pending: HashMap<_, _> =
-            processes.iter().map(|p| (p.id, Pending::new(p))).collect();
+        let waiting = |process| Pending {
+            process,
+            sent_to: None,
+            is_lost: false,
+        };
+        let mut pending = HashMap::from_iter(processes.iter().map(|p| (p.id, waiting(p))));
         let mut outcomes = HashMap::new();
         let mut next_glance = start;
         while !pending.is_empty() {
@@ -54,12 +48,8 @@ impl Links {
             } else {
                 self.has_news.wait_until(&mut state, next_glance);
             }
-            for (id, outcome) in state
-                .answers
-                .insert(serial, Vec::new())
-                .into_iter()
-                .flatten()
-            {
+            let answers = state.answers.insert(serial, Vec::new());
+            for (id, outcome) in answers.into_iter().flatten() {
                 pending.remove(&id);
                 outcomes.insert(id, outcome);
             }

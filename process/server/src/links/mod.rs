@@ -22,7 +22,7 @@ use rustix::net::{
     self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix,
     SocketFlags, SocketType,
 };
-use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
+use rustix::process::{Resource, geteuid, getrlimit, setrlimit};
 use tempfile::TempDir;
 
 /// How long a pager may take.
@@ -98,12 +98,8 @@ impl Link {
 
     fn send_with(&self, serial: u64, task: Task, extras: &mut SendAncillaryBuffer) {
         if let Some(bytes) = Message::Task(serial, task).encode(&mut [0; MAX_BYTES]) {
-            let _ = net::sendmsg(
-                &self.socket,
-                &[IoSlice::new(bytes)],
-                extras,
-                SendFlags::NOSIGNAL,
-            );
+            let bytes = [IoSlice::new(bytes)];
+            let _ = net::sendmsg(&self.socket, &bytes, extras, SendFlags::NOSIGNAL);
         }
     }
 
@@ -118,42 +114,33 @@ impl Link {
     }
 }
 
+fn watch(epoll: &OwnedFd, socket: &OwnedFd, key: u64) -> Result<(), Errno> {
+    let key = epoll::EventData::new_u64(key);
+    epoll::add(epoll, socket, key, epoll::EventFlags::IN)
+}
+
 fn listen(name: &SocketAddrUnix, epoll: &OwnedFd) -> io::Result<OwnedFd> {
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
     net::bind(&socket, name)?;
     net::listen(&socket, i32::MAX)?;
-    epoll::add(
-        epoll,
-        &socket,
-        epoll::EventData::new_u64(LISTENER),
-        epoll::EventFlags::IN,
-    )?;
+    watch(epoll, &socket, LISTENER)?;
     Ok(socket)
 }
 
 impl Links {
     /// Listens, on a thread of its own. Each new pager is resized to `clear_pages`.
     pub(crate) fn start(clear_pages: usize, key_page: Option<OwnedFd>) -> io::Result<Arc<Self>> {
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        setrlimit(
-            Resource::Nofile,
-            Rlimit {
-                current: maximum,
-                maximum,
-            },
-        )?;
-        let most = maximum
-            .unwrap_or(u64::MAX)
-            .saturating_sub(SPARE_DESCRIPTORS);
+        let mut limit = getrlimit(Resource::Nofile);
+        limit.current = limit.maximum;
+        setrlimit(Resource::Nofile, limit)?;
+        let descriptors = limit.maximum.unwrap_or(u64::MAX);
+        let most = descriptors.saturating_sub(SPARE_DESCRIPTORS);
         let folder = tempfile::Builder::new().prefix("cryptvmm-exec").tempdir()?;
-        let path = std::path::absolute(folder.path().join("pagers"))?;
+        let path = std::path::absolute(folder.path().join("pagers"))?.into_os_string();
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let listeners = [
             listen(&SocketAddrUnix::new(&path)?, &epoll)?,
-            listen(
-                &SocketAddrUnix::new_abstract_name(path.as_os_str().as_bytes())?,
-                &epoll,
-            )?,
+            listen(&SocketAddrUnix::new_abstract_name(path.as_bytes())?, &epoll)?,
         ];
         let links = Arc::new(Self {
             address: LinkAddress {
@@ -194,14 +181,11 @@ impl Links {
     /// Handles all that has arrived.
     fn take_in(&self, state: &mut State) -> Result<(), Errno> {
         let mut events = Vec::with_capacity(state.links.len() + self.listeners.len());
-        epoll::wait(
-            &self.epoll,
-            spare_capacity(&mut events),
-            Some(&Timespec::default()),
-        )?;
-        events
-            .iter()
-            .for_each(|event| self.read(state, event.data.u64()));
+        let no_time = Timespec::default();
+        epoll::wait(&self.epoll, spare_capacity(&mut events), Some(&no_time))?;
+        for event in events {
+            self.read(state, event.data.u64());
+        }
         self.has_news.notify_all();
         for listener in &self.listeners {
             // Bounded, since strangers may keep coming.
@@ -225,25 +209,14 @@ impl Links {
         }
         state.last_key += 1;
         let (key, stats) = (state.last_key, Stats::default());
-        let process = socket_peercred(&socket)?
-            .pid
-            .as_raw_nonzero()
-            .get()
-            .cast_unsigned();
-        epoll::add(
-            &self.epoll,
-            &socket,
-            epoll::EventData::new_u64(key),
-            epoll::EventFlags::IN,
-        )?;
-        state.links.insert(
-            key,
-            Link {
-                socket,
-                process,
-                stats,
-            },
-        );
+        let process = socket_peercred(&socket)?.pid.as_raw_pid().cast_unsigned();
+        watch(&self.epoll, &socket, key)?;
+        let link = Link {
+            socket,
+            process,
+            stats,
+        };
+        state.links.insert(key, link);
         state.strangers.insert(key);
         self.read(state, key);
         Ok(())
@@ -252,34 +225,28 @@ impl Links {
     fn read(&self, state: &mut State, key: u64) {
         let mut bytes = [0; MAX_BYTES];
         while let Some(link) = state.links.get_mut(&key) {
-            let (process, len) = (link.process, rustix::io::read(&link.socket, &mut bytes));
-            let message = len.ok().and_then(|len| Message::decode(&bytes[..len]));
-            match (len, message) {
-                (Err(Errno::AGAIN), _) => return,
+            let message = match rustix::io::read(&link.socket, &mut bytes) {
+                Err(Errno::AGAIN) => return,
                 // It has ended with a task unread, and its last words are still to come.
-                (Err(Errno::CONNRESET), _) => {}
-                (Ok(1..), message) if !state.strangers.contains(&key) => state.note(key, message),
-                (
-                    _,
-                    Some(Message::Greeting {
-                        password,
-                        wants_key_page,
-                    }),
-                ) if password == self.address.password => {
-                    if wants_key_page {
-                        link.send_key_page(self.key_page.as_ref(), state.is_holding);
-                    }
-                    link.send(0, Task::Resize(state.clear_pages));
-                    state.strangers.remove(&key);
-                    state.latest.insert(process, key);
+                Err(Errno::CONNRESET) => continue,
+                Ok(len @ 1..) => Message::decode(&bytes[..len]),
+                _ => return state.remove(key),
+            };
+            if !state.strangers.remove(&key) {
+                state.note(key, message);
+            } else if let Some(Message::Greeting {
+                password,
+                wants_key_page,
+            }) = message
+                && password == self.address.password
+            {
+                if wants_key_page {
+                    link.send_key_page(self.key_page.as_ref(), state.is_holding);
                 }
-                _ => {
-                    state.links.remove(&key);
-                    state.strangers.remove(&key);
-                    if state.latest.get(&process) == Some(&key) {
-                        state.latest.remove(&process);
-                    }
-                }
+                link.send(0, Task::Resize(state.clear_pages));
+                state.latest.insert(link.process, key);
+            } else {
+                state.remove(key);
             }
         }
     }
@@ -293,7 +260,8 @@ impl Links {
 
     /// The counters in the last reply of a process's pager.
     pub(crate) fn stats_of(&self, process: u32) -> Option<Stats> {
-        self.state.lock().link_of(process).map(|link| link.stats)
+        let state = self.state.lock();
+        Some(state.links.get(state.latest.get(&process)?)?.stats)
     }
 
     /// It tells a process's pager from the one that it had before an `exec`.
@@ -329,16 +297,20 @@ impl Links {
     /// Gives every pager a task, which one that is stopped finds later.
     pub(crate) fn tell_all(&self, task: Task) {
         let state = self.state.lock();
-        state
-            .latest
-            .values()
-            .for_each(|key| state.links[key].send(0, task));
+        for key in state.latest.values() {
+            state.links[key].send(0, task);
+        }
     }
 }
 
 impl State {
-    fn link_of(&self, process: u32) -> Option<&Link> {
-        self.links.get(self.latest.get(&process)?)
+    fn remove(&mut self, key: u64) {
+        self.strangers.remove(&key);
+        if let Some(link) = self.links.remove(&key)
+            && self.latest.get(&link.process) == Some(&key)
+        {
+            self.latest.remove(&link.process);
+        }
     }
 
     fn complain(&mut self, line: String) {

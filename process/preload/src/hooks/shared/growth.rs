@@ -8,10 +8,8 @@ use rustix::fs::{self, FileType, OFlags};
 use super::admission::{admit, is_limited};
 use super::holdings::Claim;
 use super::survey::{Kind, kind_of};
+use crate::hooks::lending::{MOST_PARTS, PIPE_BYTES};
 use crate::sys::{self, Call, PAGE_SIZE, failure, int};
-
-/// As much as a pipe holds by default.
-const PIPE_BYTES: usize = 64 << 10;
 
 /// Until the process has met a memfd, a write costs nothing more.
 static WATCHES_WRITES: AtomicBool = AtomicBool::new(false);
@@ -37,7 +35,7 @@ pub fn guard(call: Call) -> isize {
     watch_writes();
     let about = sys::look_at(descriptor, |file| fs::fstat(file).ok());
     let size = about.map_or(0, |about| about.st_size.cast_unsigned());
-    let end = sys::look_at(descriptor, |file| end_after(&call, file, size));
+    let end = sys::look_at(descriptor, |file| end_after(&call, file, sys::size(size)));
     let pages = end.unwrap_or(0).div_ceil(PAGE_SIZE);
     if pages <= object.pages {
         return call.pass();
@@ -57,14 +55,12 @@ pub fn guard(call: Call) -> isize {
 
 /// How far the call would reach into a `file` of this `size`. `None` if the kernel is going to refuse
 /// it, or it cannot lengthen the file.
-fn end_after(call: &Call, file: BorrowedFd<'_>, size: u64) -> Option<usize> {
+fn end_after(call: &Call, file: BorrowedFd<'_>, size: usize) -> Option<usize> {
     let [a, b, c, d, e, _] = call.arguments();
     let own_position = || usize::try_from(fs::tell(file).ok()?).ok();
     let read = |address| call.words(address).map(|[word]| word);
     let vectors = || {
-        let count = usize::try_from(int(c))
-            .ok()
-            .filter(|&count| count <= 1024)?;
+        let count = Some(sys::word(int(c))).filter(|&count| count <= MOST_PARTS)?;
         (0..count).try_fold(0usize, |sum, nth| {
             sum.checked_add(read(b.checked_add(16 * nth + 8)?)?)
         })
@@ -84,11 +80,7 @@ fn end_after(call: &Call, file: BorrowedFd<'_>, size: u64) -> Option<usize> {
         _ => (read(d).or_else(own_position)?, e.min(left_in(a, read(b))?)),
     };
     let appends = fs::fcntl_getfl(file).ok()?.contains(OFlags::APPEND);
-    let start = if appends {
-        size.try_into().ok()?
-    } else {
-        position
-    };
+    let start = if appends { size } else { position };
     start.checked_add(len).filter(|_| len > 0)
 }
 

@@ -6,6 +6,8 @@
 use std::ffi::c_int;
 use std::sync::{Mutex, PoisonError};
 
+use arrayvec::ArrayVec;
+
 use crate::hooks::context::context;
 
 /// Any further objects count once for each process that holds them.
@@ -54,7 +56,7 @@ pub struct Holding {
 }
 
 impl Holding {
-    pub const fn new(name: Name, pages: usize) -> Self {
+    pub fn new(name: Name, pages: usize) -> Self {
         Self {
             name,
             pages,
@@ -97,8 +99,7 @@ impl Holding {
 }
 
 pub struct Holdings {
-    table: [Holding; MOST],
-    len: usize,
+    pub table: ArrayVec<Holding, MOST>,
     /// The pages of the objects that the table had no room for.
     pub overflow: usize,
     /// That of the last survey.
@@ -106,8 +107,7 @@ pub struct Holdings {
 }
 
 static HOLDINGS: Mutex<Holdings> = Mutex::new(Holdings {
-    table: [Holding::new(Name::At(0), 0); MOST],
-    len: 0,
+    table: ArrayVec::new_const(),
     overflow: 0,
     limit: 0,
 });
@@ -121,34 +121,16 @@ pub fn with<T>(work: impl FnOnce(&mut Holdings) -> T) -> T {
 }
 
 impl Holdings {
-    pub fn all(&mut self) -> &mut [Holding] {
-        &mut self.table[..self.len]
-    }
-
     pub fn find(&self, name: Name) -> Option<Holding> {
-        self.table[..self.len]
-            .iter()
-            .find(|it| it.name == name)
-            .copied()
+        self.table.iter().find(|it| it.name == name).copied()
     }
 
     pub fn note(&mut self, mut now: Holding) {
         now.is_seen = true;
-        if let Some(known) = self.all().iter_mut().find(|it| it.name == now.name) {
+        if let Some(known) = self.table.iter_mut().find(|it| it.name == now.name) {
             *known = known.merged(now);
-        } else if let Some(free) = self.table.get_mut(self.len) {
-            (*free, self.len) = (now, self.len + 1);
-        } else {
+        } else if self.table.try_push(now).is_err() {
             self.overflow = self.overflow.saturating_add(now.pages);
-        }
-    }
-
-    pub fn retain(&mut self, is_held: impl Fn(&Holding) -> bool) {
-        for index in (0..self.len).rev() {
-            if !is_held(&self.table[index]) {
-                self.len -= 1;
-                self.table[index] = self.table[self.len];
-            }
         }
     }
 
@@ -156,10 +138,7 @@ impl Holdings {
         let known = wanted.and_then(|wanted| self.find(wanted.name));
         let wanted = wanted.map(|wanted| known.map_or(wanted, |known| known.merged(wanted)));
         let is_another = |it: &&Holding| wanted.is_none_or(|wanted| wanted.name != it.name);
-        let all = self.table[..self.len]
-            .iter()
-            .filter(is_another)
-            .chain(&wanted);
+        let all = self.table.iter().filter(is_another).chain(&wanted);
         all.fold(self.overflow, |sum, it| sum.saturating_add(it.pages))
     }
 
@@ -171,7 +150,7 @@ impl Holdings {
             return Err(total);
         }
         wanted.into_iter().for_each(|wanted| self.note(wanted));
-        self.all().iter_mut().for_each(|it| it.is_admitted = true);
+        self.table.iter_mut().for_each(|it| it.is_admitted = true);
         Ok(())
     }
 
@@ -179,7 +158,7 @@ impl Holdings {
     pub(super) fn cover(&mut self, claim: Claim) -> bool {
         match claim {
             Claim::Held | Claim::Mapped(_) => false,
-            Claim::Remap(..) => self.len == 0,
+            Claim::Remap(..) => self.table.is_empty(),
             Claim::Object(wanted) => {
                 let Some(known) = self.find(wanted.name).filter(|it| it.is_admitted) else {
                     return false;

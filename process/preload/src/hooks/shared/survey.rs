@@ -1,16 +1,14 @@
 //! Finds the shared memory of all of the program's processes, in their mappings and descriptors.
 
 use std::ffi::c_int;
-use std::mem::MaybeUninit;
-use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
 use process::launch::limits;
-use rustix::fs::{self, CWD, FileType, Mode, OFlags, RawDir, Stat};
+use rustix::fs::{self, CWD, FileType, Stat};
 
 use super::holdings::{Holding, Holdings, Name};
-use crate::hooks::wait::{is_a_wiper, read_each_byte};
 use crate::message::Line;
+use crate::procfs::{Mapping, for_each_mapping, for_each_number, is_a_wiper};
 use crate::sys::{self, PAGE_SIZE, word};
 
 const MEMFD: &[u8] = b"/memfd:";
@@ -74,7 +72,7 @@ fn file_like(about: &Stat) -> Holding {
 /// Whether the target of a `link` has one of these `starts`, if it can be read.
 fn leads_to(link: &Line, starts: &[&[u8]]) -> Option<bool> {
     let mut target = [0; 16];
-    fs::readlinkat_raw(CWD, link.as_c_str(), &mut target[..]).ok()?;
+    fs::readlinkat_raw(CWD, link.as_str(), &mut target[..]).ok()?;
     Some(starts.iter().any(|start| target.starts_with(start)))
 }
 
@@ -95,16 +93,18 @@ pub fn has_any_descriptor() -> bool {
 /// Brings `holdings` up to date. Returns false if `/proc` is out of reach, as after `chroot`. Then it
 /// only drops what this process has let go of.
 pub fn update(holdings: &mut Holdings) -> bool {
-    holdings.all().iter_mut().for_each(|it| it.is_seen = false);
+    for object in &mut holdings.table {
+        object.is_seen = false;
+    }
     let (overflow, own) = (std::mem::take(&mut holdings.overflow), sys::process_id());
     let has_looked = for_each_mapping("thread-self", |mapping| {
-        if let Some(object) = mapping.counted(holdings) {
+        if let Some(object) = counted(&mapping, holdings) {
             holdings.note(object.mapped_at(mapping.addresses.start));
         }
     });
     if !has_looked {
         holdings.overflow = overflow;
-        holdings.retain(is_held_unseen);
+        holdings.table.retain(|it| is_held_unseen(it));
         return false;
     }
     for_each_number(&Line::of("/proc/thread-self/fd"), |descriptor| {
@@ -119,8 +119,9 @@ pub fn update(holdings: &mut Holdings) -> bool {
             }
         });
     }
-    holdings
-        .retain(|it| it.is_seen || matches!(it.name, Name::Segment(id) if segment(id).is_some()));
+    let is_a_segment = |name| matches!(name, Name::Segment(id) if segment(id).is_some());
+    let table = &mut holdings.table;
+    table.retain(|it| it.is_seen || is_a_segment(it.name));
     true
 }
 
@@ -138,7 +139,7 @@ fn is_held_unseen(object: &Holding) -> bool {
 
 fn note_process(holdings: &mut Holdings, id: c_int) {
     for_each_mapping(id, |mapping| {
-        if let Some(object) = mapping.counted(holdings) {
+        if let Some(object) = counted(&mapping, holdings) {
             holdings.note(object);
         }
     });
@@ -146,7 +147,7 @@ fn note_process(holdings: &mut Holdings, id: c_int) {
         let link = Line::of(format_args!("/proc/{id}/fd/{descriptor}"));
         // The link comes first, for any other file may be on a disk that hangs.
         if leads_to(&link, &[MEMFD, HUGE_FILE]) == Some(true)
-            && let Ok(about) = fs::stat(link.as_c_str())
+            && let Ok(about) = fs::stat(link.as_str())
         {
             holdings.note(file_like(&about));
         }
@@ -159,7 +160,7 @@ pub fn mapped_at(holdings: &Holdings, address: usize, len: usize) -> Option<Hold
     for_each_mapping("thread-self", |mut mapping| {
         if mapping.addresses.contains(&address) {
             mapping.addresses.end = address.saturating_add(len);
-            found = mapping.counted(holdings);
+            found = counted(&mapping, holdings);
         }
     });
     found
@@ -170,83 +171,17 @@ fn tag_of(id: c_int) -> Option<u64> {
     sys::soft_limit(id, limits::TAG).filter(|&tag| tag != u64::MAX)
 }
 
-fn for_each_number(folder: &Line, mut visit: impl FnMut(c_int)) {
-    let Ok(folder) = fs::open(folder.as_c_str(), OFlags::CLOEXEC, Mode::empty()) else {
-        return;
-    };
-    let mut room = [MaybeUninit::uninit(); 1024];
-    let mut entries = RawDir::new(folder, &mut room);
-    while let Some(Ok(entry)) = entries.next() {
-        let number = entry
-            .file_name()
-            .to_str()
-            .ok()
-            .and_then(|name| name.parse().ok());
-        number.into_iter().for_each(&mut visit);
-    }
-}
-
-/// A line of `/proc/PID/maps`.
-struct Mapping<'line> {
-    addresses: Range<usize>,
-    access: &'line [u8],
-    offset: usize,
-    device: u64,
-    inode: u64,
-    /// Only its start.
-    path: &'line [u8],
-}
-
-/// Returns whether there was any.
-fn for_each_mapping(process: impl std::fmt::Display, mut visit: impl FnMut(Mapping)) -> bool {
-    let (mut line, mut len, mut has_any) = ([0; 128], 0, false);
-    read_each_byte(&Line::of(format_args!("/proc/{process}/maps")), |byte| {
-        if byte == b'\n' {
-            Mapping::parse(&line[..len])
-                .into_iter()
-                .for_each(&mut visit);
-            (len, has_any) = (0, true);
-        } else if let Some(place) = line.get_mut(len) {
-            (*place, len) = (byte, len + 1);
-        }
-    });
-    has_any
-}
-
-impl<'line> Mapping<'line> {
-    fn parse(line: &'line [u8]) -> Option<Self> {
-        let mut fields = line.splitn(6, |&byte| byte == b' ');
-        let mut text = || str::from_utf8(fields.next()?).ok();
-        let (addresses, access, offset, device, inode) =
-            (text()?, text()?, text()?, text()?, text()?);
-        let ((start, end), (major, minor)) = (addresses.split_once('-')?, device.split_once(':')?);
-        let [start, end, offset] =
-            [start, end, offset].map(|hex| usize::from_str_radix(hex, 16).ok());
-        let [major, minor] = [major, minor].map(|hex| u32::from_str_radix(hex, 16).ok());
-        Some(Self {
-            addresses: start?..end?,
-            access: access.as_bytes(),
-            offset: offset?,
-            device: fs::makedev(major?, minor?),
-            inode: inode.parse().ok()?,
-            path: fields.next()?.trim_ascii_start(),
-        })
-    }
-
-    fn counted(&self, holdings: &Holdings) -> Option<Holding> {
-        let pages = self
-            .offset
-            .saturating_add(self.addresses.len())
-            .div_ceil(PAGE_SIZE);
-        let file = Name::File(self.device, self.inode);
-        if pages == 1 && (self.access == RELAY || self.path == KEY_PAGE) {
-            None
-        } else if self.path.starts_with(SEGMENT) {
-            let id = self.inode.try_into().ok()?;
-            Some(segment(id).unwrap_or(Holding::new(Name::Segment(id), pages)))
-        } else {
-            let is_counted = COUNTED.iter().any(|start| self.path.starts_with(start));
-            (is_counted || holdings.find(file).is_some()).then_some(Holding::new(file, pages))
-        }
+fn counted(mapping: &Mapping, holdings: &Holdings) -> Option<Holding> {
+    let end = mapping.offset.saturating_add(mapping.addresses.len());
+    let pages = end.div_ceil(PAGE_SIZE);
+    let file = Name::File(mapping.device, mapping.inode);
+    if pages == 1 && (mapping.access == RELAY || mapping.path == KEY_PAGE) {
+        None
+    } else if mapping.path.starts_with(SEGMENT) {
+        let id = mapping.inode.try_into().ok()?;
+        Some(segment(id).unwrap_or(Holding::new(Name::Segment(id), pages)))
+    } else {
+        let is_counted = COUNTED.iter().any(|start| mapping.path.starts_with(start));
+        (is_counted || holdings.find(file).is_some()).then_some(Holding::new(file, pages))
     }
 }
