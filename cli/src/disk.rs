@@ -2,14 +2,12 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::thread;
 
 use anyhow::{Context, Result};
-use nix::sys::signal::Signal;
+use control::Signals;
 use vmm::disk::{Canceller, CreateError, NewDisk};
 
 use crate::progress::Progress;
-use crate::run::Signals;
 use crate::{Usage, forbid_core_dumps};
 
 #[derive(clap::Subcommand)]
@@ -64,15 +62,12 @@ pub fn run(Action::Create(args): Action) -> Result<ExitCode> {
 
 fn remove_on_a_signal(draft: Canceller) -> Result<()> {
     let signals = Signals::block().context("cannot block signals")?;
-    thread::Builder::new()
-        .name("signals".into())
-        .spawn(move || {
-            // That one locks VMs, and may be sent to all of our processes.
-            while signals.next() == Ok(Signal::SIGUSR1) {}
-            draft.cancel(|| {
-                tracing::error!("a signal ended the command. No unfinished file is left.");
-                std::process::exit(1);
-            });
-        })?;
-    Ok(())
+    let end = move |_| {
+        draft.cancel(|| {
+            tracing::error!("a signal ended the command. No unfinished file is left.");
+            std::process::exit(1);
+        });
+    };
+    // SIGUSR1 locks VMs, and may be sent to all of our processes.
+    Ok(signals.obey_with(|| None, end)?)
 }

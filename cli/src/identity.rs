@@ -5,9 +5,8 @@ use std::path::{Path, PathBuf};
 use std::{io, thread};
 
 use anyhow::Result;
-use control::Identity;
-pub use control::read_secret as read;
-use memory_backend::scrubbed_deeply;
+use control::{Identity, IdentityError};
+use memory_backend::{Secret, scrubbed_deeply};
 use nix::sys::termios::{SetArg, tcgetattr, tcsetattr};
 use vmm::DiskKeys;
 
@@ -32,9 +31,9 @@ impl IdentityFile {
     }
 
     /// Call it on scrubbed stack.
-    pub fn unwrap(&self, wrapped_key: &str) -> Result<Vec<u8>> {
+    pub fn unwrap(&self, wrapped_key: &str) -> Result<Secret, IdentityError> {
         let ask = || passphrase(self.passphrase_file.as_deref(), "Passphrase: ");
-        Ok(self.file.unwrap(wrapped_key, ask)?)
+        self.file.unwrap(wrapped_key, ask)
     }
 
     /// Likewise.

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use vmm::VmConfig;
-pub use vmm::settings::{KeyRoot, parse_duration as duration};
+pub use vmm::settings::parse_duration as duration;
 use vmm::settings::{MemorySettings, SettingError};
 
 #[derive(Clone, clap::Args)]

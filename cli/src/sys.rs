@@ -10,16 +10,6 @@ use std::process::Command;
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 
-/// `nohup` ignores SIGHUP, but a blocked signal is delivered even so.
-pub fn is_ignored(signal: Signal) -> bool {
-    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal as i32, std::ptr::null(), &mut action);
-        action.sa_sigaction == libc::SIG_IGN
-    }
-}
-
 /// The child gets SIGTERM when the thread that starts it ends.
 pub fn terminate_with_this_thread(command: &mut Command) {
     // SAFETY: the closure makes one system call and allocates nothing.

@@ -124,7 +124,7 @@ pub(crate) fn check_signal(folder: &Folder) -> Result<()> {
 }
 
 /// Keeps the record of this container's VM. It fails now if there would be no place for one.
-pub(crate) fn recorder(folder: &Folder, vm: &VmConfig) -> Result<vmm::OnLock> {
+pub(crate) fn recorder(folder: &Folder, vm: &VmConfig) -> Result<control::OnLock> {
     if !vm.lock_to.is_empty() {
         let made = DirBuilder::new()
             .mode(0o700)

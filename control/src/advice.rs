@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use memory_backend::Forecast;
 use serde::{Deserialize, Serialize};
 
-use crate::BodyError;
+use crate::body::BodyError;
 
 /// The request.
 #[derive(Serialize, Deserialize)]
@@ -35,7 +36,6 @@ pub struct Advice {
     /// The different pages that were used.
     pub pages_seen: usize,
     /// Whether it was still using new pages, so that a longer watch may find that it needs more.
-    #[serde(default)]
     pub still_growing: bool,
     /// For how long the workload was watched.
     pub milliseconds: u64,
@@ -56,32 +56,15 @@ impl Advice {
     }
 }
 
-/// What one size of Clear would cost.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Forecast {
-    /// The size.
-    pub pages: usize,
-    /// The rate of faults.
-    pub faults_per_second: f64,
-    /// The share of the time, from 0 to 1, that paging would take.
-    pub time_lost: f64,
-}
-
 impl From<memory_backend::Advice> for Advice {
     fn from(advice: memory_backend::Advice) -> Self {
-        let forecast = |size: &memory_backend::Forecast| Forecast {
-            pages: size.pages,
-            faults_per_second: size.faults_per_second,
-            time_lost: size.time_lost,
-        };
         Self {
             pages: advice.pages,
             recommended: advice.recommended,
             pages_seen: advice.pages_seen,
             still_growing: !advice.is_settled,
             milliseconds: advice.watched.as_millis().try_into().unwrap_or(u64::MAX),
-            sizes: advice.sizes.iter().map(forecast).collect(),
+            sizes: advice.sizes,
         }
     }
 }
@@ -93,11 +76,7 @@ mod tests {
     #[test]
     fn the_watch_goes_on_for_work_that_grows_or_thrashes() {
         let next = |still_growing, pages_seen, time_lost, seconds| {
-            let size = |pages, time_lost| Forecast {
-                pages,
-                faults_per_second: 1.0,
-                time_lost,
-            };
+            let size = |pages, time_lost| Forecast::new(pages, 1.0, time_lost);
             let advice = Advice {
                 pages: 512,
                 recommended: 1024,

@@ -44,12 +44,7 @@ pub fn read_body<T: DeserializeOwned>(body: &[u8]) -> Result<T, BodyError> {
     json::deserialize(body).map_err(invalid)
 }
 
-/// [`read_body`], with the error as text.
-pub fn parse_body<T: DeserializeOwned>(body: &[u8]) -> Result<T, String> {
-    read_body(body).map_err(|error| error.to_string())
-}
-
-fn invalid(error: String) -> BodyError {
+fn invalid(error: serde_json::Error) -> BodyError {
     let number = "expected a whole number from 0 to 2^64 - 1";
-    BodyError::Invalid(error.replace("expected usize", number))
+    BodyError::Invalid(error.to_string().replace("expected usize", number))
 }

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use rustix::net::sockopt::socket_peercred;
 use serde::de::DeserializeOwned;
+use zeroize::Zeroizing;
 
-use crate::advice::Watch;
-use crate::types::{Action, ActionType, Fault, Lock, Resize};
-use crate::{Advice, ClearStatus, Report};
+use crate::advice::{Advice, Watch};
+use crate::types::{ActionType, ClearStatus, Fault, Lock, Report, Resize};
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REPLY: u64 = 64 << 20;
@@ -49,12 +49,12 @@ impl Client {
 
     /// Reads the counters.
     pub fn status(&self) -> Result<ClearStatus, ClientError> {
-        json(&self.request("GET /clear", "", Some(STATUS_TIMEOUT))?)
+        Ok(self.report()?.clear)
     }
 
     /// The same, with the processes of a program.
     pub fn report(&self) -> Result<Report, ClientError> {
-        json(&self.request("GET /clear", "", Some(STATUS_TIMEOUT))?)
+        self.get("/clear")
     }
 
     /// Resizes Clear, and returns once the new bound holds.
@@ -90,38 +90,45 @@ impl Client {
 
     /// Empties Clear.
     pub fn seal(&self) -> Result<(), ClientError> {
-        self.act(ActionType::Seal, None)
+        self.act(ActionType::Seal)
     }
 
     /// Replaces every section key, and returns when the old ones are gone.
     pub fn rekey(&self) -> Result<(), ClientError> {
-        self.act(ActionType::Rekey, None)
+        self.act(ActionType::Rekey)
     }
 
     /// Locks the VM, and returns when no page and no key is left.
     pub fn lock(&self) -> Result<(), ClientError> {
-        self.act(ActionType::Lock, None)
+        self.act(ActionType::Lock)
     }
 
     /// The key of the lock, for [`Identity::unwrap`](crate::Identity::unwrap).
     pub fn wrapped_key(&self) -> Result<String, ClientError> {
-        let reply = self.request("GET /clear/lock", "", Some(STATUS_TIMEOUT))?;
-        json(&reply).map(|lock: Lock| lock.wrapped_key)
+        self.get("/clear/lock").map(|lock: Lock| lock.wrapped_key)
     }
 
     /// Resumes the VM, given the unwrapped key.
     pub fn unlock(&self, key: &[u8]) -> Result<(), ClientError> {
-        self.act(ActionType::Unlock, Some(hex::encode(key)))
+        let mut digits = Zeroizing::new(vec![0; 2 * key.len()]);
+        hex::encode_to_slice(key, &mut digits).expect("there are two digits for each byte");
+        let parts = [
+            br#"{"action_type": "Unlock", "key": ""#,
+            &digits[..],
+            br#""}"#,
+        ];
+        let body = Zeroizing::new(parts.concat());
+        self.request("PUT /clear/actions", &body, None).map(drop)
     }
 
     /// Puts off the automatic lock.
     pub fn ping(&self) -> Result<(), ClientError> {
-        self.act(ActionType::Ping, None)
+        self.act(ActionType::Ping)
     }
 
     /// Ends the VM, and returns when its keys and Clear are gone.
     pub fn wipe(&self) -> Result<(), ClientError> {
-        self.act(ActionType::Wipe, None)
+        self.act(ActionType::Wipe)
     }
 
     /// Stops a VM's vCPUs and devices.
@@ -142,8 +149,7 @@ impl Client {
 
     /// The bytes of memory that a snapshot in progress has been through, and all of them.
     pub fn snapshot_progress(&self) -> Result<Option<(u64, u64)>, ClientError> {
-        let reply = self.request("GET /snapshot/progress", "", Some(STATUS_TIMEOUT))?;
-        let reply: serde_json::Value = json(&reply)?;
+        let reply: serde_json::Value = self.get("/snapshot/progress")?;
         let total = reply["total_bytes"].as_u64().filter(|&bytes| bytes > 0);
         Ok(reply["saved_bytes"].as_u64().zip(total))
     }
@@ -178,6 +184,11 @@ impl Client {
         }
     }
 
+    /// Reads any route that answers with JSON.
+    pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, ClientError> {
+        json(&self.request(&format!("GET {path}"), "", Some(STATUS_TIMEOUT))?)
+    }
+
     /// Sends any request, and returns the body of a reply that is a success.
     pub fn call(&self, method: &str, path: &str, body: &str) -> Result<String, ClientError> {
         self.call_within(method, path, body, None)
@@ -195,8 +206,8 @@ impl Client {
         String::from_utf8(reply).map_err(|_| ClientError::BadReply)
     }
 
-    fn act(&self, action_type: ActionType, key: Option<String>) -> Result<(), ClientError> {
-        let body = serde_json::json!(Action { action_type, key }).to_string();
+    fn act(&self, action_type: ActionType) -> Result<(), ClientError> {
+        let body = serde_json::json!({ "action_type": action_type }).to_string();
         self.request("PUT /clear/actions", &body, None).map(drop)
     }
 
@@ -208,18 +219,21 @@ impl Client {
     fn request(
         &self,
         route: &str,
-        body: &str,
+        body: impl AsRef<[u8]>,
         timeout: Option<Duration>,
     ) -> Result<Vec<u8>, ClientError> {
-        let request = format!(
+        let body = body.as_ref();
+        let head = format!(
             "{route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\
-             Content-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
+             Content-Type: application/json\r\nContent-Length: {}\r\n\r\n",
             body.len()
         );
+        // The body may be a key.
+        let request = Zeroizing::new([head.as_bytes(), body].concat());
         let mut reply = Vec::new();
         let exchange = UnixStream::connect(&self.path).and_then(|mut stream| {
             stream.set_read_timeout(timeout)?;
-            stream.write_all(request.as_bytes())?;
+            stream.write_all(&request)?;
             stream.take(MAX_REPLY).read_to_end(&mut reply)
         });
         exchange.map_err(|cause| self.unreachable(cause))?;

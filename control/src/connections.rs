@@ -4,7 +4,7 @@
 //! newcomer finds no room, the quietest is cut off.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use axum::Router;
@@ -19,43 +19,15 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
-use crate::Routes;
 use crate::routes::router;
-use crate::threads::{Groups, Threads};
+use crate::service::Routes;
+use crate::threads::{Activity, Groups, MAX_CLIENTS, Threads, groups};
 
-/// The most connections that a server keeps.
-pub const MAX_CLIENTS: usize = 64;
 /// The most bytes in a request's line and headers.
 pub const MAX_HEAD: usize = 16 << 10;
 /// The time that a newcomer has for its request, before it can be cut off.
 const GRACE: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_millis(2);
-
-/// What a client is doing.
-pub(crate) struct Activity {
-    connected: Instant,
-    /// When its last request started or ended. Bytes that trickle in do not count.
-    last_request: Mutex<Instant>,
-    is_working: AtomicBool,
-    has_had_secrets: AtomicBool,
-}
-
-/// A thread works for the client.
-pub(crate) struct Working<'client>(&'client Activity);
-
-impl Activity {
-    pub(crate) fn working(&self) -> Working<'_> {
-        self.is_working.store(true, Relaxed);
-        Working(self)
-    }
-}
-
-impl Drop for Working<'_> {
-    fn drop(&mut self) {
-        self.0.is_working.store(false, Relaxed);
-        *self.0.last_request.lock() = Instant::now();
-    }
-}
 
 struct Client {
     activity: Arc<Activity>,
@@ -66,7 +38,7 @@ struct Client {
 pub(crate) struct Connections {
     routes: Arc<dyn Routes>,
     router: Router,
-    groups: Arc<Groups>,
+    groups: Groups,
     clients: Mutex<Vec<Client>>,
 }
 
@@ -75,7 +47,7 @@ impl Connections {
         Self {
             router: router(Arc::clone(&routes)),
             routes,
-            groups: Arc::new(Groups::new()),
+            groups: groups(),
             clients: Mutex::default(),
         }
     }
@@ -137,7 +109,7 @@ impl Connections {
             has_had_secrets: false.into(),
         });
         let threads = Threads {
-            groups: Arc::clone(&self.groups),
+            groups: self.groups.clone(),
             client: Arc::clone(&activity),
         };
         let task = tokio::spawn(serve(

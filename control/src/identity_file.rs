@@ -4,8 +4,11 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
+use memory_backend::Secret;
+use zeroize::Zeroizing;
+
 use crate::input::{read_all, read_file};
-use crate::{Identity, WrapError};
+use crate::wrap::{Identity, WrapError};
 
 const MAX_FILE: u64 = 1 << 20;
 
@@ -44,7 +47,8 @@ impl IdentityFile {
         passphrase: impl FnOnce() -> io::Result<String>,
     ) -> Result<Identity, IdentityError> {
         let file = read_secret(&self.0).map_err(|e| IdentityError::Read(self.0.clone(), e))?;
-        Identity::parse(&file, passphrase).map_err(|e| IdentityError::Unusable(self.0.clone(), e))
+        Identity::parse(&Zeroizing::new(file), passphrase)
+            .map_err(|e| IdentityError::Unusable(self.0.clone(), e))
     }
 
     /// Opens it likewise, for the key of one lock or snapshot.
@@ -52,7 +56,7 @@ impl IdentityFile {
         &self,
         wrapped_key: &str,
         passphrase: impl FnOnce() -> io::Result<String>,
-    ) -> Result<Vec<u8>, IdentityError> {
+    ) -> Result<Secret, IdentityError> {
         let key = self.open(passphrase)?.unwrap(wrapped_key);
         key.map_err(|error| IdentityError::Unusable(self.0.clone(), error))
     }

@@ -22,7 +22,7 @@ static IS_ENDING: AtomicBool = AtomicBool::new(false);
 
 /// Makes every wait for input fail, now and later. It is for a thread that has taken a signal,
 /// which the waits then no longer see.
-pub fn stop_waiting_for_input() {
+pub(crate) fn stop_waiting_for_input() {
     IS_ENDING.store(true, SeqCst);
 }
 

@@ -3,9 +3,9 @@
 use std::io;
 use std::path::Path;
 
-use serde::de::DeserializeOwned;
+use serde::de::{self, DeserializeOwned};
 
-use crate::read_file;
+use crate::input::read_file;
 
 const MAX_FILE: u64 = 16 << 20;
 
@@ -33,7 +33,7 @@ pub enum JsonFileError {
     NotJson(#[from] NotJson),
     /// Its syntax or a field is wrong. The text says where.
     #[error("{0}")]
-    Invalid(String),
+    Invalid(serde_json::Error),
 }
 
 /// Reads a JSON file of up to 16 MiB.
@@ -73,10 +73,10 @@ fn has_comment(mut line: &[u8]) -> bool {
 }
 
 /// An error names the field.
-pub(crate) fn deserialize<T: DeserializeOwned>(text: &[u8]) -> Result<T, String> {
+pub(crate) fn deserialize<T: DeserializeOwned>(text: &[u8]) -> serde_json::Result<T> {
     let mut json = serde_json::Deserializer::from_slice(text);
-    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| error.to_string())?;
-    json.end().map_err(|error| error.to_string())?;
+    let value = serde_path_to_error::deserialize(&mut json).map_err(de::Error::custom)?;
+    json.end()?;
     Ok(value)
 }
 

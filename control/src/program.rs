@@ -2,28 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::ClearStatus;
-
-/// The whole reply to `GET /clear`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Report {
-    /// The counters that every memory has.
-    #[serde(flatten)]
-    pub clear: ClearStatus,
-    /// Only a program has these.
-    #[serde(flatten)]
-    pub program: Option<ProgramStatus>,
-}
-
-impl Report {
-    /// For a memory that has its root in RAM, and no lock.
-    pub fn new(stats: memory_backend::Stats, program: Option<ProgramStatus>) -> Self {
-        let clear = ClearStatus::counting(stats);
-        Self { clear, program }
-    }
-}
-
 /// The plaintext of all of a program's processes, in pages.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]

@@ -10,19 +10,19 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, put};
 use axum::{Extension, Json, Router};
-use memory_backend::EncryptedMemory;
 
-use crate::advice::Watch;
+use crate::advice::{Advice, Watch};
 use crate::body::read_body;
-use crate::machine::{Here, Place};
+use crate::lifecycle::Lifecycle;
+use crate::lifecycle::error::LifecycleError;
+use crate::service::{Reply, Routes};
 use crate::threads::{Group, Threads};
-use crate::types::{Action, ActionType, Fault, Lock, Resize};
-use crate::{Advice, Clear, ClearStatus, KeyAction, Reply, Report, Routes, Target};
+use crate::types::{Action, ActionType, Fault, Lock, Report, Resize};
 
 type Shared = Arc<dyn Routes>;
 type OnThreads = Extension<Threads>;
 
-impl FromRequestParts<Shared> for Target {
+impl FromRequestParts<Shared> for Lifecycle {
     type Rejection = Response;
 
     async fn from_request_parts(_: &mut Parts, routes: &Shared) -> Result<Self, Response> {
@@ -46,13 +46,6 @@ impl FromRequest<Shared> for Bounded {
     }
 }
 
-impl Here {
-    fn memory(&self) -> Result<&EncryptedMemory, Fault> {
-        let none = || fault("there is no Clear: this VM runs with --encryption off");
-        self.memory.as_deref().ok_or_else(none)
-    }
-}
-
 pub(crate) fn router(routes: Shared) -> Router {
     Router::new()
         .route("/clear", get(status).patch(resize))
@@ -64,53 +57,37 @@ pub(crate) fn router(routes: Shared) -> Router {
         .with_state(routes)
 }
 
-async fn status(target: Target, threads: OnThreads) -> Result<Json<Report>, Fault> {
-    match target.0 {
-        Place::Here(here) => {
-            let clear = ClearStatus::of(here.memory()?, &*here.machine);
-            Ok(Json(Report {
-                clear,
-                program: None,
-            }))
-        }
-        Place::Elsewhere(clear) => {
-            let report = threads.run(Group::Ordinary, move || clear.report()).await;
-            report.map_err(fault)?.map_err(fault).map(Json)
-        }
-    }
+async fn status(life: Lifecycle, threads: OnThreads) -> Result<Json<Report>, Fault> {
+    // A Clear in this process is read here, so that no number of slow requests holds that up.
+    let report = if life.subject().memory().is_ok() {
+        life.report()
+    } else {
+        let report = threads.run(Group::Ordinary, move || life.report());
+        report.await.map_err(fault)?
+    };
+    report.map(Json).map_err(fault)
 }
 
-async fn lock(target: Target) -> Result<Json<Lock>, Fault> {
-    let wrapped_key = match target.0 {
-        Place::Here(here) => {
-            here.memory()?;
-            here.machine.wrapped_key().ok_or("the VM is not locked")
-        }
-        Place::Elsewhere(clear) => clear.wrapped_key().ok_or("the program is not locked"),
-    };
-    let wrapped_key = wrapped_key.map_err(fault)?;
+async fn lock(life: Lifecycle) -> Result<Json<Lock>, Fault> {
+    let none = || fault(LifecycleError::NotLocked(life.subject().name()));
+    let wrapped_key = life.wrapped_key().ok_or_else(none)?;
     Ok(Json(Lock { wrapped_key }))
 }
 
 async fn resize(
-    target: Target,
+    life: Lifecycle,
     threads: OnThreads,
     Bounded(body): Bounded,
 ) -> Result<StatusCode, Fault> {
     let Resize { pages } = read_body(&body).map_err(fault)?;
-    let work = move || {
-        let result = match target.0 {
-            Place::Here(here) => here.memory()?.resize(pages).map_err(|e| e.to_string()),
-            Place::Elsewhere(clear) => clear.resize(pages),
-        };
-        result.map_err(|cause| fault(format!("pages: {cause}")))
-    };
-    threads.run(Group::Ordinary, work).await.map_err(fault)??;
+    let work = move || life.subject().resize(pages);
+    let outcome = threads.run(Group::Ordinary, work).await.map_err(fault)?;
+    outcome.map_err(|cause| fault(format!("pages: {cause}")))?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn act(
-    target: Target,
+    life: Lifecycle,
     threads: OnThreads,
     Bounded(body): Bounded,
 ) -> Result<StatusCode, Fault> {
@@ -120,49 +97,26 @@ async fn act(
         ActionType::Lock | ActionType::Unlock | ActionType::Ping => Group::Locking,
         ActionType::Wipe => Group::Wiping,
     };
-    let work = move || match target.0 {
-        Place::Here(here) => act_here(&here, &action),
-        Place::Elsewhere(clear) => act_elsewhere(&*clear, &action),
+    let work = move || match action.action_type {
+        ActionType::Seal => life.subject().seal().map_err(fault),
+        ActionType::Rekey => life.subject().rekey().map_err(fault),
+        ActionType::Lock => life.lock().map_err(fault),
+        ActionType::Unlock => life.unlock(&action.key().map_err(fault)?).map_err(fault),
+        ActionType::Ping => life.ping().map_err(fault),
+        ActionType::Wipe => life.wipe().map_err(fault),
     };
     threads.run(group, work).await.map_err(fault)??;
     Ok(StatusCode::NO_CONTENT)
 }
 
-fn act_here(here: &Here, action: &Action) -> Result<(), Fault> {
-    let (memory, machine) = (here.memory()?, &here.machine);
-    match action.action_type {
-        ActionType::Seal => memory.seal().map_err(fault),
-        ActionType::Rekey => memory.rekey().map_err(fault),
-        ActionType::Lock => machine.lock().map_err(fault),
-        ActionType::Unlock => machine.unlock(&action.key().map_err(fault)?).map_err(fault),
-        ActionType::Ping => machine.ping().map_err(fault),
-        ActionType::Wipe => machine.wipe().map_err(fault),
-    }
-}
-
-fn act_elsewhere(clear: &dyn Clear, action: &Action) -> Result<(), Fault> {
-    let result = match action.action_type {
-        ActionType::Seal => clear.seal(),
-        ActionType::Rekey => clear.act(KeyAction::Rekey),
-        ActionType::Lock => clear.act(KeyAction::Lock),
-        ActionType::Unlock => clear.act(KeyAction::Unlock(&action.key().map_err(fault)?)),
-        ActionType::Ping => clear.act(KeyAction::Ping),
-        ActionType::Wipe => clear.act(KeyAction::Wipe),
-    };
-    result.map_err(fault)
-}
-
 async fn advise(
-    target: Target,
+    life: Lifecycle,
     threads: OnThreads,
     Bounded(body): Bounded,
 ) -> Result<Json<Advice>, Fault> {
     let watch: Watch = read_body(&body).map_err(fault)?;
     let period = watch.period().map_err(fault)?;
-    let work = move || match target.0 {
-        Place::Here(here) => here.memory()?.advise(period).map_err(fault),
-        Place::Elsewhere(clear) => clear.advise(period).map_err(fault),
-    };
+    let work = move || life.subject().advise(period).map_err(fault);
     let advice = threads.run(Group::Ordinary, work).await.map_err(fault)??;
     Ok(Json(advice.into()))
 }

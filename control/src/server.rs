@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use memory_backend::EncryptedMemory;
 use tokio::net::UnixListener;
 use tokio::sync::oneshot;
 
 use crate::connections::Connections;
-use crate::{Machine, Routes, Socket, Target};
+use crate::service::Routes;
+use crate::socket::Socket;
 
 /// How long the end waits for replies, such as that to the wipe which brought it.
 const LAST_REPLIES: Duration = Duration::from_secs(1);
@@ -22,16 +22,6 @@ pub struct Server {
 }
 
 impl Server {
-    /// Serves `memory` and its `machine` on `socket`. With `None`, requests are told that
-    /// encryption is off.
-    pub fn start(
-        socket: &Socket,
-        memory: Option<Arc<EncryptedMemory>>,
-        machine: Arc<dyn Machine>,
-    ) -> io::Result<Self> {
-        Self::serve(socket, Arc::new(Target::new(memory, machine)))
-    }
-
     /// Serves `routes` on `socket`.
     pub fn serve(socket: &Socket, routes: Arc<dyn Routes>) -> io::Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread()

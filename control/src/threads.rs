@@ -2,12 +2,15 @@
 //! a lock, and no number of locks a wipe.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
 
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::task::{JoinError, spawn_blocking};
 
-use crate::connections::{Activity, MAX_CLIENTS};
-
+/// The most connections that a server keeps.
+pub const MAX_CLIENTS: usize = 64;
 const ORDINARY: usize = 16;
 const LOCKING: usize = 8;
 const WIPING: usize = 2;
@@ -22,28 +25,43 @@ pub(crate) enum Group {
     Wiping,
 }
 
-/// The threads that are free in each group.
-pub(crate) struct Groups {
-    ordinary: Arc<Semaphore>,
-    locking: Arc<Semaphore>,
-    wiping: Arc<Semaphore>,
+/// The threads that are free in each [`Group`].
+pub(crate) type Groups = [Arc<Semaphore>; 3];
+
+pub(crate) fn groups() -> Groups {
+    [ORDINARY, LOCKING, WIPING].map(|count| Arc::new(Semaphore::new(count)))
 }
 
-impl Groups {
-    pub(crate) fn new() -> Self {
-        let free = |count| Arc::new(Semaphore::new(count));
-        Self {
-            ordinary: free(ORDINARY),
-            locking: free(LOCKING),
-            wiping: free(WIPING),
-        }
+/// What a client is doing.
+pub(crate) struct Activity {
+    pub(crate) connected: Instant,
+    /// When its last request started or ended. Bytes that trickle in do not count.
+    pub(crate) last_request: Mutex<Instant>,
+    pub(crate) is_working: AtomicBool,
+    pub(crate) has_had_secrets: AtomicBool,
+}
+
+/// A thread works for the client.
+struct Working<'client>(&'client Activity);
+
+impl Activity {
+    fn working(&self) -> Working<'_> {
+        self.is_working.store(true, Relaxed);
+        Working(self)
+    }
+}
+
+impl Drop for Working<'_> {
+    fn drop(&mut self) {
+        self.0.is_working.store(false, Relaxed);
+        *self.0.last_request.lock() = Instant::now();
     }
 }
 
 /// One client's way to the threads.
 #[derive(Clone)]
 pub(crate) struct Threads {
-    pub(crate) groups: Arc<Groups>,
+    pub(crate) groups: Groups,
     pub(crate) client: Arc<Activity>,
 }
 
@@ -54,12 +72,9 @@ impl Threads {
         group: Group,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, JoinError> {
-        let free = match group {
-            Group::Ordinary => &self.groups.ordinary,
-            Group::Locking => &self.groups.locking,
-            Group::Wiping => &self.groups.wiping,
-        };
-        let permit = Arc::clone(free).acquire_owned().await;
+        let permit = Arc::clone(&self.groups[group as usize])
+            .acquire_owned()
+            .await;
         let _working = self.client.working();
         spawn_blocking(move || {
             // The work goes on if the client hangs up, and still counts.

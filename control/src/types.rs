@@ -1,12 +1,26 @@
 //! The bodies of requests and replies.
 
-use memory_backend::{Custody, EncryptedMemory, Stats};
+use memory_backend::{Custody, EncryptedMemory, KeyRoot, Stats};
 use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
 
-use crate::{BodyError, Machine, read_body};
+use crate::body::{BodyError, read_body};
+use crate::program::ProgramStatus;
 
-/// The reply to `GET /clear`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The whole reply to `GET /clear`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The counters that every memory has.
+    #[serde(flatten)]
+    pub clear: ClearStatus,
+    /// Only a program has these.
+    #[serde(flatten)]
+    pub program: Option<ProgramStatus>,
+}
+
+/// The counters that every memory has.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ClearStatus {
     /// The size of Clear: the most frames that may hold plaintext.
@@ -36,20 +50,16 @@ pub struct ClearStatus {
     /// Where the root is. In memory, a flawless image gives every key and not just the warm ones.
     pub key_root: KeyRoot,
     /// What a kill, or the kernel's compaction, would leave of Clear.
-    #[serde(default)]
     pub custody: Custody,
     /// Section keys that are in RAM.
     pub warm_keys: usize,
     /// Pages in Crypt that the warm keys open.
     pub exposed: usize,
     /// The keys of encrypted disks. Each is sealed in a section of its own.
-    #[serde(default)]
     pub disk_keys: usize,
     /// Those of them that the warm keys open.
-    #[serde(default)]
     pub exposed_disk_keys: usize,
     /// Whether the identity or passphrase file that opened those disks is still on the host.
-    #[serde(default)]
     pub disk_key_file: bool,
     /// Section keys that have been replaced.
     pub rekeys: u64,
@@ -58,53 +68,19 @@ pub struct ClearStatus {
     /// Whether it is locked now.
     pub locked: bool,
     /// Whether that lock has missed a thread, whose saved registers may hold a key.
-    #[serde(default)]
     pub stuck_thread: bool,
 }
 
-/// Where the root of all keys is kept.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum KeyRoot {
-    /// Shielded in RAM.
-    Memory,
-    /// In a TPM.
-    Tpm,
-    /// In the CPUs' debug registers.
-    Cpu,
-}
-
-impl From<&memory_backend::KeyRoot> for KeyRoot {
-    fn from(root: &memory_backend::KeyRoot) -> Self {
-        match root {
-            memory_backend::KeyRoot::Tpm(_) => Self::Tpm,
-            memory_backend::KeyRoot::Cpu => Self::Cpu,
-            _ => Self::Memory,
-        }
-    }
-}
-
-impl ClearStatus {
-    pub(crate) fn of(memory: &EncryptedMemory, machine: &dyn Machine) -> Self {
-        // First, so that the counters of a locked machine are from after the lock.
-        let has_lock = machine.wrapped_key().is_some();
-        let stats = memory.stats();
-        // An unlock brings Clear back before the machine lets go of the wrapped key.
-        let locked = has_lock && (stats.is_locked || stats.resident == 0);
-        Self {
-            key_root: KeyRoot::from(&memory.protection().key_root),
-            custody: memory.custody(),
-            can_lock: machine.can_lock(),
-            disk_key_file: machine.has_key_file(),
-            locked,
-            ..Self::counting(stats)
-        }
+impl Report {
+    /// That of a memory in this process.
+    pub fn of(memory: &EncryptedMemory) -> Self {
+        let key_root = memory.protection().key_root.clone();
+        Self::new(memory.stats(), key_root, memory.custody())
     }
 
-    /// For a memory that has its root in RAM, and no lock.
-    pub(crate) fn counting(stats: Stats) -> Self {
-        Self {
+    /// One with no program. Only its life cycle knows whether it can be locked.
+    pub fn new(stats: Stats, key_root: KeyRoot, custody: Custody) -> Self {
+        let clear = ClearStatus {
             pages: stats.pages,
             resident: stats.resident,
             peak: stats.peak,
@@ -117,8 +93,8 @@ impl ClearStatus {
             bounced: stats.bounced,
             hits_seen: stats.hits_seen,
             metadata_bytes: stats.metadata_bytes,
-            key_root: KeyRoot::Memory,
-            custody: Custody::default(),
+            key_root,
+            custody,
             warm_keys: stats.warm_keys,
             exposed: stats.exposed,
             disk_keys: stats.kept_keys,
@@ -126,9 +102,11 @@ impl ClearStatus {
             disk_key_file: false,
             rekeys: stats.rekeys,
             can_lock: false,
-            locked: false,
+            locked: stats.is_locked,
             stuck_thread: stats.has_stuck_thread,
-        }
+        };
+        let program = None;
+        Self { clear, program }
     }
 }
 
@@ -140,13 +118,12 @@ pub(crate) struct Resize {
 }
 
 /// The body of `PUT /clear/actions`.
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Action {
     pub(crate) action_type: ActionType,
     /// For `Unlock`: the key of the lock, in hexadecimal.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) key: Option<String>,
+    key: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -172,13 +149,11 @@ impl Action {
         Ok(action)
     }
 
-    pub(crate) fn key(&self) -> Result<Vec<u8>, BodyError> {
-        let key = self
-            .key
-            .as_ref()
-            .and_then(|key| hex::decode(key.trim()).ok());
-        let key = key.filter(|key| key.len() == 32);
-        key.ok_or(BodyError::Key)
+    pub(crate) fn key(&self) -> Result<Zeroizing<Vec<u8>>, BodyError> {
+        let (text, mut key) = (self.key.as_deref(), Zeroizing::new(vec![0; 32]));
+        hex::decode_to_slice(text.unwrap_or_default().trim(), &mut key)
+            .map_err(|_| BodyError::Key)?;
+        Ok(key)
     }
 }
 

@@ -8,7 +8,8 @@ use std::io::{self, BufRead, Read, Write};
 use age::armor::{ArmoredReader, ArmoredWriter, Format};
 use age::secrecy::{ExposeSecret, SecretString};
 use age::{DecryptError, Decryptor, Encryptor, IdentityFile};
-use memory_backend::scrubbed_deeply;
+use memory_backend::{Secret, scrubbed_deeply};
+use zeroize::Zeroizing;
 
 const KEY_BYTES: usize = 32;
 /// The logarithm of scrypt's cost: what `age -p` uses, and the most that is accepted.
@@ -59,6 +60,9 @@ pub enum WrapError {
     /// The wrapped key is not one.
     #[error("the wrapped key is damaged")]
     Damaged,
+    /// The kernel refused a page.
+    #[error("there is no room for the key: {0}")]
+    NoRoom(io::Error),
 }
 
 /// Those who can undo a lock.
@@ -73,6 +77,11 @@ impl Recipients {
         let recipients = texts.iter().map(|text| recipient(text.trim()));
         let recipients = Self(recipients.collect::<Result<_, _>>()?);
         recipients.wrap(&[0; KEY_BYTES]).map(|_| recipients)
+    }
+
+    /// The same for a flag that may not have been given.
+    pub fn parse_any(texts: &[String]) -> Result<Option<Self>, WrapError> {
+        (!texts.is_empty()).then(|| Self::parse(texts)).transpose()
     }
 
     /// Whoever knows `passphrase`.
@@ -130,10 +139,10 @@ impl Identity {
         let opened = match read_header(file) {
             Ok(encrypted) if encrypted.is_scrypt() => Self::decrypt(None, file, passphrase)?,
             Err(error @ WrapError::TooManyRecipients) => return Err(error),
-            _ => file.to_vec(),
+            _ => Zeroizing::new(file.to_vec()),
         };
         let lines: Vec<_> = (opened.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii)).collect();
-        let parsed = IdentityFile::from_buffer(&lines.join(&b'\n')[..]).ok();
+        let parsed = IdentityFile::from_buffer(&Zeroizing::new(lines.join(&b'\n'))[..]).ok();
         let identities = parsed.and_then(|file| file.into_identities().ok());
         let identities = identities.filter(|all| !all.is_empty());
         identities.map(Self).ok_or(WrapError::NotAnIdentity)
@@ -153,12 +162,14 @@ impl Identity {
         (text, identity.to_public().to_string())
     }
 
-    /// Undoes [`Recipients::wrap`].
-    pub fn unwrap(&self, wrapped: &str) -> Result<Vec<u8>, WrapError> {
+    /// Undoes [`Recipients::wrap`]. The key is kept from swap and core dumps, and wiped at its drop.
+    pub fn unwrap(&self, wrapped: &str) -> Result<Secret, WrapError> {
         let text = Self::decrypt(Some(self), wrapped.as_bytes(), || {
             Err(io::ErrorKind::InvalidData.into())
-        });
-        hex::decode(text?).map_err(|_| WrapError::Damaged)
+        })?;
+        let mut key = Secret::new(text.len() / 2).map_err(WrapError::NoRoom)?;
+        hex::decode_to_slice(&text, &mut key).map_err(|_| WrapError::Damaged)?;
+        Ok(key)
     }
 
     /// Opens any age file: with what `passphrase` gives if it has one, and otherwise with `identity`.
@@ -166,20 +177,25 @@ impl Identity {
         identity: Option<&Self>,
         file: &[u8],
         passphrase: impl FnOnce() -> io::Result<String>,
-    ) -> Result<Vec<u8>, WrapError> {
+    ) -> Result<Zeroizing<Vec<u8>>, WrapError> {
+        // With room for all from the start, it leaves no copy behind as it grows.
+        let room = Zeroizing::new(Vec::with_capacity(file.len()));
         let file = read_header(file.strip_prefix(BYTE_ORDER_MARK).unwrap_or(file))?;
         if file.is_scrypt() {
             let passphrase = passphrase().map_err(WrapError::NoPassphrase)?;
             let mut key = age::scrypt::Identity::new(SecretString::from(passphrase));
             // By default the limit follows this machine's speed, and a busy one would refuse a file.
             key.set_max_work_factor(MOST_WORK);
-            return decrypt(file, [&key as _].into_iter()).map_err(|_| WrapError::WrongPassphrase);
+            return decrypt(file, room, [&key as _].into_iter())
+                .map_err(|_| WrapError::WrongPassphrase);
         }
         let identities = identity.into_iter().flat_map(|identity| &identity.0);
-        decrypt(file, identities.map(|identity| &**identity as _)).map_err(|error| match error {
-            DecryptError::NoMatchingKeys => WrapError::WrongIdentity,
-            _ => WrapError::Damaged,
-        })
+        decrypt(file, room, identities.map(|identity| &**identity as _)).map_err(
+            |error| match error {
+                DecryptError::NoMatchingKeys => WrapError::WrongIdentity,
+                _ => WrapError::Damaged,
+            },
+        )
     }
 }
 
@@ -204,9 +220,9 @@ fn read_header(file: &[u8]) -> Result<Decryptor<impl BufRead>, WrapError> {
 
 fn decrypt<'a>(
     file: Decryptor<impl Read>,
+    mut plaintext: Zeroizing<Vec<u8>>,
     identities: impl Iterator<Item = &'a dyn age::Identity>,
-) -> Result<Vec<u8>, DecryptError> {
-    let mut plaintext = Vec::new();
+) -> Result<Zeroizing<Vec<u8>>, DecryptError> {
     file.decrypt(identities)?.read_to_end(&mut plaintext)?;
     Ok(plaintext)
 }

@@ -1,79 +1,39 @@
 //! The routes, over a real socket, on real encrypted memory.
 
+mod mock;
+
 use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use control::{Client, Machine, Server, Socket};
-use memory_backend::{Config, EncryptedMemory, Memory};
-use parking_lot::Mutex;
-
-/// Records what it is asked.
-#[derive(Default)]
-struct Recorder(Mutex<Vec<String>>);
-
-impl Recorder {
-    fn note(&self, what: impl ToString) -> Result<(), String> {
-        self.0.lock().push(what.to_string());
-        Ok(())
-    }
-}
-
-impl Machine for Recorder {
-    fn can_lock(&self) -> bool {
-        true
-    }
-
-    fn wrapped_key(&self) -> Option<String> {
-        (self.0.lock().last()? == "lock").then(|| "wrapped".into())
-    }
-
-    fn lock(&self) -> Result<(), String> {
-        self.note("lock")
-    }
-
-    fn unlock(&self, key: &[u8]) -> Result<(), String> {
-        self.note(format!("unlock {}", key[31]))
-    }
-
-    fn ping(&self) -> Result<(), String> {
-        Err("no pings here".into())
-    }
-
-    fn wipe(&self) -> Result<(), String> {
-        self.note("wipe")
-    }
-}
+use control::{Client, LockSettings, Server, Socket};
+use memory_backend::Memory;
+use mock::Rig;
 
 struct Api {
     _server: Server,
-    machine: Arc<Recorder>,
+    rig: Rig,
     _socket: Socket,
     path: PathBuf,
     _folder: tempfile::TempDir,
 }
 
 impl Api {
-    fn serving(memory: Option<Arc<EncryptedMemory>>) -> Self {
+    fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("a sock, é");
         let socket = Socket::bind(&path).unwrap();
-        let machine = Arc::<Recorder>::default();
+        let rig = Rig::new(LockSettings::default());
+        rig.mock.memory.write(0, &[1; 8192]).unwrap();
         Self {
-            _server: Server::start(&socket, memory, machine.clone()).unwrap(),
-            machine,
+            _server: Server::serve(&socket, Arc::new(rig.life.clone())).unwrap(),
+            rig,
             _socket: socket,
             path,
             _folder: folder,
         }
-    }
-
-    fn new() -> Self {
-        let memory = EncryptedMemory::new(Config::new(1 << 20)).unwrap();
-        memory.write(0, &[1; 8192]).unwrap();
-        Self::serving(Some(Arc::new(memory)))
     }
 
     /// Sends no `Content-Type`.
@@ -189,25 +149,32 @@ fn each_action_reaches_the_memory_or_the_machine() {
         assert!(api.fault("PUT /clear/advice", body).contains(cause));
     }
     assert_eq!(act(r#""Lock""#), done);
-    assert!(client.status().unwrap().locked && client.wrapped_key().unwrap() == "wrapped");
+    assert!(client.status().unwrap().locked);
+    assert_eq!(client.wrapped_key().ok(), api.rig.life.wrapped_key());
+    let metrics = client.call("GET", "/metrics", "").unwrap();
+    assert!(metrics.contains("\ncryptvmm_clear_locked 1\n"));
+    assert!(metrics.contains("_rekeys_total counter\ncryptvmm_clear_rekeys_total 1\n"));
     assert_eq!(
-        act(&format!(r#""Unlock", "key": "{}\r\n""#, "0A".repeat(32))),
+        act(&format!(
+            r#""Unlock", "key": "{}\r\n""#,
+            hex::encode_upper(&*api.rig.key())
+        )),
         done
     );
-    assert_eq!(client.ping().unwrap_err().to_string(), "no pings here");
+    assert!(client.ping().unwrap_err().to_string().contains("no pings"));
     assert_eq!(act(r#""Wipe""#), done);
-    assert_eq!(*api.machine.0.lock(), ["lock", "unlock 10", "wipe"]);
+    assert_eq!(api.rig.calls_so_far(), ["lock", "unlock", "wipe"]);
 }
 
 #[test]
-fn a_machine_whose_pages_are_back_is_not_called_locked() {
-    let memory = Arc::new(EncryptedMemory::new(Config::new(1 << 20)).unwrap());
-    let api = Api::serving(Some(Arc::clone(&memory)));
-    let status = || Client::new(&api.path).status().unwrap();
-    api.machine.lock().unwrap();
-    assert!(status().locked, "the control");
-    let _in_use = memory.buffer(1).unwrap();
-    assert!(!status().locked && status().resident > 0);
+fn a_subject_whose_pages_are_back_is_not_called_locked() {
+    let api = Api::new();
+    let client = Client::new(&api.path);
+    client.lock().unwrap();
+    assert!(client.status().unwrap().locked, "the control");
+    api.rig.mock.parts.lock()[0].key = None;
+    assert!(!client.status().unwrap().locked);
+    client.unlock(&api.rig.key()).unwrap();
 }
 
 #[test]
@@ -234,7 +201,7 @@ fn a_bad_action_is_named_and_does_nothing() {
             "{message}"
         );
     }
-    assert!(api.machine.0.lock().is_empty());
+    assert!(api.rig.calls_so_far().is_empty());
 }
 
 #[test]
@@ -271,13 +238,6 @@ fn a_silent_client_holds_up_no_other() {
         .write_all(b"PATCH /clear HTTP/1.1\r\nContent-Length: 9\r\n\r\n{")
         .unwrap();
     assert_eq!(api.pages(), 1024);
-}
-
-#[test]
-fn with_encryption_off_the_routes_say_so() {
-    let api = Api::serving(None);
-    let error = Client::new(&api.path).resize(512).unwrap_err();
-    assert!(error.to_string().contains("--encryption off"));
 }
 
 #[test]

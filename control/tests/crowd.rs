@@ -1,68 +1,36 @@
 //! However many clients there are and whatever they do, a lock and a wipe get through.
 
+mod mock;
+
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::Duration;
+use std::sync::mpsc::Receiver;
 
-use control::{Client, MAX_CLIENTS, MAX_HEAD, Machine, Reply, Routes, Server, Socket, Target};
-use memory_backend::{Config, EncryptedMemory};
+use control::{
+    Client, Failure, Lifecycle, LockSettings, MAX_CLIENTS, MAX_HEAD, Reply, Routes, Server, Socket,
+};
+use mock::{Mock, PATIENCE};
 use parking_lot::RwLock;
 
-const PATIENCE: Duration = Duration::from_secs(120);
 const LOCK: &str = r#"{"action_type": "Lock"}"#;
 
-/// `/stuck` waits while `requests` is held, and a lock while `locks` is.
-#[derive(Clone)]
-struct Mock {
-    memory: Arc<EncryptedMemory>,
+/// `/stuck` waits while `requests` is held.
+struct Slow {
+    life: Lifecycle,
+    mock: Arc<Mock>,
     requests: Arc<RwLock<()>>,
-    locks: Arc<RwLock<()>>,
-    started: Sender<&'static str>,
 }
 
-impl Machine for Mock {
-    fn can_lock(&self) -> bool {
-        true
+impl Routes for Slow {
+    fn target(&self) -> Result<Lifecycle, Failure> {
+        Ok(self.life.clone())
     }
 
-    fn wrapped_key(&self) -> Option<String> {
-        None
-    }
-
-    fn lock(&self) -> Result<(), String> {
-        let _ = self.started.send("lock");
-        drop(self.locks.read());
-        Ok(())
-    }
-
-    fn unlock(&self, _: &[u8]) -> Result<(), String> {
-        Err("not locked".into())
-    }
-
-    fn ping(&self) -> Result<(), String> {
-        Ok(())
-    }
-
-    fn wipe(&self) -> Result<(), String> {
-        self.started.send("wipe").unwrap();
-        Ok(())
-    }
-}
-
-impl Routes for Mock {
-    fn target(&self) -> Result<Target, String> {
-        Ok(Target::new(
-            Some(self.memory.clone()),
-            Arc::new(self.clone()),
-        ))
-    }
-
-    fn answer(&self, _: &str, path: &str, _: &[u8]) -> Result<Reply, String> {
+    fn answer(&self, _: &str, path: &str, _: &[u8]) -> Result<Reply, Failure> {
         if path == "/stuck" {
-            let _ = self.started.send("stuck");
+            self.mock.note("stuck");
             drop(self.requests.read());
         }
         Ok(Reply::Done)
@@ -76,7 +44,8 @@ impl Routes for Mock {
 struct Rig {
     _server: Server,
     _socket: Socket,
-    mock: Mock,
+    mock: Arc<Mock>,
+    requests: Arc<RwLock<()>>,
     started: Receiver<&'static str>,
     path: PathBuf,
     _folder: tempfile::TempDir,
@@ -84,20 +53,23 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        let (folder, (sender, started)) = (tempfile::tempdir().unwrap(), channel());
+        let (folder, requests) = (tempfile::tempdir().unwrap(), Arc::default());
         let path = folder.path().join("sock");
-        let mock = Mock {
-            memory: Arc::new(EncryptedMemory::new(Config::new(1 << 20)).unwrap()),
-            requests: Arc::default(),
-            locks: Arc::default(),
-            started: sender,
+        let mock::Rig {
+            mock, life, calls, ..
+        } = mock::Rig::new(LockSettings::default());
+        let routes = Slow {
+            life,
+            mock: Arc::clone(&mock),
+            requests: Arc::clone(&requests),
         };
         let socket = Socket::bind(&path).unwrap();
         Self {
-            _server: Server::serve(&socket, Arc::new(mock.clone())).unwrap(),
+            _server: Server::serve(&socket, Arc::new(routes)).unwrap(),
             _socket: socket,
             mock,
-            started,
+            requests,
+            started: calls,
             path,
             _folder: folder,
         }
@@ -159,16 +131,18 @@ fn idle_and_slow_clients_make_room_the_quietest_first() {
 fn stuck_requests_hold_up_no_lock_and_stuck_locks_no_wipe() {
     const STUCK: &str = "GET /stuck HTTP/1.1\r\n\r\n";
     let rig = Rig::new();
-    let (client, requests) = (Client::new(&rig.path), rig.mock.requests.write());
+    let (client, requests) = (Client::new(&rig.path), rig.requests.write());
     let mut working = rig.occupy(16, STUCK, "stuck");
     let _waiting: Vec<_> = (0..200).map(|_| rig.client_that_sent(STUCK)).collect();
+    client.status().unwrap();
     client.lock().unwrap();
     assert_eq!(rig.started.try_iter().collect::<Vec<_>>(), ["lock"]);
 
     let locks = rig.mock.locks.write();
     let len = LOCK.len();
     let lock = format!("PUT /clear/actions HTTP/1.1\r\nContent-Length: {len}\r\n\r\n{LOCK}");
-    working.extend(rig.occupy(8, &lock, "lock"));
+    // The others that have a thread wait behind this one.
+    working.extend(rig.occupy(1, &lock, "lock"));
     let _waiting_too: Vec<_> = (0..200).map(|_| rig.client_that_sent(&lock)).collect();
     client.wipe().unwrap();
     assert_eq!(rig.started.try_iter().collect::<Vec<_>>(), ["wipe"]);

@@ -27,7 +27,7 @@ fn an_identity_opens_its_key_whatever_an_editor_or_a_passphrase_did_to_its_file(
         let on_windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
         for text in [text, &on_windows, text.trim_end(), &format!("{text}\n")] {
             let identity = Identity::parse(text.as_bytes(), || Ok("open sesame".into()));
-            assert_eq!(identity.unwrap().unwrap(&wrapped).unwrap(), [7; 32]);
+            assert_eq!(*identity.unwrap().unwrap(&wrapped).unwrap(), [7; 32]);
         }
     }
     let stranger = Identity::generate().0.unwrap(&wrapped);
@@ -43,7 +43,7 @@ fn a_key_in_hexadecimal_in_an_armoured_age_file_is_unwrapped_for_ever() {
     age.args(["-c", script, &"a7".repeat(32), &recipient]);
     let wrapped = String::from_utf8(age.output().unwrap().stdout).unwrap();
     let identity = Identity::parse(file.as_bytes(), || unreachable!()).unwrap();
-    assert_eq!(identity.unwrap(&wrapped).unwrap(), [0xA7; 32]);
+    assert_eq!(*identity.unwrap(&wrapped).unwrap(), [0xA7; 32]);
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn a_file_past_the_limits_is_refused_and_one_at_them_opens() {
     let (file, recipient) = keygen();
     let identity = Identity::parse(file.as_bytes(), || unreachable!()).unwrap();
     let wrap = |count| Recipients::parse(&vec![recipient.clone(); count])?.wrap(&[7; 32]);
-    assert_eq!(identity.unwrap(&wrap(256).unwrap()).unwrap(), [7; 32]);
+    assert_eq!(*identity.unwrap(&wrap(256).unwrap()).unwrap(), [7; 32]);
     assert!(matches!(wrap(257), Err(WrapError::TooManyRecipients)));
 
     let line = "A".repeat(64) + "\n";

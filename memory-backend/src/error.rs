@@ -178,7 +178,7 @@ pub enum AccessError {
 
 /// Why a seal, rekey, lock or unlock did not happen, in which case nothing is lost; or why a wipe
 /// was not whole.
-#[derive(Debug, Error, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ActionError {
     /// The memory is locked.

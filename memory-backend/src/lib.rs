@@ -43,7 +43,7 @@ mod sys;
 #[forbid(unsafe_code)]
 mod units;
 
-pub use crypt::choice::KeyRoot;
+pub use crypt::choice::{KeyRoot, NotARoot};
 pub use crypt::key::LockKey;
 pub use crypt::protection::Protection;
 pub use crypt::snapshot::{Restore, Snapshot, SnapshotError};

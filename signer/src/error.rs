@@ -92,18 +92,12 @@ pub enum Error {
     /// The module would replace some other file.
     #[error("it exists and is not our module, so it is left alone")]
     NotOurModule,
-    /// A lock has nobody to wrap its key to.
-    #[error("this signer cannot be locked: it was started without --lock-to")]
-    NoRecipients,
     /// A label is empty, or has more than this many bytes.
     #[error("a label must have from 1 to {0} bytes")]
     LabelLength(usize),
     /// A key came for a recipient that the signer does not have.
     #[error("the key's recipient has been used, or a lock has destroyed it. Try again.")]
     NotExpected,
-    /// A request's body is wrong.
-    #[error(transparent)]
-    BadRequest(#[from] control::BodyError),
     /// A signer has no such method and path.
     #[error("there is no {0}: a signer has /keys, /certificates, /metrics and /clear")]
     NoSuchRoute(String),

@@ -36,7 +36,7 @@ pub use error::Error;
 pub use files::{MODULE, install_module};
 pub use key::certificates::Certificates;
 pub use key::{KeyType, PrivateKey};
-pub use lock::Locker;
+pub use lock::lifecycle;
 pub use server::{Access, serve, serve_agent};
 pub use store::{KeyStatus, Signer};
 pub use sys::Unprotected;

@@ -6,6 +6,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::{self, JoinHandle};
 
+use memory_backend::{LockKey, Secret};
+
 use crate::error::{ControlError, During, Error};
 
 /// Why a VM ended.
@@ -52,9 +54,9 @@ pub(crate) enum Event {
 }
 
 pub(crate) enum Request {
-    Lock,
-    Unlock(Vec<u8>),
-    Ping,
+    Lock(LockKey),
+    /// With the state that the lock had sealed, once the memory is unlocked.
+    Unlock(Secret),
     Pause,
     Resume,
     /// Succeeds once a paused VM has no I/O in hand.
@@ -83,6 +85,13 @@ impl Stopper {
     pub(crate) fn send(&self, event: Event) {
         // It fails only if the VM has ended already.
         let _ = self.0.send(event);
+    }
+
+    /// Waits for the answer.
+    pub(crate) fn ask(&self, request: Request) -> Result<(), ControlError> {
+        let (reply, answer) = channel();
+        self.send(Event::Request(request, reply));
+        answer.recv().unwrap_or(Err(ControlError::Ended))
     }
 
     /// Starts a thread that ends the VM if it returns an exit, fails or panics.

@@ -53,10 +53,10 @@ pub use config::{
     MAX_CPUS, Mac, MmdsConfig, NetConfig, NotACid, RateLimits, SizeError, TokenBucket, UnwrapError,
     VmConfig, VsockConfig, parse_pages, parse_size,
 };
-pub use error::{ControlError, ControlError as LockError, Error};
+pub use error::{ControlError, Error};
 pub use event::{Exit, Stopper};
 pub use legacy::Console;
-pub use lifecycle::{Controller, OnLock};
+pub use lifecycle::Controller;
 pub use mmds::{Document as Metadata, Version as MmdsVersion};
 pub use virtio_devices::block::Source as DiskSource;
 pub use virtio_devices::net::Publish;

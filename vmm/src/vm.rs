@@ -11,7 +11,7 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use control::{Recipients, Server, Socket};
+use control::{Lifecycle, LockSettings, OnLock, Server, Socket};
 use kvm_bindings::{KVM_PIT_SPEAKER_DUMMY, kvm_pit_config};
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use memory_backend::{EncryptedMemory, Fatal, Restore, scrubbed_deeply};
@@ -26,7 +26,7 @@ use crate::error::{During, Error};
 use crate::event::{Event, Exit, Stopper};
 use crate::layout;
 use crate::legacy::{Console, Keyboard};
-use crate::lifecycle::{Controller, OnLock, PowerOnState, Supervisor};
+use crate::lifecycle::{Controller, Machine, PowerOnState, Supervisor};
 use crate::memory::{Ram, Sizer};
 use crate::sandbox::{Role, Sandbox};
 use crate::snapshot::state::State;
@@ -71,13 +71,10 @@ pub struct Vm {
     _api: Option<Server>,
     _sockets: Vec<Arc<Socket>>,
     controller: Controller,
-    recipients: Option<Recipients>,
     msrs: Vec<u32>,
-    ping_period: Option<Duration>,
     sandbox: Sandbox,
     sizer: Option<Sizer>,
     power_on: Option<PowerOnState>,
-    on_lock: OnLock,
 }
 
 /// Where a VM's memory and registers come from.
@@ -206,21 +203,30 @@ impl Vm {
         }
 
         let (stopper, events) = Stopper::new();
-        let (recipients, handles) = (config.recipients()?, Arc::new(attached.handles));
+        let handles = Arc::new(attached.handles);
         for (disk, handle) in config.disks.iter_mut().zip(&handles.drives) {
             disk.must_be_encrypted = handle.drive.is_encrypted();
         }
+        let settings = LockSettings {
+            recipients: config.recipients()?,
+            ping_period: config.lock_unless_pinged,
+            on_lock: Some(host.on_lock),
+        };
+        let machine = Machine {
+            stopper: stopper.clone(),
+            memory: (ram.encrypted.as_ref().map(Arc::downgrade)).unwrap_or_default(),
+            devices: Arc::downgrade(&handles),
+            config: Arc::new(config.clone().into()),
+        };
         let controller = Controller {
             stopper,
-            memory: (ram.encrypted.as_ref().map(Arc::downgrade)).unwrap_or_default(),
-            can_lock: recipients.is_some(),
-            wrapped_key: Arc::default(),
-            pinged: Arc::default(),
+            memory: machine.memory.clone(),
             is_paused: Arc::new(is_paused.into()),
-            config: Arc::new(config.clone().into()),
+            config: machine.config.clone(),
             changing: Arc::default(),
-            devices: Arc::downgrade(&handles),
+            devices: machine.devices.clone(),
             counters: attached.counters.into(),
+            life: Lifecycle::new(Arc::new(machine), settings),
         };
         let serve = |socket| Server::serve(socket, Arc::new(Api::of(controller.clone())));
         let api = api_socket.as_deref().map(serve);
@@ -235,13 +241,10 @@ impl Vm {
             _sockets: sockets,
             events,
             controller,
-            recipients,
             msrs,
             power_on,
-            ping_period: config.lock_unless_pinged,
             sandbox: config.sandbox(),
             sizer: Sizer::new(&config),
-            on_lock: host.on_lock,
         })
     }
 
@@ -308,15 +311,14 @@ impl Vm {
             bus: &self.bus,
             kvm: (&self.kvm, &self.msrs),
             cpus,
-            locking: self.ram.encrypted.as_ref().zip(self.recipients.as_ref()),
-            ping_period: self.ping_period,
             ram: &self.ram,
             power_on: self.power_on.as_ref(),
             life: Default::default(),
-            on_lock: &self.on_lock,
         };
+        let dead_man = self.controller.life.watch_for_pings();
+        let dead_man = dead_man.during("start a thread")?;
         let outcome = supervisor.watch(&mut running.vcpus);
-        drop(running);
+        drop((dead_man, running));
         // However the VM has ended, that is no success while a thread holds a key.
         let wiped = self.ram.encrypted.as_ref().map(|it| it.wipe());
         let wiped = wiped.unwrap_or(Ok(())).map_err(io::Error::other);

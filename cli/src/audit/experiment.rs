@@ -11,10 +11,10 @@ use anyhow::{Context, Result, bail, ensure};
 use control::{Client, Identity};
 use images::PatternGuest;
 use lab::{Cgroup, compact_memory, request_image};
-use memory_backend::{PAGE_SIZE, WipedBy};
+use memory_backend::{KeyRoot, PAGE_SIZE, WipedBy};
 use tempfile::TempDir;
 
-use crate::settings::{KeyRoot, Settings};
+use crate::settings::Settings;
 
 pub const KERNEL: &str = "kernel";
 /// The disk of the VM that is powered off.
@@ -124,7 +124,7 @@ fn compact_and_kill(subject: Subject, settings: &Settings) -> Result<()> {
     cgroup.wait_until_empty()?;
     if custody.wiped_by == WipedBy::Module {
         // This process may be a user already, for its own keys. Now it is one in any case.
-        memory_backend::KeyRoot::Cpu.settle()?;
+        KeyRoot::Cpu.settle()?;
         lab::wait_for_the_key_module(1)?;
     }
     Ok(request_image(killed)?)

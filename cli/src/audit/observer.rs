@@ -11,14 +11,14 @@ use audit::Expected::{AtLeast, AtMost};
 use audit::{Attack, Bounds, Findings, Report, scan};
 use images::{Linux, PatternGuest};
 use lab::{Cpu, Lab};
-use memory_backend::{PAGE_SIZE, Secret};
+use memory_backend::{KeyRoot, PAGE_SIZE, Secret};
 use vmm::VmConfig;
 use vmm::disk::NewDisk;
 
 use super::experiment::{self, Subject};
 use crate::Usage;
 use crate::lab::{Host, explain};
-use crate::settings::{KeyRoot, Settings};
+use crate::settings::Settings;
 
 /// The lab's RAM for its own kernel and programs.
 const LAB_OVERHEAD: usize = 384 << 20;
@@ -121,7 +121,7 @@ fn lab_for(subject: Subject, settings: &Settings, clear_pages: usize) -> io::Res
         lab.command.extend(["--exec".into(), memory.into()]);
     }
     lab.environment.clear();
-    lab.tpm = settings.clear.key_root == Some(KeyRoot::Tpm);
+    lab.tpm = matches!(settings.clear.key_root, Some(KeyRoot::Tpm(_)));
     let largest_clear = clear_pages.saturating_mul(experiment::GROWTH * PAGE_SIZE);
     let needed = LAB_OVERHEAD + settings.size.memory + largest_clear.min(settings.size.memory);
     lab.memory_mib = (needed >> 20) as u64;
@@ -159,7 +159,7 @@ fn expectations(
     // An attacker that fails where it holds the root shows nothing where it does not.
     let with_the_root = bounds(AtMost(clear), Some(AtLeast(filled * 95 / 100)));
     let protection = &config.protection;
-    let is_in_memory = protection.key_root == memory_backend::KeyRoot::Memory;
+    let is_in_memory = protection.key_root == KeyRoot::Memory;
     // A pager for each vCPU, the evictor, a rekey and the disk may each be using a key.
     let keys_in_use = config.cpus + 3;
     let keys = protection.warm_limit().saturating_add(keys_in_use);
@@ -184,7 +184,7 @@ fn expectations(
     // A wiper reaches neither the stacks nor the saved registers.
     let but_keys_in_use = bounds(AtMost(0), Some(AtMost(keys_in_use * SECTION_PAGES)));
     states.extend(match protection.key_root {
-        memory_backend::KeyRoot::Cpu => [compacted, (experiment::KILLED, nothing)],
+        KeyRoot::Cpu => [compacted, (experiment::KILLED, nothing)],
         _ if is_held => [compacted, (experiment::KILLED, but_keys_in_use)],
         _ => experiment::MOVABLE.map(|state| (state, bounds(AtLeast(0), None))),
     });
@@ -218,9 +218,9 @@ fn for_the_lab(settings: &Settings) -> Result<(Settings, VmConfig)> {
     let (mut ours, mut config) = (settings.clone(), VmConfig::new(experiment::KERNEL));
     if ours.clear.key_root.is_none() {
         // As `run` would choose, but the lab has a module even if this host has none.
-        ours.clear.key_root = Some(match memory_backend::KeyRoot::chosen()? {
-            Some(memory_backend::KeyRoot::Memory) => KeyRoot::Memory,
-            Some(memory_backend::KeyRoot::Tpm(_)) => KeyRoot::Tpm,
+        ours.clear.key_root = Some(match KeyRoot::chosen()? {
+            Some(KeyRoot::Memory) => KeyRoot::Memory,
+            Some(KeyRoot::Tpm(_)) => KeyRoot::usual_tpm(),
             _ => KeyRoot::Cpu,
         });
     }

@@ -1,6 +1,6 @@
 //! `cryptvmm ctl` on several sockets at once.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,8 @@ use control::Client;
 use control::text::OneLine;
 use serde_json::{Value, json};
 
-use super::{Action, describe};
+use super::action::Action;
+use super::processes::describe;
 use crate::Usage;
 use crate::messages::print;
 
@@ -43,24 +44,17 @@ fn in_folder(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
 }
 
 pub fn run(action: &Action, sockets: &[PathBuf], patience: Duration) -> Result<()> {
-    let done = |word: &'static str| move |()| json!(word);
-    let (work, as_json): (Work, _) = match action {
-        Action::Status { json: true } => (Arc::new(|vm| Ok(json!(vm.report()?))), true),
-        Action::Status { json: false } => {
-            let table = |vm: &Client| Ok(json!(format!("\n{}\n", describe(&vm.report()?))));
-            (Arc::new(table), false)
+    let as_json = matches!(action, Action::Status { json: true });
+    let work: Work = match action {
+        Action::Status { json: true } => Arc::new(|vm| Ok(json!(vm.report()?))),
+        Action::Status { .. } => {
+            Arc::new(|vm| Ok(format!("\n{}\n", describe(&vm.report()?)).into()))
         }
-        Action::Lock => (
-            Arc::new(move |vm| Ok(vm.lock().map(done("locked"))?)),
-            false,
-        ),
-        Action::Wipe => (Arc::new(move |vm| Ok(vm.wipe().map(done("wiped"))?)), false),
+        Action::Lock => Arc::new(|vm| Ok(vm.lock().map(|()| json!("locked"))?)),
+        Action::Wipe => Arc::new(|vm| Ok(vm.wipe().map(|()| json!("wiped"))?)),
         Action::Unlock(args) => {
             let unlock = super::unlock::for_many(args)?;
-            (
-                Arc::new(move |vm| unlock(vm).map(|word| json!(word))),
-                false,
-            )
+            Arc::new(move |vm| Ok(json!(unlock(vm)?)))
         }
         _ => {
             let refusal = "only status, lock, unlock and wipe take several sockets or a folder";
@@ -108,21 +102,18 @@ fn on_all(
         }
     }
     drop(sender);
-    let (mut silent, mut missed) = (vec![true; sockets.len()], 0);
+    let (mut silent, mut missed) = (BTreeSet::from_iter(0..sockets.len()), 0);
     // A failure to print must not end the process before all have been reached.
     let mut printed = Ok(());
     while let Ok((index, outcome)) = outcomes.recv_timeout(patience.saturating_sub(start.elapsed()))
     {
-        (silent[index], missed) = (false, missed + usize::from(outcome.is_err()));
+        silent.remove(&index);
+        missed += usize::from(outcome.is_err());
         printed = printed.and(report(&sockets[index], outcome));
     }
-    for (socket, _) in sockets
-        .iter()
-        .zip(silent)
-        .filter(|(_, is_silent)| *is_silent)
-    {
+    for index in silent {
         let patience = humantime::format_duration(patience);
-        report(socket, Err(anyhow!("no answer after {patience}")))?;
+        report(&sockets[index], Err(anyhow!("no answer after {patience}")))?;
         missed += 1;
     }
     Ok(printed.map(|()| missed)?)

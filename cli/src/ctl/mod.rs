@@ -1,5 +1,6 @@
 //! `cryptvmm ctl`
 
+mod action;
 mod many;
 mod processes;
 mod shutdown;
@@ -8,17 +9,18 @@ mod table;
 mod top;
 mod unlock;
 
-use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Arg, ArgAction, ArgMatches, FromArgMatches, Subcommand, value_parser};
-use control::{Client, Report};
+use control::Client;
 
 use crate::Usage;
 use crate::messages::print;
+use action::Action;
+use processes::describe;
 pub use table::{in_an_image, table};
 
 // Under the id of Firecracker's flag, it would take that flag's default.
@@ -81,55 +83,6 @@ impl FromArgMatches for Args {
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
         Self::from_arg_matches(matches).map(|new| *self = new)
-    }
-}
-
-#[derive(clap::Subcommand)]
-enum Action {
-    /// Show the size of Clear and the counters
-    Status {
-        /// Print JSON, as GET /clear does
-        #[arg(long)]
-        json: bool,
-    },
-    /// Change the size of Clear, and wait until the new bound holds
-    Resize {
-        /// The new size: a number of 4 KiB pages, or a size such as 4MiB
-        #[arg(value_parser = vmm::parse_pages)]
-        pages: usize,
-    },
-    /// Show the sizes, the rates of faults and their latency, each second
-    Top {
-        /// Stop after this many
-        #[arg(long, value_name = "N")]
-        lines: Option<NonZero<usize>>,
-    },
-    /// Empty Clear now
-    Seal,
-    /// Replace every section key now
-    Rekey,
-    /// Stop the vCPUs and the devices. Unlike a lock, it seals nothing
-    Pause,
-    /// Undo a pause
-    Resume,
-    /// Save the VM in one encrypted file, for `cryptvmm run --restore`
-    Snapshot(snapshot::Args),
-    /// Pause the VM, and leave no page and no key in RAM. It needs no secret
-    Lock,
-    /// Resume a locked VM
-    Unlock(unlock::Args),
-    /// Put off the lock of --lock-unless-pinged
-    Ping,
-    /// Ask the guest to shut down, and wait until the VM has ended
-    Shutdown(shutdown::Args),
-    /// Destroy the keys and Clear, and end the VM
-    Wipe,
-}
-
-fn describe(report: &Report) -> String {
-    match &report.program {
-        Some(program) => processes::describe(report.clear, program),
-        None => table(&report.clear),
     }
 }
 

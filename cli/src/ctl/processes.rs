@@ -1,16 +1,20 @@
 //! What `cryptvmm ctl status` adds for a program.
 
 use control::text::OneLine;
-use control::{ClearStatus, ProcessStatus, ProgramStatus};
+use control::{ProcessStatus, ProgramStatus, Report};
 
-use super::table::{counters, in_an_image, size};
+use super::table::{counters, in_an_image, size, table};
 
-pub fn describe(mut clear: ClearStatus, program: &ProgramStatus) -> String {
+pub fn describe(Report { clear, program, .. }: &Report) -> String {
+    let Some(program) = program else {
+        return table(clear);
+    };
     let a_lock = format!(
         "leaves the {} unprotected pages and the registers",
         program.unprotected
     );
-    let parts = [totals(program), counters(&clear, &a_lock), list(program)].join("\n");
+    let parts = [totals(program), counters(clear, &a_lock), list(program)].join("\n");
+    let mut clear = clear.clone();
     clear.resident = program.resident_total;
     format!(
         "{parts}\n\nAn image of RAM would now give the {} unprotected pages and the registers.\n\

@@ -25,13 +25,8 @@ pub fn run(args: &Args, client: &Client) -> Result<()> {
     let path = path
         .to_str()
         .context("the API takes only paths that are UTF-8")?;
-    let read = |route| {
-        anyhow::Ok(serde_json::from_str::<Value>(
-            &client.call("GET", route, "")?,
-        )?)
-    };
-    let was_running = read("/")?["state"] == "Running";
-    let config = read("/vm/config")?;
+    let was_running = client.get::<Value>("/")?["state"] == "Running";
+    let config: Value = client.get("/vm/config")?;
     let mut drives = config["drives"].as_array().into_iter().flatten();
     ensure!(
         !was_running || drives.all(|drive| drive["is_read_only"] == true),

@@ -1,7 +1,7 @@
 //! `cryptvmm ctl status`
 
-use control::{ClearStatus, KeyRoot};
-use memory_backend::{PAGE_SIZE, WipedBy};
+use control::ClearStatus;
+use memory_backend::{KeyRoot, PAGE_SIZE, WipedBy};
 
 const KEY_FILE: &str = "\nBut the identity or passphrase file that opened the disks is still on this host. \
                         A lock does not remove it, and it gives all that it opens.";
@@ -40,7 +40,7 @@ pub fn counters(status: &ClearStatus, a_lock: &str) -> String {
             "in a VM's debug registers: only as safe as the outer host's memory",
         ),
         KeyRoot::Cpu => ("cpu", "in the debug registers, and in no image of RAM"),
-        KeyRoot::Tpm => ("tpm", "in a TPM, until the host is reset"),
+        KeyRoot::Tpm(_) => ("tpm", "in a TPM, until the host is reset"),
         _ => ("memory", "in RAM, shielded against slight decay"),
     };
     let killed = match status.custody.wiped_by {
@@ -120,7 +120,7 @@ pub fn in_an_image(status: &ClearStatus) -> String {
     match status.key_root {
         _ if status.locked => left_by_the_lock(status),
         KeyRoot::Cpu => within_reach,
-        KeyRoot::Tpm => {
+        KeyRoot::Tpm(_) => {
             format!(
                 "{within_reach}.\nWith access to the TPM before a reset, it would give everything"
             )
@@ -146,7 +146,8 @@ mod tests {
 
     #[test]
     fn a_lock_that_has_left_something_says_so() {
-        let mut status = control::Report::new(Default::default(), None).clear;
+        let mut status =
+            control::Report::new(Default::default(), KeyRoot::Memory, Default::default()).clear;
         status.locked = true;
         assert_eq!(in_an_image(&status), "no page and no key");
         (status.resident, status.stuck_thread) = (16, true);

@@ -36,25 +36,12 @@ pub fn widen_limits() {
             continue;
         };
         let maximum = given.maximum.map(limits::for_the_kernel);
-        if setrlimit(
-            resource,
-            Rlimit {
-                current: Some(wanted),
-                maximum,
-            },
-        )
-        .is_ok()
-        {
+        let set = |current, maximum| setrlimit(resource, Rlimit { current, maximum });
+        if set(Some(wanted), maximum).is_ok() {
             continue;
         }
         let granted = given.maximum.map_or(wanted, |maximum| maximum.min(wanted));
-        let _ = setrlimit(
-            resource,
-            Rlimit {
-                current: Some(granted),
-                ..given
-            },
-        );
+        let _ = set(Some(granted), given.maximum);
         if granted < wanted {
             let left = limits::for_the_program(granted) >> 20;
             tracing::warn!(

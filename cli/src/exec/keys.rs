@@ -43,9 +43,7 @@ pub fn read(flags: &MemorySettings, has_api: bool) -> anyhow::Result<(Settings, 
         return refuse("--lock-unless-pinged needs --lock-to");
     } else if settings.can_lock && !has_api {
         return refuse("--lock-to needs --api-sock");
-    } else if settings.can_lock
-        && let Err(error) = Recipients::parse(&application.lock_to)
-    {
+    } else if let Err(error) = Recipients::parse_any(&application.lock_to) {
         return refuse(&format!("--lock-to: {error}"));
     }
 
@@ -54,7 +52,7 @@ pub fn read(flags: &MemorySettings, has_api: bool) -> anyhow::Result<(Settings, 
         .protect(&mut settings.protection)
         .map_err(|error| Usage(error.to_string()))?;
     settings.protection.key_root = root(&settings.protection.key_root)?;
-    application.key_root = control::KeyRoot::from(&settings.protection.key_root);
+    application.key_root = settings.protection.key_root.clone();
     Ok((settings, application))
 }
 

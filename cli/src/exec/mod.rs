@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use memory_backend::{Paging, ResizeError, SetupError, host, min_clear_pages};
+use memory_backend::{Paging, SetupError, host};
 use nix::fcntl::AT_FDCWD;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use nix::unistd::{AccessFlags, access};
@@ -41,7 +41,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let (mut settings, application) = keys::read(&args.memory, args.api_sock.is_some())?;
-    check_size(application.clear_pages)
+    exec_server::check_size(application.clear_pages)
         .map_err(|error| Usage(format!("--clear-pages: {error}")))?;
     let (name, arguments) = args.command.split_first().context("there is no program")?;
     let shown = name.display();
@@ -102,13 +102,6 @@ fn verdict(program: &Path, arguments: &[OsString]) -> Result<Result<(), launch::
         &c_string(program.as_ref())?,
         &mut arguments,
     ))
-}
-
-fn check_size(pages: usize) -> Result<(), ResizeError> {
-    let min = min_clear_pages(1);
-    (pages >= min)
-        .then_some(())
-        .ok_or(ResizeError::TooSmall { pages, min })
 }
 
 /// As a shell does.

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write, stdout};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use exec_server::{Admission, Application};
 
 #[derive(clap::Args)]
@@ -17,7 +17,12 @@ pub struct Args {
 }
 
 /// The one line that the server prints.
-type Answer = Result<Admission, String>;
+type Answer = Result<Admission, NotStarted>;
+
+/// Why not, in the words of the server's own process.
+#[derive(Debug, thiserror::Error, serde::Serialize, serde::Deserialize)]
+#[error("{0}")]
+struct NotStarted(String);
 
 pub fn find_or_start(api_sock: &Path, application: &Application) -> Result<Admission> {
     if let Some(admission) = exec_server::join(api_sock, application) {
@@ -35,12 +40,12 @@ pub fn find_or_start(api_sock: &Path, application: &Application) -> Result<Admis
     BufReader::new(child.stdout.take().context("no pipe")?).read_line(&mut line)?;
     child.wait()?;
     let answer: Answer = serde_json::from_str(&line).context("the API's server did not start")?;
-    answer.map_err(|cause| anyhow!(cause))
+    Ok(answer?)
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let result = if args.detached { serve(args) } else { detach() };
-    result.or_else(|error| print(&Err(format!("{error:#}"))))?;
+    result.or_else(|error| print(&Err(NotStarted(format!("{error:#}")))))?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -3,7 +3,8 @@
 use std::sync::Weak;
 use std::sync::mpsc::Sender;
 
-use control::Socket;
+use control::{Failure, Socket};
+use memory_backend::Secret;
 use parking_lot::Mutex;
 use vmm::api::{FIRECRACKER_VERSION, Log, LoggerConfig};
 use vmm::settings::Settings;
@@ -28,20 +29,18 @@ pub struct Launcher {
 }
 
 impl vmm::api::Launcher for Launcher {
-    fn configure(&self, config: &mut VmConfig) -> Result<(), String> {
+    fn configure(&self, config: &mut VmConfig) -> Result<(), Failure> {
         (config.boot_timer, config.disk_keys) = (self.boot_timer, self.disk_keys.clone());
-        Settings::from_boot_args(config)
-            .and_then(|weakest| self.settings.clone().over(weakest).apply_to(config))
-            .map_err(|error| error.to_string())
+        let weakest = Settings::from_boot_args(config)?;
+        Ok(self.settings.clone().over(weakest).apply_to(config)?)
     }
 
-    fn unwrap_key(&self, wrapped: &str) -> Result<Vec<u8>, String> {
+    fn unwrap_key(&self, wrapped: &str) -> Result<Secret, Failure> {
         let none = "this process has no identity. Start it with --identity or CRYPTVMM_IDENTITY.";
-        let key = self.identity.as_ref().ok_or(none)?.unwrap(wrapped);
-        key.map_err(|error| format!("{error:#}"))
+        Ok(self.identity.as_ref().ok_or(none)?.unwrap(wrapped)?)
     }
 
-    fn launch(&self, config: &VmConfig, saved: Option<SavedVm>) -> Result<Controller, String> {
+    fn launch(&self, config: &VmConfig, saved: Option<SavedVm>) -> Result<Controller, Failure> {
         let (mut current, socket) = (self.vm.lock(), self.socket.clone());
         let host = run::host(move || socket.upgrade().iter().for_each(|socket| socket.unlink()));
         let host = host.map_err(|error| format!("cannot use stdout: {error}"))?;
@@ -61,10 +60,8 @@ impl vmm::api::Launcher for Launcher {
         Ok(current.insert(controller).clone())
     }
 
-    fn set_logger(&self, settings: &LoggerConfig) -> Result<(), String> {
-        self.log
-            .configure(&self.id, settings)
-            .map_err(|error| error.to_string())?;
+    fn set_logger(&self, settings: &LoggerConfig) -> Result<(), Failure> {
+        self.log.configure(&self.id, settings)?;
         if settings.log_path.is_some() {
             let ours = env!("CARGO_PKG_VERSION");
             tracing::info!("cryptvmm {ours}, with the API of Firecracker v{FIRECRACKER_VERSION}");

@@ -11,7 +11,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow};
-use control::{BodyError, Server, Socket};
+use control::{BodyError, Server, Signals, Socket};
 use memory_backend::scrubbed_deeply;
 use nix::time::{ClockId, clock_gettime};
 use vmm::api::{
@@ -20,7 +20,7 @@ use vmm::api::{
 use vmm::settings::Settings;
 
 use crate::identity::{self, IdentityFile};
-use crate::run::{Signals, run_to_the_end};
+use crate::run::{obey, run_to_the_end};
 use crate::{Usage, forbid_core_dumps, messages};
 use launcher::Launcher;
 
@@ -196,7 +196,7 @@ pub fn run(args: Args, log: Log) -> Result<ExitCode> {
     });
     launcher
         .set_logger(&args.logger())
-        .map_err(|error| anyhow!(error))?;
+        .map_err(|error| anyhow!("{error}"))?;
     let mut api = Api::new(launcher.clone());
     (api.id, api.max_body) = (args.id.clone(), args.http_api_max_payload_size);
     let as_a_body = api.max_body.min(api::MAX_MMDS_LIMIT);
@@ -206,17 +206,21 @@ pub fn run(args: Args, log: Log) -> Result<ExitCode> {
         load_metadata(&api, path).with_context(|| format!("--metadata {}", path.display()))?;
     }
     if let Some(path) = &args.metrics_path {
-        api.set_metrics_path(path).map_err(|error| anyhow!(error))?;
+        api.put_metrics(path.clone())
+            .map_err(|error| anyhow!("{error}"))?;
     }
-    let watcher = signals.act_on_arrival(
+    obey(
+        signals,
         move || launcher.vm.lock().clone(),
         move || _ = to_main.send(None),
     )?;
 
     api.startup.get_or_init(|| args.startup());
     match file {
-        Some(file) => api.boot(file).map_err(|error| anyhow!(error))?,
-        None => api.check_settings().map_err(Usage)?,
+        Some(file) => api.boot(file).map_err(|error| anyhow!("{error}"))?,
+        None => api
+            .check_settings()
+            .map_err(|error| Usage(error.to_string()))?,
     }
     let server = (socket.as_deref()).map(|socket| Server::serve(socket, api.clone()));
     let _server = server.transpose().context("cannot start the API server")?;
@@ -240,7 +244,7 @@ pub fn run(args: Args, log: Log) -> Result<ExitCode> {
                     .for_each(|api| api.flush_metrics());
             }
         })?;
-    let outcome = run_to_the_end(vm, &watcher);
+    let outcome = run_to_the_end(vm);
     api.flush_metrics();
     outcome
 }
@@ -262,7 +266,7 @@ fn load_metadata(api: &Api, path: &Path) -> Result<()> {
     scrubbed_deeply(|| {
         let file = control::read_file(path, MOST)?;
         let json = control::json_text(&file)?;
-        api.set_metadata(json).map_err(|error| anyhow!(error))
+        api.put_metadata(json).map_err(|error| anyhow!("{error}"))
     })
 }
 

@@ -9,16 +9,18 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use control::Signals;
 use vmm::settings::Settings;
 use vmm::{DiskConfig, Exit, Host, Publish, Vm, VmConfig, VsockConfig};
 
 use crate::identity::{self, IdentityFile};
 use crate::settings::GuestSize;
 use crate::{Usage, forbid_core_dumps};
-pub use signals::{Signals, Watcher};
+pub use signals::obey;
 
 /// How long a VM that did not end by itself waits for a reader of its last output.
 const LAST_OUTPUT: Duration = Duration::from_secs(1);
@@ -140,8 +142,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
 
     let (controller, console) = (vm.controller(), vm.console());
-    let watcher = signals.act_on_arrival(move || Some(controller.clone()), || {})?;
-    let status = run_to_the_end(vm, &watcher)?;
+    obey(signals, move || Some(controller.clone()), || {})?;
+    let status = run_to_the_end(vm)?;
     ensure!(
         !console.has_lost_output(),
         "some of the guest's output was lost"
@@ -162,11 +164,11 @@ pub fn host(clean_up: impl Fn() + Send + Sync + 'static) -> io::Result<Host> {
     Ok(host)
 }
 
-pub fn run_to_the_end(vm: Vm, watcher: &Watcher) -> Result<ExitCode> {
+pub fn run_to_the_end(vm: Vm) -> Result<ExitCode> {
     let (console, is_encrypted) = (vm.console(), vm.encrypted_memory().is_some());
     let terminal = terminal::attach(vm.console(), vm.stopper())?;
     let outcome = vm.run();
-    watcher.vm_has_ended();
+    signals::VM_HAS_ENDED.store(true, SeqCst);
     drop(terminal);
 
     if let Ok(Exit::PowerOff | Exit::Reboot) = outcome {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail, ensure};
 use vmm::snapshot::SavedVm;
 use vmm::{Dialect, VmConfig};
 
@@ -10,44 +10,36 @@ use crate::Usage;
 
 /// Opens the snapshot, and returns its machine with the disks, taps, ports and socket that are `given`.
 pub fn open(path: &Path, given: VmConfig) -> Result<(VmConfig, SavedVm)> {
-    let unwrap = |wrapped: &str| given.disk_keys.unwrap(wrapped).map_err(|e| e.to_string());
-    let mut saved = SavedVm::open_one_file(path, unwrap).map_err(|error| anyhow!(error))?;
+    let unwrap = |wrapped: &str| Ok(given.disk_keys.unwrap(wrapped)?);
+    let mut saved = SavedVm::open_one_file(path, unwrap)?;
     (saved.resume, saved.advance_clock) = (true, true);
 
     let mut config = saved.config();
-    let check = |flag: &str, given: usize, saved: usize| {
-        if given == 0 || given == saved {
-            return Ok(());
+    for (flag, given, saved) in [
+        ("--disk", given.disks.len(), config.disks.len()),
+        ("--tap", given.taps.len(), config.interfaces.len()),
+        (
+            "--vsock",
+            given.vsock.iter().len(),
+            config.vsock.iter().len(),
+        ),
+    ] {
+        if given != 0 && given != saved {
+            bail!(Usage(format!(
+                "the snapshot has {saved} of what {flag} gives. Give as many, in their order, or none."
+            )));
         }
-        Err(Usage(format!(
-            "the snapshot has {saved} of what {flag} gives. Give as many, in their order, or none."
-        )))
-    };
-    check("--disk", given.disks.len(), config.disks.len())?;
-    check("--tap", given.taps.len(), config.interfaces.len())?;
-    check(
-        "--vsock",
-        given.vsock.iter().len(),
-        config.vsock.iter().len(),
-    )?;
+    }
     for (disk, new) in config.disks.iter_mut().zip(given.disks) {
+        let name = new.path.display();
+        let has_other_sectors = new.sector_size.is_some() && new.sector_size != disk.sector_size;
         if new.read_only && !disk.read_only {
-            let name = new.path.display();
-            return Err(Usage(format!(
-                "the saved guest writes to its disk, so {name} cannot be ,ro"
-            ))
-            .into());
-        }
-        if new.is_plain && disk.must_be_encrypted
-            || new
-                .sector_size
-                .is_some_and(|it| Some(it) != disk.sector_size)
-        {
-            let name = new.path.display();
-            return Err(Usage(format!(
+            let problem = format!("the saved guest writes to its disk, so {name} cannot be ,ro");
+            bail!(Usage(problem));
+        } else if new.is_plain && disk.must_be_encrypted || has_other_sectors {
+            bail!(Usage(format!(
                 "the saved guest must see {name} as it did before. Leave out ,plain and ,sector."
-            ))
-            .into());
+            )));
         }
         disk.is_plain = new.is_plain;
         disk.use_copy(new.path);
@@ -59,12 +51,8 @@ pub fn open(path: &Path, given: VmConfig) -> Result<(VmConfig, SavedVm)> {
         vsock.uds_path = new.uds_path;
     }
     if !given.publish.is_empty() {
-        if config.publish.is_empty() {
-            return Err(Usage(
-                "the saved VM had no --publish, so it has no interface for one".into(),
-            )
-            .into());
-        }
+        let problem = "the saved VM had no --publish, so it has no interface for one";
+        ensure!(!config.publish.is_empty(), Usage(problem.into()));
         config.publish = given.publish;
     }
     (config.api_sock, config.disk_keys) = (given.api_sock, given.disk_keys);

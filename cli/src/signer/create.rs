@@ -10,7 +10,7 @@ use nix::sys::mman::{MlockAllFlags, mlockall};
 use signer::{KeyType, PrivateKey, key_file};
 
 use super::open::attach_certificates;
-use crate::identity::{passphrase, read};
+use crate::identity::passphrase;
 use crate::{Usage, forbid_core_dumps};
 
 #[derive(clap::Args)]
@@ -80,7 +80,7 @@ pub fn import(args: &ImportArgs) -> Result<()> {
             )
             .map_err(|error| io::Error::other(renamed(error)))
         };
-        let key = PrivateKey::parse(&read(&args.key)?, &ask)?;
+        let key = PrivateKey::parse(&control::read_secret(&args.key)?, &ask)?;
         key.check()?;
         anyhow::Ok(key)
     };
@@ -124,9 +124,7 @@ pub fn generate(args: &GenerateArgs) -> Result<()> {
 impl NewFile {
     fn write(&self, make: impl FnOnce() -> Result<PrivateKey>) -> Result<()> {
         let out = self.out.display();
-        let recipients = (!self.to.is_empty())
-            .then(|| Recipients::parse(&self.to))
-            .transpose();
+        let recipients = Recipients::parse_any(&self.to);
         let recipients = recipients.map_err(|error| Usage(format!("--to: {error}")))?;
         ensure!(
             self.out.symlink_metadata().is_err(),

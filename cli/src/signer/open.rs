@@ -9,7 +9,7 @@ use memory_backend::scrubbed_deeply;
 use signer::{Certificates, PrivateKey, key_file};
 
 use crate::forbid_core_dumps;
-use crate::identity::{IdentityFile, passphrase, read};
+use crate::identity::{IdentityFile, passphrase};
 use crate::messages::print;
 
 #[derive(clap::Args)]
@@ -74,7 +74,8 @@ impl Secrets {
         });
         let identity = identity.transpose()?;
         let open = |path: &PathBuf| {
-            let key = key_file::open(&read(path)?, identity.as_ref(), || ask(path))?;
+            let file = control::read_secret(path)?;
+            let key = key_file::open(&file, identity.as_ref(), || ask(path))?;
             anyhow::Ok((key_file::label(path), key))
         };
         let named =
@@ -89,7 +90,8 @@ pub fn with_certificates<T>(
     action: impl FnOnce(&Certificates) -> Result<T, signer::Error>,
 ) -> Result<T> {
     // The file may hold the private key too.
-    let certificates = scrubbed_deeply(|| anyhow::Ok(Certificates::parse(&read(path)?)?));
+    let certificates =
+        scrubbed_deeply(|| anyhow::Ok(Certificates::parse(&control::read_secret(path)?)?));
     let outcome = certificates.and_then(|certificates| Ok(action(&certificates)?));
     outcome.with_context(|| format!("certificate {}", path.display()))
 }

@@ -1,7 +1,7 @@
 //! `cryptvmm signer serve`
 
 use std::os::unix::net::UnixListener;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::mpsc::channel;
@@ -9,15 +9,14 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use control::{Machine, Recipients, Server, Socket};
-use memory_backend::{Protection, scrubbed_deeply};
+use control::{LockSettings, Recipients, Server, Signals, Socket};
+use memory_backend::{KeyRoot, Protection, scrubbed_deeply};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::signal::Signal;
-use signer::{Access, Api, Locker, Signer};
+use signer::{Access, Api, Signer, serve, serve_agent};
+use vmm::settings::{root_of_flags, root_parser};
 
 use super::open::{Secrets, with_certificates};
-use crate::run::Signals;
-use crate::settings::{KeyRoot, duration};
+use crate::settings::duration;
 use crate::{Usage, forbid_core_dumps};
 
 #[derive(clap::Args)]
@@ -60,8 +59,11 @@ pub struct Args {
     /// An age recipient (age1…) who can unlock the signer; repeat for more
     #[arg(long, value_name = "RECIPIENT", requires = "api_sock")]
     lock_to: Vec<String>,
+    /// Lock the signer when this long passes with no `cryptvmm ctl ping`
+    #[arg(long, value_name = "DURATION", value_parser = duration, requires = "lock_to")]
+    lock_unless_pinged: Option<Duration>,
     /// Where the root of the keys that seal the private keys is kept [default: CRYPTVMM_KEY_ROOT, else /etc/cryptvmm/host.json, else cpu]
-    #[arg(long, value_enum)]
+    #[arg(long, value_parser = root_parser())]
     key_root: Option<KeyRoot>,
     /// The TPM 2.0: a device, or a simulator's Unix socket or loopback ADDRESS:PORT [default: /dev/tpmrm0]
     #[arg(long, value_name = "PATH")]
@@ -73,11 +75,10 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let mut protection = Protection::default();
-    protection.key_root = KeyRoot::of_flags(args.key_root, args.tpm.clone())?;
+    protection.key_root = root_of_flags(args.key_root.clone(), args.tpm.clone())?;
     protection.drop_keys_after = args.drop_keys_after.unwrap_or(protection.drop_keys_after);
-    let recipients = (!args.lock_to.is_empty()).then(|| Recipients::parse(&args.lock_to));
-    let recipients =
-        (recipients.transpose()).map_err(|error| Usage(format!("--lock-to: {error}")))?;
+    let recipients = Recipients::parse_any(&args.lock_to);
+    let recipients = recipients.map_err(|error| Usage(format!("--lock-to: {error}")))?;
     let access = |group: &Option<String>, mode: &Option<String>| {
         Access::parse(group.as_deref(), mode.as_deref()).map_err(|error| Usage(error.to_string()))
     };
@@ -115,57 +116,43 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 
     let (wiped, end) = channel();
     let on_wipe = move |outcome| wiped.send(outcome).unwrap_or_default();
-    let locker = Arc::new(Locker::new(Arc::clone(&signer), recipients, on_wipe));
-    let mut sockets = Vec::new();
-    if let Some(path) = &args.socket {
-        sockets.push(listen(
-            "signer",
-            path,
-            module_access,
-            &signer,
-            signer::serve,
-        )?);
-    }
-    if let Some(path) = &args.agent_socket {
-        sockets.push(listen(
-            "agent",
-            path,
-            agent_access,
-            &signer,
-            signer::serve_agent,
-        )?);
-    }
+    let settings = LockSettings {
+        recipients,
+        ping_period: args.lock_unless_pinged,
+        on_lock: None,
+    };
+    let life = signer::lifecycle(&signer, settings, on_wipe);
+    let _module = listen("signer", &args.socket, module_access, &signer, serve)?;
+    let agent_socket = &args.agent_socket;
+    let _agent = listen("agent", agent_socket, agent_access, &signer, serve_agent)?;
     let api_socket = args.api_sock.as_deref().map(Socket::bind).transpose()?;
-    let start = |socket| Server::serve(socket, Arc::new(Api::new(Arc::clone(&locker))));
+    let api = Arc::new(Api::new(Arc::clone(&signer), life.clone()));
+    let start = |socket| Server::serve(socket, api);
     let _api = api_socket.as_ref().map(start).transpose()?;
-    thread::Builder::new().spawn(move || {
-        while let Ok(Signal::SIGUSR1) = signals.next() {
-            lock_in_background(Arc::clone(&locker));
-        }
-        // The main thread reports the outcome.
-        let _ = locker.wipe();
-    })?;
+    let _dead_man = life.watch_for_pings()?;
+    signals.obey(&life)?;
     announce(args, &signer);
     end.recv()??;
     tracing::info!("the signer's keys were wiped");
     Ok(ExitCode::SUCCESS)
 }
 
-/// Binds a socket, and has a thread `serve` it.
+/// Binds a socket if there is a `path`, and has a thread `serve` it.
 fn listen(
     purpose: &'static str,
-    path: &Path,
+    path: &Option<PathBuf>,
     access: Access,
     signer: &Arc<Signer>,
     serve: fn(&Arc<Signer>, &UnixListener) -> !,
-) -> Result<Socket> {
+) -> Result<Option<Socket>> {
+    let Some(path) = path else { return Ok(None) };
     let socket = Socket::bind_for(purpose, path)?;
     let name = || format!("{purpose} socket {}", path.display());
     access.grant(path).with_context(name)?;
     let (signer, listener) = (Arc::clone(signer), socket.listener()?);
     listener.set_nonblocking(false)?;
     thread::Builder::new().spawn(move || serve(&signer, &listener))?;
-    Ok(socket)
+    Ok(Some(socket))
 }
 
 fn announce(args: &Args, signer: &Signer) {
@@ -178,13 +165,4 @@ fn announce(args: &Args, signer: &Signer) {
     }
     let (paths, labels) = (paths.join(" and "), labels.join(", "));
     tracing::info!("signing on {paths} with {labels}");
-}
-
-/// A lock may wait for a TPM, and the next signal may be for a wipe.
-fn lock_in_background(locker: Arc<Locker>) {
-    let report = |error: signer::Error| tracing::error!("SIGUSR1 did not lock: {error}");
-    let lock = move || locker.lock_keys().unwrap_or_else(report);
-    if let Err(error) = thread::Builder::new().name("lock".into()).spawn(lock) {
-        report(error.into());
-    }
 }

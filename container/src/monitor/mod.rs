@@ -7,7 +7,7 @@ mod boot;
 mod network;
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::Path;
@@ -16,8 +16,8 @@ use std::thread;
 use std::time::Duration;
 
 use container_protocol::{Answer, Container, PORT, ROOT, Source, Stop, receive, send};
+use control::{End, Signals};
 use images::Image;
-use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
 use serde::{Deserialize, Serialize};
@@ -53,6 +53,22 @@ impl From<Error> for Ending {
     fn from(error: Error) -> Self {
         Self::Failed(error.to_string())
     }
+}
+
+/// Why a guest has not written out its volumes.
+#[derive(Debug, thiserror::Error)]
+enum Unwritten {
+    #[error("the VM was locked")]
+    Locked,
+    #[error("the guest did not answer")]
+    Silent,
+    /// In the agent's words.
+    #[error("{0}")]
+    Agent(String),
+    #[error(transparent)]
+    Resume(#[from] ControlError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
 }
 
 /// This process, once it is ready for the word to start. All signals are blocked.
@@ -145,7 +161,6 @@ fn run_vm(plan: &Plan, image: &Image, folder: &Folder, link: &UnixStream) -> Res
 
     let guest = Arc::new(Guest {
         vm: vm.controller(),
-        api: folder.api(),
         console,
         has_volumes: container
             .mounts
@@ -166,7 +181,7 @@ fn run_vm(plan: &Plan, image: &Image, folder: &Folder, link: &UnixStream) -> Res
         let _ = (&from_proxy).read(&mut [0]);
         guest.stop();
     })?;
-    guest.on_thread("signals", Guest::obey_signals)?;
+    guest.obey_signals().during("watch for signals")?;
 
     let serial = vm.console();
     let exit = vm.run().during("run the VM")?;
@@ -222,7 +237,6 @@ fn enlarge_for_boot(config: &mut VmConfig) -> Option<usize> {
 /// What the threads beside the VM share.
 struct Guest {
     vm: Controller,
-    api: control::Client,
     console: BootConsole,
     has_volumes: bool,
     /// The agent's connection, once the container is made. It is held while the guest stops.
@@ -235,7 +249,7 @@ impl Guest {
     fn on_thread(
         self: &Arc<Self>,
         name: &str,
-        body: impl FnOnce(&Arc<Self>) + Send + 'static,
+        body: impl FnOnce(&Self) + Send + 'static,
     ) -> Result<()> {
         let (guest, thread) = (Arc::clone(self), thread::Builder::new().name(name.into()));
         thread
@@ -253,7 +267,8 @@ impl Guest {
         let (agent, _) = listener.accept().during("hear from the agent")?;
         self.console.close();
         if let Some(pages) = final_clear {
-            self.api.resize(pages).during("shrink Clear")?;
+            let machine = self.vm.lifecycle().subject();
+            machine.resize(pages).during("shrink Clear")?;
         }
         let made: Answer<()> = send(&agent, container)
             .and_then(|()| receive(&agent))
@@ -283,44 +298,37 @@ impl Guest {
         });
     }
 
-    fn write_out(&self, agent: &UnixStream) -> Answer<()> {
-        if self.vm.wrapped_key().is_some() {
-            return Err("the VM was locked".into());
+    fn write_out(&self, agent: &UnixStream) -> Result<(), Unwritten> {
+        if self.vm.is_locked() {
+            return Err(Unwritten::Locked);
         } else if self.vm.is_paused() {
-            self.vm.resume().map_err(|error| error.to_string())?;
+            self.vm.resume()?;
         }
         // Each byte of a slow answer could start the socket's own timeout again.
         let (answered, answer) = std::sync::mpsc::channel::<Answer<()>>();
-        let agent = agent.try_clone().map_err(|error| error.to_string())?;
+        let agent = agent.try_clone()?;
         let ask = move || {
             send(&agent, &Stop)
                 .and_then(|()| receive(&agent))
                 .map(|it| answered.send(it))
         };
-        thread::Builder::new()
-            .spawn(ask)
-            .map_err(|error| error.to_string())?;
+        thread::Builder::new().spawn(ask)?;
         let answer = answer
             .recv_timeout(WRITE_OUT)
-            .map_err(|_| "the guest did not answer")?;
-        answer.map_err(|reason| printable(&reason))
+            .map_err(|_| Unwritten::Silent)?;
+        answer.map_err(|reason| Unwritten::Agent(printable(&reason)))
     }
 
-    /// As under `cryptvmm run`. A wipe waits behind neither a lock nor a stop.
-    fn obey_signals(self: &Arc<Self>) {
-        let signals = Signal::SIGTERM | Signal::SIGINT | Signal::SIGHUP | Signal::SIGQUIT;
-        let signals = signals | Signal::SIGUSR1 | Signal::SIGUSR2;
-        while let Ok(signal) = signals.wait() {
-            let done = match signal {
-                Signal::SIGUSR1 => self.on_thread("lock", |guest| {
-                    if let Err(error) = guest.vm.lock() {
-                        tracing::error!("SIGUSR1 did not lock: {error}");
-                    }
-                }),
-                Signal::SIGUSR2 => return self.end_with(Ending::Wiped),
-                _ => self.on_thread("stop", |guest| guest.stop()),
-            };
-            done.unwrap_or_else(|error| self.end_with(error.into()));
-        }
+    /// A wipe waits behind neither a lock nor a stop.
+    fn obey_signals(self: &Arc<Self>) -> io::Result<()> {
+        let (guest, life) = (Arc::clone(self), self.vm.lifecycle().clone());
+        let end = move |end| match end {
+            End::Wipe => guest.end_with(Ending::Wiped),
+            End::Stop => {
+                let started = guest.on_thread("stop", Self::stop);
+                started.unwrap_or_else(|error| guest.end_with(error.into()));
+            }
+        };
+        Signals::block()?.obey_with(move || Some(life.clone()), end)
     }
 }

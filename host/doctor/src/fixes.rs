@@ -5,9 +5,9 @@ use std::path::Path;
 
 use images::HOST_ADDRESS;
 use memory_backend::SetupError;
+use memory_backend::host::TPM;
 use nix::unistd::{User, geteuid};
 use vmm::kvm::KvmError;
-use vmm::settings::TPM;
 
 pub(super) const INIT_ON_FREE: &str = r#"if command -v update-grub >/dev/null; then
     mkdir -p /etc/default/grub.d

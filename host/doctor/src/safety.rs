@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::io::ErrorKind;
 
+use memory_backend::host::TPM;
 use memory_backend::{KeyRoot, host};
-use vmm::settings::TPM;
 
 use super::{Check, Verdict, fixes, read};
 

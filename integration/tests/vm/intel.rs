@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use control::KeyRoot;
 use integration::{Guest, Launch, cryptvmm, eventually, fetch, role, run_in_lab, stdout_of};
 use lab::{Cpu, Lab};
+use memory_backend::KeyRoot;
 
 use crate::audit::{assert_audit, figure};
 use crate::devices::ctl;

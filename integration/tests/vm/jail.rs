@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use control::KeyRoot;
 use integration::{Launch, built, cryptvmm, role, run_in_lab, sh, tiny};
+use memory_backend::KeyRoot;
 use nix::sys::signal::Signal;
 use serde_json::json;
 

@@ -81,11 +81,12 @@ impl Running {
     }
 
     fn lock_and_unlock(&mut self) {
-        self.controller.lock().unwrap();
+        self.controller.lifecycle().lock().unwrap();
         lab::request_image("locked").unwrap();
-        let wrapped = self.controller.wrapped_key().unwrap();
+        let wrapped = self.controller.lifecycle().wrapped_key().unwrap();
         (self
             .controller
+            .lifecycle()
             .unlock(&self.identity.unwrap(&wrapped).unwrap()))
         .unwrap();
         self.order("cy");

@@ -3,10 +3,10 @@
 use std::fs;
 use std::process::Command;
 
-use control::KeyRoot;
 use integration::exec::under;
 use integration::signer::Keyring;
 use integration::{Guest, Launch, built, cryptvmm, eventually, role, run_in_lab, sh, stdout_of};
+use memory_backend::KeyRoot;
 use memory_backend::host::{HOST_FILE, KEY_ROOT_VARIABLE};
 use memory_backend::{Config, EncryptedMemory, SetupError};
 use serde_json::json;
@@ -135,6 +135,11 @@ fn with_no_module_and_no_choice_nothing_starts() {
     assert_eq!(doctors_verdict(), "fail");
 
     let mut plain = Guest::tiny(&["--encryption=off"]).start();
+    let refusal = integration::eventually("the API", || match plain.api().resize(512) {
+        Err(control::ClientError::Unreachable { .. }) => None,
+        answer => Some(answer.unwrap_err().to_string()),
+    });
+    assert!(refusal.contains("--encryption off"), "{refusal}");
     plain.send("p");
     assert_eq!(plain.wait(), Some(0));
 }
@@ -157,11 +162,11 @@ fn a_flag_overrides_the_variable_and_that_the_file() {
 
     sh("mkdir /etc/cryptvmm");
     fs::write(HOST_FILE, "\u{feff}{\r\n\"key_root\": \"tpm\"\r\n}\r\n").unwrap();
-    assert_eq!(root_of(Guest::tiny(&[]), ""), KeyRoot::Tpm);
+    assert_eq!(root_of(Guest::tiny(&[]), ""), KeyRoot::usual_tpm());
     assert_eq!(root_of(Guest::tiny(&[]), "memory"), KeyRoot::Memory);
     assert_eq!(
         root_of(Guest::tiny(&["--key-root=tpm"]), "memory"),
-        KeyRoot::Tpm
+        KeyRoot::usual_tpm()
     );
     assert_eq!(sh("printf 12 | ./secret"), "2 bytes, 2 digits\n");
     stdout_of(&mut cryptvmm(&["exec", "true"]));

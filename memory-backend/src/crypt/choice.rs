@@ -2,10 +2,10 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{ErrorKind, Read};
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::SetupError;
 use crate::sys::is_setuid;
@@ -21,7 +21,10 @@ const TPM_VARIABLE: &str = "CRYPTVMM_TPM";
 const LONGEST_FILE: u64 = 1 << 20;
 
 /// Where the root, from which all section keys are derived, is kept.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+///
+/// In JSON it is only its name, and a TPM is read back as [the usual one](Self::usual_tpm).
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "&str", try_from = "String")]
 #[non_exhaustive]
 pub enum KeyRoot {
     /// Whichever [`Self::settle`] finds. A memory that has been made never has this one.
@@ -38,7 +41,42 @@ pub enum KeyRoot {
     Cpu,
 }
 
+/// A word that names no root.
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a root. Give cpu, tpm or memory.")]
+pub struct NotARoot(String);
+
+impl TryFrom<String> for KeyRoot {
+    type Error = NotARoot;
+
+    fn try_from(name: String) -> Result<Self, NotARoot> {
+        match name.trim().to_ascii_lowercase().as_str() {
+            "cpu" => Ok(Self::Cpu),
+            "memory" => Ok(Self::Memory),
+            "tpm" => Ok(Self::usual_tpm()),
+            _ => Err(NotARoot(name)),
+        }
+    }
+}
+
+/// Its name.
+impl From<KeyRoot> for &'static str {
+    fn from(root: KeyRoot) -> Self {
+        match root {
+            KeyRoot::OfTheHost => "the host's",
+            KeyRoot::Memory => "memory",
+            KeyRoot::Tpm(_) => "tpm",
+            KeyRoot::Cpu => "cpu",
+        }
+    }
+}
+
 impl KeyRoot {
+    /// In the TPM at [`TPM`].
+    pub fn usual_tpm() -> Self {
+        Self::Tpm(TPM.into())
+    }
+
     /// The root to use: this one if it names a place, else [the host's choice](Self::chosen), else
     /// the CPU. If that is the CPU and this process cannot have it, there is none.
     pub fn settle(&self) -> Result<Self, SetupError> {
@@ -78,46 +116,41 @@ fn chosen_by(
 ) -> Result<Option<KeyRoot>, SetupError> {
     let variable = |name| variable(name).filter(|value| !value.is_empty());
     let in_file = || read(file).map_err(|problem| refusal(file.display(), problem));
-    let (name, place) = match variable(KEY_ROOT_VARIABLE) {
+    let (name, place): (String, String) = match variable(KEY_ROOT_VARIABLE) {
         Some(name) => (name.to_string_lossy().into(), KEY_ROOT_VARIABLE.into()),
         None => match in_file()?.key_root {
             Some(name) => (name, format!("{}: key_root", file.display())),
             None => return Ok(None),
         },
     };
-    Ok(Some(match name.trim().to_ascii_lowercase().as_str() {
-        "cpu" => KeyRoot::Cpu,
-        "memory" => KeyRoot::Memory,
-        "tpm" => KeyRoot::Tpm(match variable(TPM_VARIABLE) {
-            Some(path) => path.into(),
-            None => in_file()?.tpm.unwrap_or(TPM.into()),
-        }),
-        _ => {
-            let problem = format!("{name:?} is not a root. Give cpu, tpm or memory.");
-            return Err(refusal(place, problem));
-        }
+    let root = KeyRoot::try_from(name).map_err(|problem| refusal(place, problem))?;
+    Ok(Some(match (root, variable(TPM_VARIABLE)) {
+        (KeyRoot::Tpm(_), Some(path)) => KeyRoot::Tpm(path.into()),
+        (KeyRoot::Tpm(usual), None) => KeyRoot::Tpm(in_file()?.tpm.unwrap_or(usual)),
+        (root, _) => root,
     }))
 }
 
-fn refusal(place: impl ToString, problem: String) -> SetupError {
-    let place = place.to_string();
+fn refusal(place: impl ToString, problem: impl ToString) -> SetupError {
+    let (place, problem) = (place.to_string(), problem.to_string());
     SetupError::Choice { place, problem }
 }
 
 /// A file that is absent or empty chooses nothing.
-fn read(path: &Path) -> Result<HostFile, String> {
+fn read(path: &Path) -> io::Result<HostFile> {
     let mut bytes = Vec::new();
     let whole = File::open(path).and_then(|it| it.take(LONGEST_FILE + 1).read_to_end(&mut bytes));
     match whole {
         Err(error) if error.kind() == ErrorKind::NotFound => {}
-        Err(error) => return Err(error.to_string()),
-        Ok(len) if len as u64 > LONGEST_FILE => return Err("it is over 1 MiB".into()),
+        Err(error) => return Err(error),
+        Ok(len) if len as u64 > LONGEST_FILE => return Err(io::Error::other("it is over 1 MiB")),
         Ok(_) => {}
     }
-    let text = str::from_utf8(&bytes).map_err(|_| "it is not UTF-8. Save it as that.")?;
+    let text = str::from_utf8(&bytes)
+        .map_err(|_| io::Error::other("it is not UTF-8. Save it as that."))?;
     match text.trim_start_matches('\u{feff}') {
         blank if blank.trim().is_empty() => Ok(HostFile::default()),
-        json => serde_json::from_str(json).map_err(|error| error.to_string()),
+        json => Ok(serde_json::from_str(json)?),
     }
 }
 

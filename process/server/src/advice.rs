@@ -5,25 +5,23 @@ use std::time::{Duration, Instant};
 use memory_backend::{Advice, AdviceError, Forecast, Seen, min_clear_pages};
 use process::launch::link::{Answer, Task};
 
-use crate::actions::ActionError;
 use crate::census::Process;
+use crate::error::ActionError;
 use crate::program::Program;
 
 impl Program {
     /// Only the processes that live through all of the `period` count.
     pub(crate) fn advice(&self, period: Duration) -> Result<Advice, ActionError> {
         let _one_at_a_time = self.watching.try_lock().ok_or(AdviceError::Busy)?;
-        let (linked, mut processes) = (self.links.processes(), self.processes()?);
-        processes.retain(|process| linked.contains(&process.id));
-        let advice = self.study(&processes, period);
+        let advice = self.study(&self.linked_processes()?, period);
         self.links.tell_all(Task::ForgetWatch);
         advice
     }
 
     fn study(&self, processes: &[Process], period: Duration) -> Result<Advice, ActionError> {
-        let refuse_if_locked = || match self.wrapped() {
-            Some(_) => Err(memory_backend::ActionError::Locked),
-            None => Ok(()),
+        let refuse_if_locked = || match self.has_a_lock() {
+            true => Err(memory_backend::ActionError::Locked),
+            false => Ok(()),
         };
         refuse_if_locked()?;
         let start = Instant::now();

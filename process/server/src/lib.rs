@@ -9,10 +9,11 @@
 mod accounts;
 mod actions;
 mod advice;
+mod api;
 mod census;
+mod error;
 mod links;
 mod locking;
-mod metrics;
 mod program;
 mod smaps;
 mod status;
@@ -22,49 +23,37 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use control::{Client, Server, Socket, SocketError};
+pub use actions::check_size;
+use api::{Api, JOIN};
+use control::{Client, Lifecycle, LockSettings, Recipients, Server, Signals, Socket};
+pub use error::Error;
+use program::Program;
 pub use program::{Admission, Application};
-use program::{JOIN, Program};
-
-/// Why there is no server.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    /// The API's socket cannot be made.
-    #[error(transparent)]
-    Socket(#[from] SocketError),
-    /// The socket for pagers cannot be made.
-    #[error("cannot listen for the program's processes in {}: {cause}", std::env::temp_dir().display())]
-    Listen {
-        /// The kernel's answer.
-        cause: io::Error,
-    },
-    /// A lock would have nobody to wrap its key to.
-    #[error("--lock-to: {0}")]
-    Recipients(#[from] control::WrapError),
-    /// The server that has the socket would not do as this command asks.
-    #[error("the server on this socket has other settings for the root or the lock")]
-    OtherSettings,
-    /// Some other system call failed.
-    #[error("cannot serve the API: {0}")]
-    System(#[from] io::Error),
-}
 
 /// Serves `api_sock` for the process that made the `application` and for all that it starts. Once
-/// it listens, it calls `admit`.
+/// it listens, it calls `admit`. Call it before any thread starts, since it takes SIGUSR1 and SIGUSR2.
 pub fn serve(
     api_sock: &Path,
     application: &Application,
     admit: impl FnOnce(&Admission) -> io::Result<()>,
 ) -> Result<(), Error> {
+    let signals = Signals::block_lock_and_wipe()?;
     let socket = Socket::bind(api_sock)?;
+    let settings = LockSettings {
+        recipients: Recipients::parse_any(&application.lock_to)?,
+        ping_period: application.lock_unless_pinged,
+        on_lock: None,
+    };
     let program = Arc::new(Program::new(application)?);
-    let _server = Server::serve(&socket, Arc::new(program::Api(program.clone())))?;
+    let life = Lifecycle::new(program.clone(), settings);
+    let api = Api {
+        program: program.clone(),
+        life: life.clone(),
+    };
+    let _server = Server::serve(&socket, Arc::new(api))?;
     admit(&program.admission())?;
-    let watched = program.clone();
-    std::thread::Builder::new()
-        .name("pings".into())
-        .spawn(move || watched.watch_for_pings())?;
+    let _dead_man = life.watch_for_pings()?;
+    signals.obey(&life)?;
     let result = program.wait_for_the_end();
     drop(program.wiping.lock());
     socket.unlink();

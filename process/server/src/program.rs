@@ -1,12 +1,12 @@
 //! The processes of one program, from its first command to the end of the last.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use control::{Clear, KeyRoot, Recipients, Reply, Routes, Target};
-use memory_backend::KeyPage;
+use memory_backend::{KeyPage, KeyRoot};
 use parking_lot::Mutex;
 use process::launch::limits;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -14,13 +14,9 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
 use crate::census::{self, Process};
+use crate::error::Error;
 use crate::links::Links;
-use crate::locking::Locking;
-
-/// The route by which a later `cryptvmm exec` joins.
-pub(crate) const JOIN: &str = "/clear/commands";
 
 /// What a process that is about to become a program tells the server.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -51,8 +47,8 @@ impl Application {
         }
     }
 
-    fn keys(&self) -> impl PartialEq {
-        (self.key_root, &self.lock_to, self.lock_unless_pinged)
+    pub(crate) fn keys(&self) -> impl PartialEq {
+        (&self.key_root, &self.lock_to, self.lock_unless_pinged)
     }
 }
 
@@ -75,41 +71,41 @@ pub(crate) struct Program {
     pub(crate) links: Arc<Links>,
     tag: u64,
     /// The latest `cryptvmm exec`, unless the server is ending.
-    command: Mutex<Option<Process>>,
+    pub(crate) command: Mutex<Option<Process>>,
     /// Held by a resize, so that two do not undo each other.
     pub(crate) resizing: Mutex<()>,
     /// Held by the one request for advice.
     pub(crate) watching: Mutex<()>,
     /// Held by a wipe, so that the server does not end before it has answered.
     pub(crate) wiping: Mutex<()>,
-    pub(crate) locking: Option<Locking>,
+    /// Where the pagers find a key, and the number of the last one.
+    pub(crate) key_page: Option<Mutex<(KeyPage, u64)>>,
+    /// The links of the pagers that are known to be locked. It is there from before the first process
+    /// is locked until the last is unlocked.
+    pub(crate) locked: Mutex<Option<HashSet<u64>>>,
     pub(crate) first: Application,
 }
 
 impl Program {
     pub(crate) fn new(application: &Application) -> Result<Self, Error> {
-        let (mut locking, mut key_page) = (None, None);
-        if !application.lock_to.is_empty() {
-            let (recipients, (page, file)) =
-                (Recipients::parse(&application.lock_to)?, KeyPage::new()?);
-            locking = Some(Locking::new(
-                recipients,
-                application.lock_unless_pinged,
-                page,
-            ));
-            key_page = Some(file);
-        }
-        let links = Links::start(application.clear_pages, key_page);
+        let key_page = (!application.lock_to.is_empty()).then(KeyPage::new);
+        let (key_page, file) = key_page.transpose()?.unzip();
+        let links = Links::start(application.clear_pages, file);
         Ok(Self {
-            links: links.map_err(|cause| Error::Listen { cause })?,
+            links: links.map_err(Error::Listen)?,
             tag: limits::new_tag(),
             command: Mutex::new(Process::with_id(application.process)),
             resizing: Mutex::new(()),
             watching: Mutex::new(()),
             wiping: Mutex::new(()),
-            locking,
+            key_page: key_page.map(|page| Mutex::new((page, 0))),
+            locked: Mutex::default(),
             first: application.clone(),
         })
+    }
+
+    pub(crate) fn has_a_lock(&self) -> bool {
+        self.locked.lock().is_some()
     }
 
     pub(crate) fn admission(&self) -> Admission {
@@ -123,6 +119,13 @@ impl Program {
     pub(crate) fn processes(&self) -> io::Result<Vec<Process>> {
         let command = self.command.lock().clone();
         self.processes_with(command.as_ref())
+    }
+
+    /// Those whose pagers can be asked.
+    pub(crate) fn linked_processes(&self) -> io::Result<Vec<Process>> {
+        let (linked, mut processes) = (self.links.processes(), self.processes()?);
+        processes.retain(|process| linked.contains(&process.id));
+        Ok(processes)
     }
 
     fn processes_with(&self, command: Option<&Process>) -> io::Result<Vec<Process>> {
@@ -155,21 +158,6 @@ impl Program {
             processes.iter().try_for_each(wait_for)?;
         }
     }
-
-    /// `None` if its settings are not this server's.
-    fn join(&self, application: &Application) -> Result<Option<Admission>, String> {
-        let mut command = self.command.lock();
-        if command.as_ref().is_none_or(Process::is_still_there) {
-            return Err("the command that has this socket is still running".into());
-        } else if self.wrapped().is_some() {
-            return Err("the program is locked".into());
-        } else if application.keys() != self.first.keys() {
-            return Ok(None);
-        }
-        *command = Some(Process::with_id(application.process).ok_or("there is no such process")?);
-        self.set_size(application.clear_pages);
-        Ok(Some(self.admission()))
-    }
 }
 
 fn wait_for(process: &Process) -> io::Result<()> {
@@ -180,26 +168,4 @@ fn wait_for(process: &Process) -> io::Result<()> {
         retry_on_intr(|| poll(&mut [PollFd::new(&handle, PollFlags::IN)], None))?;
     }
     Ok(())
-}
-
-pub(crate) struct Api(pub(crate) Arc<Program>);
-
-impl Routes for Api {
-    fn target(&self) -> Result<Target, String> {
-        Ok(Target::elsewhere(self.0.clone()))
-    }
-
-    fn answer(&self, method: &str, path: &str, body: &[u8]) -> Result<Reply, String> {
-        if (method, path) == ("GET", "/metrics") {
-            return self
-                .0
-                .report()
-                .map(crate::metrics::text)
-                .map(Reply::Prometheus);
-        } else if (method, path) != ("PUT", JOIN) {
-            return self.target()?.answer(method, path, body);
-        }
-        let admission = self.0.join(&control::parse_body(body)?)?;
-        Ok(Reply::Json(serde_json::json!(admission)))
-    }
 }

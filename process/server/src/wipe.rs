@@ -4,14 +4,14 @@ use std::time::Instant;
 
 use process::launch::link::Task;
 
-use crate::actions::ActionError;
+use crate::error::ActionError;
 use crate::links::{GLANCE, Miss, PATIENCE};
 use crate::program::Program;
 
 impl Program {
     /// A process that does not obey is killed, and its wiper does the work. One with no wiper is
     /// killed too, and named.
-    pub(crate) fn wipe(&self) -> Result<(), ActionError> {
+    pub(crate) fn wipe_all(&self) -> Result<(), ActionError> {
         let _the_server_stays = self.wiping.lock();
         let (mut unwiped, start) = (Vec::new(), Instant::now());
         loop {

@@ -6,8 +6,12 @@ use control::{ClientError, Recipients};
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use super::{Certified, NewCertificates, NewKey, Recipient, Removal, Removed};
-use crate::{Certificates, Error, KeyStatus, PrivateKey, key_file};
+use super::bodies::{Certified, NewCertificates, NewKey, Recipient, Removal, Removed};
+use crate::error::Error;
+use crate::key::PrivateKey;
+use crate::key::certificates::Certificates;
+use crate::key_file;
+use crate::store::KeyStatus;
 
 /// Talks to the API socket of a signer in another process.
 #[derive(Clone, Debug)]

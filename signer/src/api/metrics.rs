@@ -1,60 +1,37 @@
 //! `GET /metrics`, in Prometheus' text format.
 
-use control::text::metric_label;
+use control::Report;
+use control::metrics::Kind::{Counter, Gauge};
+use control::metrics::{family, labels, single};
 
-use crate::{KeyStatus, Signer};
+use crate::store::{KeyStatus, Signer};
 
-struct PerKey {
-    name: &'static str,
-    value: fn(&KeyStatus) -> Option<u64>,
-}
-
-const PER_KEY: [PerKey; 5] = [
-    PerKey {
-        name: "signatures_total",
-        value: |key| Some(key.signatures),
-    },
-    PerKey {
-        name: "refusals_total",
-        value: |key| Some(key.refusals),
-    },
-    PerKey {
-        name: "last_signature_timestamp_seconds",
-        value: |key| key.last_signed,
-    },
-    PerKey {
-        name: "certificate_expiry_timestamp_seconds",
-        value: |key| key.expires,
-    },
-    PerKey {
-        name: "retired",
-        value: |key| Some(key.retired.into()),
-    },
-];
-
-pub(super) fn text(signer: &Signer, is_locked: bool) -> String {
+pub(super) fn text(signer: &Signer, report: &Report) -> String {
     let keys = signer.status();
-    let per_key = PER_KEY.iter().map(|PerKey { name, value }| {
-        let sample = |key| Some((labels(key), value(key)?));
-        family(name, keys.iter().filter_map(sample))
-    });
-    let single = |name, value| family(name, [(String::new(), value)]);
-    let of_all = [
-        single("locked", is_locked.into()),
-        single("log_missed_total", signer.missed_log_lines()),
-    ];
-    per_key.chain(of_all).collect()
-}
-
-fn family(name: &str, samples: impl IntoIterator<Item = (String, u64)>) -> String {
-    let is_counter = name.ends_with("_total");
-    let kind = if is_counter { "counter" } else { "gauge" };
-    let line = |(labels, value)| format!("cryptvmm_signer_{name}{labels} {value}\n");
-    let lines: String = samples.into_iter().map(line).collect();
-    format!("# TYPE cryptvmm_signer_{name} {kind}\n{lines}")
-}
-
-fn labels(key: &KeyStatus) -> String {
-    let (label, id, kind) = (metric_label(&key.label), &key.id, &key.kind);
-    format!(r#"{{key="{label}",id="{id}",type="{kind}"}}"#)
+    let per_key = |kind, name: &str, value: fn(&KeyStatus) -> Option<u64>| {
+        let sample = |key: &KeyStatus| {
+            let which = labels(&[("key", &key.label), ("id", &key.id), ("type", &key.kind)]);
+            Some((which, value(key)?))
+        };
+        family(
+            kind,
+            &format!("signer_{name}"),
+            keys.iter().filter_map(sample),
+        )
+    };
+    [
+        per_key(Counter, "signatures", |key| Some(key.signatures)),
+        per_key(Counter, "refusals", |key| Some(key.refusals)),
+        per_key(Gauge, "last_signature_timestamp_seconds", |key| {
+            key.last_signed
+        }),
+        per_key(Gauge, "certificate_expiry_timestamp_seconds", |key| {
+            key.expires
+        }),
+        per_key(Gauge, "retired", |key| Some(key.retired.into())),
+        single(Gauge, "signer_locked", report.clear.locked.into()),
+        single(Counter, "signer_log_missed", signer.missed_log_lines()),
+        report.prometheus(),
+    ]
+    .concat()
 }

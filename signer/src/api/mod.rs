@@ -10,48 +10,10 @@
 //! | `PUT /certificates` with `{"pem": …}` | 200 and the key's `{"label": …}` |
 //! | `GET /metrics` | 200 and Prometheus text |
 
+mod bodies;
 mod client;
 mod metrics;
 mod routes;
 
-use serde::{Deserialize, Serialize};
-
 pub use client::ApiClient;
 pub use routes::Api;
-
-#[derive(Serialize, Deserialize)]
-struct Recipient {
-    recipient: String,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct NewKey {
-    label: String,
-    recipient: String,
-    key_file: String,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Removal {
-    name: String,
-    #[serde(default)]
-    retired: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Removed {
-    removed: usize,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct NewCertificates {
-    pem: String,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Certified {
-    label: String,
-}

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use control::{Machine, Reply, Routes, Target, read_body};
+use control::{Failure, Lifecycle, Reply, Routes, read_body};
 use serde_json::json;
 
-use super::{Certified, NewCertificates, NewKey, Recipient, Removal, Removed, metrics};
-use crate::store::Change;
-use crate::{Certificates, Error, Locker, Signer};
+use super::bodies::{Certified, NewCertificates, NewKey, Recipient, Removal, Removed};
+use super::metrics;
+use crate::error::Error;
+use crate::key::certificates::Certificates;
+use crate::store::{Change, Signer};
 
 /// It leaves room for a whole store of certificates, among which the signer finds a chain.
 const LONGEST_BODY: usize = 2 << 20;
@@ -17,17 +19,32 @@ const LONGEST_LABEL: usize = 255;
 /// All of a signer's routes, for [`control::Server::serve`].
 pub struct Api {
     signer: Arc<Signer>,
-    locker: Arc<Locker>,
+    life: Lifecycle,
 }
 
 impl Api {
-    /// Those of the signer that `locker` locks.
-    pub fn new(locker: Arc<Locker>) -> Self {
-        let signer = Arc::clone(locker.signer());
-        Self { signer, locker }
+    /// Those of `signer`, whose [`lifecycle`](crate::lifecycle) is `life`.
+    pub fn new(signer: Arc<Signer>, life: Lifecycle) -> Self {
+        Self { signer, life }
     }
 
-    fn act(&self, method: &str, path: &str, body: &[u8]) -> Result<Reply, Error> {
+    fn put(&self, change: Change, new: &NewKey) -> Result<Reply, Error> {
+        if !(1..=LONGEST_LABEL).contains(&new.label.len()) {
+            self.signer.stop_expecting(&new.recipient);
+            return Err(Error::LabelLength(LONGEST_LABEL));
+        }
+        let signer = &self.signer;
+        signer.receive_key(change, &new.label, &new.recipient, &new.key_file)?;
+        Ok(Reply::Done)
+    }
+}
+
+impl Routes for Api {
+    fn target(&self) -> Result<Lifecycle, Failure> {
+        Ok(self.life.clone())
+    }
+
+    fn answer(&self, method: &str, path: &str, body: &[u8]) -> Result<Reply, Failure> {
         let signer = &*self.signer;
         Ok(match (method, path) {
             ("GET", "/keys") => Reply::Json(json!(signer.status())),
@@ -47,34 +64,9 @@ impl Api {
                 let label = signer.set_certificates(&Certificates::parse(pem.as_bytes())?)?;
                 Reply::Json(json!(Certified { label }))
             }
-            ("GET", "/metrics") => {
-                let is_locked = self.locker.wrapped_key().is_some();
-                Reply::Prometheus(metrics::text(signer, is_locked))
-            }
-            _ => return Err(Error::NoSuchRoute(format!("{method} {path}"))),
+            ("GET", "/metrics") => Reply::Prometheus(metrics::text(signer, &self.life.report()?)),
+            _ => return Err(Error::NoSuchRoute(format!("{method} {path}")).into()),
         })
-    }
-
-    fn put(&self, change: Change, new: &NewKey) -> Result<Reply, Error> {
-        if !(1..=LONGEST_LABEL).contains(&new.label.len()) {
-            self.signer.stop_expecting(&new.recipient);
-            return Err(Error::LabelLength(LONGEST_LABEL));
-        }
-        let signer = &self.signer;
-        signer.receive_key(change, &new.label, &new.recipient, &new.key_file)?;
-        Ok(Reply::Done)
-    }
-}
-
-impl Routes for Api {
-    fn target(&self) -> Result<Target, String> {
-        let memory = Arc::clone(self.signer.memory());
-        Ok(Target::new(Some(memory), self.locker.clone()))
-    }
-
-    fn answer(&self, method: &str, path: &str, body: &[u8]) -> Result<Reply, String> {
-        let reply = self.act(method, path, body);
-        reply.map_err(|error| error.to_string())
     }
 
     fn max_body(&self) -> usize {

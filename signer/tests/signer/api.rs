@@ -5,11 +5,11 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use control::{Client, Identity, Recipients, Server, Socket};
+use control::{Client, Identity, LockSettings, Recipients, Server, Socket};
 use integration::signer::{ED25519, Keyring, P256};
 use serde_json::{Value, json};
 use signer::wire::{self, Refusal, Request};
-use signer::{Api, ApiClient, Certificates, Locker, Signer, key_file};
+use signer::{Api, ApiClient, Certificates, Signer, key_file};
 
 use crate::support::{assert_fails, folder, new_key, parse, read, serve};
 
@@ -23,10 +23,14 @@ struct Served {
 fn serve_api(keyring: &Keyring, signer: &Arc<Signer>) -> Served {
     let (identity, recipient) = Identity::generate();
     let recipients = Recipients::parse(&[recipient]).unwrap();
-    let locker = Locker::new(Arc::clone(signer), Some(recipients), drop);
+    let settings = LockSettings {
+        recipients: Some(recipients),
+        ..Default::default()
+    };
+    let life = signer::lifecycle(signer, settings, drop);
     let path = keyring.0.join("api");
     let socket = Socket::bind(&path).unwrap();
-    let server = Server::serve(&socket, Arc::new(Api::new(Arc::new(locker)))).unwrap();
+    let server = Server::serve(&socket, Arc::new(Api::new(Arc::clone(signer), life))).unwrap();
     Served {
         client: ApiClient::new(&path),
         raw: Client::new(&path),

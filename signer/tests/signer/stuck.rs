@@ -14,13 +14,13 @@ use std::sync::mpsc::channel;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use control::{Client, Identity, Recipients, Server, Socket};
+use control::{Client, Identity, LockSettings, Recipients, Server, Socket};
 use integration::signer::{RSA, Search};
 use integration::{eventually, relay_to_tpm, sh, this_test};
 use lab::Swtpm;
 use memory_backend::{KeyRoot, Protection, scrubbed_deeply};
 use signer::wire::{self, DigestRequest, LIST, PublicKey, SIGN, Scheme};
-use signer::{Locker, PrivateKey, Signer};
+use signer::{PrivateKey, Signer};
 use tempfile::TempDir;
 
 use crate::support::CHILD;
@@ -123,6 +123,16 @@ impl Drop for Stuck {
     }
 }
 
+fn serve_api(signer: &Arc<Signer>) -> (Server, Socket) {
+    let settings = LockSettings {
+        recipients: Some(Recipients::parse(&[Identity::generate().1]).unwrap()),
+        ..Default::default()
+    };
+    let life = Arc::new(signer::lifecycle(signer, settings, drop));
+    let socket = Socket::bind("api".as_ref()).unwrap();
+    (Server::serve(&socket, life).unwrap(), socket)
+}
+
 fn serve(drop_keys_after: Duration) -> ! {
     let mut protection = Protection::default();
     protection.key_root = KeyRoot::Tpm("tpm".into());
@@ -132,11 +142,7 @@ fn serve(drop_keys_after: Duration) -> ! {
         let key = PrivateKey::parse(&file, &|| unreachable!()).unwrap();
         Arc::new(Signer::new(&[("key".into(), key)], protection).unwrap())
     });
-    let recipients = Recipients::parse(&[Identity::generate().1]).unwrap();
-    let locker = Locker::new(Arc::clone(&signer), Some(recipients), drop);
-    let socket = Socket::bind("api".as_ref()).unwrap();
-    let memory = Some(Arc::clone(signer.memory()));
-    let _api = Server::start(&socket, memory, Arc::new(locker)).unwrap();
+    let _api = serve_api(&signer);
     let listener = UnixListener::bind("sock").unwrap();
     println!("serving");
     signer::serve(&signer, &listener)
@@ -173,11 +179,7 @@ fn the_status_shows_a_thread_that_a_lock_has_missed_until_it_comes_back() {
     crate::support::in_a_child(|_| {
         memory_backend::host::reach_every_thread();
         let signer = Arc::new(Signer::new(&[], Protection::default()).unwrap());
-        let recipients = Recipients::parse(&[Identity::generate().1]).unwrap();
-        let locker = Locker::new(Arc::clone(&signer), Some(recipients), drop);
-        let (socket, api) = (Socket::bind("api".as_ref()).unwrap(), Client::new("api"));
-        let memory = Some(Arc::clone(signer.memory()));
-        let _server = Server::start(&socket, memory, Arc::new(locker)).unwrap();
+        let (_server, api) = (serve_api(&signer), Client::new("api"));
 
         let ((hangs, is_hanging), (release, is_released)) = (channel(), channel::<()>());
         thread::spawn(move || scrubbed_deeply(|| (hangs.send(()), is_released.recv())));

@@ -2,42 +2,31 @@
 
 use std::fs::File;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use virtio_devices::block::Disk;
 use virtio_devices::net::Tap;
 
 use super::bodies::{PartialMachine, SnapshotLoad, check_new_id};
 use super::refusal::{Outcome, Refusal};
-use super::{Api, Description, Launcher, text};
+use super::state::{Api, Launcher};
 use crate::config::{
-    BalloonConfig, BootSource, ConfigError, DiskConfig, EntropyConfig, LoggerConfig, MachineConfig,
-    MetricsConfig, MmdsConfig, NetConfig, VmConfig, VsockConfig,
+    BalloonConfig, BootSource, ConfigError, Description, DiskConfig, EntropyConfig, LoggerConfig,
+    MachineConfig, MetricsConfig, MmdsConfig, NetConfig, VmConfig, VsockConfig,
 };
 use crate::snapshot::SavedVm;
 
 impl Api {
-    /// Takes a whole configuration file, and starts its VM.
-    pub fn boot(&self, file: Description) -> Result<(), String> {
-        self.start_from(file).map_err(text)
-    }
-
     /// Checks the launcher's settings by themselves.
-    pub fn check_settings(&self) -> Result<(), String> {
-        self.edit(|_| {}).map_err(text)
+    pub fn check_settings(&self) -> Result<(), Refusal> {
+        self.edit(|_| {})
     }
 
-    /// Sends metrics to a file or FIFO, as `PUT /metrics` does.
-    pub fn set_metrics_path(&self, path: &Path) -> Result<(), String> {
-        let metrics_path = path.into();
-        self.put_metrics(MetricsConfig { metrics_path })
-            .map_err(text)
-    }
-
-    fn start_from(&self, mut file: Description) -> Outcome {
+    /// Takes a whole configuration file, and starts its VM.
+    pub fn boot(&self, mut file: Description) -> Result<(), Refusal> {
         let _changing = self.changing.lock();
         (file.logger.take()).map_or(Ok(()), |logger| self.put_logger(logger))?;
-        (file.metrics.take()).map_or(Ok(()), |metrics| self.put_metrics(metrics))?;
+        (file.metrics.take()).map_or(Ok(()), |it| self.put_metrics(it.metrics_path))?;
         self.edit(|draft| {
             (file.logger, file.metrics) = (draft.logger.take(), draft.metrics.take());
             *draft = file;
@@ -145,9 +134,10 @@ impl Api {
         Ok(())
     }
 
-    pub(super) fn put_metrics(&self, metrics: MetricsConfig) -> Outcome {
-        self.metrics.open(&metrics.metrics_path)?;
-        self.draft.lock().metrics = Some(metrics);
+    /// Sends metrics to a file or FIFO, as `PUT /metrics` does.
+    pub fn put_metrics(&self, metrics_path: PathBuf) -> Result<(), Refusal> {
+        self.metrics.open(&metrics_path)?;
+        self.draft.lock().metrics = Some(MetricsConfig { metrics_path });
         Ok(())
     }
 

@@ -133,11 +133,7 @@ pub(super) struct VsockOverride {
 /// Checks the ID in a body against the one in its path.
 pub(super) fn check_same_id(field: &'static str, in_body: &str, in_path: &str) -> Outcome {
     if in_body != in_path {
-        return Err(Refusal::OtherId {
-            field,
-            in_body: in_body.into(),
-            in_path: in_path.into(),
-        });
+        return Err(Refusal::OtherId(field, in_body.into(), in_path.into()));
     }
     Ok(())
 }

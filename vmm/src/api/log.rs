@@ -13,7 +13,8 @@ use tracing::field::Field;
 use tracing::{Event, Subscriber};
 use tracing_subscriber::layer::{Context, Layer};
 
-use super::{Level, LoggerConfig, Sink};
+use super::sink::Sink;
+use crate::config::{Level, LoggerConfig};
 
 /// The log's file cannot be opened.
 #[derive(Debug, thiserror::Error)]

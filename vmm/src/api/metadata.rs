@@ -6,17 +6,11 @@ use std::sync::Arc;
 use mmds::{Document, Store};
 use serde_json::{Value, json};
 
-use super::Api;
 use super::refusal::{Outcome, Refusal};
+use super::state::Api;
 use crate::lifecycle::Controller;
 
 impl Api {
-    /// Replaces the metadata, as `PUT /mmds` does.
-    pub fn set_metadata(&self, json: &[u8]) -> Result<(), String> {
-        self.put_metadata(json)
-            .map_err(|refusal| refusal.to_string())
-    }
-
     pub(super) fn metadata(&self) -> Outcome<Value> {
         // First, for the launch takes it away only once the VM is there.
         let waiting = self.waiting_metadata.lock().clone();
@@ -27,7 +21,8 @@ impl Api {
         })
     }
 
-    pub(super) fn put_metadata(&self, json: &[u8]) -> Outcome {
+    /// Replaces the metadata, as `PUT /mmds` does.
+    pub fn put_metadata(&self, json: &[u8]) -> Result<(), Refusal> {
         self.change_metadata(
             |_| Document::parse(json, self.mmds_size_limit),
             |store| store.put(json),

@@ -10,9 +10,11 @@ use virtio_devices::net::TapError;
 use crate::config::{ConfigError, JsonError};
 use crate::error::{ControlError, SnapshotError};
 
-/// Each becomes the `fault_message` of a 400. Those that name a route hold its method and path.
+/// Why a request was refused: the `fault_message` of a 400. Those that name a route hold its method and path.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Refusal {
+#[expect(missing_docs, reason = "the messages say it all")]
+#[non_exhaustive]
+pub enum Refusal {
     #[error("there is no {0}")]
     NoRoute(String),
     #[error("{0}: cryptvmm has no {1}")]
@@ -32,12 +34,8 @@ pub(super) enum Refusal {
     HasAMachine,
     #[error("give {0}")]
     Give(&'static str),
-    #[error("{field}: the body has {in_body:?}, but the path has {in_path:?}")]
-    OtherId {
-        field: &'static str,
-        in_body: String,
-        in_path: String,
-    },
+    #[error("{0}: the body has {1:?}, but the path has {2:?}")]
+    OtherId(&'static str, String, String),
     #[error("{0}: {1:?} must be made of letters, digits and '_'")]
     BadId(&'static str, String),
     #[error("there is no {0} {1:?}")]
@@ -57,7 +55,7 @@ pub(super) enum Refusal {
     File(&'static str, PathBuf, io::Error),
     /// In the words of the [`Launcher`](super::Launcher).
     #[error("{0}")]
-    Launcher(String),
+    Launcher(control::Failure),
     #[error("{}", in_api_words(.0))]
     Config(#[from] ConfigError),
     #[error(transparent)]

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use control::{Identity, IdentityError, IdentityFile, read_passphrase};
-use memory_backend::scrubbed_deeply;
+use memory_backend::{Secret, scrubbed_deeply};
 use parking_lot::Mutex;
 
 /// The files with which encrypted disks are opened. `-` is stdin.
@@ -51,7 +51,7 @@ pub enum UnwrapError {
 
 impl DiskKeys {
     /// Decrypts an armoured age file that holds a key, as a token or a snapshot has.
-    pub fn unwrap(&self, wrapped: &str) -> Result<Vec<u8>, UnwrapError> {
+    pub fn unwrap(&self, wrapped: &str) -> Result<Secret, UnwrapError> {
         let path = self.identity.clone().ok_or(UnwrapError::NoIdentity)?;
         let passphrase = || match (&self.passphrase_file, self.ask_for_passphrase) {
             (Some(path), _) => read_passphrase(path),

@@ -132,7 +132,7 @@ fn open(disk: &Disk, config: &DiskConfig, keys: &DiskKeys) -> Result<Key, Proble
     for token in header.tokens() {
         match keys.unwrap(&token.wrapped) {
             Ok(secret) => {
-                let passphrase = scrubbed_deeply(|| hex::encode(secret));
+                let passphrase = scrubbed_deeply(|| hex::encode(&*secret));
                 match header.open(passphrase.as_bytes(), Some(&token.slots)) {
                     Ok(opened) => return Ok(key(KeyFile::Identity, opened)),
                     Err(error) => refusal = Some(error.into()),

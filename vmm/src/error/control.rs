@@ -2,24 +2,18 @@
 
 use memory_backend::ActionError;
 
-use super::SnapshotError;
+use super::snapshot::SnapshotError;
 
 /// Why a request to a VM was refused. The VM is as it was.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ControlError {
-    /// A lock or an unlock is in force, but [`Host::on_lock`](crate::Host::on_lock) failed.
-    #[error(transparent)]
-    Record(std::io::Error),
-    /// Nobody could unlock.
-    #[error("this VM cannot be locked: it was started without --lock-to")]
-    NoRecipient,
-    /// Nothing waits for pings.
-    #[error("this VM needs no pings: it was started without --lock-unless-pinged")]
-    NoDeadline,
-    /// There is nothing to unlock.
-    #[error("the VM is not locked")]
-    NotLocked,
+    /// There is no Clear to act on.
+    #[error("there is no Clear: this VM runs with --encryption off")]
+    NotEncrypted,
+    /// There is none yet.
+    #[error("there is no Clear before the microVM is started")]
+    NotStarted,
     /// Only an unlock can go on.
     #[error("the VM is locked. `cryptvmm ctl unlock` resumes it.")]
     Locked,
@@ -47,9 +41,6 @@ pub enum ControlError {
     /// The memory refused.
     #[error(transparent)]
     Memory(#[from] ActionError),
-    /// The key of the lock could not be made or wrapped.
-    #[error("cannot make the key of the lock: {0}")]
-    Key(String),
     /// It is too late.
     #[error("the VM has ended")]
     Ended,

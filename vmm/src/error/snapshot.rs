@@ -16,9 +16,6 @@ pub enum SnapshotError {
          one. Give it --lock-to, CRYPTVMM_LOCK_TO or cryptvmm.lock_to= in boot_args."
     )]
     NoRecipient,
-    /// It is never returned: such a VM can be saved.
-    #[error("a VM with --publish cannot be saved")]
-    Published,
     /// A restored guest would miss what it had on that disk.
     #[error("a VM with a scratch disk cannot be saved, since that disk dies with the VM")]
     Scratch,
@@ -48,7 +45,7 @@ pub enum SnapshotError {
     Version(u32),
     /// Its key cannot be had.
     #[error("cannot unwrap the snapshot's key: {0}")]
-    Key(String),
+    Key(control::Failure),
     /// The state is authentic, but makes no sense.
     #[error("the machine's state in the snapshot is malformed: {0}")]
     State(io::Error),

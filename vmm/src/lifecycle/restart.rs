@@ -6,66 +6,20 @@
 use std::ops::ControlFlow::{Break, Continue};
 use std::time::{Duration, Instant};
 
-use kvm_ioctls::VmFd;
-use memory_backend::{AccessError, PAGE_SIZE, scrubbed_deeply};
+use memory_backend::{AccessError, ActionError, PAGE_SIZE, scrubbed_deeply};
 
+use super::power::next_delay;
 use super::supervisor::{Step, Supervisor, Until, answer, or_end};
 use crate::arch::boot::Plan;
 use crate::arch::generation;
-use crate::config::VmConfig;
 use crate::config::settings::{OnPanic, OnReboot};
 use crate::error::{ControlError, During, Error};
 use crate::event::{Exit, Request, Signal};
 use crate::layout::{WARM_BOOT, WARM_BOOT_FLAG};
-use crate::snapshot::Chips;
-use crate::vcpu::{FreshVcpus, Paused, RunningVcpus};
+use crate::vcpu::{Paused, RunningVcpus};
 
-/// A guest that ends sooner than this after a restart is in a loop.
-const STABLE: Duration = Duration::from_secs(60);
-const FIRST_DELAY: Duration = Duration::from_millis(500);
-const LONGEST_DELAY: Duration = Duration::from_secs(60);
 /// So many pages are destroyed between two looks for a request, such as a lock.
 const SLICE: usize = 4096;
-
-/// What KVM held before any guest ran.
-pub(crate) struct PowerOnState {
-    vcpus: FreshVcpus,
-    chips: Chips,
-}
-
-impl PowerOnState {
-    /// `None` if the VM never restarts.
-    pub(crate) fn of(
-        config: &VmConfig,
-        vm: &VmFd,
-        vcpus: impl FnOnce() -> std::io::Result<FreshVcpus>,
-    ) -> Result<Option<Self>, Error> {
-        let read = || {
-            let (vcpus, chips) = (vcpus()?, Chips::of(vm)?);
-            std::io::Result::Ok(Self { vcpus, chips })
-        };
-        (config.can_restart().then(read).transpose()).during("read the machine's first state")
-    }
-}
-
-/// What is known of the guest since it last started.
-#[derive(Default)]
-pub(crate) struct Life {
-    /// From its reboot or panic until it runs again.
-    pub(super) must_restart: bool,
-    /// It has been asked to shut down, which most guests end with a reboot.
-    pub(super) is_shutting_down: bool,
-    has_panicked: bool,
-    last_restart: Option<Instant>,
-    delay: Duration,
-}
-
-fn next_delay(last: Duration, uptime: Option<Duration>) -> Duration {
-    match uptime {
-        Some(uptime) if uptime < STABLE => (last * 2).clamp(FIRST_DELAY, LONGEST_DELAY),
-        _ => Duration::ZERO,
-    }
-}
 
 impl Supervisor<'_> {
     /// Notes `signal`, and ends the VM if that is what follows. A restart waits until the VM is neither
@@ -212,9 +166,8 @@ impl Supervisor<'_> {
     fn serve_until(&self, vcpus: &mut Paused<'_>, deadline: Instant) -> Step {
         while let Some((request, reply)) = self.next_request(Until::Deadline(deadline))? {
             let (reply, result) = match request {
-                Request::Lock => self.lock_if_possible(vcpus, reply)?,
-                Request::Unlock(_) => (reply, Err(ControlError::NotLocked)),
-                Request::Ping => (reply, self.accept_ping()),
+                Request::Lock(key) => self.lock(vcpus, key, reply)?,
+                Request::Unlock(_) => (reply, Err(ActionError::NotLocked.into())),
                 Request::Resume => (reply, Ok(())),
                 Request::CtrlAltDel => {
                     answer(reply, Ok(()));
@@ -227,25 +180,5 @@ impl Supervisor<'_> {
             answer(reply, result);
         }
         Continue(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_delay_doubles_in_a_loop_up_to_a_minute_and_ends_with_it() {
-        let mut delay = Duration::ZERO;
-        let mut after = |seconds: Option<u64>| {
-            delay = next_delay(delay, seconds.map(Duration::from_secs));
-            delay.as_millis()
-        };
-        assert_eq!(
-            [None, Some(1), Some(59), Some(0)].map(&mut after),
-            [0, 500, 1000, 2000]
-        );
-        assert_eq!([Some(1); 20].map(&mut after)[19], 60_000);
-        assert_eq!([Some(60), Some(1)].map(after), [0, 500]);
     }
 }

@@ -36,7 +36,7 @@ impl SavedVm {
     pub fn open(
         snapshot_path: &Path,
         mem_file_path: &Path,
-        unwrap: impl FnOnce(&str) -> Result<Vec<u8>, String>,
+        unwrap: impl FnOnce(&str) -> Result<Secret, control::Failure>,
     ) -> Result<Self, SnapshotError> {
         if let newer @ 2.. = version_of(snapshot_path)? {
             return Err(SnapshotError::Version(newer));
@@ -47,7 +47,7 @@ impl SavedVm {
     /// The same, with only the memory file, which has everything.
     pub fn open_one_file(
         mem_file_path: &Path,
-        unwrap: impl FnOnce(&str) -> Result<Vec<u8>, String>,
+        unwrap: impl FnOnce(&str) -> Result<Secret, control::Failure>,
     ) -> Result<Self, SnapshotError> {
         let unusable = |error| files::at(mem_file_path)(io::Error::other(error));
         let snapshot = Snapshot::open(files::open(mem_file_path)?).map_err(unusable)?;

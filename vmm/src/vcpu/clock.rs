@@ -16,7 +16,7 @@ const TSC: [u32; 1] = [0x10];
 const SMALLEST_STEP: Duration = Duration::from_secs(2);
 
 /// The time since the host's boot, its sleep included.
-pub(crate) fn now() -> Duration {
+fn now() -> Duration {
     Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default()
 }
 

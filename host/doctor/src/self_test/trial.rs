@@ -140,14 +140,19 @@ impl<'a> Trial<'a> {
 
     fn lock(&mut self) -> Outcome<String> {
         let (controller, start) = (self.machine()?.controller.clone(), Instant::now());
-        controller.lock()?;
+        controller.lifecycle().lock()?;
         let (time, stats) = (start.elapsed(), self.machine()?.memory()?.stats());
         if !stats.is_locked || stats.resident + stats.warm_keys != 0 {
             let (pages, keys) = (stats.resident, stats.warm_keys);
             return Err(format!("it left {pages} pages and {keys} keys").into());
         }
-        let wrapped = controller.wrapped_key().ok_or("it has no key")?;
-        controller.unlock(&self.config.disk_keys.unwrap(&wrapped)?)?;
+        let wrapped = controller
+            .lifecycle()
+            .wrapped_key()
+            .ok_or("it has no key")?;
+        controller
+            .lifecycle()
+            .unlock(&self.config.disk_keys.unwrap(&wrapped)?)?;
         self.check()?;
         Ok(format!("no page and no key after {time:.1?}; data kept"))
     }
@@ -159,7 +164,7 @@ impl<'a> Trial<'a> {
         controller.snapshot_in_one_file(&path)?;
         self.machine = None;
         let keys = self.config.disk_keys.clone();
-        let unwrap = |wrapped: &str| keys.unwrap(wrapped).map_err(|error| error.to_string());
+        let unwrap = |wrapped: &str| Ok(keys.unwrap(wrapped)?);
         let mut saved = SavedVm::open_one_file(&path, unwrap)?;
         saved.resume = true;
         let mut config = saved.config();

@@ -4,9 +4,10 @@
 use std::fs;
 use std::process::Command;
 
-use control::{Client, KeyRoot};
+use control::Client;
 use integration::signer::{Keyring, P256, key_uri};
 use integration::{Guest, built, cryptvmm, sh, stdout_of};
+use memory_backend::KeyRoot;
 use memory_backend::{Config, EncryptedMemory, Memory, host};
 
 use super::outside::{in_watched_lab, registers, words_in_ram};
@@ -151,7 +152,7 @@ fn a_handed_in_descriptor_serves_old_memories_and_new() {
     old.read(0, &mut read).unwrap();
     assert_eq!(&read, b"kept");
     drop(old);
-    assert_eq!(new().protection().key_root, memory_backend::KeyRoot::Cpu);
+    assert_eq!(new().protection().key_root, KeyRoot::Cpu);
 }
 
 #[test]

@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use control::{Client, Identity, KeyRoot};
+use control::{Client, Identity};
 use integration::exec::{compile, under};
 use integration::{eventually, role, run_in_lab, sh, stdout_of};
+use memory_backend::KeyRoot;
 use nix::sys::signal::Signal;
 
 use super::figures::signal_and_wait;
@@ -51,7 +52,7 @@ fn live_through_everything(folder: &Path, flags: &[&str], forks: bool, root: Key
     assert_eq!(status.key_root, root);
     let most_warm = match root {
         KeyRoot::Cpu => 0..=0,
-        KeyRoot::Tpm => 1..=8,
+        KeyRoot::Tpm(_) => 1..=8,
         _ => 40..=1000,
     };
     assert!(most_warm.contains(&status.warm_keys), "{status:?}");
@@ -72,7 +73,10 @@ fn live_through_everything(folder: &Path, flags: &[&str], forks: bool, root: Key
         );
         assert_eq!(report.program.unwrap().resident_total, 0);
 
-        earlier_key = identity.unwrap(&api.wrapped_key().unwrap()).unwrap();
+        earlier_key = identity
+            .unwrap(&api.wrapped_key().unwrap())
+            .unwrap()
+            .to_vec();
         api.unlock(&earlier_key).unwrap();
         pattern.said.until("ready\n");
         assert!(!api.status().unwrap().locked && refusal(api.wrapped_key()).contains("not locked"));
@@ -97,7 +101,7 @@ fn with_the_root_in_memory_and_in_a_tpm() {
             folder,
             &["--key-root=tpm", "--warm-keys=4", &tpm],
             false,
-            KeyRoot::Tpm,
+            KeyRoot::usual_tpm(),
         );
     });
 }
@@ -119,7 +123,7 @@ fn with_the_root_in_the_cpu_and_in_the_kernels_tpm_through_forks() {
         folder,
         &["--key-root=tpm", "--warm-keys=4"],
         true,
-        KeyRoot::Tpm,
+        KeyRoot::usual_tpm(),
     );
 
     let mut servers = under(&["--key-root=cpu"], "./servers");

@@ -1,12 +1,16 @@
 //! A lock that meets a process which is stopped, starting or pinned.
 
 use std::fs;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use control::{Client, Identity};
 use integration::exec::compile;
 use integration::{eventually, role, run_in_lab, stdout_of};
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::PeerCredentials;
+use nix::unistd::Pid;
 
 use super::figures::signal_and_wait;
 use super::hoard::Hoard;
@@ -114,6 +118,21 @@ fn a_program_that_was_stopped_when_no_ping_came_is_locked_once_it_goes_on() {
             }
             hoard.said.text().contains("done").then_some(())
         });
+    });
+}
+
+#[test]
+fn sigusr1_to_the_server_locks_the_program_and_sigusr2_wipes_it() {
+    on_a_fit_host(|folder| {
+        let (mut hoard, _) = start(folder, &[], "echo ready; read -r line");
+        let api = UnixStream::connect(folder.join("sock")).unwrap();
+        let server = Pid::from_raw(getsockopt(&api, PeerCredentials).unwrap().pid());
+        kill(server, Signal::SIGUSR1).unwrap();
+        eventually("the lock", || {
+            hoard.api.status().unwrap().locked.then_some(())
+        });
+        kill(server, Signal::SIGUSR2).unwrap();
+        assert_eq!(hoard.program.child.wait().unwrap().code(), Some(1));
     });
 }
 

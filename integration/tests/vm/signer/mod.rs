@@ -289,7 +289,7 @@ fn nginx_serves_through_a_lock_and_a_restart_of_a_signer_with_its_root_in_a_tpm(
         let api = Client::new(folder.path().join("api"));
         let status = api.status().unwrap();
         assert!(
-            status.key_root == control::KeyRoot::Tpm && status.resident == 0,
+            status.key_root == memory_backend::KeyRoot::usual_tpm() && status.resident == 0,
             "{status:?}"
         );
 

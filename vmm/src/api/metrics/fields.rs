@@ -103,14 +103,14 @@ const GET: &str = "get_api_requests";
 const PUT: &str = "put_api_requests";
 const PATCH: &str = "patch_api_requests";
 
-pub(super) fn all_zero() -> Value {
+pub(crate) fn all_zero() -> Value {
     GROUPS
         .iter()
         .map(|&(group, _)| (group, zero_group(group)))
         .collect()
 }
 
-pub(super) fn zero_group(group: &str) -> Value {
+pub(crate) fn zero_group(group: &str) -> Value {
     let zero = |name: &'static str| match name.ends_with("_agg") {
         true => (name, json!({"min_us": 0, "max_us": 0, "sum_us": 0})),
         false => (name, json!(0)),
@@ -119,7 +119,7 @@ pub(super) fn zero_group(group: &str) -> Value {
 }
 
 /// The group that counts a request, and how the names of its fields start.
-pub(super) fn of_request(method: &str, segments: &[&str]) -> Option<(&'static str, &'static str)> {
+pub(crate) fn of_request(method: &str, segments: &[&str]) -> Option<(&'static str, &'static str)> {
     let group = match method {
         "GET" => GET,
         "PUT" => PUT,

@@ -25,12 +25,13 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use memory_backend::Protection;
+use memory_backend::{KeyRoot, Protection};
 
 use super::{ClearSize, VmConfig, parse_pages};
 pub use sources::SettingError;
 pub use values::{
-    KeyRoot, OnPanic, OnReboot, Paging, Policy, Switch, TPM, ValueError, parse_duration,
+    OnPanic, OnReboot, Paging, Policy, Switch, ValueError, parse_duration, root_of_flags,
+    root_parser,
 };
 
 /// All of our settings for a VM.
@@ -100,7 +101,7 @@ pub struct MemorySettings {
     pub paging: Option<Paging>,
 
     /// Where the root of all keys is kept [default: CRYPTVMM_KEY_ROOT, else /etc/cryptvmm/host.json, else cpu]
-    #[arg(long, value_enum, help_heading = "Keys")]
+    #[arg(long, value_parser = root_parser(), help_heading = "Keys")]
     pub key_root: Option<KeyRoot>,
     /// The TPM 2.0: a device, or a simulator's Unix socket or loopback ADDRESS:PORT [default: /dev/tpmrm0]
     #[arg(long, value_name = "PATH", help_heading = "Keys")]
@@ -221,7 +222,7 @@ impl MemorySettings {
     /// The same, for those that are about keys and sealed pages.
     pub fn protect(&self, to: &mut Protection) -> Result<(), SettingError> {
         if self.key_root.is_some() || self.tpm.is_some() {
-            to.key_root = KeyRoot::of_flags(self.key_root, self.tpm.clone())?;
+            to.key_root = root_of_flags(self.key_root.clone(), self.tpm.clone())?;
         }
         set(&mut to.warm_keys, self.warm_keys.map(Some));
         set(&mut to.drop_keys_after, self.drop_keys_after);

@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ValueEnum;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use memory_backend::KeyRoot;
 
 use super::SettingError;
 use crate::config::{ClearSize, SizeError, parse_pages};
-
-pub use memory_backend::host::TPM;
 
 /// Why a setting cannot have a value.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -71,35 +71,34 @@ pub enum OnPanic {
     Fail,
 }
 
-/// Where the root of all keys is kept.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-#[non_exhaustive]
-pub enum KeyRoot {
-    /// Shielded in RAM, so that slight decay destroys it
-    Memory,
-    /// In a TPM, so that a cold boot destroys it
-    Tpm,
-    /// In the CPU's debug registers, so that no image of RAM has it. It needs the key module
-    Cpu,
+/// The words of `--key-root`, with their help.
+const ROOTS: [(&str, &str); 3] = [
+    (
+        "memory",
+        "Shielded in RAM, so that slight decay destroys it",
+    ),
+    ("tpm", "In a TPM, so that a cold boot destroys it"),
+    (
+        "cpu",
+        "In the CPU's debug registers, so that no image of RAM has it. It needs the key module",
+    ),
+];
+
+/// Reads `--key-root`.
+pub fn root_parser() -> impl TypedValueParser<Value = KeyRoot> {
+    let words = ROOTS.map(|(word, help)| PossibleValue::new(word).help(help));
+    PossibleValuesParser::new(words).try_map(KeyRoot::try_from)
 }
 
-impl KeyRoot {
-    /// The root that `--key-root` and `--tpm` give.
-    pub fn of_flags(
-        root: Option<Self>,
-        tpm: Option<PathBuf>,
-    ) -> Result<memory_backend::KeyRoot, SettingError> {
-        use memory_backend::KeyRoot as Root;
-        match (root, tpm) {
-            (None, None) => Ok(Root::OfTheHost),
-            (Some(Self::Memory), None) => Ok(Root::Memory),
-            (Some(Self::Cpu), None) => Ok(Root::Cpu),
-            (Some(Self::Tpm), path) => Ok(Root::Tpm(path.unwrap_or(TPM.into()))),
-            (None, Some(path)) if matches!(Root::chosen()?, Some(Root::Tpm(_))) => {
-                Ok(Root::Tpm(path))
-            }
-            (_, Some(_)) => Err(SettingError::Needs("--tpm", "--key-root tpm")),
+/// The root that `--key-root` and `--tpm` give.
+pub fn root_of_flags(root: Option<KeyRoot>, tpm: Option<PathBuf>) -> Result<KeyRoot, SettingError> {
+    match (root, tpm) {
+        (root, None) => Ok(root.unwrap_or_default()),
+        (Some(KeyRoot::Tpm(_)), Some(path)) => Ok(KeyRoot::Tpm(path)),
+        (None, Some(path)) if matches!(KeyRoot::chosen()?, Some(KeyRoot::Tpm(_))) => {
+            Ok(KeyRoot::Tpm(path))
         }
+        (_, Some(_)) => Err(SettingError::Needs("--tpm", "--key-root tpm")),
     }
 }
 
@@ -280,7 +279,18 @@ macro_rules! choices {
         }
     )*};
 }
-choices!(Switch, KeyRoot, Paging, Policy, OnReboot, OnPanic);
+choices!(Switch, Paging, Policy, OnReboot, OnPanic);
+
+impl Word for KeyRoot {
+    fn read(text: &str) -> Result<Self, ValueError> {
+        let words = || ROOTS.map(|(word, _)| word.into()).into();
+        Self::try_from(text.to_owned()).map_err(|_| ValueError::Choice(text.into(), words()))
+    }
+
+    fn text(&self) -> String {
+        <&str>::from(self.clone()).into()
+    }
+}
 
 #[cfg(test)]
 mod tests {

@@ -1,0 +1,47 @@
+//! What `cryptvmm ctl` can be asked to do.
+
+use std::num::NonZero;
+
+use super::{shutdown, snapshot, unlock};
+
+#[derive(clap::Subcommand)]
+pub enum Action {
+    /// Show the size of Clear and the counters
+    Status {
+        /// Print JSON, as GET /clear does
+        #[arg(long)]
+        json: bool,
+    },
+    /// Change the size of Clear, and wait until the new bound holds
+    Resize {
+        /// The new size: a number of 4 KiB pages, or a size such as 4MiB
+        #[arg(value_parser = vmm::parse_pages)]
+        pages: usize,
+    },
+    /// Show the sizes, the rates of faults and their latency, each second
+    Top {
+        /// Stop after this many
+        #[arg(long, value_name = "N")]
+        lines: Option<NonZero<usize>>,
+    },
+    /// Empty Clear now
+    Seal,
+    /// Replace every section key now
+    Rekey,
+    /// Stop the vCPUs and the devices. Unlike a lock, it seals nothing
+    Pause,
+    /// Undo a pause
+    Resume,
+    /// Save the VM in one encrypted file, for `cryptvmm run --restore`
+    Snapshot(snapshot::Args),
+    /// Pause the VM, and leave no page and no key in RAM. It needs no secret
+    Lock,
+    /// Resume a locked VM
+    Unlock(unlock::Args),
+    /// Put off the lock of --lock-unless-pinged
+    Ping,
+    /// Ask the guest to shut down, and wait until the VM has ended
+    Shutdown(shutdown::Args),
+    /// Destroy the keys and Clear, and end the VM
+    Wipe,
+}
