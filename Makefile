@@ -1,6 +1,6 @@
 # Each target first installs what it lacks, from Debian's packages.
 .PHONY: build demo demo-container test test-lab test-full lint fuzz fuzz-briefly soak replay reproduce dist
-.PHONY: bench bench-container bench-cpu-root bench-disk bench-exec bench-faults bench-guest bench-keys bench-memeater bench-nginx bench-placement bench-signer bench-startup
+.PHONY: bench bench-container bench-cpu-root bench-disk bench-exec bench-faults bench-guest bench-keys bench-lock bench-memeater bench-nginx bench-placement bench-signer bench-startup
 
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/usr/local/go/bin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
@@ -67,7 +67,7 @@ soak:
 		"$(TARGET)/soak.txt" "$$(git describe --always --dirty 2>/dev/null || echo unknown)" $(SOAK_SECONDS)
 
 # Each writes JSON to $RESULTS, which is bench/ in the target folder by default.
-bench: bench-memeater bench-faults bench-placement bench-disk bench-keys bench-guest bench-startup bench-signer bench-exec bench-container
+bench: bench-memeater bench-faults bench-placement bench-disk bench-keys bench-lock bench-guest bench-startup bench-signer bench-exec bench-container
 
 bench-container:
 	$(NEED) qemu-system-x86
@@ -98,6 +98,10 @@ bench-faults:
 bench-keys:
 	$(NEED) swtpm
 	cargo bench --locked --package benches --bench keys
+
+bench-lock:
+	$(NEED) qemu-system-x86 age openssl python3
+	cargo bench --locked --package benches --bench lock
 
 bench-memeater:
 	$(NEED)

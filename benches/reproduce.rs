@@ -7,6 +7,7 @@ use std::io::{Read, Write, stderr};
 use std::process::Stdio;
 use std::time::Duration;
 
+use anyhow::anyhow;
 use benches::guest::{self, Ram, Trial, Work};
 use benches::hypercrypt::{TABLE_1, TABLE_2};
 use benches::journal::{Entry, Journal};
@@ -38,10 +39,10 @@ const FULL: Mode = Mode {
     guest_mib: 3072,
 };
 
-fn main() -> Result<(), String> {
+fn main() -> anyhow::Result<()> {
     guest::serve_if_relaunched();
     if let Some(flags) = role() {
-        return fill_and_image(&flags).map_err(|error| error.to_string());
+        return fill_and_image(&flags).map_err(|error| anyhow!("{error}"));
     }
     let words: Vec<_> = std::env::args()
         .skip(1)
@@ -50,10 +51,10 @@ fn main() -> Result<(), String> {
     let mode = match words.concat().as_str() {
         "" => QUICK,
         "full" => FULL,
-        other => return Err(format!("{other} is no mode: the only one is `full`")),
+        other => anyhow::bail!("{other} is no mode: the only one is `full`"),
     };
     let path = result_path(mode.file);
-    let mut journal = Journal::open(&path).map_err(|e| format!("{}: {e}", path.display()))?;
+    let mut journal = Journal::open(&path).map_err(|e| anyhow!("{}: {e}", path.display()))?;
     eprintln!(
         "Rounds are kept in {}. Delete it to start again.",
         path.display()

@@ -4,7 +4,7 @@
 //! The other two run on hardware KVM where this user has that; and otherwise in the lab, on the
 //! instruction clock.
 
-use std::env::{args, current_exe};
+use std::env::args;
 use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
@@ -13,7 +13,7 @@ use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use benches::{Cell, Samples, Table, result_path};
+use benches::{Cell, Samples, Table};
 use integration::{Guest, PATIENCE, built, cryptvmm, exchange, role, sh, stdout_of, tiny};
 
 const STARTS: usize = 101;
@@ -31,20 +31,7 @@ fn main() {
     if args().any(|argument| argument == "api") {
         return;
     }
-    let is_native = vmm::kvm::check().is_ok() && memory_backend::host::check_userfaultfd().is_ok();
-    let (mut host, place) = match is_native {
-        true => (Command::new("env"), "on hardware KVM"),
-        false => (
-            cryptvmm(&["lab", "--clock=instructions", "--memory=6G", "--"]),
-            "in the lab: EMULATED, on the instruction clock",
-        ),
-    };
-    // The lab can write only to its current folder.
-    host.current_dir(result_path(""))
-        .env("RESULTS", result_path(""));
-    host.arg(current_exe().expect("own path"))
-        .envs(built().environment(place));
-    assert!(host.status().expect("it starts").success());
+    benches::relaunch_on_kvm();
 }
 
 fn milliseconds(start: Instant) -> f64 {

@@ -8,7 +8,6 @@
 //! # Ok::<(), vmm::Error>(())
 //! ```
 
-// Each module uses only those that precede it in `tests/layers.rs`.
 #[forbid(unsafe_code)]
 pub mod api;
 #[forbid(unsafe_code)]

@@ -16,7 +16,9 @@ trap 'tail -n 50 ./*.log >&2 || true; end_all' EXIT
 
 # Waits until the command succeeds, unless a process that we started has ended.
 await() {
+    local deadline=$((SECONDS + ${PATIENCE-900}))
     until "$@"; do
+        [ "$SECONDS" -lt "$deadline" ]
         while read -r id; do kill -0 "$id"; done <started
         sleep 0.1
     done
@@ -30,9 +32,9 @@ start() {
         previous=$word
     done
     # The tiny guest echoes this letter, after a restore too.
-    "$BINARY" "$@" <<<c >"$log" 2>&1 &
+    "$BINARY" "$@" <<<x >"$log" 2>"errors-$log" &
     echo $! >>started
-    if [ "$1" = run ]; then await grep -qE '^>?c' "$log"; else await test -S "$socket"; fi
+    if [ "$1" = run ]; then await grep -q x "$log"; else await test -S "$socket"; fi
 }
 
 cryptvmm() {
