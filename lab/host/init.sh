@@ -43,10 +43,14 @@ ln -s /proc/self/fd/2 /outer/dev/stderr
 chmod 666 /outer/dev/net/tun
 [ ! -e /outer/dev/cryptvmm-key ] || chmod 666 /outer/dev/cryptvmm-key
 
-# The outer /tmp shows through, but what is written there stays in the lab.
+# The outer /tmp and /var/tmp show through, but what is written there stays in the lab.
 mount -t tmpfs tmpfs /scratch
-mkdir -m 1777 /scratch/upper /scratch/work
-mount -t overlay -o lowerdir=/outer/tmp,upperdir=/scratch/upper,workdir=/scratch/work overlay /outer/tmp
+for place in tmp var/tmp; do
+    [ -d /outer/$place ] || continue
+    mkdir -p /scratch/$place
+    mkdir -m 1777 /scratch/$place/upper /scratch/$place/work
+    mount -t overlay -o lowerdir=/outer/$place,upperdir=/scratch/$place/upper,workdir=/scratch/$place/work overlay /outer/$place
+done
 
 mkdir -p /outer/run/lab/ports
 cp -r /bin/busybox /job/* /modules /supervise /outer/run/lab
