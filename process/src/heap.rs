@@ -58,10 +58,10 @@ impl Heap {
     }
 
     /// Destroys the keys and Clear, as a process should before it ends. A thread that then touches
-    /// the heap waits for ever.
-    pub fn wipe(&self) {
-        // A thread that is stuck on a TPM wipes its own stack when it comes back.
-        let _ = self.0.memory().wipe();
+    /// the heap waits for ever. It fails if a thread is stuck on a TPM, since that thread's stack
+    /// may hold a key until it comes back.
+    pub fn wipe(&self) -> Result<(), HeapError> {
+        Ok(self.0.memory().wipe()?)
     }
 
     /// Reads the counters.

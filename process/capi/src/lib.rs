@@ -5,6 +5,7 @@ mod sys;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::{CString, c_char, c_int, c_void};
+use std::io::Write;
 use std::ptr::null_mut;
 
 use parking_lot::Mutex;
@@ -136,7 +137,10 @@ extern "C" fn wipe() {
     if let Some(state) = ours(STATE.get()) {
         // One may have its buffer in the heap.
         sys::flush_streams();
-        state.heap.wipe();
+        if let Err(error) = state.heap.wipe() {
+            // With stderr gone there is nobody left to tell.
+            let _ = writeln!(std::io::stderr(), "cryptvmm: {error}");
+        }
     }
 }
 
