@@ -32,7 +32,9 @@ fn row<T>(table: &mut Table, name: &str, start: impl Fn() -> (T, PathBuf)) {
 }
 
 fn serving(command: &mut Command, ready: &str) -> (Daemon, PathBuf) {
-    eventually("the last one's end", || (!Path::new("api").exists()).then_some(()));
+    eventually("the last one's end", || {
+        (!Path::new("api").exists()).then_some(())
+    });
     let mut daemon = Daemon::start(command.stdin(Stdio::piped()));
     daemon.messages.until(ready);
     (daemon, "api".into())
@@ -58,15 +60,30 @@ fn main() {
     }
     let mut table = Table::new("ctl", &format!("native, {ROUNDS} rounds"), &COLUMNS);
     for pages in [1024, 65_536] {
-        let flags = [&lock_to, "--api-sock=api", &format!("--clear-pages={pages}")];
-        let fill = format!("import sys; x = b'x' * 4096 * {pages}; print('full', file=sys.stderr); input()");
+        let flags = [
+            &lock_to,
+            "--api-sock=api",
+            &format!("--clear-pages={pages}"),
+        ];
+        let fill = format!(
+            "import sys; x = b'x' * 4096 * {pages}; print('full', file=sys.stderr); input()"
+        );
         row(&mut table, &format!("A program, {pages} pages"), || {
             serving(under(&flags, "python3").args(["-c", &fill]), "full")
         });
     }
     keyring.add("web", RSA);
-    let flags = ["serve", "--key=web.age", "--identity=identity", "--socket=sock", "--api-sock=api", &lock_to];
-    row(&mut table, "The signer", || serving(&mut keyring.signer(&flags), "web"));
+    let flags = [
+        "serve",
+        "--key=web.age",
+        "--identity=identity",
+        "--socket=sock",
+        "--api-sock=api",
+        &lock_to,
+    ];
+    row(&mut table, "The signer", || {
+        serving(&mut keyring.signer(&flags), "web")
+    });
     drop(table);
     benches::relaunch_on_kvm();
 }

@@ -50,7 +50,10 @@ mod tests {
     fn a_trace_is_read_whatever_its_line_ends_and_a_bad_line_is_named() {
         assert_eq!(parse_trace("\u{feff}1\r\n\n22\n3").unwrap(), [1, 22, 3]);
         for bad in ["1\nx\n", "1\n-1\n", "1\n4000000000\n"] {
-            assert_eq!(parse_trace(bad).unwrap_err().to_string(), "line 2 is not a page number");
+            assert_eq!(
+                parse_trace(bad).unwrap_err().to_string(),
+                "line 2 is not a page number"
+            );
         }
     }
 }

@@ -40,12 +40,14 @@ pub fn run(Action::Create(args): Action) -> Result<ExitCode> {
         .passphrase_file
         .as_deref()
         .map(control::read_passphrase);
-    let mut disk = NewDisk::default();
-    disk.passphrase = passphrase
-        .transpose()
-        .context("cannot read the passphrase")?;
-    (disk.size, disk.recipients) = (args.size.map(|bytes| bytes as u64), args.to);
-    disk.from = args.from;
+    let passphrase = passphrase.transpose();
+    let disk = NewDisk {
+        passphrase: passphrase.context("cannot read the passphrase")?,
+        size: args.size.map(|bytes| bytes as u64),
+        recipients: args.to,
+        from: args.from,
+        ..NewDisk::default()
+    };
     remove_on_a_signal(disk.canceller.clone())?;
     let mut progress = Progress::of("encrypting");
     match disk.create(&args.file, |done, all| progress.show(done, all)) {

@@ -38,7 +38,7 @@ pub(crate) fn refuse<T>(reason: impl Display) -> Result<T> {
 }
 
 /// The guest's text, made fit for one line of a log or a terminal.
-pub(crate) fn printable(text: &str) -> String {
+pub(crate) fn printable(text: impl Display) -> String {
     let tame = |c: char| if c.is_control() { '?' } else { c };
-    text.chars().take(1000).map(tame).collect()
+    text.to_string().chars().take(1000).map(tame).collect()
 }

@@ -19,7 +19,6 @@ static OWN: OnceLock<File> = OnceLock::new();
 
 /// How the lines of the engine's log look.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
 pub enum LogFormat {
     /// The time, the level and the message.
     #[default]

@@ -26,7 +26,6 @@ use crate::{LockRecord, hooks, locks, log, sys};
 
 /// The containers whose state is kept in one folder.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Runtime {
     /// That folder.
     pub root: PathBuf,
@@ -36,7 +35,6 @@ pub struct Runtime {
 
 /// How an engine gets hold of a new process.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Handover {
     /// A file for its pid.
     pub pid_file: Option<PathBuf>,

@@ -39,7 +39,6 @@ const ID_IN_LINK: usize = 75;
 /// Where a container is in its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum Status {
     /// Its hooks are running.
     Creating,
@@ -62,7 +61,6 @@ impl std::fmt::Display for Status {
 /// The specification's state of a container, with runc's additions.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-#[non_exhaustive]
 pub struct State {
     /// The specification's version.
     pub oci_version: String,

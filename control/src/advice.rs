@@ -27,7 +27,6 @@ impl Watch {
 
 /// What other sizes of Clear would cost the workload that was watched.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Advice {
     /// The size that Clear had.
     pub pages: usize,

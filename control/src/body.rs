@@ -9,7 +9,6 @@ const HOW_TO_UNLOCK: &str =
 
 /// Why a body is refused.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum BodyError {
     /// It does not start with a brace.
     #[error("the body must be a JSON object, in UTF-8")]

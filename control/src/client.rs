@@ -17,7 +17,6 @@ const MAX_REPLY: u64 = 64 << 20;
 
 /// Why a request failed.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum ClientError {
     /// Nothing answered.
     #[error("no VM answers at {}: {cause}. Is one running with that --api-sock?", path.display())]

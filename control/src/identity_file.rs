@@ -14,7 +14,6 @@ const MAX_FILE: u64 = 1 << 20;
 
 /// Why an identity file cannot be used.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum IdentityError {
     /// The path is a secret key, which no message may quote.
     #[error("--identity takes a file, or - for stdin, and not the key itself")]

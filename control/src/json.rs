@@ -11,7 +11,6 @@ const MAX_FILE: u64 = 16 << 20;
 
 /// Why a text is not JSON, where a parser would name another cause.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum NotJson {
     /// It has `//`, `/*` or `#` outside a string.
     #[error("line {0} has a comment, which JSON does not allow. Remove it.")]
@@ -23,7 +22,6 @@ pub enum NotJson {
 
 /// Why a JSON file cannot be used. Its messages follow the file's name.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum JsonFileError {
     /// It cannot be read, or is too large.
     #[error(transparent)]

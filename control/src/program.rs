@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 
 /// The plaintext of all of a program's processes, in pages.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct ProgramStatus {
     /// In the Clears of all its processes.
     pub resident_total: usize,
@@ -18,7 +17,6 @@ pub struct ProgramStatus {
 
 /// The plaintext of one process, in pages.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct ProcessStatus {
     /// Its id.
     pub pid: u32,

@@ -27,7 +27,6 @@ pub trait Routes: Send + Sync {
 
 /// A success.
 #[derive(Debug)]
-#[non_exhaustive]
 pub enum Reply {
     /// 204.
     Done,

@@ -9,7 +9,6 @@ use crate::program::ProgramStatus;
 
 /// The whole reply to `GET /clear`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Report {
     /// The counters that every memory has.
     #[serde(flatten)]
@@ -21,7 +20,6 @@ pub struct Report {
 
 /// The counters that every memory has.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct ClearStatus {
     /// The size of Clear: the most frames that may hold plaintext.
     pub pages: usize,

@@ -22,7 +22,6 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// Why a key cannot be wrapped or unwrapped. None quotes its input, which may be a secret.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum WrapError {
     /// The text is no recipient.
     #[error(

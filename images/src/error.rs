@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 /// Why an image was not built.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     /// A file or folder could not be used.
     #[error("{}: {cause}", path.display())]

@@ -15,7 +15,6 @@ use crate::{Error, Image, kernel};
 
 /// Any kernel for the lab.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
 pub enum Linux {
     /// Debian's newest, which must have `UFFDIO_MOVE`.
     Newest,

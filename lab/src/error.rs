@@ -5,7 +5,6 @@ use std::time::Duration;
 
 /// Why a command did not run to its end.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     /// One of the lab's files or programs failed.
     #[error(transparent)]

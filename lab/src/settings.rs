@@ -8,7 +8,6 @@ use images::Linux;
 
 /// What the lab's clock follows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Clock {
     /// Real time.
     #[default]
@@ -19,7 +18,6 @@ pub enum Clock {
 
 /// Whose virtualisation the lab emulates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Cpu {
     /// SVM, in QEMU.
     #[default]
@@ -30,7 +28,6 @@ pub enum Cpu {
 
 /// A command, run as root in a fresh emulated KVM host.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Lab {
     /// The program and its arguments.
     pub command: Vec<OsString>,

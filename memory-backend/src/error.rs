@@ -10,7 +10,6 @@ pub const KEY_DEVICE: &str = "/dev/cryptvmm-key";
 
 /// Why a memory could not be made.
 #[derive(Debug, Error)]
-#[non_exhaustive]
 pub enum SetupError {
     /// The size is zero, too large or not whole pages.
     #[error("{0} bytes is not a usable size: give a whole number of 4 KiB pages, below 8 TiB")]
@@ -89,7 +88,6 @@ pub enum SetupError {
 
 /// Why the key module's device cannot be used.
 #[derive(Debug, Error)]
-#[non_exhaustive]
 pub enum NoKeyDevice {
     /// There is no module.
     #[error("the key module is not loaded. Install it, as root: cryptvmm key-module --install")]
@@ -118,7 +116,6 @@ impl SetupError {
 
 /// Why Clear cannot have the size asked for. It keeps the size it had.
 #[derive(Debug, Error, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum ResizeError {
     /// The size is below [`min_clear_pages`](crate::min_clear_pages).
     #[error(
@@ -155,7 +152,6 @@ pub enum ResizeError {
 
 /// Why a read or write did not happen.
 #[derive(Debug, Error, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum AccessError {
     /// The range is not inside the memory.
     #[error("{len} bytes at offset {offset:#x} lie outside the memory")]
@@ -179,7 +175,6 @@ pub enum AccessError {
 /// Why a seal, rekey, lock or unlock did not happen, in which case nothing is lost; or why a wipe
 /// was not whole.
 #[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum ActionError {
     /// The memory is locked.
     #[error("the memory is locked")]
@@ -223,7 +218,6 @@ impl From<AccessError> for ActionError {
 
 /// Why the memory cannot go on. It is wiped and the process ends.
 #[derive(Debug, Error)]
-#[non_exhaustive]
 pub enum Fatal {
     /// A sealed page is not what was sealed.
     #[error("page {0:#x} failed authentication: its ciphertext was damaged, moved or replayed")]

@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 
 /// A reading of the counters. The first four are taken at one instant.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[non_exhaustive]
 pub struct Stats {
     /// The size of Clear: the most frames that may hold plaintext.
     pub pages: usize,

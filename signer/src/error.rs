@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 /// Why a key cannot be read or kept, or a signer changed.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     /// OpenSSL is missing.
     #[error("cannot load OpenSSL 3 ({0}). Fix it: sudo apt-get install openssl")]

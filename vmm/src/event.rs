@@ -12,7 +12,6 @@ use crate::error::{ControlError, During, Error};
 
 /// Why a VM ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Exit {
     /// The guest powered off.
     PowerOff,

@@ -37,7 +37,6 @@ use crate::vcpu::{self, FreshVcpus, RunningVcpus, SavedVcpu, Vcpu};
 const STRAGGLERS: Duration = Duration::from_secs(2);
 
 /// What a VM needs from the program that hosts it.
-#[non_exhaustive]
 pub struct Host {
     /// Where the guest's serial output goes.
     pub console: Box<dyn Write + Send>,

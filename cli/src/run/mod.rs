@@ -153,15 +153,16 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 /// This process as a VM's host. After a fatal error, `clean_up` is the last thing that runs.
 pub fn host(clean_up: impl Fn() + Send + Sync + 'static) -> io::Result<Host> {
-    let mut host = Host::default();
-    // Unbuffered, and with no lock for the exit to wait on.
-    host.console = Box::new(File::from(io::stdout().as_fd().try_clone_to_owned()?));
-    host.on_fatal = Box::new(move |fatal| {
-        terminal::restore();
-        tracing::error!("{fatal}. The VM was stopped, and its keys and Clear were wiped.");
-        clean_up();
-    });
-    Ok(host)
+    Ok(Host {
+        // Unbuffered, and with no lock for the exit to wait on.
+        console: Box::new(File::from(io::stdout().as_fd().try_clone_to_owned()?)),
+        on_fatal: Box::new(move |fatal| {
+            terminal::restore();
+            tracing::error!("{fatal}. The VM was stopped, and its keys and Clear were wiped.");
+            clean_up();
+        }),
+        ..Host::default()
+    })
 }
 
 pub fn run_to_the_end(vm: Vm) -> Result<ExitCode> {

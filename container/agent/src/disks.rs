@@ -9,7 +9,7 @@ use container_protocol::{Container, Mount, ROOT, Source};
 use rustix::mount::{MountFlags, UnmountFlags, unmount};
 
 use crate::copy;
-use crate::error::{Answer, During};
+use crate::error::{Answer, During, Reason};
 use crate::files::{self, mount_new};
 
 const SERVED: &str = "/served";
@@ -116,14 +116,14 @@ fn mount_volume(disk: u8, mount: &Mount) -> Answer<()> {
             true => "is blank",
             false => "was not unmounted, and its journal has to be replayed",
         };
-        return Err(format!(
+        return Err(Reason::new(format_args!(
             "the volume {state}. Run a container with it once without :ro"
-        ));
+        )));
     } else if is_new {
         format(&device, &["-E", "nodiscard"])?;
     }
     mount_new("ext4", &device, &path, flags, "")
-        .map_err(|error| format!("{error}. A volume must be blank, or hold ext4"))?;
+        .map_err(|error| Reason::new(format!("{error}. A volume must be blank, or hold ext4")))?;
     let fill = || -> io::Result<()> {
         // Databases refuse a folder that is not empty.
         fs::remove_dir(path.join("lost+found"))?;

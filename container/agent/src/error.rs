@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-pub use container_protocol::Answer;
+pub use container_protocol::{Answer, Reason};
 
 /// Says what was being done.
 pub trait During<T> {
@@ -11,6 +11,6 @@ pub trait During<T> {
 
 impl<T, E: Display> During<T> for Result<T, E> {
     fn during(self, action: impl Display) -> Answer<T> {
-        self.map_err(|cause| format!("cannot {action}: {cause}"))
+        self.map_err(|cause| Reason::new(format_args!("cannot {action}: {cause}")))
     }
 }

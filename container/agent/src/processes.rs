@@ -12,7 +12,7 @@ use std::process::{Child, Command};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread;
 
-use container_protocol::{Container, Control, Exited, Process, Started, receive, send};
+use container_protocol::{Container, Control, Exited, Process, Reason, Started, receive, send};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::thread::move_into_link_name_space;
@@ -46,7 +46,8 @@ impl Processes {
     /// Runs `process` to its end. It is killed if `host` closes.
     pub fn run(&self, process: Process, host: &UnixStream) {
         let first = self.first.get().copied();
-        let failed = |error| Started::Failed(format!("cannot start a process: {error}"));
+        let failed =
+            |error| Started::Failed(Reason::new(format!("cannot start a process: {error}")));
         let (mut child, link) = match spawn(first) {
             Ok(spawned) => spawned,
             Err(error) => return drop(send(host, &failed(error))),

@@ -10,7 +10,7 @@ use container_protocol::{Container, Source};
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use rustix::mount::{self, MountFlags};
 
-use crate::error::{Answer, During};
+use crate::error::{Answer, During, Reason};
 use crate::files::{bind, mount_new, resolve};
 use crate::{copy, disks};
 
@@ -90,7 +90,8 @@ fn add(source: &Source, path: &Path, flags: MountFlags) -> Answer<()> {
         }
         Source::Kernel { kind, data, .. } => mount_new(kind, kind, path, flags, data),
         source => {
-            let source = disks::path_of(source).ok_or("it is not on the served disk")?;
+            let source =
+                disks::path_of(source).ok_or(Reason::new("it is not on the served disk"))?;
             bind(&source, path, flags).during("bind it")
         }
     }

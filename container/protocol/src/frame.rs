@@ -42,7 +42,10 @@ mod tests {
     #[test]
     fn a_message_comes_back_and_a_damaged_one_is_never_quoted() {
         let mut rng = fastrand::Rng::with_seed(17);
-        let (message, mut whole) = (Answer::<u8>::Err("secret\n\"é".into()), Vec::new());
+        let (message, mut whole) = (
+            Answer::<u8>::Err(crate::Reason::new("secret\n\"é")),
+            Vec::new(),
+        );
         send(&mut whole, &message).unwrap();
         let mut followed = &[&whole[..], b"rest"].concat()[..];
         assert_eq!(receive::<Answer<u8>>(&mut followed).unwrap(), message);

@@ -1,11 +1,29 @@
 //! The messages. Whatever needs a decision has been decided on the host.
 
+use std::fmt;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 /// A result, or why there is none.
-pub type Answer<T> = Result<T, String>;
+pub type Answer<T> = Result<T, Reason>;
+
+/// Why another process failed, in words for the user.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reason(String);
+
+impl Reason {
+    /// One with these words.
+    pub fn new(words: impl fmt::Display) -> Self {
+        Self(words.to_string())
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, to: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(to)
+    }
+}
 
 /// All of a container but its processes.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -154,7 +172,7 @@ pub enum Started {
     /// The program cannot be run: the status that a shell would give, and the reason.
     NotExecuted(u8, String),
     /// Its surroundings could not be made.
-    Failed(String),
+    Failed(Reason),
 }
 
 /// For a process that runs.

@@ -30,7 +30,6 @@ const LAST_SIGNAL: i32 = 64;
 
 /// How a process for `exec` differs from the container's own.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Changes {
     /// A file with the whole process, as in `config.json`.
     pub file: Option<PathBuf>,

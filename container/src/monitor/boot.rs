@@ -45,7 +45,7 @@ impl BootConsole {
     pub(super) fn close(&self) -> String {
         let said = self.0.lock().take().unwrap_or_default();
         let said = String::from_utf8_lossy(&said);
-        printable(&said.split_whitespace().collect::<Vec<_>>().join(" "))
+        printable(said.split_whitespace().collect::<Vec<_>>().join(" "))
     }
 }
 

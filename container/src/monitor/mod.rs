@@ -145,10 +145,11 @@ fn run_vm(plan: &Plan, image: &Image, folder: &Folder, link: &UnixStream) -> Res
 
     let listener = UnixListener::bind(format!("{}_{PORT}", folder.vsock().display()))
         .during("listen for the agent")?;
-    let mut host = Host::default();
-    host.console = Box::new(console.clone());
-    host.on_lock = locks::recorder(folder, &plan.vm)?;
-    host.on_fatal = Box::new(|fatal| tracing::error!("{fatal}. The VM was stopped, and wiped."));
+    let host = Host {
+        console: Box::new(console.clone()),
+        on_lock: locks::recorder(folder, &plan.vm)?,
+        on_fatal: Box::new(|fatal| tracing::error!("{fatal}. The VM was stopped, and wiped.")),
+    };
     let vm = Vm::new(&config, host).map_err(|error| match doctor::quick_fix(&error) {
         Some(fix) => Error::Failed(format!("{error} {fix}")),
         None => Error::Failed(error.to_string()),

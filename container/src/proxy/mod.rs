@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
 
-use container_protocol::{Answer, Control, receive, send};
+use container_protocol::{Answer, Control, Reason, receive, send};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -72,15 +72,15 @@ pub(crate) fn take_oom_score(plan: &Plan) -> Result<()> {
 
 /// Sends an [`Answer`] to one who may have stopped waiting.
 pub(crate) fn tell<T>(asker: Option<UnixStream>, result: &Result<T>) {
-    let answer: Answer<()> = result.as_ref().map(drop).map_err(Error::to_string);
+    let answer: Answer<()> = result.as_ref().map(drop).map_err(Reason::new);
     asker.iter().for_each(|asker| _ = send(asker, &answer));
 }
 
 /// Waits for an [`Answer`] from `process`.
 pub(crate) fn hear(link: &UnixStream, process: &str) -> Result<()> {
-    let answer =
-        receive(link).unwrap_or_else(|_| Err(format!("{process} has ended without a word")));
-    answer.map_err(Error::Failed)
+    let silent = |_| Error::Failed(format!("{process} has ended without a word"));
+    let answer: Answer<()> = receive(link).map_err(silent)?;
+    answer.map_err(|reason| Error::Failed(reason.to_string()))
 }
 
 impl<'a> Proxy<'a> {

@@ -11,7 +11,6 @@ pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why an action failed. A text in one is the subject's name.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum LifecycleError {
     /// Nobody could unlock.
     #[error("this {0} cannot be locked: it was started without --lock-to")]

@@ -22,7 +22,6 @@ pub struct BadTapName;
 /// How one check came out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum Verdict {
     /// All is well.
     Ok,
@@ -44,7 +43,6 @@ impl Verdict {
 
 /// One finding.
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
 pub struct Check {
     /// What was checked.
     pub name: &'static str,
@@ -74,7 +72,6 @@ impl Check {
 
 /// All findings, for the calling user.
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
 pub struct Report {
     /// Whether a VM would start.
     pub can_run: bool,

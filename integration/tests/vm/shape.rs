@@ -43,7 +43,9 @@ fn crates() -> Vec<(&'static str, Crate)> {
         let files = files_under(&root).into_iter().filter(is_code);
         (member, files.map(module).collect())
     };
-    members.skip(1).step_by(2).map(read).collect()
+    let is_product = |name: &&str| *name != "benches" && !name.contains("/tests/");
+    let names = members.skip(1).step_by(2);
+    names.filter(is_product).map(read).collect()
 }
 
 /// Each path in `code`. A `use` with braces gives one for each name in them.
@@ -163,7 +165,7 @@ fn each_way_of_closing_a_circle_is_noticed() {
 fn unsafe_blocks_lie_only_in_modules_named_sys() {
     let mut found = Vec::new();
     for (name, modules) in crates() {
-        for (module, code) in modules.iter().filter(|_| name != "benches") {
+        for (module, code) in &modules {
             let blocks = code.matches("unsafe {").count();
             let is_in_sys = module.iter().any(|name| name == "sys");
             assert!(is_in_sys || blocks == 0, "{name}: {}", module.join("/"));

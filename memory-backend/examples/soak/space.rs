@@ -72,9 +72,10 @@ unsafe fn words_at(address: usize, pages: usize) -> &'static [AtomicU64] {
 pub fn run(order: Order, rng: Rng, time: Duration) -> Result<Outcome, Fatal> {
     // SAFETY: it is told only of its own new mappings, which this thread never touches.
     let mut space = Space::new(unsafe { Program::new() }, LARGEST_CLEAR)?;
-    let mut protection = Protection::default();
-    protection.rekey_after = Duration::from_secs(8);
-    space.protect(protection)?;
+    space.protect(Protection {
+        rekey_after: Duration::from_secs(8),
+        ..Protection::default()
+    })?;
     let ((jobs, queue), (mut rung, bell)) = (channel::<Job>(), std::io::pipe().expect("a pipe"));
     let program = thread::spawn(move || race(&Pager { jobs, bell }, order, rng, time));
     loop {

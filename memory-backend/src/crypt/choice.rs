@@ -25,7 +25,6 @@ const LONGEST_FILE: u64 = 1 << 20;
 /// In JSON it is only its name, and a TPM is read back as [the usual one](Self::usual_tpm).
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "&str", try_from = "String")]
-#[non_exhaustive]
 pub enum KeyRoot {
     /// Whichever [`Self::settle`] finds. A memory that has been made never has this one.
     #[default]

@@ -6,6 +6,8 @@ pub(crate) mod cipher;
 pub(crate) mod key;
 pub(crate) mod keys;
 pub(crate) mod locked;
+#[cfg(feature = "test-hooks")]
+pub(crate) mod masked;
 pub(crate) mod nonce;
 pub(crate) mod pages;
 pub(crate) mod protection;

@@ -11,7 +11,6 @@ const WARM_KEYS_WITH_A_TPM: usize = 64;
 
 /// How keys and pages are kept.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Protection {
     /// Where the root is.
     pub key_root: KeyRoot,

@@ -20,7 +20,6 @@ const TOLERANCE: f64 = 0.03;
 
 /// What other sizes of Clear would cost the workload that was watched.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Advice {
     /// The size that Clear had.
     pub pages: usize,
@@ -38,7 +37,6 @@ pub struct Advice {
 
 /// What one size of Clear would cost.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-#[non_exhaustive]
 pub struct Forecast {
     /// The size.
     pub pages: usize,

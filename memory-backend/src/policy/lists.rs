@@ -18,7 +18,6 @@ use crate::policy::budget::Budget;
 
 /// A way of choosing. All but the default are baselines, and never prefetch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Policy {
     /// Resists loops and scans, and prefetches runs and learnt successors.
     #[default]

@@ -6,7 +6,6 @@ use crate::policy::budget::Budget;
 
 /// What a trace cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Replay {
     /// Accesses that found their page outside Clear.
     pub faults: usize,

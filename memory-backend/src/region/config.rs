@@ -5,7 +5,6 @@ use std::io::{self, Write};
 use crate::{Fatal, Policy, Protection, Restore, default_clear_pages};
 
 /// How to make an [`EncryptedMemory`](crate::EncryptedMemory).
-#[non_exhaustive]
 pub struct Config {
     /// The size in bytes: a whole number of pages.
     pub size: usize,

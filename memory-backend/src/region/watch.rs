@@ -19,7 +19,6 @@ const LONGEST_TRACE: usize = 4 << 20;
 
 /// Why there is no [`Advice`].
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum AdviceError {
     /// There is no [`Recency`](crate::Recency) source, or it has failed.
     #[error("hits in Clear cannot be seen here, so there is nothing to predict from")]

@@ -53,7 +53,6 @@ pub struct Space {
 }
 
 /// What [`Space::serve_until`] leaves to its caller.
-#[non_exhaustive]
 pub enum Wake {
     /// A thread has touched the request page, and waits for [`Space::answer_request`].
     Request,

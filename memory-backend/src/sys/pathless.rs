@@ -5,6 +5,9 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
+use netlink_packet_core::{
+    DefaultNla, Emitable, NLM_F_REQUEST, NLMSG_ERROR, NetlinkBuffer, NetlinkHeader, NlasIterator,
+};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netlink};
 
@@ -14,16 +17,11 @@ const FAMILY: &[u8] = b"cryptvmm_key\0";
 const OPEN: u8 = 1;
 const DESCRIPTOR: u16 = 1;
 
-// From `linux/netlink.h` and `linux/genetlink.h`.
-const NLMSG_ERROR: u16 = 2;
-const NLM_F_REQUEST: u16 = 1;
+// From `linux/genetlink.h`.
 const GENL_ID_CTRL: u16 = 16;
 const CTRL_CMD_GETFAMILY: u8 = 3;
 const CTRL_ATTR_FAMILY_ID: u16 = 1;
 const CTRL_ATTR_FAMILY_NAME: u16 = 2;
-const NLMSG_HDRLEN: usize = 16;
-const GENL_HDRLEN: usize = 4;
-const NLA_HDRLEN: usize = 4;
 
 /// A connection to a key module that is loaded.
 pub(super) struct Family {
@@ -62,36 +60,29 @@ impl Family {
         (kind, value): (u16, &[u8]),
         wanted: u16,
     ) -> io::Result<[u8; N]> {
-        let attribute_len = u16::try_from(NLA_HDRLEN + value.len()).map_err(io::Error::other)?;
-        let len = NLMSG_HDRLEN + GENL_HDRLEN + NLA_HDRLEN + value.len();
-        let request = [
-            &u32::try_from(len).map_err(io::Error::other)?.to_ne_bytes()[..],
-            &self.id.to_ne_bytes(),
-            &NLM_F_REQUEST.to_ne_bytes(),
-            // The sequence number and the port.
-            &[0; 8],
-            &[command, 1, 0, 0],
-            &attribute_len.to_ne_bytes(),
-            &kind.to_ne_bytes(),
-            value,
-        ];
-        retry_on_intr(|| rustix::io::write(&self.socket, &request.concat()))?;
+        let (attribute, command) = (DefaultNla::new(kind, value.into()), [command, 1, 0, 0]);
+        let mut header = NetlinkHeader::default();
+        let (start, len) = (header.buffer_len(), command.len() + attribute.buffer_len());
+        (header.message_type, header.flags) = (self.id, NLM_F_REQUEST);
+        header.length = (start + len).try_into().map_err(io::Error::other)?;
+        let mut request = vec![0; start + len];
+        header.emit(&mut request);
+        request[start..][..command.len()].copy_from_slice(&command);
+        attribute.emit(&mut request[start + command.len()..]);
+        retry_on_intr(|| rustix::io::write(&self.socket, &request))?;
+
         let mut reply = [0; 1024];
         let len = retry_on_intr(|| rustix::io::read(&self.socket, &mut reply))?;
-        attribute_of(&reply[..len], wanted).unwrap_or_else(|| Err(Errno::BADMSG.into()))
+        let reply = NetlinkBuffer::new_checked(&reply[..len]).map_err(io::Error::other)?;
+        let (first, rest) = reply.payload().split_first_chunk().ok_or(Errno::BADMSG)?;
+        if reply.message_type() == NLMSG_ERROR {
+            let code = i32::from_ne_bytes(*first).wrapping_neg();
+            return Err(io::Error::from_raw_os_error(code));
+        }
+        let found = NlasIterator::new(rest)
+            .flatten()
+            .find(|it| it.kind() == wanted);
+        let value = found.and_then(|it| it.value().first_chunk().copied());
+        Ok(value.ok_or(Errno::BADMSG)?)
     }
-}
-
-/// `None` if the reply is malformed, or lacks the attribute.
-fn attribute_of<const N: usize>(reply: &[u8], wanted: u16) -> Option<io::Result<[u8; N]>> {
-    let word = |at: usize| Some(u16::from_ne_bytes(*reply.get(at..)?.first_chunk()?));
-    if word(4)? == NLMSG_ERROR {
-        let code = i32::from_ne_bytes(*reply.get(NLMSG_HDRLEN..)?.first_chunk()?);
-        return Some(Err(io::Error::from_raw_os_error(code.wrapping_neg())));
-    }
-    let mut at = NLMSG_HDRLEN + GENL_HDRLEN;
-    while word(at + 2)? != wanted {
-        at += usize::from(word(at)?).max(NLA_HDRLEN).next_multiple_of(4);
-    }
-    Some(Ok(*reply.get(at + NLA_HDRLEN..)?.first_chunk()?))
 }

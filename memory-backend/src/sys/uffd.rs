@@ -35,7 +35,6 @@ const USERFAULTFD_IOC_NEW: libc::Ioctl = 0xAA00;
 
 /// How frames enter and leave the mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Paging {
     /// With `UFFDIO_MOVE`, from Linux 6.8.
     Move,

@@ -2,11 +2,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
-use std::time::Duration;
 
 use memory_backend::{AccessError, ActionError, LockKey, Memory, PAGE_SIZE};
 
-use crate::{assert_filled, fill, lock, memory, words};
+use crate::{assert_filled, fill, is_alone, lock, memory, until_the_others_sleep, words};
 
 #[test]
 fn a_lock_leaves_no_page_and_no_key_and_its_own_key_undoes_it() {
@@ -59,12 +58,15 @@ fn a_wrong_key_or_a_wrong_moment_changes_nothing() {
 
 #[test]
 fn a_fault_waits_for_the_unlock() {
+    if !is_alone() {
+        return;
+    }
     let memory = memory(16, 128, 1);
     fill(&memory);
     let key = lock(&memory, &[]);
     thread::scope(|scope| {
         let reader = scope.spawn(|| words(&memory)[0].load(Relaxed));
-        thread::sleep(Duration::from_millis(100));
+        until_the_others_sleep();
         assert!(!reader.is_finished());
         memory.unlock(&key).unwrap();
         assert_eq!(reader.join().unwrap(), 1);

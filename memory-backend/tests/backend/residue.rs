@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use memory_backend::{AccessError, EncryptedMemory, MAX_BUFFER, Memory, PAGE_SIZE, Paging};
 
-use crate::{WORDS, memory, words};
+use crate::{WORDS, is_alone, memory, until_the_others_sleep, words};
 
 const MARK: u64 = 0x5345_4352_4554_2121;
 
@@ -123,12 +123,15 @@ fn a_wipe_leaves_no_key_and_no_frame_but_the_bounce_reserve() {
 
 #[test]
 fn a_thread_waits_after_a_wipe_until_the_memory_is_abandoned() {
+    if !is_alone() {
+        return;
+    }
     let memory = memory(16, 128, 1);
     mark(&memory, 0..16);
     memory.wipe().unwrap();
     std::thread::scope(|scope| {
         let reader = scope.spawn(|| words(&memory)[0].load(Relaxed));
-        std::thread::sleep(std::time::Duration::from_millis(100));
+        until_the_others_sleep();
         assert!(!reader.is_finished());
         memory.abandon().unwrap();
         assert_eq!(reader.join().unwrap(), 0);

@@ -75,6 +75,19 @@ pub fn eventually(condition: impl Fn() -> bool) {
     }
 }
 
+/// Waits until all other threads sleep, and so have done all that they are going to. Only a test that
+/// [`is_alone`] can.
+pub fn until_the_others_sleep() {
+    let states = || {
+        let threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+        let states =
+            threads.filter_map(|it| std::fs::read_to_string(it.path().join("status")).ok());
+        states.filter(|it| it.contains("State:\tR")).count()
+    };
+    // A listing takes time, in which one thread can hand its work to another.
+    eventually(|| (0..3).all(|_| states() == 1));
+}
+
 /// Whether this is the process of its own that the calling test needs. If not, runs that.
 pub fn is_alone() -> bool {
     let is_child = std::env::var_os("CHILD").is_some();

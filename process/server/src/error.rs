@@ -13,7 +13,6 @@ const NAMED: usize = 20;
 
 /// Why there is no server.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     /// The API's socket cannot be made.
     #[error(transparent)]

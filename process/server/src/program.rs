@@ -20,7 +20,6 @@ use crate::links::Links;
 
 /// What a process that is about to become a program tells the server.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Application {
     /// Its id.
     pub process: u32,

@@ -29,7 +29,6 @@ pub struct PrivateKey {
 
 /// What [`PrivateKey::generate`] can make.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 #[allow(missing_docs)]
 pub enum KeyType {
     Rsa2048,

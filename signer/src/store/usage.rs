@@ -9,7 +9,6 @@ use crate::wire::{Entry, KeyKind};
 
 /// What a key is, and how it has been used. Times are in seconds since 1970.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct KeyStatus {
     /// Its label, or the one that it had.
     pub label: String,

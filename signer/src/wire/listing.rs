@@ -4,7 +4,6 @@ use super::{KeyKind, PublicKey, field, next_field};
 
 /// A key, with all else that a client may know of it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Entry {
     /// Its public half.
     pub key: PublicKey,
@@ -20,7 +19,6 @@ pub struct Entry {
 
 /// An X.509 certificate, and the parts of it that PKCS#11 shows. All are in DER.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 #[allow(missing_docs)]
 pub struct Certificate {
     pub der: Vec<u8>,

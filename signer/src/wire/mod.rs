@@ -84,7 +84,6 @@ pub struct DigestRequest<'a> {
 
 /// A request for any kind of signature.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Request<'a> {
     /// For RSA or ECDSA.
     Digest(DigestRequest<'a>),
@@ -99,7 +98,6 @@ pub enum Request<'a> {
 
 /// A key's algorithm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 #[allow(missing_docs)]
 pub enum KeyKind {
     Rsa = 1,

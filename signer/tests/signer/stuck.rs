@@ -134,9 +134,11 @@ fn serve_api(signer: &Arc<Signer>) -> (Server, Socket) {
 }
 
 fn serve(drop_keys_after: Duration) -> ! {
-    let mut protection = Protection::default();
-    protection.key_root = KeyRoot::Tpm("tpm".into());
-    protection.drop_keys_after = drop_keys_after;
+    let protection = Protection {
+        key_root: KeyRoot::Tpm("tpm".into()),
+        drop_keys_after,
+        ..Protection::default()
+    };
     let signer = scrubbed_deeply(|| {
         let file = std::fs::read("key.pem").unwrap();
         let key = PrivateKey::parse(&file, &|| unreachable!()).unwrap();

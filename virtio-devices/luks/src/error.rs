@@ -4,7 +4,6 @@ use std::io;
 
 /// Its messages follow the name of the disk. None quotes more of a header than a few words.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     /// The disk cannot be read.
     #[error(transparent)]

@@ -45,7 +45,6 @@ pub enum Version {
 
 /// Why the document was not read or changed. None quotes it.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     /// The text is not JSON.
     #[error("the MMDS data is not JSON: {0}")]

@@ -60,7 +60,6 @@ pub struct Options {
 
 /// Why a balloon's setting cannot be changed.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum BalloonError {
     /// The statistics have a queue, which the driver sets up once.
     #[error("the balloon's statistics cannot be turned on or off once the guest has started")]

@@ -13,7 +13,6 @@ use crate::sys::tap;
 
 /// Why a tap cannot be used.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum TapError {
     /// The name cannot be an interface's.
     #[error("tap {0:?}: a name has 1 to 15 bytes, and no space, '/', ':' or '%'")]

@@ -27,7 +27,6 @@ pub struct Publish {
 
 /// Why ports cannot be published.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum PublishError {
     /// The text is not a [`Publish`].
     #[error(

@@ -17,7 +17,6 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// Why a socket device cannot be made.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum VsockError {
     /// The guest's address is a reserved one.
     #[error("vsock: a guest cannot have the CID {0}, which is reserved. Use 3 to 4294967294.")]

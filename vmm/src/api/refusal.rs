@@ -13,7 +13,6 @@ use crate::error::{ControlError, SnapshotError};
 /// Why a request was refused: the `fault_message` of a 400. Those that name a route hold its method and path.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it all")]
-#[non_exhaustive]
 pub enum Refusal {
     #[error("there is no {0}")]
     NoRoute(String),

@@ -6,7 +6,6 @@ use kvm_ioctls::Kvm;
 
 /// Why KVM cannot be used.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum KvmError {
     /// `/proc/cpuinfo` shows neither `vmx` nor `svm`.
     #[error("no usable KVM: this CPU offers no hardware virtualisation (no vmx or svm flag)")]

@@ -10,7 +10,6 @@ const SETTING: &str = "cryptvmm.";
 
 /// Whose rules make the kernel's command line.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Dialect {
     /// Ours come first, so the user's override them. The first disk is the root.
     #[default]

@@ -15,7 +15,6 @@ use super::Stamp;
 /// One disk.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-#[non_exhaustive]
 pub struct DiskConfig {
     /// Its name in the API, and its serial number. If empty, it is `vda`, `vdb` and so on.
     #[serde(rename = "drive_id")]
@@ -163,7 +162,6 @@ enum IoEngine {
 /// One network interface.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-#[non_exhaustive]
 pub struct NetConfig {
     /// Its name in the API.
     #[serde(rename = "iface_id")]
@@ -233,7 +231,6 @@ impl From<Mac> for String {
 /// The vsock device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-#[non_exhaustive]
 pub struct VsockConfig {
     /// The guest's address, from 3.
     pub guest_cid: u32,
@@ -276,7 +273,6 @@ impl FromStr for VsockConfig {
 /// The entropy device.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-#[non_exhaustive]
 pub struct EntropyConfig {
     /// Limits on its requests.
     pub rate_limiter: Option<RateLimits>,
@@ -285,7 +281,6 @@ pub struct EntropyConfig {
 /// The balloon.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-#[non_exhaustive]
 pub struct BalloonConfig {
     /// How much the guest is asked to give back.
     pub amount_mib: u32,

@@ -12,7 +12,6 @@ use parking_lot::Mutex;
 ///
 /// Each is read when a disk first needs it, and forgotten once the VM has been built.
 #[derive(Clone, Default)]
-#[non_exhaustive]
 pub struct DiskKeys {
     /// An age identity file, for disks that have a token of ours.
     pub identity: Option<PathBuf>,
@@ -33,7 +32,6 @@ struct Read {
 
 /// Why a wrapped key stays wrapped.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum UnwrapError {
     /// There is nothing to try.
     #[error("it is encrypted. Give --identity FILE.")]

@@ -48,7 +48,6 @@ const LACKING: [(&str, &str, &str); 14] = [
 
 /// Why a body or a configuration file is refused.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum JsonError {
     /// It is no JSON, or a field is wrong.
     #[error(transparent)]

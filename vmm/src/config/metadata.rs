@@ -17,7 +17,6 @@ const LINK_LOCAL: RangeInclusive<Ipv4Addr> =
 /// Where the guest finds the metadata service.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct MmdsConfig {
     /// Whether it needs a token.
     pub version: Version,

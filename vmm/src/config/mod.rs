@@ -47,7 +47,6 @@ const SHORTEST_PERIOD: Duration = Duration::from_millis(20);
 
 /// Everything that describes a VM.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct VmConfig {
     /// A bzImage, or an ELF kernel with or without a PVH entry point.
     pub kernel: PathBuf,
@@ -133,7 +132,6 @@ pub struct VmConfig {
 
 /// A setting that is wrong whatever the files hold and whatever the host is.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum ConfigError {
     /// Too few or too many vCPUs.
     #[error("--cpus {0} is out of range. Use 1 to {MAX_CPUS}.")]

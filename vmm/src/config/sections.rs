@@ -47,7 +47,6 @@ impl MachineConfig {
 /// Settings of the log. One that is `None` stays as it is.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-#[non_exhaustive]
 pub struct LoggerConfig {
     /// A file or FIFO, in place of stderr.
     pub log_path: Option<PathBuf>,

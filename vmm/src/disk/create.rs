@@ -21,7 +21,6 @@ const SYNC_EVERY: u64 = 256 << 20;
 
 /// The settings of an encrypted disk that is to be made.
 #[derive(Default)]
-#[non_exhaustive]
 pub struct NewDisk {
     /// What the guest sees, in bytes. By default, as much as `from` has.
     pub size: Option<u64>,

@@ -8,7 +8,6 @@ use virtio_devices::block::DiskError;
 
 /// Why no disk was made.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum CreateError {
     /// The settings make no sense.
     #[error("{0}")]

@@ -6,7 +6,6 @@ use super::snapshot::SnapshotError;
 
 /// Why a request to a VM was refused. The VM is as it was.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum ControlError {
     /// There is no Clear to act on.
     #[error("there is no Clear: this VM runs with --encryption off")]

@@ -13,7 +13,6 @@ pub use snapshot::{SnapshotError, VERSION};
 
 /// An error of the VMM, never of the guest's own making.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     /// A setting is wrong.
     #[error(transparent)]

@@ -8,7 +8,6 @@ pub const VERSION: u32 = 1;
 
 /// Why a snapshot cannot be made or loaded.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum SnapshotError {
     /// Nobody could load it.
     #[error(

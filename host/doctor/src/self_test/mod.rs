@@ -18,7 +18,6 @@ use trial::Trial;
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
 /// Which Linux a self-test boots, after its own small guest.
-#[non_exhaustive]
 pub enum LinuxGuest {
     /// The demo guest, which is built from Debian's packages unless the cache has it.
     Demo,
@@ -30,7 +29,6 @@ pub enum LinuxGuest {
 
 /// One line of the report. It names no user, host, address or path.
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
 pub struct Finding {
     /// `host`, or the guest that it is about.
     pub subject: &'static str,

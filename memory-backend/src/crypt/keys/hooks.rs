@@ -2,7 +2,7 @@
 
 use super::Keys;
 use super::root::{Root, unshield};
-use crate::hooks::{Secrets, mask};
+use crate::crypt::masked::{Secrets, mask};
 use crate::sys::scrub::scrubbed;
 
 impl Keys {

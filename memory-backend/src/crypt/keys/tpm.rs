@@ -70,7 +70,7 @@ impl Tpm {
     fn create(&mut self, attributes: u32, auth: &Key<'_>, unique: &Key<'_>) -> io::Result<()> {
         #[cfg(feature = "test-hooks")]
         self.masked_unique
-            .extend(crate::hooks::mask(unique.expose()));
+            .extend(crate::crypt::masked::mask(unique.expose()));
         let sensitive = Wire::default().sized(auth.expose()).sized(&[]);
         let public = (Wire::default().short(ALG_KEYED_HASH).short(ALG_SHA256))
             .long(attributes)

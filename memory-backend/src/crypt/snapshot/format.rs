@@ -144,7 +144,6 @@ impl Record {
 
 /// Why a snapshot was not saved or loaded. The memory that was being saved is unharmed.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum SnapshotError {
     /// The file is of another kind.
     #[error("it is not the memory file of a cryptvmm snapshot")]

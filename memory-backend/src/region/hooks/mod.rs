@@ -2,25 +2,8 @@
 
 pub mod types;
 
+pub use crate::crypt::masked::{Secrets, mask};
 use crate::{EncryptedMemory, PAGE_SIZE};
-
-/// The real secrets of a memory. Each is under [`mask`], so that these are no copies of them.
-#[derive(Default)]
-pub struct Secrets {
-    /// The root. A TPM never tells that, so there it is the value that the TPM derived it from.
-    pub root: Vec<u8>,
-    /// The start of the prekey, or the TPM's authorisation secret.
-    pub root_secret: Vec<u8>,
-    /// The salt of each section that has a key.
-    pub salts: Vec<Vec<u8>>,
-    /// Those keys, warm or cold.
-    pub keys: Vec<Vec<u8>>,
-}
-
-/// Hides `bytes` from a search, or reveals them again.
-pub fn mask(bytes: &[u8]) -> Vec<u8> {
-    bytes.iter().map(|byte| byte ^ 0xA5).collect()
-}
 
 impl EncryptedMemory {
     /// What the arena holds for `page`.

@@ -28,17 +28,15 @@ use std::time::Duration;
 use memory_backend::{KeyRoot, Protection};
 
 use super::{ClearSize, VmConfig, parse_pages};
-pub use sources::SettingError;
+pub use sources::{SettingError, root_of_flags};
 pub use values::{
-    OnPanic, OnReboot, Paging, Policy, Switch, ValueError, parse_duration, root_of_flags,
-    root_parser,
+    OnPanic, OnReboot, Paging, Policy, Switch, ValueError, parse_duration, root_parser,
 };
 
 /// All of our settings for a VM.
 #[derive(Clone, Debug, Default, PartialEq, clap::Args)]
 #[command(about = None, long_about = None)]
 #[group(skip)]
-#[non_exhaustive]
 pub struct Settings {
     /// With "off", the same machine runs on plain memory [default: on]
     #[arg(long, value_enum)]
@@ -81,7 +79,6 @@ pub struct Settings {
 /// The settings that decide what an image of the host's RAM gives away.
 #[derive(Clone, Debug, Default, PartialEq, clap::Args)]
 #[command(about = None, long_about = None, next_help_heading = "Memory")]
-#[non_exhaustive]
 pub struct MemorySettings {
     /// The most that may be plaintext: a number of 4 KiB pages, a size such as 4MiB, or a share of
     /// the pages in use such as 10% [default: 1024, or 128 per vCPU if that is more]

@@ -1,7 +1,9 @@
 //! Fills the settings by name. A name is that of the flag, in either case, and with `-` or `_`.
 
 use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
 
+use memory_backend::KeyRoot;
 use serde_json::{Map, Value};
 
 use super::{MemorySettings, Settings, ValueError};
@@ -13,7 +15,6 @@ const OTHER_VARIABLES: [&str; 3] = ["CACHE", "IDENTITY", "TEST_"];
 
 /// Why the settings are refused.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum SettingError {
     /// One of them is wrong.
     #[error("{place}: {problem}")]
@@ -29,6 +30,18 @@ pub enum SettingError {
     /// The host's choice of a root cannot be read.
     #[error(transparent)]
     Root(#[from] memory_backend::SetupError),
+}
+
+/// The root that `--key-root` and `--tpm` give.
+pub fn root_of_flags(root: Option<KeyRoot>, tpm: Option<PathBuf>) -> Result<KeyRoot, SettingError> {
+    match (root, tpm) {
+        (root, None) => Ok(root.unwrap_or_default()),
+        (Some(KeyRoot::Tpm(_)), Some(path)) => Ok(KeyRoot::Tpm(path)),
+        (None, Some(path)) if matches!(KeyRoot::chosen()?, Some(KeyRoot::Tpm(_))) => {
+            Ok(KeyRoot::Tpm(path))
+        }
+        (_, Some(_)) => Err(SettingError::Needs("--tpm", "--key-root tpm")),
+    }
 }
 
 fn at(place: String) -> impl FnOnce(ValueError) -> SettingError {

@@ -9,12 +9,10 @@ use clap::ValueEnum;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use memory_backend::KeyRoot;
 
-use super::SettingError;
 use crate::config::{ClearSize, SizeError, parse_pages};
 
 /// Why a setting cannot have a value.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum ValueError {
     /// The name is wrong. It holds the right ones.
     #[error("there is no such setting. They are {}.", .0.join(", "))]
@@ -51,7 +49,6 @@ pub enum Switch {
 
 /// What follows when the guest reboots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-#[non_exhaustive]
 pub enum OnReboot {
     /// End the VM, with status 0
     Exit,
@@ -61,7 +58,6 @@ pub enum OnReboot {
 
 /// What follows when the guest's kernel panics.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-#[non_exhaustive]
 pub enum OnPanic {
     /// End the VM, with status 0, when the guest then reboots
     Exit,
@@ -90,22 +86,9 @@ pub fn root_parser() -> impl TypedValueParser<Value = KeyRoot> {
     PossibleValuesParser::new(words).try_map(KeyRoot::try_from)
 }
 
-/// The root that `--key-root` and `--tpm` give.
-pub fn root_of_flags(root: Option<KeyRoot>, tpm: Option<PathBuf>) -> Result<KeyRoot, SettingError> {
-    match (root, tpm) {
-        (root, None) => Ok(root.unwrap_or_default()),
-        (Some(KeyRoot::Tpm(_)), Some(path)) => Ok(KeyRoot::Tpm(path)),
-        (None, Some(path)) if matches!(KeyRoot::chosen()?, Some(KeyRoot::Tpm(_))) => {
-            Ok(KeyRoot::Tpm(path))
-        }
-        (_, Some(_)) => Err(SettingError::Needs("--tpm", "--key-root tpm")),
-    }
-}
-
 /// The words for [`memory_backend::Paging`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 #[expect(missing_docs, reason = "they are described there")]
-#[non_exhaustive]
 pub enum Paging {
     Move,
     Memfd,
@@ -123,7 +106,6 @@ impl From<Paging> for memory_backend::Paging {
 /// The words for [`memory_backend::Policy`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 #[expect(missing_docs, reason = "they are described there")]
-#[non_exhaustive]
 pub enum Policy {
     /// Resists loops and scans, and prefetches. The others are baselines that do neither
     Adaptive,
