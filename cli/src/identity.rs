@@ -52,15 +52,15 @@ pub fn give_to(keys: &mut DiskKeys, identity: Option<PathBuf>, passphrase_file: 
 pub fn passphrase(file: Option<&Path>, prompt: &str) -> io::Result<String> {
     match file {
         Some(path) => control::read_passphrase(path),
-        None => ask(prompt.into()),
+        None => ask(prompt.into(), "--passphrase-file"),
     }
 }
 
-/// On a thread that can be left behind, since a blocked signal would not end its read.
-fn ask(prompt: String) -> io::Result<String> {
-    let terminal = File::open("/dev/tty").map_err(|error| {
-        io::Error::other(format!("{error}. With no terminal, use --passphrase-file."))
-    })?;
+/// What is typed at the `prompt`. With no terminal, the error names the `flag` to use instead.
+/// It reads on a thread that can be left behind, since a blocked signal would not end its read.
+pub fn ask(prompt: String, flag: &str) -> io::Result<String> {
+    let terminal = File::open("/dev/tty")
+        .map_err(|error| io::Error::other(format!("{error}. With no terminal, use {flag}.")))?;
     let (before, (answered, asking)) = (tcgetattr(&terminal)?, io::pipe()?);
     let thread = thread::Builder::new().name("prompt".into());
     let thread = thread.spawn(move || {

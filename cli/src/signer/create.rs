@@ -1,6 +1,5 @@
 //! `cryptvmm signer import` and `generate`, which make key files.
 
-use std::io;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -10,7 +9,7 @@ use nix::sys::mman::{MlockAllFlags, mlockall};
 use signer::{KeyType, PrivateKey, key_file};
 
 use super::open::attach_certificates;
-use crate::identity::passphrase;
+use crate::identity::{self, passphrase};
 use crate::{Usage, forbid_core_dumps};
 
 #[derive(clap::Args)]
@@ -72,13 +71,10 @@ struct NewFile {
 
 pub fn import(args: &ImportArgs) -> Result<()> {
     let parse = || {
-        let ask = || {
-            let renamed = |error: io::Error| error.to_string().replace("--pass", "--key-pass");
-            passphrase(
-                args.key_passphrase_file.as_deref(),
-                "The private key's passphrase: ",
-            )
-            .map_err(|error| io::Error::other(renamed(error)))
+        let prompt = "The private key's passphrase: ";
+        let ask = || match &args.key_passphrase_file {
+            Some(file) => control::read_passphrase(file),
+            None => identity::ask(prompt.into(), "--key-passphrase-file"),
         };
         let key = PrivateKey::parse(&control::read_secret(&args.key)?, &ask)?;
         key.check()?;
