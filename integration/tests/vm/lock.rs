@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant, SystemTime};
 
 use integration::{Guest, cryptvmm, eventually, fetch, in_lab, sh, stdout_of};
+use nix::libc;
 use nix::sys::signal::Signal;
 
 use crate::assert_refused;
@@ -266,6 +267,7 @@ fn stuck_on_its_disk(recipient: &str) -> (Guest, impl Fn() + use<>) {
     guest.console.until(".");
 
     let number = sh(&format!("stat -c %Hr:%Lr {device}"));
+    let in_flight = format!("/sys/dev/block/{}/inflight", number.trim());
     let limit = move |rate| {
         fs::write(
             "/sys/fs/cgroup/slow/io.max",
@@ -280,10 +282,21 @@ fn stuck_on_its_disk(recipient: &str) -> (Guest, impl Fn() + use<>) {
         process.as_encoded_bytes(),
     )
     .unwrap();
+    let sleeps_in_io = || {
+        let calls = [libc::SYS_io_getevents, libc::SYS_pwrite64].map(|call| format!("{call} "));
+        guest.threads().into_iter().find_map(|thread| {
+            let call =
+                fs::read_to_string(guest.proc(&format!("task/{}/syscall", thread.id))).ok()?;
+            let is_io = calls.iter().any(|number| call.starts_with(number));
+            is_io.then(|| thread.field("voluntary_ctxt_switches").to_owned())
+        })
+    };
+    // A thread that sleeps on while the device has nothing to do is held by the limit.
     eventually("the write to hang", || {
-        let before = guest.status().bounced;
-        std::thread::sleep(Duration::from_secs(3));
-        (guest.status().bounced == before).then_some(())
+        let before = sleeps_in_io()?;
+        let counts = fs::read_to_string(&in_flight).unwrap();
+        let is_idle = counts.split_whitespace().all(|count| count == "0");
+        (is_idle && sleeps_in_io()? == before).then_some(())
     });
     (guest, move || limit("max"))
 }

@@ -312,6 +312,35 @@ fn nginx_serves_through_a_lock_and_a_restart_of_a_signer_with_its_root_in_a_tpm(
 }
 
 #[test]
+fn a_signer_that_gets_no_ping_locks_and_signs_again_after_an_unlock() {
+    wherever_it_can(|| {
+        let (keyring, folder) = keyring(&[("ssh", ED25519)]);
+        let lock_to = format!("--lock-to={}", keyring.sh("cat recipient"));
+        let mut signer = keyring.serve(&[
+            "--key=ssh.age",
+            "--api-sock=api",
+            "--agent-socket=agent",
+            "--lock-unless-pinged=2s",
+            &lock_to,
+        ]);
+        let public = ["public", "ssh.age", "--ssh", "--identity=identity"];
+        let public = stdout_of(&mut keyring.signer(&public));
+        std::fs::write(folder.path().join("id.pub"), public).unwrap();
+        let signs = || keyring.sh("ssh-add -T id.pub && printf yes || true") == "yes";
+
+        signer.messages.until("no ping came");
+        let api = Client::new(folder.path().join("api"));
+        assert!(api.status().unwrap().locked && !signs());
+        // On a slow machine it may lock again before it has signed.
+        eventually("a signature", || {
+            let unlock = ["ctl", "--api-sock=api", "unlock", "--identity=identity"];
+            let _ = cryptvmm(&unlock).current_dir(&folder).output().unwrap();
+            signs().then_some(())
+        });
+    });
+}
+
+#[test]
 fn slow_and_malformed_clients_disturb_no_other() {
     wherever_it_can(|| {
         let (keyring, folder) = keyring(&[("rsa", RSA), ("ec", P256)]);
