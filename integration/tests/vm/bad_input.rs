@@ -178,13 +178,15 @@ fn a_secret_key_in_the_wrong_place_is_refused_and_not_repeated() {
 
 #[test]
 fn the_released_binary_has_no_test_hook() {
-    let has_hooks = |path: &std::path::Path| {
-        let searcher =
-            aho_corasick::AhoCorasick::new(["A TEST ASKED FOR THIS".to_lowercase()]).unwrap();
-        searcher.is_match(&fs::read(path).unwrap())
+    let has_hooks = |package: &str, edges: &str| {
+        let mut tree = Command::new(env!("CARGO"));
+        tree.args(["tree", "--locked", "--format={f}", "--package", package]);
+        stdout_of(tree.args(["--edges", edges])).contains("test-hooks")
     };
-    assert!(!has_hooks(&integration::built().binary));
-    assert!(has_hooks(&std::env::current_exe().unwrap()), "the control");
+    for package in ["cryptvmm", "cryptvmm-preload", "cryptvmm-capi"] {
+        assert!(!has_hooks(package, "normal"), "{package}");
+    }
+    assert!(has_hooks("integration", "normal,dev"), "the control");
 }
 
 #[test]
