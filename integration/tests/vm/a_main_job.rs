@@ -1,5 +1,5 @@
-//! Debian's kernel and nginx in a Clear of 1024 pages. It is the longest test, and so is named to
-//! start first.
+//! Debian's kernel and nginx in a Clear of 1024 pages. The boot is the longest part of `make test`,
+//! and so is named to start first.
 
 use std::io::Write;
 use std::net::TcpListener;
@@ -43,7 +43,7 @@ fn frames(guest: &Guest) -> usize {
 }
 
 #[test]
-fn nginx_serves_from_1024_pages_and_clear_resizes_under_load() {
+fn linux_boots_and_nginx_serves_from_1024_pages() {
     in_lab(|| {
         let guest = Guest::linux(&["--clear-pages", "1024"]).with_tap().start();
         eventually("the API", || guest.api().status().ok());
@@ -65,9 +65,6 @@ fn nginx_serves_from_1024_pages_and_clear_resizes_under_load() {
             0o600
         );
 
-        resize_under_load(&guest);
-        long_frames_pass_both_ways(&mut guest);
-
         let table = stdout_of(cryptvmm(&["ctl", "status", "--api-sock"]).arg(guest.socket()));
         assert!(
             table.starts_with("pages") && table.contains("1024      4.0 MiB"),
@@ -81,6 +78,18 @@ fn nginx_serves_from_1024_pages_and_clear_resizes_under_load() {
         let warning = messages.strip_prefix(THRASHING);
         let is_alone = |text: &str| text.lines().count() == 1 && text.contains("cryptvmm advise");
         assert!(warning.is_some_and(is_alone), "{messages}");
+    });
+}
+
+#[test]
+#[ignore = "test-lab"]
+fn clear_resizes_under_load_and_long_frames_pass() {
+    in_lab(|| {
+        let launch = Guest::linux(&["--clear-pages", "16384"]).with_tap();
+        let mut guest = launch.start().booted();
+        guest.api().resize(1024).unwrap();
+        resize_under_load(&guest);
+        long_frames_pass_both_ways(&mut guest);
     });
 }
 
@@ -140,7 +149,6 @@ fn long_frames_pass_both_ways(guest: &mut Guest) {
     let tap = tap_capture();
     assert!(fetch("/data").unwrap() == data);
     assert!(longest_frame(&tap, INCOMING) > LONGEST_ON_THE_LINK);
-    guest.api().resize(1024).unwrap();
 }
 
 /// Keeps the frames that pass from now on, until it is full.
