@@ -68,4 +68,4 @@ pub use sys::scrub::{scrubbed_deeply, scrubbed_to};
 pub use sys::secret::Secret;
 pub use sys::spin::Spinner;
 pub use sys::uffd::Paging;
-pub use units::{PAGE_SIZE, key_section};
+pub use units::{PAGE_SIZE, SECTION_PAGES, key_section};

@@ -7,7 +7,7 @@ pub const PAGE_SIZE: usize = 4096;
 /// The most pages that are moved at once.
 pub(crate) const MAX_RUN: usize = u64::BITS as usize;
 /// Pages that share a key: 512 KiB.
-pub(crate) const SECTION_PAGES: usize = 128;
+pub const SECTION_PAGES: usize = 128;
 /// The policy keeps page numbers in 32 bits.
 const MAX_PAGES: usize = 1 << 31;
 

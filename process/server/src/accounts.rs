@@ -46,6 +46,8 @@ impl Kind {
 pub(crate) struct Account {
     /// In the mappings that its pager serves.
     pub(crate) paged: usize,
+    /// In the pager's own mappings, of which Crypt is by far the largest.
+    pub(crate) pagers: usize,
     pub(crate) private: BTreeMap<Kind, usize>,
     pub(crate) shared: HashMap<FileId, Kind>,
 }
@@ -179,7 +181,7 @@ impl Account {
             if is_paged(mapping) {
                 account.paged += mapping.resident;
             } else if is_the_pagers {
-                continue;
+                account.pagers += mapping.resident;
             } else if let Some(kind) = shared_kind(mapping) {
                 files.add(mapping, kind, &folder, count);
                 account.shared.insert(mapping.file, kind);

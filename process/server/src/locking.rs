@@ -31,7 +31,7 @@ impl Program {
         Ok(page.offer(*last, key, || work(*last)))
     }
 
-    fn is_known_to_be_locked(&self, process: &Process) -> bool {
+    pub(crate) fn is_known_to_be_locked(&self, process: &Process) -> bool {
         let (link, locked) = (self.links.key_of(process.id), self.locked.lock());
         link.zip(locked.as_ref())
             .is_some_and(|(link, locked)| locked.contains(&link))

@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 
 use control::{ProcessStatus, ProgramStatus};
-use memory_backend::{PAGE_SIZE, Stats};
+use memory_backend::{KeyRoot, PAGE_SIZE, SECTION_PAGES, Stats};
 use process::launch::link::{self, Answer, Task};
 
 use crate::accounts::{Account, SharedFiles};
@@ -14,7 +14,7 @@ use crate::links::{Miss, Outcome};
 use crate::program::Program;
 
 impl Program {
-    /// A process that does not answer is given its last counters, and the kernel's.
+    /// A process that does not answer is given its last counters, and the most that the kernel's allow.
     pub(crate) fn status(&self) -> io::Result<(Stats, ProgramStatus)> {
         let processes = self.processes()?;
         let linked = self.links.processes();
@@ -33,6 +33,11 @@ impl Program {
             account.paged = account.paged.max(reported.unwrap_or(0));
             if !has_answered {
                 (stats.resident, stats.peak) = (account.paged, stats.peak.max(account.paged));
+                stats.crypt = account.pagers;
+                if self.first.key_root != KeyRoot::Cpu && !self.is_known_to_be_locked(process) {
+                    stats.exposed = stats.crypt;
+                    stats.warm_keys = stats.warm_keys.max(stats.crypt.div_ceil(SECTION_PAGES));
+                }
             }
             all_stats.push(stats);
             accounts.push((process, account));

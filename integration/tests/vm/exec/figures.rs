@@ -113,6 +113,25 @@ fn workers_add_up_and_one_that_is_stopped_is_named_and_stops_no_other() {
 }
 
 #[test]
+fn a_stopped_process_that_was_never_asked_has_its_crypt_counted_as_exposed() {
+    on_a_fit_host(|folder| {
+        let script = "exec python3 -c 'import os; data = os.urandom(32 << 20); print(\"ready\", flush=True); input()'";
+        let hoard = Hoard::start(folder, &["--key-root=memory"], script);
+        let id = hoard.program.child.id();
+        signal_and_wait(id, Signal::SIGSTOP, true);
+        let stopped = hoard.api.status().unwrap();
+        signal_and_wait(id, Signal::SIGCONT, false);
+        let running = hoard.api.status().unwrap();
+        assert!(running.crypt > 7000, "{running:?}");
+        assert!(
+            stopped.crypt > 7000 && stopped.exposed > 7000 && stopped.warm_keys > 50,
+            "{stopped:?}"
+        );
+        hoard.api.wipe().unwrap();
+    });
+}
+
+#[test]
 fn a_limit_on_descriptors_hides_no_process() {
     on_a_fit_host(|folder| {
         compile(folder, "hoard", &[]);
