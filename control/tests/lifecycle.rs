@@ -138,12 +138,12 @@ fn an_overdue_lock_is_tried_until_it_is_whole_whatever_pings_come() {
     rig.mock.parts.lock()[1].is_deaf = true;
     let _dead_man = rig.life.watch_for_pings().unwrap();
     rig.wait_for("complain");
-    rig.life.ping().unwrap();
+    assert!(matches!(rig.life.ping(), Err(LifecycleError::LatePing(_))));
     rig.mock.parts.lock()[1].is_deaf = false;
     let start = std::time::Instant::now();
     while !is_locked(&rig) {
         assert!(start.elapsed() < PATIENCE);
-        rig.life.ping().unwrap();
+        rig.life.ping().unwrap_err();
         thread::sleep(SOON);
     }
 

@@ -23,11 +23,9 @@ impl Deadline {
         self.pinged = now();
     }
 
-    /// One that comes too late changes nothing: a deadline that has passed holds until an unlock.
-    pub(super) fn ping(&mut self) {
-        if self.left().is_some() {
-            self.restart();
-        }
+    /// `None` for one that comes too late: a deadline that has passed holds until an unlock.
+    pub(super) fn ping(&mut self) -> Option<()> {
+        self.left().map(|_| self.restart())
     }
 
     /// `None` once it has passed.

@@ -18,6 +18,9 @@ pub enum LifecycleError {
     /// Nothing waits for pings.
     #[error("this {0} needs no pings: it was started without --lock-unless-pinged")]
     NoDeadline(&'static str),
+    /// The time for a ping had run out.
+    #[error("the ping came too late, so the {0} locks itself. `cryptvmm ctl unlock` resumes it.")]
+    LatePing(&'static str),
     /// There is nothing to unlock.
     #[error("the {0} is not locked")]
     NotLocked(&'static str),

@@ -177,11 +177,11 @@ impl Lifecycle {
         Ok(self.subject().wipe()?)
     }
 
-    /// Puts off the automatic lock, unless that is overdue already.
+    /// Puts off the automatic lock. It fails if that is overdue already.
     pub fn ping(&self) -> Result<(), LifecycleError> {
-        let none = LifecycleError::NoDeadline(self.subject().name());
-        self.0.deadline.as_ref().ok_or(none)?.lock().ping();
-        Ok(())
+        let (name, deadline) = (self.subject().name(), self.0.deadline.as_ref());
+        let deadline = deadline.ok_or(LifecycleError::NoDeadline(name))?;
+        deadline.lock().ping().ok_or(LifecycleError::LatePing(name))
     }
 
     fn restart_deadline(&self) {

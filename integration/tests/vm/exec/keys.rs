@@ -227,7 +227,7 @@ fn time_seals_idle_pages_and_locks_when_no_ping_comes() {
         eventually("the lock", || {
             api.status().ok().filter(|status| status.locked)
         });
-        api.ping().unwrap();
+        assert!(refusal(api.ping()).contains("too late"));
         let metrics = api.call("GET", "/metrics", "").unwrap();
         for line in ["locked 1", "resident_total 0", "processes 1"] {
             assert!(

@@ -100,7 +100,7 @@ fn a_program_that_was_stopped_when_no_ping_came_is_locked_once_it_goes_on() {
                 let is_missed = errors.iter().any(|error| error.contains("is stopped"));
                 (is_locked || is_missed).then_some(is_missed)
             });
-            hoard.api.ping().unwrap();
+            hoard.api.ping().unwrap_err();
             signal_and_wait(id, Signal::SIGCONT, false);
             eventually("the rest of the lock", || {
                 hoard.api.status().unwrap().locked.then_some(())
