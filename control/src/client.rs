@@ -19,7 +19,7 @@ const MAX_REPLY: u64 = 64 << 20;
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
     /// Nothing answered.
-    #[error("no VM answers at {}: {cause}. Is one running with that --api-sock?", path.display())]
+    #[error("nothing answers at {}: {cause}. Is a VM, program or signer running with that --api-sock?", path.display())]
     Unreachable {
         /// The socket.
         path: PathBuf,

@@ -37,7 +37,7 @@ pub enum Reply {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("there is no {0} {1}: the routes are /metrics and those under /clear")]
+#[error("there is no {0} {1}: this is not a VM, so its routes are /metrics and those under /clear")]
 struct NoRoute(String, String);
 
 /// By itself, a life cycle adds only `GET /metrics`.

@@ -54,7 +54,7 @@ pub enum WrapError {
     #[error("the passphrase is wrong, or the file is damaged")]
     WrongPassphrase,
     /// The identity is somebody else's.
-    #[error("it is not an identity of the VM's --lock-to")]
+    #[error("it is not the identity of any recipient that --lock-to named")]
     WrongIdentity,
     /// The wrapped key is not one.
     #[error("the wrapped key is damaged")]

@@ -29,6 +29,8 @@ pub fn install_module(path: &Path) -> Result<(), Error> {
 pub(crate) fn temporary_beside(path: &Path, contents: &[u8]) -> io::Result<NamedTempFile> {
     let path = std::path::absolute(path)?;
     let folder = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
+    // So that the error for a missing folder does not name the temporary file.
+    folder.metadata()?;
     let mut file = NamedTempFile::new_in(folder)?;
     file.write_all(contents)?;
     file.as_file().sync_all()?;

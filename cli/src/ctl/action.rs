@@ -28,20 +28,20 @@ pub enum Action {
     Seal,
     /// Replace every section key now
     Rekey,
-    /// Stop the vCPUs and the devices. Unlike a lock, it seals nothing
+    /// Stop a VM's vCPUs and devices. Unlike a lock, it seals nothing
     Pause,
     /// Undo a pause
     Resume,
     /// Save the VM in one encrypted file, for `cryptvmm run --restore`
     Snapshot(snapshot::Args),
-    /// Pause the VM, and leave no page and no key in RAM. It needs no secret
+    /// Pause a VM, program or signer, and leave no page and no key in RAM. It needs no secret
     Lock,
-    /// Resume a locked VM
+    /// Undo a lock
     Unlock(unlock::Args),
     /// Put off the lock of --lock-unless-pinged
     Ping,
     /// Ask the guest to shut down, and wait until the VM has ended
     Shutdown(shutdown::Args),
-    /// Destroy the keys and Clear, and end the VM
+    /// Destroy the keys and Clear, and end the VM, program or signer
     Wipe,
 }

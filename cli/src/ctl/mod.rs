@@ -42,8 +42,8 @@ impl clap::Args for Args {
         let socket = Arg::new(SOCKETS).long("api-sock").value_name("PATH");
         let socket = socket.value_parser(value_parser!(PathBuf));
         let socket = socket.action(ArgAction::Append).help(
-            "The API socket of a VM or a program. For status, lock, unlock and wipe: several, or a \
-             folder of them",
+            "The API socket of a VM, a program or a signer. For status, lock, unlock and wipe, \
+             repeat it or name a folder of them",
         );
         let container = Arg::new(CONTAINERS).long("container").value_name("ID");
         let container = container.action(ArgAction::Append);
@@ -100,8 +100,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let client = match (&sockets[..], args.timeout) {
         ([], _) if !args.containers.is_empty() => return Ok(ExitCode::SUCCESS),
         ([], _) => {
-            let missing =
-                "ctl needs --api-sock PATH, as given to `cryptvmm run`, or --container ID";
+            let missing = "ctl needs --api-sock PATH, as given at the start, or --container ID";
             return Err(Usage(missing.into()).into());
         }
         ([socket], None) if !socket.is_dir() => Client::new(socket),

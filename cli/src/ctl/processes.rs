@@ -39,7 +39,7 @@ fn totals(program: &ProgramStatus) -> String {
             program.unprotected,
             "never sealed, locked or wiped, for the reasons below",
         ),
-        "\nThe next three lines are of the highest process.".into(),
+        "\nEach of the next three lines is the most that any one process has.".into(),
     ]
     .join("\n")
 }

@@ -155,7 +155,7 @@ fn bad_usage_has_status_2_and_says_the_way_out() {
     assert_refused(
         &mut cryptvmm(&["ctl", "--api-sock=none", "status"]),
         1,
-        &["no VM answers at none"],
+        &["nothing answers at none"],
     );
 }
 

@@ -205,7 +205,7 @@ fn shutdown_gives_up_on_a_guest_that_ignores_it_and_leaves_it_running() {
         assert_refused(&mut ctl(&guest, &["shutdown", "--timeout=1"]), 1, &words);
         stdout_of(&mut ctl(&guest, &["wipe"]));
         guest.wait();
-        assert_refused(&mut ctl(&guest, &["shutdown"]), 1, &["no VM answers"]);
+        assert_refused(&mut ctl(&guest, &["shutdown"]), 1, &["nothing answers"]);
     });
 }
 

@@ -45,7 +45,7 @@ fn the_commands_of_the_example_unit_are_understood() {
     let unit = include_str!("../../../packaging/cryptvmm@.service");
     let folder = tempfile::tempdir().unwrap();
     // In an empty folder, each fails only for want of its first file.
-    for (key, missing) in [("ExecStart=", "bzImage"), ("ExecStop=", "no VM answers")] {
+    for (key, missing) in [("ExecStart=", "bzImage"), ("ExecStop=", "nothing answers")] {
         let line = unit.lines().find(|line| line.starts_with(key)).unwrap();
         let words = line.split(' ').skip(1).filter(|word| *word != "$OPTIONS");
         let mut command = cryptvmm(&words.collect::<Vec<_>>());

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-mkdir upper work 2027
+mkdir upper work
 mount -t overlay -o "lowerdir=/etc,upperdir=$PWD/upper,workdir=$PWD/work" overlay /etc
 mount -t tmpfs tmpfs /usr/local
 mkdir /usr/local/lib
