@@ -11,6 +11,8 @@ DIST ?= dist
 FUZZ_SECONDS ?= 60
 NAME := cryptvmm-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-x86_64
 NEED := scripts/install-deps.sh
+# A shell's background job ignores SIGINT and SIGQUIT, and so would the programs that tests send them to.
+WITH_SIGNALS := env --default-signal
 GO := $(shell PATH="$(PATH)"; command -v go >/dev/null || echo golang-go)
 FOR_SIGNER := age openssl libengine-pkcs11-openssl opensc openssh-client rsakeyfind
 FOR_EXEC := apache2-utils curl openssl pkgconf python3 redis-tools sqlite3 strace xz-utils
@@ -31,16 +33,16 @@ demo-container:
 
 test:
 	$(NEED) $(FOR_TESTS)
-	scripts/test.sh
+	$(WITH_SIGNALS) scripts/test.sh
 
 test-lab:
 	$(NEED) $(FOR_TESTS)
-	scripts/test-tier.sh test-lab
+	$(WITH_SIGNALS) scripts/test-tier.sh test-lab
 
 # It goes on from where it stopped. SHARD=2/3 runs the second of every three tests.
 test-full:
 	$(NEED) $(FOR_TESTS) debootstrap default-jre-headless
-	scripts/test-tier.sh test-full --resume
+	$(WITH_SIGNALS) scripts/test-tier.sh test-full --resume
 
 lint:
 	$(NEED) shellcheck g++ $(GO)
