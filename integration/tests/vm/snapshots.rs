@@ -201,7 +201,7 @@ fn what_cannot_be_saved_or_loaded_is_refused_and_a_crash_loses_no_snapshot() {
             .refuses(load, files("/run/"), "--identity");
         loader(&["--encryption=off"]).refuses(load, files("/run/"), "never plaintext");
         sh("age-keygen -o other");
-        loader(&["--identity=other"]).refuses(load, files("/run/"), "not an identity of");
+        loader(&["--identity=other"]).refuses(load, files("/run/"), "not the identity of");
 
         let mut vm = loader(&[]);
         let len = fs::metadata("/run/memory").unwrap().len();

@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use integration::{Guest, Launch, cryptvmm, in_lab, sh};
+use integration::{Guest, Launch, cryptvmm, in_lab, role, run_in_lab, sh};
 
 use crate::snapshots::assert_intact;
 
@@ -20,13 +20,15 @@ fn unpack(name: &str) {
 #[test]
 #[ignore = "test-lab"]
 fn a_snapshot_of_version_1_runs_on() {
-    in_lab(|| {
-        unpack("snapshot-v1");
-        let restore = ["run", "--restore=snapshot-v1", "--identity=identity"];
-        let mut vm = Launch::new(cryptvmm(&restore)).start();
-        vm.order('w');
-        assert_intact(&mut vm);
-    });
+    if role().is_none() {
+        // The lab cannot slow a TSC down. On this clock its own has 1 GHz, whatever the host's has.
+        return run_in_lab("lab", |lab| lab.clock = lab::Clock::Instructions);
+    }
+    unpack("snapshot-v1");
+    let restore = ["run", "--restore=snapshot-v1", "--identity=identity"];
+    let mut vm = Launch::new(cryptvmm(&restore)).start();
+    vm.order('w');
+    assert_intact(&mut vm);
 }
 
 /// From c94fcfd: `disk create --from` of the output of `seq 9999`, cut off after 8 KiB of its data.
