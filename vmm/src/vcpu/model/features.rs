@@ -62,6 +62,8 @@ const PDCM_AND_DEBUG_STORE: [Bits; 2] = [
 ];
 /// They say that the x87 saves less. A guest that believes so can move to any CPU.
 const LESSER_X87: Bits = Bits(0x7, 0, Ebx, 1 << 6 | 1 << 13);
+/// ERMS. It says only that `rep movsb` is fast, which works on any CPU.
+const FAST_STRINGS: Bits = Bits(0x7, 0, Ebx, 1 << 9);
 /// Only some versions of KVM imitate it on AMD.
 const ARCH_CAPABILITIES: Bits = Bits(0x7, 0, Edx, 1 << 29);
 const USER_COMPONENTS: Bits = Bits(0xD, 0, Eax, !0);
@@ -75,7 +77,7 @@ const SMALLEST_XSAVE: u32 = 576;
 const FEATURES: &[Bits] = &[
     Bits(0x1, 0, Ecx, !(1 << 3 | 1 << 27 | PDCM_AND_DEBUG_STORE[0].3)),
     Bits(0x1, 0, Edx, !(1 << 9 | 1 << 28 | PDCM_AND_DEBUG_STORE[1].3)),
-    Bits(0x7, 0, Ebx, !LESSER_X87.3),
+    Bits(0x7, 0, Ebx, !(LESSER_X87.3 | FAST_STRINGS.3)),
     Bits(0x7, 0, Ecx, !(1 << 4)),
     Bits(0x7, 0, Edx, !0),
     Bits(0x7, 1, Eax, !0),
