@@ -132,7 +132,7 @@ fn a_kernel_with_no_root_boots_panics_and_ends_with_a_hint() {
         let mut command = integration::cryptvmm(&["run", "--encryption=off", "--kernel"]);
         command.arg(built().guest.kernel());
         let mut guest = integration::Launch::new(command).start();
-        assert_eq!(guest.wait(), Some(0));
+        assert_eq!(guest.wait(), Some(1));
         assert!(guest.console.text().contains("Unable to mount root fs"));
         assert!(guest.messages.text().contains("`cryptvmm image`"));
     });
