@@ -57,7 +57,7 @@ fn assert_demo_works(binary: &Path, folder: &Path) {
 #[ignore = "test-full"]
 fn from_cargo_install_of_the_committed_tree() {
     let folder = tempfile::tempdir().unwrap();
-    let mut install = Command::new(env!("CARGO"));
+    let mut install = Command::new("cargo");
     install.args([
         "install",
         "--git",
