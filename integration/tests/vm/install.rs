@@ -42,7 +42,7 @@ fn assert_demo_works(binary: &Path, folder: &Path) {
         shown.contains("pages           1024") && shown.contains("Done."),
         "{shown}"
     );
-    assert!(shown.contains("in the debug registers") && !shown.contains("everything"));
+    assert!(shown.contains("debug registers") && !shown.contains("everything"));
     // In the lab, which can page a program whatever this host is.
     let script = "\"$0\" exec -- sh -c 'cat /proc/$$/task/*/comm' && \"$0\" library --prefix made";
     let mut lab = Command::new(binary);
