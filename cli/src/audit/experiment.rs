@@ -130,6 +130,11 @@ fn compact_and_kill(subject: Subject, settings: &Settings) -> Result<()> {
     Ok(request_image(killed)?)
 }
 
+/// `run` refuses an encrypted disk without its identity, and a plain one with it.
+fn has_a_header(disk: &str) -> Result<bool> {
+    Ok(std::fs::metadata(disk)?.len() > PatternGuest::DISK_BYTES as u64)
+}
+
 /// A subject that has filled its memory, and goes on working.
 struct Filled {
     child: Child,
@@ -142,7 +147,7 @@ impl Filled {
         let (folder, binary) = (tempfile::tempdir_in("/run")?, current_exe()?);
         let mut command = Command::new(&binary);
         match subject {
-            Subject::Vm if disk == ENCRYPTED_DISK => {
+            Subject::Vm if has_a_header(disk)? => {
                 command.args(GUEST).args([disk, "--identity", IDENTITY])
             }
             Subject::Vm => command.args(GUEST).arg(disk),
