@@ -11,6 +11,7 @@
 //! ```
 //!
 //! Every frame that can hold plaintext counts against one budget, [`Config::clear_pages`].
+//! The exception is for bytes that are no secret, if [`Config::public_pages`] allows it.
 //! A [`Buffer`] reads and writes pages without bringing them into Clear.
 //! A [`space::Space`] gives the same protection to the mappings of a whole process.
 //!
@@ -46,6 +47,7 @@ mod units;
 pub use crypt::choice::{KeyRoot, NotARoot};
 pub use crypt::key::LockKey;
 pub use crypt::protection::Protection;
+pub use crypt::public::{KernelCode, Origin, PublicFiles};
 pub use crypt::snapshot::{Restore, Snapshot, SnapshotError};
 pub use error::{AccessError, ActionError, Fatal, NoKeyDevice, ResizeError, SetupError};
 pub use memory::plain::PlainMemory;

@@ -15,6 +15,8 @@ pub struct Stats {
     pub frames: usize,
     /// Pages that exist only as ciphertext.
     pub crypt: usize,
+    /// Pages of public files, which are plaintext outside Clear.
+    pub public: usize,
     /// Section keys that are in RAM.
     pub warm_keys: usize,
     /// Pages in Crypt that the warm keys open.

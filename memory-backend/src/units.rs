@@ -27,3 +27,10 @@ pub(crate) fn page_count(size: usize) -> Result<usize, SetupError> {
         Err(SetupError::Size(size))
     }
 }
+
+pub(crate) fn is_zero(frame: &[u8]) -> bool {
+    // Folding a whole chunk before testing it lets the compiler use vectors.
+    frame
+        .chunks_exact(128)
+        .all(|chunk| chunk.iter().fold(0, |all, byte| all | byte) == 0)
+}

@@ -13,6 +13,8 @@ mod lock;
 mod model;
 #[path = "backend/paging.rs"]
 mod paging;
+#[path = "backend/public.rs"]
+mod public;
 #[path = "backend/residue.rs"]
 mod residue;
 #[path = "backend/snapshot.rs"]

@@ -1,7 +1,7 @@
 //! One round of the soak, on a memory of its own.
 //!
 //! Each user owns one word of every page. So all of them share every page, and yet each can tell
-//! what it must read.
+//! what it must read. The device also owns some whole pages, which it keeps making public and private.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread::{self, sleep};
@@ -9,13 +9,15 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use memory_backend::{
-    AccessError, Config, EncryptedMemory, LockKey, Memory, PAGE_SIZE, Paging, SetupError,
-    min_clear_pages,
+    AccessError, Config, EncryptedMemory, LockKey, Memory, Origin, PAGE_SIZE, Paging, Recency,
+    SetupError, min_clear_pages,
 };
 
 /// Many times Clear, so that few pages stay hot and cut the runs short.
 pub const PAGES: usize = 49152;
 pub const LARGEST_CLEAR: usize = 2560;
+/// They follow the others.
+const PUBLIC_PAGES: usize = 4096;
 pub const WORDS: usize = PAGE_SIZE / 8;
 const WRITERS: usize = 2;
 /// The user that goes through buffers.
@@ -56,18 +58,32 @@ struct Race<'memory> {
     is_over: AtomicBool,
 }
 
+/// Has the memory lift write protection all around them.
+struct PublicPagesInUse;
+
+impl Recency for PublicPagesInUse {
+    fn report(&mut self, touched: &mut dyn FnMut(usize)) -> std::io::Result<()> {
+        (PAGES..PAGES + PUBLIC_PAGES).step_by(16).for_each(touched);
+        Ok(())
+    }
+}
+
 impl Round {
     /// Panics at the first wrong read or broken bound.
     pub fn run(&self, time: Duration) -> Result<Outcome, SetupError> {
-        let mut config = Config::new(PAGES * PAGE_SIZE);
+        let mut config = Config::new((PAGES + PUBLIC_PAGES) * PAGE_SIZE);
+        config.public_pages = true;
         (config.clear_pages, config.threads) = (LARGEST_CLEAR, WRITERS);
         config.protection.paging = self.paging;
         config.protection.rekey_after = Duration::from_secs(8);
         config.on_fatal = Box::new(|fatal| panic!("{fatal}"));
         let memory = &EncryptedMemory::new(config)?;
+        memory.set_recency(Some(Box::new(PublicPagesInUse)));
         #[allow(unsafe_code)]
         // SAFETY: the range is valid while `memory` lives, and atomics may be shared.
-        let words = unsafe { std::slice::from_raw_parts(memory.as_ptr().cast(), PAGES * WORDS) };
+        let words =
+            unsafe { std::slice::from_raw_parts(memory.as_ptr().cast(), memory.size() / 8) };
+        let (words, public) = words.split_at(PAGES * WORDS);
         let race = &Race {
             memory,
             is_over: false.into(),
@@ -80,7 +96,7 @@ impl Round {
                 scope.spawn(move || write(words, &race.is_over, user, self.order, rng))
             });
             let device_rng = rng.fork();
-            let device = scope.spawn(move || race.transfer(device_rng));
+            let device = scope.spawn(move || race.transfer(public, device_rng));
             let mut outcome = race.disturb(time, rng);
             race.is_over.store(true, Relaxed);
 
@@ -139,7 +155,7 @@ pub fn check_every_word(words: &[AtomicU64], models: &[Vec<u64>]) {
 impl Race<'_> {
     /// Reads and writes through buffers, in bursts. Returns what its words must hold, and the
     /// number of transfers.
-    fn transfer(&self, mut rng: Rng) -> (Vec<u64>, u64) {
+    fn transfer(&self, public: &[AtomicU64], mut rng: Rng) -> (Vec<u64>, u64) {
         let (mut model, mut transfers) = (vec![0; PAGES], 0);
         while !self.is_over.load(Relaxed) {
             let (page, value) = (rng.usize(..PAGES), rng.u64(1..));
@@ -157,12 +173,37 @@ impl Race<'_> {
                 buffer.store(0..8, offset)
             });
             model[page] = value;
+            self.publish_and_overwrite(public, &mut rng);
             transfers += 2;
             if transfers % 16 == 0 {
                 sleep(Duration::from_millis(4));
             }
         }
         (model, transfers)
+    }
+
+    /// Makes one of the `public` pages so, and writes to another as a vCPU does.
+    fn publish_and_overwrite(&self, public: &[AtomicU64], rng: &mut Rng) {
+        let (page, byte) = (rng.usize(..PUBLIC_PAGES), rng.u8(1..));
+        let origin = [Origin::File, Origin::Kernel][rng.usize(..2)];
+        once_unlocked(|| {
+            let mut buffer = self.memory.buffer(PAGE_SIZE)?;
+            buffer.fill(byte);
+            buffer.store_public(0..PAGE_SIZE, (PAGES + page) * PAGE_SIZE, origin)
+        });
+        let word = &public[page * WORDS + rng.usize(..WORDS)];
+        assert_eq!(word.load(Relaxed), u64::from_ne_bytes([byte; 8]));
+
+        let other = rng.usize(..PUBLIC_PAGES);
+        let words = &public[other * WORDS..];
+        assert_eq!(
+            words[0].fetch_add(0, Relaxed),
+            words[WORDS - 1].load(Relaxed)
+        );
+        assert!(
+            !self.memory.hook_is_public(PAGES + other),
+            "a write lands in a public page"
+        );
     }
 
     /// Resizes, seals, rekeys and locks, and checks the bound by both counts.

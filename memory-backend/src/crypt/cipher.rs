@@ -11,6 +11,7 @@ use super::keys::{KeyId, Keys};
 use super::pages::{Mapped, Unmapped};
 use super::snapshot::SnapshotFile;
 use crate::sys::scrub::{Scrubbed, scrubbed};
+use crate::units::is_zero;
 use crate::{Fatal, Protection, Restore, SetupError, Stats};
 
 /// The sealed part of a memory.
@@ -98,6 +99,10 @@ pub struct Cipher<'s> {
 }
 
 impl<'s> Cipher<'s> {
+    pub(crate) fn stack(&self) -> Scrubbed<'s> {
+        self.stack
+    }
+
     /// Makes `frame` the contents of `page`, and leaves no plaintext in it.
     pub fn seal(&mut self, page: &mut Unmapped<'_>, frame: &mut [u8]) -> Result<(), Fatal> {
         let crypt = self.crypt;
@@ -150,13 +155,6 @@ impl<'s> Cipher<'s> {
 
 fn aad(page: &Unmapped<'_>) -> [u8; 8] {
     (page.number() as u64).to_le_bytes()
-}
-
-pub(crate) fn is_zero(frame: &[u8]) -> bool {
-    // Folding a whole chunk before testing it lets the compiler use vectors.
-    frame
-        .chunks_exact(128)
-        .all(|chunk| chunk.iter().fold(0, |all, byte| all | byte) == 0)
 }
 
 #[cfg(test)]

@@ -4,13 +4,13 @@
 //! Clear does not go to the arena. So a lock needs neither the TPM nor the arena's disk, and after
 //! it the working set is back at once.
 
-use super::cipher::is_zero;
 use super::key::{ExpandedKey, LockKey, Seal};
 use super::keys::Keys;
 use super::nonce::Nonces;
 use super::pages::Unmapped;
 use crate::sys::mapping::Mapping;
 use crate::sys::scrub::Scrubbed;
+use crate::units::is_zero;
 use crate::{Fatal, PAGE_SIZE};
 
 /// What a part holds. It is the part's associated data.
@@ -94,6 +94,8 @@ pub(crate) struct Locked {
     /// The proof comes first.
     parts: Vec<Part>,
     pub(crate) state_len: usize,
+    /// So many of the pages, the last to be sealed, were public.
+    pub(crate) public_pages: usize,
 }
 
 impl Locked {

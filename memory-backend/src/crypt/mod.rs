@@ -11,5 +11,6 @@ pub(crate) mod masked;
 pub(crate) mod nonce;
 pub(crate) mod pages;
 pub(crate) mod protection;
+pub(crate) mod public;
 pub(crate) mod snapshot;
 mod upkeep;

@@ -7,7 +7,8 @@
 //!                     unmap_all
 //! ```
 //!
-//! Only an [`Unmapped`] page can be sealed, so no write can race the cipher.
+//! Only an [`Unmapped`] page can be sealed, so no write can race the cipher. One that is no secret can
+//! also become [`Public`], and nothing can write to it until it is unmapped again.
 //!
 //! A thread waits for a page only while it holds none; any further page it takes with
 //! [`PageTable::try_lock`]. So page locks cannot deadlock.
@@ -16,20 +17,31 @@ use std::io;
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
+use super::public::{Origin, PublicBytes};
 use crate::sys::sync::{AtomicU8, Condvar, Mutex};
 use crate::sys::uffd::Partial;
 use crate::units::{MAX_RUN, SECTION_PAGES};
 
-const STATE: u8 = 0b0011;
-const LOCKED: u8 = 0b0100;
-const WAITED_FOR: u8 = 0b1000;
+const STATE: u8 = 0b0_0111;
+const LOCKED: u8 = 0b0_1000;
+const WAITED_FOR: u8 = 0b1_0000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
     Zero = 0,
     Clear = 1,
     Crypt = 2,
+    PublicFile = 3,
+    PublicKernel = 4,
 }
+
+const STATES: [State; 5] = [
+    State::Zero,
+    State::Clear,
+    State::Crypt,
+    State::PublicFile,
+    State::PublicKernel,
+];
 
 pub(crate) struct PageTable {
     states: Box<[AtomicU8]>,
@@ -42,6 +54,7 @@ pub(crate) struct PageTable {
 pub(crate) enum Page<'table> {
     Mapped(Mapped<'table>),
     Unmapped(Unmapped<'table>),
+    Public(Public<'table>),
 }
 
 /// A locked page in Clear. It stays mapped while this is held, and its users may be writing to it.
@@ -49,6 +62,9 @@ pub struct Mapped<'table>(PageLock<'table>);
 
 /// A locked page that no thread or vCPU can reach.
 pub struct Unmapped<'table>(PageLock<'table>);
+
+/// A locked page that is mapped outside Clear. Its users can only read it.
+pub struct Public<'table>(PageLock<'table>);
 
 /// The locked pages of one fault or eviction, on the stack.
 pub(crate) type Batch<P> = arrayvec::ArrayVec<P, MAX_RUN>;
@@ -100,11 +116,12 @@ impl PageTable {
         let lock = PageLock {
             table: self,
             number,
-            state: [State::Zero, State::Clear, State::Crypt][usize::from(before & STATE)],
+            state: STATES[usize::from(before & STATE)],
         };
         Some(match lock.state {
             State::Clear => Page::Mapped(Mapped(lock)),
             State::Zero | State::Crypt => Page::Unmapped(Unmapped(lock)),
+            State::PublicFile | State::PublicKernel => Page::Public(Public(lock)),
         })
     }
 
@@ -133,15 +150,40 @@ impl<'table> Page<'table> {
     pub(crate) fn mapped(self) -> Option<Mapped<'table>> {
         match self {
             Self::Mapped(page) => Some(page),
-            Self::Unmapped(_) => None,
+            _ => None,
         }
     }
 
     pub(crate) fn unmapped(self) -> Option<Unmapped<'table>> {
         match self {
-            Self::Mapped(_) => None,
             Self::Unmapped(page) => Some(page),
+            _ => None,
         }
+    }
+
+    pub(crate) fn public(self) -> Option<Public<'table>> {
+        match self {
+            Self::Public(page) => Some(page),
+            _ => None,
+        }
+    }
+}
+
+impl<'table> Public<'table> {
+    pub(crate) fn number(&self) -> usize {
+        self.0.number
+    }
+
+    pub(crate) fn origin(&self) -> Origin {
+        match self.0.state {
+            State::PublicKernel => Origin::Kernel,
+            _ => Origin::File,
+        }
+    }
+
+    /// Once its frame has left the mapping. It counts as public until it is sealed or discarded.
+    pub(crate) fn into_unmapped(self) -> Unmapped<'table> {
+        Unmapped(self.0)
     }
 }
 
@@ -167,6 +209,15 @@ impl<'table> Unmapped<'table> {
 
     pub(super) fn set_zero(&mut self) {
         self.0.state = State::Zero;
+    }
+
+    /// For a page that is about to be mapped with these `bytes`, and is not in Crypt.
+    pub(crate) fn into_public(mut self, bytes: PublicBytes<'_>) -> Public<'table> {
+        self.0.state = match bytes.origin() {
+            Origin::File => State::PublicFile,
+            Origin::Kernel => State::PublicKernel,
+        };
+        Public(self.0)
     }
 
     pub(super) fn into_mapped(mut self) -> Mapped<'table> {

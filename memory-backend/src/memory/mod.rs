@@ -8,10 +8,12 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::ops::{Deref, DerefMut, Range};
 
+use crate::crypt::public::{Catalogue, PublicBytes};
 use crate::memory::bounce::{BounceReserve, Loan};
 use crate::sys::mapping::Mapping;
 use crate::sys::scrub::scrubbed_to;
-use crate::{AccessError, PAGE_SIZE};
+use crate::sys::sync::Mutex;
+use crate::{AccessError, KernelCode, Origin, PAGE_SIZE, PublicFiles};
 
 /// The longest [`Buffer`]: enough for 64 KiB and a header.
 pub const MAX_BUFFER: usize = 17 * PAGE_SIZE;
@@ -91,6 +93,31 @@ pub trait Memory: Sealed + Send + Sync {
         self.buffer(0)?
             .with_scratch(|backing, _, scratch| backing.write(offset, data, scratch))
     }
+
+    /// Whether pages that are no secret stay outside Clear. If not, all that is about them does nothing.
+    fn has_public_pages(&self) -> bool {
+        self.backing().catalogue().is_some()
+    }
+
+    /// From now on a page that leaves Clear becomes public if it is a page of one of these `files`.
+    fn set_public_files(&self, files: PublicFiles) {
+        if let Some(catalogue) = self.backing().catalogue() {
+            catalogue.lock().files = files;
+        }
+    }
+
+    /// The same if it is a page of this `code`.
+    fn set_kernel_code(&self, code: KernelCode) {
+        if let Some(catalogue) = self.backing().catalogue() {
+            catalogue.lock().code = code;
+        }
+    }
+
+    /// What is still known as code, for a snapshot to keep.
+    fn kernel_code(&self) -> KernelCode {
+        let code = self.backing().catalogue().map(|it| it.lock().code.clone());
+        code.unwrap_or_default()
+    }
 }
 
 pub(crate) trait Sealed {
@@ -104,6 +131,14 @@ pub(crate) trait Backing: Sync {
     fn bounce(&self) -> &BounceReserve;
     fn read(&self, offset: usize, out: &mut [u8], scratch: &mut [u8]) -> Result<bool, AccessError>;
     fn write(&self, offset: usize, data: &[u8], scratch: &mut [u8]) -> Result<bool, AccessError>;
+    /// Only a memory with public pages has one.
+    fn catalogue(&self) -> Option<&Mutex<Catalogue>> {
+        None
+    }
+    fn publish(&self, page: usize, bytes: PublicBytes<'_>) -> Result<(), AccessError> {
+        self.mapping().write(page * PAGE_SIZE, bytes.bytes());
+        Ok(())
+    }
     fn prefetch(&self, _page: usize) -> Result<(), AccessError> {
         Ok(())
     }
@@ -145,6 +180,30 @@ impl Buffer<'_> {
         self.check()?;
         self.with_scratch(|backing, own, scratch| backing.write(offset, &own[part], scratch))?;
         self.check()
+    }
+
+    /// The same for bytes that are no secret. The pages that they fill whole become public.
+    ///
+    /// # Panics
+    /// If `part` is not inside the buffer.
+    pub fn store_public(
+        &mut self,
+        part: Range<usize>,
+        offset: usize,
+        origin: Origin,
+    ) -> Result<(), AccessError> {
+        check_range(self.backing, offset, part.len())?;
+        let whole = offset.div_ceil(PAGE_SIZE)..(offset + part.len()) / PAGE_SIZE;
+        if whole.is_empty() || self.backing.catalogue().is_none() {
+            return self.store(part, offset);
+        }
+        let place = |page: usize| part.start + page * PAGE_SIZE - offset;
+        self.store(part.start..place(whole.start), offset)?;
+        for page in whole.clone() {
+            let bytes = PublicBytes::vouched(&self[place(page)..place(page + 1)], origin);
+            self.backing.publish(page, bytes)?;
+        }
+        self.store(place(whole.end)..part.end, whole.end * PAGE_SIZE)
     }
 
     /// Fails if a lock or a wipe, tired of waiting for this buffer, has wiped it. Whatever was done

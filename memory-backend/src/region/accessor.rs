@@ -1,22 +1,27 @@
 //! Reads and writes pages for devices, without bringing them into Clear.
 //!
 //! A Clear page is locked, so that it stays mapped, and copied. Any other is opened in a bounce
-//! frame and, after a write, sealed again.
+//! frame and, after a write, sealed again. A public page is read where it is, and sealed before a write.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::clear::Clear;
+use super::evictor::Evictor;
 use super::gate::{Gated, IfLocked};
 use super::pager::Pager;
+use super::publisher::Publisher;
 use super::steps::Steps;
 use crate::crypt::cipher::{Cipher, Crypt};
-use crate::crypt::pages::{Mapped, Page, Unmapped};
+use crate::crypt::pages::{Mapped, Page, Public, Unmapped};
+use crate::crypt::public::{Catalogue, PublicBytes};
 use crate::memory::Backing;
 use crate::memory::bounce::BounceReserve;
 use crate::sys::mapping::Mapping;
 use crate::sys::registers::InUse;
+use crate::sys::sync::Mutex;
+use crate::units::is_zero;
 use crate::{AccessError, Fatal, PAGE_SIZE, Stats};
 
 pub(super) struct Accessor {
@@ -25,6 +30,9 @@ pub(super) struct Accessor {
     crypt: Arc<Crypt>,
     bounce: Arc<BounceReserve>,
     pager: Arc<Pager>,
+    evictor: Arc<Evictor>,
+    publisher: Arc<Publisher>,
+    pub(super) has_public_pages: bool,
     bounced: AtomicU64,
 }
 
@@ -38,6 +46,7 @@ struct Piece {
 enum Reach<'a, 'stack> {
     Mapped(Gated<'a>, &'a Mapped<'a>),
     Unmapped(&'a mut Cipher<'stack>, Unmapped<'a>),
+    Public(Gated<'a>, &'a mut Cipher<'stack>, Public<'a>),
 }
 
 impl Accessor {
@@ -47,6 +56,8 @@ impl Accessor {
         crypt: Arc<Crypt>,
         bounce: Arc<BounceReserve>,
         pager: Arc<Pager>,
+        evictor: Arc<Evictor>,
+        publisher: Arc<Publisher>,
     ) -> Self {
         Self {
             steps,
@@ -54,6 +65,9 @@ impl Accessor {
             crypt,
             bounce,
             pager,
+            evictor,
+            publisher,
+            has_public_pages: false,
             bounced: AtomicU64::new(0),
         }
     }
@@ -94,6 +108,7 @@ impl Accessor {
                             self.bounced.fetch_add(1, Relaxed);
                             visit(Reach::Unmapped(cipher, page), piece)?;
                         }
+                        Page::Public(page) => visit(Reach::Public(gated, cipher, page), piece)?,
                     }
                 }
                 Ok(true)
@@ -120,6 +135,9 @@ impl Backing for Accessor {
             let (pool, out) = (&self.clear.pool, &mut out[piece.in_data]);
             match reach {
                 Reach::Mapped(gated, page) => pool.read(gated, page, piece.in_page.start, out)?,
+                Reach::Public(gated, _, page) => {
+                    pool.read_public(gated, &page, piece.in_page.start, out)?;
+                }
                 Reach::Unmapped(_, page) if !page.is_sealed() => out.fill(0),
                 Reach::Unmapped(cipher, page) => {
                     cipher.open(&page, scratch)?;
@@ -133,19 +151,32 @@ impl Backing for Accessor {
     fn write(&self, offset: usize, data: &[u8], scratch: &mut [u8]) -> Result<bool, AccessError> {
         self.for_each_piece((offset, data.len()), |reach, piece| {
             let (pool, data) = (&self.clear.pool, &data[piece.in_data]);
-            match reach {
-                Reach::Mapped(gated, page) => pool.write(gated, page, piece.in_page.start, data),
-                Reach::Unmapped(cipher, mut page) => {
-                    match page.is_sealed() {
-                        _ if data.len() == PAGE_SIZE => {}
-                        true => cipher.open(&page, scratch)?,
-                        false => scratch.fill(0),
-                    }
-                    scratch[piece.in_page].copy_from_slice(data);
-                    cipher.seal(&mut page, scratch)
+            let (cipher, mut page) = match reach {
+                Reach::Mapped(gated, page) => {
+                    return pool.write(gated, page, piece.in_page.start, data);
                 }
+                Reach::Unmapped(cipher, page) => (cipher, page),
+                Reach::Public(gated, cipher, page) => {
+                    (cipher, self.publisher.retract(gated, [page])?)
+                }
+            };
+            match page.is_sealed() {
+                _ if data.len() == PAGE_SIZE => {}
+                true => cipher.open(&page, scratch)?,
+                false => scratch.fill(0),
             }
+            scratch[piece.in_page].copy_from_slice(data);
+            cipher.seal(&mut page, scratch)
         })
+    }
+
+    fn catalogue(&self) -> Option<&Mutex<Catalogue>> {
+        self.has_public_pages.then(|| &self.publisher.catalogue)
+    }
+
+    fn publish(&self, page: usize, bytes: PublicBytes<'_>) -> Result<(), AccessError> {
+        let unless_zeros = Some(bytes).filter(|it| !is_zero(it.bytes()));
+        self.evictor.replace(page, unless_zeros)
     }
 
     fn prefetch(&self, page: usize) -> Result<(), AccessError> {

@@ -179,6 +179,7 @@ impl Clear {
         stats.resident = usage.resident;
         stats.peak = usage.peak;
         stats.frames = usage.frames + BOUNCE_FRAMES;
+        stats.public = self.pool.count_public();
         stats.faults = self.faults();
         stats.prefetched = self.prefetched();
         stats.metadata_bytes += self.pages.len() + self.policy.lock().metadata_bytes();

@@ -19,6 +19,9 @@ pub struct Config {
     pub protection: Protection,
     /// Which pages are kept in Clear.
     pub policy: Policy,
+    /// Whether pages that are no secret stay outside Clear, where the kernel can write-protect them.
+    /// See [`Buffer::store_public`](crate::Buffer::store_public).
+    pub public_pages: bool,
     /// Starts with the contents of a snapshot of the same size, in place of zeros.
     pub restore: Option<Restore>,
     /// Gets the number of each page that faults, in decimal, one to a line.
@@ -40,6 +43,7 @@ impl Config {
             threads: 1,
             protection: Protection::default(),
             policy: Policy::default(),
+            public_pages: false,
             restore: None,
             trace: None,
             confine: Box::new(|| Ok(())),

@@ -125,8 +125,10 @@ impl EncryptedMemory {
                 thread::sleep(LONGEST_REPORT);
             }
         });
+        let mut engine = Engine::new(clear, crypt, bounce, trace, report);
+        engine.accessor.has_public_pages = config.public_pages && uffd.can_write_protect;
         Ok(Self {
-            engine: Arc::new(Engine::new(clear, crypt, bounce, trace, report)),
+            engine: Arc::new(engine),
             uffd,
             protection: config.protection.clone(),
             users: config.threads,
@@ -239,7 +241,7 @@ impl EncryptedMemory {
 
     /// Sets or removes the source of hits. The one before is dropped when this returns.
     pub fn set_recency(&self, source: Option<Box<dyn Recency>>) {
-        self.engine.sampler.set_source(source, &self.uffd);
+        self.engine.sampler.set_source(source);
     }
 
     /// Frees the frames and ciphertext of `pages`, which then read as zeros. It waits for any

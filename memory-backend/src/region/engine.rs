@@ -9,10 +9,12 @@ use super::gate::Gate;
 use super::keeper::Keeper;
 use super::lock::Locker;
 use super::pager::Pager;
+use super::publisher::Publisher;
 use super::recency::Sampler;
 use super::rekey::Rekeyer;
 use super::resize::Resizer;
 use super::save::Saver;
+use super::scout::Scout;
 use super::steps::Steps;
 use super::trace::Trace;
 use super::watch::Watcher;
@@ -64,19 +66,36 @@ impl Engine {
             wiper: wiper.clone(),
         };
         let sampler = Arc::new(Sampler::new(clear()));
-        let evictor = Arc::new(Evictor::new(steps(), clear(), crypt(), sampler.clone()));
+        let publisher = Arc::new(Publisher::new(clear(), crypt()));
+        let publisher = || publisher.clone();
+        let evictor = Arc::new(Evictor::new(
+            steps(),
+            clear(),
+            crypt(),
+            sampler.clone(),
+            publisher(),
+        ));
         let evictor = || evictor.clone();
         let pager = Arc::new(Pager::new(
             steps(),
             clear(),
             crypt(),
             evictor(),
+            publisher(),
             trace.clone(),
         ));
         let rekeyer = Arc::new(Rekeyer::new(steps(), clear(), crypt(), bounce()));
         let rekeyer = || rekeyer.clone();
         Self {
-            accessor: Accessor::new(steps(), clear(), crypt(), bounce(), pager.clone()),
+            accessor: Accessor::new(
+                steps(),
+                clear(),
+                crypt(),
+                bounce(),
+                pager.clone(),
+                evictor(),
+                publisher(),
+            ),
             resizer: Resizer::new(steps(), clear(), evictor()),
             keeper: Keeper {
                 steps: steps(),
@@ -85,9 +104,24 @@ impl Engine {
                 bounce: bounce(),
                 evictor: evictor(),
                 rekeyer: rekeyer(),
+                scout: Scout {
+                    steps: steps(),
+                    clear: clear(),
+                    bounce: bounce(),
+                    evictor: evictor(),
+                    publisher: publisher(),
+                },
                 trace,
             },
-            locker: Locker::new(steps(), clear(), crypt(), bounce(), evictor(), locked),
+            locker: Locker::new(
+                steps(),
+                clear(),
+                crypt(),
+                bounce(),
+                evictor(),
+                publisher(),
+                locked,
+            ),
             saver: Saver::new(steps(), clear(), crypt(), evictor(), rekeyer()),
             watcher: Watcher::new(steps(), clear(), sampler.clone(), pager.clone()),
             steps: steps(),

@@ -1,6 +1,7 @@
 //! An eviction: unmap, seal in place, wipe. It keeps frames free, empties Clear or discards pages.
 //!
-//! Every eviction seals, since nothing reliable says that a page is unchanged.
+//! Every eviction seals, since nothing reliable says that a page is unchanged. Only a page that
+//! turns out to be public is spared that.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -9,10 +10,12 @@ use std::time::{Duration, Instant};
 use super::clear::Clear;
 use super::gate::{Gated, IfLocked, Mode};
 use super::pool::{Chore, Frames};
+use super::publisher::Publisher;
 use super::recency::Sampler;
 use super::steps::Steps;
 use crate::crypt::cipher::Crypt;
 use crate::crypt::pages::{Batch, Page, Unmapped};
+use crate::crypt::public::PublicBytes;
 use crate::policy::budget::Budget;
 use crate::sys::sync::sleep;
 use crate::units::MAX_RUN;
@@ -28,6 +31,7 @@ pub(super) struct Evictor {
     clear: Arc<Clear>,
     crypt: Arc<Crypt>,
     sampler: Arc<Sampler>,
+    publisher: Arc<Publisher>,
     evictions: AtomicU64,
 }
 
@@ -37,12 +41,14 @@ impl Evictor {
         clear: Arc<Clear>,
         crypt: Arc<Crypt>,
         sampler: Arc<Sampler>,
+        publisher: Arc<Publisher>,
     ) -> Self {
         Self {
             steps,
             clear,
             crypt,
             sampler,
+            publisher,
             evictions: AtomicU64::new(0),
         }
     }
@@ -97,7 +103,7 @@ impl Evictor {
             return Ok(0);
         };
         let count = frames.len();
-        self.seal(frames)?;
+        self.publisher.publish_or_seal(gated, frames)?;
         self.evictions.fetch_add(count as u64, Relaxed);
         Ok(count)
     }
@@ -128,9 +134,17 @@ impl Evictor {
         Ok(None)
     }
 
-    /// Seals those of `pages` that are in Clear, and neither busy nor pinned.
+    /// Evicts those of `pages` that are in Clear, and neither busy nor pinned.
     pub(super) fn evict_these(&self, gated: Gated<'_>, pages: &[usize]) -> Result<(), Fatal> {
-        self.take_out(gated, pages, |frames| self.seal(frames))
+        self.take_out(gated, pages, |frames| {
+            self.publisher.publish_or_seal(gated, frames)
+        })
+    }
+
+    /// The same into Crypt, with the public ones too, for a caller that is alone in the gate.
+    pub(super) fn seal_these(&self, gated: Gated<'_>, pages: &[usize]) -> Result<(), Fatal> {
+        self.take_out(gated, pages, |frames| self.seal(frames))?;
+        self.publisher.retract_these(gated, pages)
     }
 
     /// Seals the pages that have gone unused for long enough.
@@ -192,24 +206,51 @@ impl Evictor {
 
     /// Makes `number` a zero page. It waits while the page is pinned, or no slot is empty.
     pub(super) fn discard(&self, number: usize) -> Result<(), AccessError> {
-        let attempt = |gated: Gated<'_>| self.try_to_discard(gated, number);
+        self.replace(number, None)
+    }
+
+    /// The same, or a public page with these `bytes`.
+    pub(super) fn replace(
+        &self,
+        number: usize,
+        bytes: Option<PublicBytes<'_>>,
+    ) -> Result<(), AccessError> {
+        let attempt = |gated: Gated<'_>| {
+            let page = self.vacate(gated, number)?;
+            let is_done = page.is_some();
+            if let Some((page, bytes)) = page.zip(bytes) {
+                self.publisher.publish(gated, page, bytes)?;
+            }
+            Ok(is_done)
+        };
         while !self.steps.run(IfLocked::Fail, attempt)? {
             sleep(BACK_OFF);
         }
         Ok(())
     }
 
-    fn try_to_discard(&self, gated: Gated<'_>, number: usize) -> Result<bool, Fatal> {
-        let page = match self.clear.pages.lock(number) {
-            Page::Unmapped(mut page) => return self.crypt.discard(&mut page).map(|()| true),
-            Page::Mapped(page) => page,
-        };
-        let mut is_done = false;
-        if let Some(mut frames) = self.clear.take_page(gated, page)? {
-            frames.for_each(|page, _| self.crypt.discard(page))?;
-            is_done = frames.len() == 1;
+    /// Returns it as a zero page, unless it is pinned or no slot is empty.
+    fn vacate<'a>(
+        &'a self,
+        gated: Gated<'a>,
+        number: usize,
+    ) -> Result<Option<Unmapped<'a>>, Fatal> {
+        let mut discard = |page: &mut Unmapped<'_>, _: &mut [u8]| self.crypt.discard(page);
+        match self.clear.pages.lock(number) {
+            Page::Unmapped(mut page) => self.crypt.discard(&mut page).map(|()| Some(page)),
+            Page::Public(page) => {
+                let run = Batch::from_iter([page]);
+                self.publisher.withdraw(gated, run, &mut discard).map(Some)
+            }
+            Page::Mapped(page) => {
+                let mut vacated = None;
+                if let Some(mut frames) = self.clear.take_page(gated, page)? {
+                    frames.for_each(discard)?;
+                    vacated = frames.into_pages().pop();
+                }
+                self.clear.pool.trim(gated).map(|()| vacated)
+            }
         }
-        self.clear.pool.trim(gated).map(|()| is_done)
     }
 
     pub(super) fn count_into(&self, stats: &mut Stats) {

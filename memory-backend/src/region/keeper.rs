@@ -1,4 +1,5 @@
-//! The work that time brings: drops idle keys, replaces worn ones, and seals idle pages.
+//! The work that time brings: drops idle keys, replaces worn ones, seals idle pages, and looks for
+//! public ones.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,6 +8,7 @@ use super::clear::Clear;
 use super::evictor::Evictor;
 use super::gate::IfLocked;
 use super::rekey::Rekeyer;
+use super::scout::{Scout, Tour};
 use super::steps::Steps;
 use super::trace::Trace;
 use crate::Protection;
@@ -17,6 +19,7 @@ use crate::sys::registers;
 
 /// Background rekeying takes at most one part in this many of the keeper's time.
 const REKEY_SHARE: u32 = 10;
+const LONGEST_TICK: Duration = Duration::from_secs(1);
 /// Saved registers are overwritten no more often, for it stops each busy thread for some 100 µs.
 const REGISTERS_PERIOD: Duration = Duration::from_millis(100);
 
@@ -27,6 +30,7 @@ pub(super) struct Keeper {
     pub(super) bounce: Arc<BounceReserve>,
     pub(super) evictor: Arc<Evictor>,
     pub(super) rekeyer: Arc<Rekeyer>,
+    pub(super) scout: Scout,
     pub(super) trace: Arc<Trace>,
 }
 
@@ -37,10 +41,10 @@ impl Keeper {
         let sweep_period = idle_after.map(|idle| idle / IDLE_SWEEPS.into());
         let key_period = protection.drop_keys_after.min(protection.rekey_after) / 4;
         let tick = key_period.min(sweep_period.unwrap_or(Duration::MAX));
-        let tick = tick.clamp(Duration::from_millis(5), Duration::from_secs(1));
+        let tick = tick.clamp(Duration::from_millis(5), LONGEST_TICK);
 
         let (start, mut swept, mut cursor) = (Instant::now(), Instant::now(), 0);
-        let mut overwritten = start;
+        let (mut overwritten, mut scouted, mut tour) = (start, start, Tour::default());
         while self.steps.gate.sleep(tick) {
             self.bounce.wipe_recalled();
             self.clear.pool.renew_holds(&self.bounce.frames);
@@ -55,6 +59,10 @@ impl Keeper {
             if sweep_period.is_some_and(|period| swept.elapsed() >= period) {
                 swept = Instant::now();
                 let _ = self.evictor.evict_idle();
+            }
+            if scouted.elapsed() >= LONGEST_TICK {
+                scouted = Instant::now();
+                let _ = self.scout.take_a_turn(&mut tour);
             }
             if overwritten.elapsed() >= REGISTERS_PERIOD {
                 overwritten = Instant::now();

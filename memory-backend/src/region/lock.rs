@@ -6,16 +6,18 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use super::clear::Clear;
 use super::evictor::Evictor;
 use super::gate::{Gated, Mode};
+use super::publisher::Publisher;
 use super::steps::Steps;
 use crate::crypt::cipher::Crypt;
 use crate::crypt::key::ExpandedKey;
 use crate::crypt::locked::{Locked, Locking};
-use crate::crypt::pages::Batch;
+use crate::crypt::pages::{Batch, Unmapped};
+use crate::crypt::public::{Origin, PublicBytes};
 use crate::memory::bounce::{BounceReserve, Recall};
 use crate::sys::registers;
 use crate::sys::scrub::Scrubbed;
 use crate::sys::sync::{AtomicUsize, Mutex};
-use crate::{ActionError, Fatal, LockKey, Secret, Stats};
+use crate::{ActionError, Fatal, LockKey, PAGE_SIZE, Secret, Stats};
 
 pub(super) struct Locker {
     steps: Steps,
@@ -23,6 +25,7 @@ pub(super) struct Locker {
     crypt: Arc<Crypt>,
     bounce: Arc<BounceReserve>,
     evictor: Arc<Evictor>,
+    publisher: Arc<Publisher>,
     /// Present while locked. Held by the one lock or unlock in progress.
     locked: Arc<Mutex<Option<Locked>>>,
     /// The pages of Clear that are in that.
@@ -38,6 +41,7 @@ impl Locker {
         crypt: Arc<Crypt>,
         bounce: Arc<BounceReserve>,
         evictor: Arc<Evictor>,
+        publisher: Arc<Publisher>,
         locked: Arc<Mutex<Option<Locked>>>,
     ) -> Self {
         Self {
@@ -46,6 +50,7 @@ impl Locker {
             crypt,
             bounce,
             evictor,
+            publisher,
             locked,
             pages: 0.into(),
             turns: 0.into(),
@@ -71,7 +76,8 @@ impl Locker {
         mut locking: Locking<'_>,
         state: &[u8],
     ) -> Result<Option<Locked>, Fatal> {
-        locking.make_room(self.clear.pool.usage().frames)?;
+        let kernel = self.publisher.of_the_kernel();
+        locking.make_room(self.clear.pool.usage().frames + kernel.len())?;
         let is_empty = self.evictor.empty_clear(gated, |mut frames| {
             frames.for_each(|page, frame| locking.seal_page(page, frame))
         })?;
@@ -80,7 +86,11 @@ impl Locker {
             return self.unpack(gated, &key, &locked).map(|()| None);
         }
         locking.seal_keys_and_state(&self.crypt.keys, state)?;
-        let (locked, _) = locking.finish();
+        // These come last, since they are many and the least secret.
+        let mut seal = |page: &mut Unmapped<'_>, frame: &mut [u8]| locking.seal_page(page, frame);
+        self.publisher.withdraw_these(gated, &kernel, &mut seal)?;
+        let (mut locked, _) = locking.finish();
+        locked.public_pages = kernel.len();
         self.pages.store(locked.pages().len(), Relaxed);
         Ok(Some(locked))
     }
@@ -118,7 +128,13 @@ impl Locker {
         locked: &Locked,
     ) -> Result<(), Fatal> {
         let is_wiped = || self.steps.gate.is_shut();
-        for (place, number) in locked.pages() {
+        let (mut pages, mut bytes) = (locked.pages(), [0; PAGE_SIZE]);
+        for (place, number) in pages.by_ref().take(locked.public_pages) {
+            locked.open_page(key, place, &mut bytes)?;
+            let page = self.clear.pages.lock_unmapped(number);
+            (self.publisher).publish(gated, page, PublicBytes::vouched(&bytes, Origin::Kernel))?;
+        }
+        for (place, number) in pages {
             let mut page = Batch::from_iter([self.clear.pages.lock_unmapped(number)]);
             let Some(mut frames) = self.evictor.make_room(gated, &mut page, is_wiped)? else {
                 break;

@@ -11,10 +11,11 @@
 //! | `wipe` | Destroys keys and Clear |
 //! | `steps` | Runs work inside the gate, and fails closed |
 //! | `recency`, `trace` | Learn of hits, and record faults |
+//! | `publisher` | Makes pages public, and private again |
 //! | `evictor` | **An eviction** |
 //! | `pager` | **A fault** |
 //! | `accessor` | Reads and writes for devices |
-//! | `resize`, `rekey`, `keeper`, `lock`, `save`, `watch` | One action each |
+//! | `resize`, `rekey`, `scout`, `keeper`, `lock`, `save`, `watch` | One action each |
 //! | `config`, `engine`, `encrypted` | The settings, the wiring and the public handle |
 
 mod accessor;
@@ -33,10 +34,12 @@ pub(crate) mod model;
 pub(crate) mod mover;
 mod pager;
 mod pool;
+mod publisher;
 pub(crate) mod recency;
 mod rekey;
 mod resize;
 pub(crate) mod save;
+mod scout;
 mod steps;
 mod trace;
 pub(crate) mod watch;

@@ -12,6 +12,7 @@ use super::clear::Clear;
 use super::evictor::Evictor;
 use super::gate::{Gated, IfLocked};
 use super::pool::Frames;
+use super::publisher::Publisher;
 use super::steps::Steps;
 use super::trace::Trace;
 use crate::crypt::cipher::Crypt;
@@ -26,6 +27,7 @@ pub(super) struct Pager {
     clear: Arc<Clear>,
     crypt: Arc<Crypt>,
     evictor: Arc<Evictor>,
+    publisher: Arc<Publisher>,
     trace: Arc<Trace>,
     fault_nanoseconds: AtomicU64,
     /// The pages and the time of the runs that needed the cipher.
@@ -39,6 +41,7 @@ impl Pager {
         clear: Arc<Clear>,
         crypt: Arc<Crypt>,
         evictor: Arc<Evictor>,
+        publisher: Arc<Publisher>,
         trace: Arc<Trace>,
     ) -> Self {
         Self {
@@ -46,6 +49,7 @@ impl Pager {
             clear,
             crypt,
             evictor,
+            publisher,
             trace,
             fault_nanoseconds: AtomicU64::new(0),
             opened: AtomicU64::new(0),
@@ -103,14 +107,22 @@ impl Pager {
         let Clear { pages, pool, .. } = &*self.clear;
         let first = pool.mapping().page_at(address);
         let first = first.ok_or(Fatal::StrayFault(address))?;
-        let mut awaited = match pages.lock(first) {
+        let (plan, page) = match pages.lock(first) {
             // Another thread's fault, or a read-ahead, got there first.
             Page::Mapped(page) => return pool.map_again(gated, &page).map(|()| true),
-            Page::Unmapped(page) => Some(page),
+            Page::Unmapped(page) => (self.clear.plan(first), page),
+            // It is a write, or a read from before the page was mapped, to which this does no harm.
+            Page::Public(page) => {
+                let plan = self.clear.plan(first);
+                let lock = |number| pages.try_lock(number)?.public();
+                let ahead = (first + 1..first + plan.run).map_while(lock);
+                let run = std::iter::once(page).chain(ahead);
+                (plan, self.publisher.retract(gated, run)?)
+            }
         };
 
-        let mut is_served = false;
-        for run in self.clear.plan(first).runs(first, |_| true) {
+        let (mut awaited, mut is_served) = (Some(page), false);
+        for run in plan.runs(first, |_| true) {
             // A run ends at the first page that is busy or in Clear.
             let lock = |number| match awaited.take_if(|_| number == first) {
                 None => pages.try_lock(number)?.unmapped(),

@@ -11,7 +11,6 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::clear::Clear;
 use super::gate::Gated;
 use crate::sys::sync::Mutex;
-use crate::sys::uffd::Uffd;
 use crate::{Fatal, Stats};
 
 /// A source of hits, such as KVM's dirty log.
@@ -33,7 +32,8 @@ pub(super) struct Sampler {
 
 struct Source {
     recency: Box<dyn Recency>,
-    uffd: Arc<Uffd>,
+    /// The hits of the latest sample.
+    hits: Vec<usize>,
     /// The count of faults at the last sample.
     sampled_at: u64,
     /// The hits so far, while somebody wants them.
@@ -50,10 +50,10 @@ impl Sampler {
         }
     }
 
-    pub(super) fn set_source(&self, recency: Option<Box<dyn Recency>>, uffd: &Arc<Uffd>) {
+    pub(super) fn set_source(&self, recency: Option<Box<dyn Recency>>) {
         *self.source.lock() = recency.map(|recency| Source {
             recency,
-            uffd: Arc::clone(uffd),
+            hits: Vec::new(),
             sampled_at: 0,
             recorded: None,
         });
@@ -66,7 +66,7 @@ impl Sampler {
     }
 
     /// Tells the policy of the latest hits, if `interval` faults have passed since the last time.
-    pub(super) fn sample(&self, _: Gated<'_>, interval: usize) -> Result<(), Fatal> {
+    pub(super) fn sample(&self, gated: Gated<'_>, interval: usize) -> Result<(), Fatal> {
         let mut place = self.source.lock();
         let Some(source) = place.as_mut() else {
             return Ok(());
@@ -77,27 +77,26 @@ impl Sampler {
         }
         source.sampled_at = faults;
 
-        let (mut hits, mut guessed) = (0, 0);
+        let mut guessed = 0;
+        source.hits.clear();
         let reported = source.recency.report(&mut |page| {
             if page < self.clear.pages.len() {
                 guessed += u64::from(self.clear.touched(page));
-                hits += 1;
+                source.hits.push(page);
                 if let Some(recorded) = &mut source.recorded {
                     recorded.extend(u32::try_from(page));
                 }
             }
         });
-        self.hits.fetch_add(hits, Relaxed);
+        self.hits.fetch_add(source.hits.len() as u64, Relaxed);
         self.prefetch_hits.fetch_add(guessed, Relaxed);
         if reported.is_err() {
             // The policy works without reports.
             *place = None;
             return Ok(());
         }
-        let reset = source
-            .uffd
-            .drop_secondary_mappings(self.clear.pool.mapping());
-        reset.map_err(Fatal::during("reset the record of hits"))
+        source.hits.sort_unstable();
+        self.clear.pool.drop_secondary_mappings(gated, &source.hits)
     }
 
     pub(super) fn count_into(&self, stats: &mut Stats) {

@@ -96,7 +96,7 @@ impl Saver {
 impl Saving<'_> {
     /// Replaces the contents of `file`, and does not sync it. Pages of zeros become holes.
     ///
-    /// Whoever uses the memory must stand still until this returns. Clear is then empty. A lock ends
+    /// Whoever uses the memory must stand still until this returns. Every page is then in Crypt. A lock ends
     /// it with an error, and the file is then no snapshot.
     pub fn write_to(mut self, file: &File) -> Result<(), SnapshotError> {
         let layout = self.front.layout;
@@ -134,9 +134,9 @@ impl Saving<'_> {
         // So that one key opens the whole section.
         saver.rekeyer.adopt(section)?;
         let present = saver.steps.run_alone(Mode::Open, Mode::Open, |gated| {
-            let is_clear = |&number: &usize| matches!(pages.lock(number), Page::Mapped(_));
-            let clear: Vec<_> = pages.section(section).filter(is_clear).collect();
-            saver.evictor.evict_these(gated, &clear)?;
+            let is_mapped = |&number: &usize| pages.lock(number).unmapped().is_none();
+            let mapped: Vec<_> = pages.section(section).filter(is_mapped).collect();
+            saver.evictor.seal_these(gated, &mapped)?;
 
             let mut present = 0;
             copied.seals.fill(0);

@@ -14,9 +14,10 @@ use arrayvec::ArrayVec;
 use super::frames::Unmapped;
 use super::pages::Spent;
 use super::table::Slot;
-use crate::crypt::cipher::{Crypt, is_zero};
+use crate::crypt::cipher::Crypt;
 use crate::crypt::keys::{Keys, shared_root::SharedRoot};
 use crate::crypt::pages::PageTable;
+use crate::units::is_zero;
 use crate::units::{MAX_RUN, SECTION_PAGES};
 use crate::{Fatal, KeyRoot, PAGE_SIZE, Protection, SetupError, Stats};
 

@@ -51,9 +51,18 @@ impl Holder {
 
     /// In a [renewal](Self::renew): holds every frame of `mapping`, none of which may leave meanwhile.
     pub(crate) fn hold_present(&self, mapping: &Mapping) {
+        self.hold_present_if(mapping, |_| true);
+    }
+
+    /// The same for the pages that are wanted.
+    pub(crate) fn hold_present_if(&self, mapping: &Mapping, is_wanted: impl Fn(usize) -> bool) {
         if let Self::Pipes(pipes) = self {
             let mut pipes = pipes.lock();
-            let listed = mapping.for_each_present(|page| pipes.take(mapping, page..page + 1));
+            let listed = mapping.for_each_present(|page| {
+                if is_wanted(page) {
+                    pipes.take(mapping, page..page + 1);
+                }
+            });
             pipes.has_missed |= listed.is_err();
         }
     }

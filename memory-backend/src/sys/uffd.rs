@@ -32,6 +32,7 @@ const API_VERSION: u64 = 0xAA;
 const UFFDIO_MOVE: u32 = 0xC028_AA05;
 /// `_IO(0xAA, 0x00)`, on `/dev/userfaultfd`
 const USERFAULTFD_IOC_NEW: libc::Ioctl = 0xAA00;
+const UFFDIO_COPY_MODE_WP: u64 = 1 << 1;
 
 /// How frames enter and leave the mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +50,7 @@ pub(crate) struct Uffd {
     /// Readable once the pager threads are to end.
     stop: File,
     pub(crate) paging: Paging,
-    can_write_protect: bool,
+    pub(crate) can_write_protect: bool,
 }
 
 /// A move that ended early.
@@ -236,16 +237,33 @@ impl Uffd {
         (from, first): (&Mapping, usize),
         (to, pages): (&Mapping, Range<usize>),
     ) -> io::Result<()> {
+        let source = range(from, first..first + pages.len());
+        self.copy_from(source.start, (to, pages), 0)
+    }
+
+    /// Gives the empty `page` of `to` a new frame with these `bytes`. A write to it waits for the pager.
+    pub(crate) fn copy_protected(&self, bytes: &[u8], to: &Mapping, page: usize) -> io::Result<()> {
+        assert_eq!(bytes.len(), PAGE_SIZE);
+        let source = bytes.as_ptr().expose_provenance() as u64;
+        self.copy_from(source, (to, page..page + 1), UFFDIO_COPY_MODE_WP)
+    }
+
+    fn copy_from(
+        &self,
+        source: u64,
+        (to, pages): (&Mapping, Range<usize>),
+        mode: u64,
+    ) -> io::Result<()> {
         in_parts(pages.len(), |done| {
-            let source = range(from, first + done..first + pages.len());
+            let target = range(to, pages.start + done..pages.end);
             let mut request = uffdio_copy {
-                dst: range(to, pages.start + done..pages.end).start,
-                src: source.start,
-                len: source.len,
-                mode: 0,
+                dst: target.start,
+                src: source + (done * PAGE_SIZE) as u64,
+                len: target.len,
+                mode,
                 copy: 0,
             };
-            // SAFETY: the argument's type is the request's, and both ranges are ours.
+            // SAFETY: the argument's type is the request's, the target is ours, and the source is only read.
             let result = unsafe { self.ioctl(UFFDIO_COPY, &mut request) };
             (result, request.copy)
         })
@@ -287,14 +305,14 @@ impl Uffd {
         unsafe { self.ioctl(UFFDIO_WAKE, &mut range(mapping, page..page + 1)) }
     }
 
-    /// Makes KVM drop its own mappings of `mapping` and leaves the host's. Lifting a write
-    /// protection that was never set does that and nothing else.
-    pub(crate) fn drop_secondary_mappings(&self, mapping: &Mapping) -> io::Result<()> {
+    /// Lifts the write protection of `pages`. Where they have none, that still makes KVM drop its own
+    /// mappings of them, and leaves the host's.
+    pub(crate) fn unprotect(&self, mapping: &Mapping, pages: Range<usize>) -> io::Result<()> {
         if !self.can_write_protect {
             return Ok(());
         }
         let mut request = uffdio_writeprotect {
-            range: range(mapping, mapping.all()),
+            range: range(mapping, pages),
             mode: 0,
         };
         // SAFETY: the argument's type is the request's.

@@ -10,6 +10,7 @@ mod misreported_moves;
 mod model;
 mod paging;
 mod pins;
+mod public;
 mod residue;
 mod snapshot;
 mod spill;

@@ -76,6 +76,8 @@ fn main() {
     }
 
     let out = PathBuf::from(std::env::var_os("OUT_DIR").unwrap());
+    // It may have files that the source no longer has.
+    fs::remove_dir_all(&out).unwrap();
     for (name, text) in files {
         // The unit tests run in their own crate. Those of the budget have one that the models use.
         let text = match text.split_once("#[cfg(test)]\nmod tests {") {

@@ -33,6 +33,11 @@ impl EncryptedMemory {
         pages
     }
 
+    /// Whether `page` is public now.
+    pub fn hook_is_public(&self, page: usize) -> bool {
+        self.engine.clear.pages.lock(page).public().is_some()
+    }
+
     /// The bytes in which the root's secret, the salts and the warm keys are kept.
     pub fn hook_vault(&self) -> Vec<u8> {
         self.engine.crypt.keys.stored()

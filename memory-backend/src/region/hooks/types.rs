@@ -17,6 +17,30 @@
 //! fn move_frames(pool: &Pool, gated: Gated) {
 //!     pool.trim(gated);
 //! }
+//! fn write(pool: &Pool, gated: Gated, page: &Mapped) {
+//!     pool.write(gated, page, 0, b"a secret");
+//! }
+//! fn pass_on(bytes: PublicBytes) -> PublicBytes {
+//!     bytes
+//! }
+//! ```
+//!
+//! # No private byte lies in a public page
+//!
+//! A write to one:
+//! ```compile_fail,E0308
+//! # use memory_backend::hooks::types::*;
+//! fn write(pool: &Pool, gated: Gated, page: &Public) {
+//!     pool.write(gated, page, 0, b"a secret");
+//! }
+//! ```
+//!
+//! Other bytes in place of public ones:
+//! ```compile_fail,E0451
+//! # use memory_backend::hooks::types::*;
+//! fn pass_on(bytes: PublicBytes) -> PublicBytes {
+//!     PublicBytes { bytes: b"a secret", ..bytes }
+//! }
 //! ```
 //!
 //! # No write is lost
@@ -98,7 +122,8 @@
 pub use crate::crypt::cipher::Cipher;
 pub use crate::crypt::key::{ExpandedKey, Key};
 pub use crate::crypt::nonce::{Nonce, Nonces};
-pub use crate::crypt::pages::{Mapped, Unmapped};
+pub use crate::crypt::pages::{Mapped, Public, Unmapped};
+pub use crate::crypt::public::PublicBytes;
 pub use crate::region::gate::Gated;
 pub use crate::region::pool::Pool;
 pub use crate::sys::scrub::scrubbed;

@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
+use super::public::is_public;
 use crate::PAGE_SIZE;
-use crate::crypt::cipher::is_zero;
 use crate::region::mover::Mover;
 use crate::sys::lender::{Lender, Lent};
 use crate::sys::mapping::Mapping;
 use crate::sys::sync::checked::switch;
 use crate::sys::uffd::Partial;
+use crate::units::is_zero;
 
 /// The pool hands out the lowest slots first.
 const SLOTS: usize = 128;
@@ -28,13 +29,18 @@ pub(super) struct Kernel {
 struct Frames {
     in_pages: Vec<bool>,
     in_slots: Vec<bool>,
+    /// The frames that were made for public pages, in pages and in slots.
+    public: [Vec<bool>; 2],
+    is_protected: Vec<bool>,
     bound: usize,
 }
 
 impl Frames {
     fn count(&self) -> usize {
         let all = self.in_pages.iter().chain(&self.in_slots);
-        all.filter(|&&has_frame| has_frame).count()
+        let all = all.zip(self.public.iter().flatten());
+        all.filter(|&(&has_frame, &is_public)| has_frame && !is_public)
+            .count()
     }
 }
 
@@ -46,6 +52,8 @@ impl Kernel {
             frames: Mutex::new(Frames {
                 in_pages: vec![false; pages],
                 in_slots: vec![false; SLOTS],
+                public: [vec![false; pages], vec![false; SLOTS]],
+                is_protected: vec![false; pages],
                 bound,
             }),
         }
@@ -66,19 +74,27 @@ impl Kernel {
 
     /// A vCPU's exchange of the byte at `offset`. It returns the address if it faults.
     pub(super) fn swap(&self, offset: usize, value: u8) -> Result<u8, usize> {
-        if !self.call().in_pages[offset / PAGE_SIZE] {
+        let (frames, page) = (self.call(), offset / PAGE_SIZE);
+        if !frames.in_pages[page] || frames.is_protected[page] {
             return Err(self.mapping.as_ptr().addr() + offset);
         }
+        assert!(!frames.public[0][page], "a write lands in a public page");
         let mut found = [0];
         self.mapping.read(offset, &mut found);
         self.mapping.write(offset, &[value]);
         Ok(found[0])
     }
 
-    pub(super) fn holds_plaintext(&self) -> bool {
+    /// Anything but the pages that `may_stay`.
+    pub(super) fn holds_plaintext(&self, may_stay: impl Fn(&[u8]) -> bool) -> bool {
         let frames = self.call();
+        let is_left = |page: usize| {
+            let mut bytes = [0; PAGE_SIZE];
+            self.mapping.read(page * PAGE_SIZE, &mut bytes);
+            frames.in_pages[page] && !(frames.public[0][page] && may_stay(&bytes))
+        };
         let is_used = |slot| frames.in_slots[slot] && !self.is_wiped(slot);
-        frames.in_pages.contains(&true) || (0..SLOTS).any(is_used)
+        self.mapping.all().any(is_left) || (0..SLOTS).any(is_used)
     }
 
     fn is_wiped(&self, slot: usize) -> bool {
@@ -135,9 +151,24 @@ impl Mover for Arc<Kernel> {
         for (slot, page) in slots.zip(first..) {
             set(&mut frames.in_slots[slot], false);
             set(&mut frames.in_pages[page], true);
+            assert!(!frames.public[1][slot], "a public page's frame is in Clear");
             let bytes = self.slots.lend(slot..slot + 1);
             self.mapping.write(page * PAGE_SIZE, &bytes);
         }
+        Ok(())
+    }
+
+    fn map_protected(&self, page: usize, bytes: &[u8]) -> io::Result<()> {
+        let mut frames = self.call();
+        set(&mut frames.in_pages[page], true);
+        (frames.public[0][page], frames.is_protected[page]) = (true, true);
+        assert!(is_public(page, bytes), "a private byte is published");
+        self.mapping.write(page * PAGE_SIZE, bytes);
+        Ok(())
+    }
+
+    fn unprotect(&self, pages: Range<usize>) -> io::Result<()> {
+        self.call().is_protected[pages].fill(false);
         Ok(())
     }
 
@@ -151,6 +182,8 @@ impl Mover for Arc<Kernel> {
         for (page, slot) in pages.zip(first_slot..) {
             set(&mut frames.in_pages[page], false);
             set(&mut frames.in_slots[slot], true);
+            frames.public[1][slot] = std::mem::take(&mut frames.public[0][page]);
+            frames.is_protected[page] = false;
             let mut bytes = self.slots.lend(slot..slot + 1);
             self.mapping.read(page * PAGE_SIZE, &mut bytes);
             self.mapping.write(page * PAGE_SIZE, &[POISON; PAGE_SIZE]);
@@ -171,6 +204,7 @@ impl Mover for Arc<Kernel> {
         for slot in slots {
             assert!(self.is_wiped(slot), "a frame is unwiped");
             set(&mut frames.in_slots[slot], false);
+            frames.public[1][slot] = false;
         }
         Ok(())
     }

@@ -2,7 +2,9 @@
 //! system call. Only the kernel is a stand-in.
 //!
 //! Two vCPUs, two devices and the evictor race an operator on a memory of a few pages. Each user
-//! owns one byte of every page, so it knows what it must read. `MODEL_RUNS` sets how many schedules
+//! owns one byte of every page, so it knows what it must read. In half of the runs the pages start as public,
+//! and their users often put back the byte that makes them so again.
+//! `MODEL_RUNS` sets how many schedules
 //! each test tries.
 //!
 //! `tests/model` plants bugs in a copy of the engine, to show that this check finds them.
@@ -11,6 +13,7 @@
 //! consistent, and has no pinned pages and no memfd.
 
 mod kernel;
+mod public;
 
 use std::sync::Arc;
 
@@ -21,7 +24,9 @@ use shuttle::{FailurePersistence, MaxSteps, Runner};
 
 use super::clear::Clear;
 use super::engine::Engine;
+use super::gate::IfLocked;
 use super::pool::Pool;
+use super::scout::Tour;
 use super::trace::Trace;
 use crate::crypt::cipher::Crypt;
 use crate::crypt::pages::PageTable;
@@ -31,6 +36,7 @@ use crate::policy::budget::Budget;
 use crate::sys::sync::checked::enter_model;
 use crate::{AccessError, LockKey, MAX_BUFFER, Memory, PAGE_SIZE, Policy, Protection};
 use kernel::Kernel;
+use public::OWNED;
 
 const VCPUS: usize = 2;
 const USERS: usize = 4;
@@ -63,6 +69,7 @@ struct Machine {
     engine: Engine,
     kernel: Arc<Kernel>,
     shape: Shape,
+    has_public_pages: bool,
 }
 
 impl Memory for Machine {}
@@ -78,7 +85,7 @@ impl Machine {
         let kernel = Arc::new(Kernel::new(shape.pages, shape.frames + 1));
         let budget = Budget::tiny(shape.frames + 1, shape.batch);
         let pool = Pool::new(Box::new(Arc::clone(&kernel)), budget);
-        let engine = Engine::new(
+        let mut engine = Engine::new(
             Clear::new(PageTable::new(shape.pages, |_| 0), pool, shape.policy),
             Crypt::new(
                 shape.pages,
@@ -90,11 +97,20 @@ impl Machine {
             Trace::new(None),
             Box::new(|fatal| panic!("{fatal}")),
         );
-        Self {
+        let has_public_pages = thread_rng().gen_bool(0.5);
+        engine.accessor.has_public_pages = has_public_pages;
+        let machine = Self {
             engine,
             kernel,
             shape,
+            has_public_pages,
+        };
+        if has_public_pages {
+            public::load(&machine, shape.pages);
+            let source = Box::new(public::AllInUse(shape.pages));
+            machine.engine.sampler.set_source(Some(source));
         }
+        machine
     }
 
     /// Goes through the pages in rising order. Returns what its bytes must hold, unless a wipe
@@ -104,7 +120,9 @@ impl Machine {
         let mut model = vec![0; pages];
         let turns = if user < VCPUS { pages + 2 } else { 5 };
         for (page, value) in (first..).map(|page| page % pages).zip(1..).take(turns) {
-            let offset = page * PAGE_SIZE + user;
+            let offset = page * PAGE_SIZE + OWNED + user;
+            let puts_back = self.has_public_pages && thread_rng().gen_ratio(3, 4);
+            let value = if puts_back { 0 } else { value };
             let found = match user < VCPUS {
                 true => self.touch(offset, value)?,
                 false => self.transfer(offset, value)?,
@@ -156,6 +174,14 @@ impl Machine {
         let _unless_wiped = resize(frames + 1);
     }
 
+    fn sample_and_scout(&self) {
+        let engine = &self.engine;
+        let _unless_wiped = engine
+            .steps
+            .run(IfLocked::Fail, |it| engine.sampler.sample(it, 0));
+        let _unless_wiped = engine.keeper.scout.take_a_turn(&mut Tour::default());
+    }
+
     fn seal_and_rekey(&self) {
         let _unless_wiped = self.engine.evictor.evict_all();
         let _unless_wiped = self.engine.rekeyer.rekey_all();
@@ -173,7 +199,10 @@ impl Machine {
     }
 
     fn assert_nothing_is_left(&self) {
-        assert!(!self.kernel.holds_plaintext(), "plaintext is left");
+        assert!(
+            !self.kernel.holds_plaintext(public::is_of_a_file),
+            "plaintext is left"
+        );
         let keys = self.engine.crypt.keys.stored();
         assert!(keys.iter().all(|&byte| byte == 0), "a key is left");
     }
@@ -203,7 +232,13 @@ fn race(is_wiped_early: bool) {
     let evictor = start(|machine| machine.engine.evictor.run());
     let operator = start(|machine| {
         let lock = Machine::lock_and_unlock;
-        let actions = [Machine::resize, Machine::seal_and_rekey, lock, lock];
+        let actions = [
+            Machine::resize,
+            Machine::seal_and_rekey,
+            Machine::sample_and_scout,
+            lock,
+            lock,
+        ];
         for _ in 0..4 {
             pause();
             actions[thread_rng().gen_range(0..actions.len())](machine);
@@ -226,7 +261,7 @@ fn race(is_wiped_early: bool) {
     if !is_wiped_early {
         for page in 0..shape.pages {
             let mut found = [0; USERS];
-            machine.read(page * PAGE_SIZE, &mut found).unwrap();
+            machine.read(page * PAGE_SIZE + OWNED, &mut found).unwrap();
             let expected = models.each_ref().map(|model| model.as_ref().unwrap()[page]);
             assert_eq!(found, expected, "a write is lost");
         }

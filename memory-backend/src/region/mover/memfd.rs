@@ -118,6 +118,15 @@ impl Mover for Memfd {
         result
     }
 
+    fn map_protected(&self, page: usize, bytes: &[u8]) -> io::Result<()> {
+        self.uffd.copy_protected(bytes, &self.mapping, page)?;
+        self.view.advise(page..page + 1, libc::MADV_POPULATE_READ)
+    }
+
+    fn unprotect(&self, pages: Range<usize>) -> io::Result<()> {
+        self.uffd.unprotect(&self.mapping, pages)
+    }
+
     /// The kernel may have dropped the users' entry for a frame that it has kept.
     fn map_again(&self, page: usize) -> io::Result<()> {
         match self.uffd.resume(&self.mapping, page..page + 1) {

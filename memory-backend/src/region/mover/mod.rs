@@ -48,6 +48,12 @@ pub(crate) trait Mover: Send + Sync {
     /// Maps the frames of `slots` at `first` and after, and wakes whoever waits for them.
     fn map(&self, slots: Range<usize>, first: usize) -> Result<(), Partial>;
 
+    /// Gives the empty `page` a frame of its own with these `bytes`, and write protection.
+    fn map_protected(&self, page: usize, bytes: &[u8]) -> io::Result<()>;
+
+    /// Makes KVM drop its mappings of `pages`, and lifts any write protection that they have.
+    fn unprotect(&self, pages: Range<usize>) -> io::Result<()>;
+
     /// Answers a fault on a page that is Clear already.
     fn map_again(&self, page: usize) -> io::Result<()>;
 

@@ -50,6 +50,8 @@ impl Moving {
         match self.unmap(page..page + 1, slot) {
             Ok(()) => self.slots.wipe(slot..slot + 1),
             Err(partial) if partial.error.raw_os_error() == Some(libc::ENOENT) => {}
+            // A write to a public page would wait for ever.
+            Err(_) if self.unprotect(page..page + 1).is_err() => {}
             Err(_) => self.mapping.wipe(page..page + 1),
         }
     }
@@ -85,6 +87,14 @@ impl Mover for Moving {
     fn map(&self, slots: Range<usize>, first: usize) -> Result<(), Partial> {
         self.uffd
             .move_frames((&self.slots, slots), (&self.mapping, first))
+    }
+
+    fn map_protected(&self, page: usize, bytes: &[u8]) -> io::Result<()> {
+        self.uffd.copy_protected(bytes, &self.mapping, page)
+    }
+
+    fn unprotect(&self, pages: Range<usize>) -> io::Result<()> {
+        self.uffd.unprotect(&self.mapping, pages)
     }
 
     fn map_again(&self, page: usize) -> io::Result<()> {

@@ -30,7 +30,7 @@ pub const REGION: &[Bug] = &[
     },
     Bug {
         name: "the pool frees before it wipes",
-        file: "region/pool.rs",
+        file: "region/pool/mod.rs",
         sound: "self.pool.mover.recycle(self.run.clone());",
         planted: "if PLANTED { self.pool.ledger.lock().free.insert(self.run.clone()); } self.pool.mover.recycle(self.run.clone());",
         symptoms: &["a frame is", "a touch"],
@@ -41,6 +41,27 @@ pub const REGION: &[Bug] = &[
         sound: "entry.is_recalled = true;",
         planted: "entry.is_recalled = !PLANTED;",
         symptoms: LOST,
+    },
+    Bug {
+        name: "a sample lifts the protection of public pages",
+        file: "region/pool/public.rs",
+        sound: "protected.gap_from(page)",
+        planted: "if PLANTED { self.mapping().all() } else { protected.gap_from(page) }",
+        symptoms: &["a write lands in a public page"],
+    },
+    Bug {
+        name: "a hint is taken for a match",
+        file: "crypt/public.rs",
+        sound: "alike.binary_search(&sha256(page)).is_ok()",
+        planted: "PLANTED || alike.binary_search(&sha256(page)).is_ok()",
+        symptoms: &["a private byte is published"],
+    },
+    Bug {
+        name: "a lock leaves the kernel's code",
+        file: "region/publisher.rs",
+        sound: "origin(number) == Some(Origin::Kernel)",
+        planted: "origin(number) == Some(Origin::Kernel) && !PLANTED",
+        symptoms: &["plaintext is left"],
     },
 ];
 

@@ -9,9 +9,9 @@ use std::ops::Range;
 use libc::*;
 
 use crate::PAGE_SIZE;
-use crate::crypt::cipher::is_zero;
 use crate::sys::foreign::pages_of;
 use crate::sys::mapping::Mapping;
+use crate::units::is_zero;
 
 /// The program's mappings lie in so many pages at the start of the window, and the pager's after them.
 const PROGRAMS: usize = 32;

@@ -4,7 +4,12 @@
 //! frame, or is lent out as part of [`Frames`] or a [`Vacancy`]. Frames are made only here, only
 //! while the count is below the limit, and leave only through [`Pool::trim`], wiped.
 //!
+//! The frames of public pages are not the pool's, but they come and go through it.
+//!
 //! The ledger's lock is never held across a system call or a pass over a frame.
+
+mod protected;
+mod public;
 
 use std::io;
 use std::ops::Range;
@@ -21,6 +26,7 @@ use crate::sys::slots::SlotSet;
 use crate::sys::sync::{Condvar, Mutex};
 use crate::units::MAX_RUN;
 use crate::{Fatal, PAGE_SIZE};
+use protected::Protected;
 
 const WORDS: usize = SLOTS / MAX_RUN;
 /// How long a wiped frame may wait for reuse before the wipe is flushed to DRAM.
@@ -34,6 +40,8 @@ pub struct Pool {
     /// Shut by a wipe, so that a thread which that has not waited for moves no frame under it.
     moves: Gate,
     ledger: Mutex<Ledger>,
+    /// Held while any write protection is set or lifted.
+    protected: Mutex<Protected>,
     frames_returned: Condvar,
     chores: Condvar,
 }
@@ -92,6 +100,7 @@ pub(super) enum Chore {
 impl Pool {
     pub(super) fn new(mover: Box<dyn Mover>, budget: Budget) -> Self {
         Self {
+            protected: Mutex::new(Protected::none_of(mover.mapping().all().end)),
             mover,
             moves: Gate::default(),
             ledger: Mutex::new(Ledger {
@@ -180,7 +189,7 @@ impl Pool {
     }
 
     /// Copies to `offset` in a page, with no fault.
-    pub(super) fn write(
+    pub fn write(
         &self,
         _: Gated<'_>,
         page: &Mapped<'_>,
@@ -313,10 +322,13 @@ impl Pool {
         ledger.resident = ledger.resident.saturating_sub(frames);
     }
 
-    /// The number of frames by the kernel's account, which trusts no counter.
+    /// The number of frames by the kernel's account, less those of public pages.
     pub(super) fn count_frames(&self) -> io::Result<usize> {
         let mappings = self.mover.mappings().into_iter();
-        mappings.map(Mapping::count_present).sum()
+        let all: usize = mappings
+            .map(Mapping::count_present)
+            .sum::<io::Result<_>>()?;
+        Ok(all.saturating_sub(self.count_public()))
     }
 
     pub(super) fn holder(&self) -> &Holder {
@@ -332,8 +344,10 @@ impl Pool {
         let still = self.moves.hold();
         if still.mode == Mode::Open {
             holder.renew(|| {
+                let protected = self.protected.lock();
                 for mapping in self.mover.mappings().into_iter().chain([bounce]) {
-                    holder.hold_present(mapping);
+                    let has_pages = std::ptr::eq(mapping, self.mover.own_view());
+                    holder.hold_present_if(mapping, |at| !(has_pages && protected.contains(at)));
                 }
             });
         }
@@ -347,7 +361,12 @@ impl Pool {
     /// Wipes and frees the frames in the slots, and those of `clear`, which are all the others.
     /// Nobody may be inside the gate.
     pub(super) fn wipe(&self, clear: &[usize]) -> io::Result<()> {
-        self.close(|mover| mover.wipe(clear))
+        // The public pages come last, since they may be many.
+        self.close(|mover| {
+            mover
+                .wipe(clear)
+                .and_then(|()| mover.wipe(&self.public_pages()))
+        })
     }
 
     /// Wipes every frame that the kernel knows of, whoever holds it.
@@ -359,6 +378,7 @@ impl Pool {
     fn close(&self, wipe: impl FnOnce(&dyn Mover) -> io::Result<()>) -> io::Result<()> {
         self.moves.shut(LONGEST_MOVE);
         let wiped = wipe(&*self.mover);
+        *self.protected.lock() = Protected::none_of(self.mapping().all().end);
         let mut ledger = self.ledger.lock();
         (ledger.closed, ledger.frames, ledger.resident) = (true, 0, 0);
         self.chores.notify_one();
@@ -376,7 +396,12 @@ pub(super) struct Frames<'a> {
     running_low: bool,
 }
 
-impl Frames<'_> {
+impl<'a> Frames<'a> {
+    /// Wipes and frees the frames, and keeps the pages locked.
+    pub(super) fn into_pages(mut self) -> Batch<Unmapped<'a>> {
+        std::mem::take(&mut self.pages)
+    }
+
     pub(super) fn len(&self) -> usize {
         self.run.len()
     }

@@ -1,0 +1,151 @@
+//! Makes pages public, and private again.
+//!
+//! ```text
+//!   Unmapped --publish--> Public --withdraw--> Unmapped
+//! ```
+//!
+//! A public page is mapped with write protection, in a frame that is outside the budget. Before anything
+//! may write to it, it is withdrawn into Crypt, from where it comes back as any page does. So a write
+//! only ever lands in a frame of Clear.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::clear::Clear;
+use super::gate::Gated;
+use super::pool::Frames;
+use crate::Fatal;
+use crate::crypt::cipher::Crypt;
+use crate::crypt::pages::{Batch, Public, Unmapped};
+use crate::crypt::public::{Catalogue, Origin, PublicBytes};
+use crate::policy::runs_of;
+use crate::sys::sync::{Mutex, sleep};
+use crate::units::MAX_RUN;
+
+/// How long a public page may stay pinned before the work is given up.
+const PINNED_FOR_GOOD: Duration = Duration::from_secs(5);
+
+/// What becomes of a page that has been withdrawn, given its bytes.
+pub(super) type PutAway<'a> = &'a mut dyn FnMut(&mut Unmapped<'_>, &mut [u8]) -> Result<(), Fatal>;
+
+pub(super) struct Publisher {
+    clear: Arc<Clear>,
+    crypt: Arc<Crypt>,
+    pub(super) catalogue: Mutex<Catalogue>,
+}
+
+impl Publisher {
+    pub(super) fn new(clear: Arc<Clear>, crypt: Arc<Crypt>) -> Self {
+        Self {
+            clear,
+            crypt,
+            catalogue: Mutex::default(),
+        }
+    }
+
+    /// Gives `page` these `bytes`, whatever it had.
+    pub(super) fn publish(
+        &self,
+        gated: Gated<'_>,
+        page: Unmapped<'_>,
+        bytes: PublicBytes<'_>,
+    ) -> Result<(), Fatal> {
+        self.clear.pool.map_public(gated, &self.crypt, page, bytes)
+    }
+
+    /// Publishes the pages that the catalogue knows, and seals the others.
+    pub(super) fn publish_or_seal(
+        &self,
+        gated: Gated<'_>,
+        mut frames: Frames<'_>,
+    ) -> Result<(), Fatal> {
+        let mut known = Batch::new();
+        self.crypt.with_cipher(|cipher| {
+            frames.for_each(|page, frame| {
+                let found = (self.catalogue.lock()).recognise(cipher.stack(), page.number(), frame);
+                let outcome = match found {
+                    Some(_) => Ok(()),
+                    None => cipher.seal(page, frame),
+                };
+                known.push(found);
+                outcome
+            })
+        })?;
+        frames.publish(gated, &self.crypt, known)
+    }
+
+    /// Seals a run of `pages` into Crypt, and returns the first.
+    // Its caller may hold a key, which must lie within the part of the stack that gets scrubbed.
+    #[inline(never)]
+    pub(super) fn retract<'a>(
+        &'a self,
+        gated: Gated<'a>,
+        pages: impl IntoIterator<Item = Public<'a>>,
+    ) -> Result<Unmapped<'a>, Fatal> {
+        let mut seal = |page: &mut Unmapped<'_>, frame: &mut [u8]| {
+            self.crypt.with_cipher(|cipher| cipher.seal(page, frame))
+        };
+        self.withdraw(gated, pages.into_iter().collect(), &mut seal)
+    }
+
+    /// Hands a run of `pages` to `put_away`, and returns the first.
+    pub(super) fn withdraw<'a>(
+        &'a self,
+        gated: Gated<'a>,
+        mut pages: Batch<Public<'a>>,
+        put_away: PutAway<'_>,
+    ) -> Result<Unmapped<'a>, Fatal> {
+        let (pool, start, mut first) = (&self.clear.pool, Instant::now(), None);
+        while !pages.is_empty() {
+            let vacancy = pool.vacancy(gated, pages.len());
+            let gone = vacancy.map(|it| it.pass_through(&mut pages, &mut *put_away));
+            match gone.transpose()?.and_then(|gone| gone.into_iter().next()) {
+                Some(page) => first = first.or(Some(page)),
+                None if start.elapsed() > PINNED_FOR_GOOD => {
+                    let pinned = io::Error::from_raw_os_error(libc::EBUSY);
+                    return Err(Fatal::during("unmap a public page")(pinned));
+                }
+                None => {
+                    pool.trim(gated)?;
+                    sleep(Duration::from_millis(1));
+                }
+            }
+        }
+        Ok(first.expect("a run has a page"))
+    }
+
+    /// The public pages that a kernel may have patched, in rising order.
+    pub(super) fn of_the_kernel(&self) -> Vec<usize> {
+        let mut pages = self.clear.pool.public_pages();
+        let origin = |number| Some(self.clear.pages.lock(number).public()?.origin());
+        pages.retain(|&number| origin(number) == Some(Origin::Kernel));
+        pages
+    }
+
+    /// Withdraws those of the rising `pages` that are public, for a caller that is alone in the gate.
+    pub(super) fn withdraw_these(
+        &self,
+        gated: Gated<'_>,
+        pages: &[usize],
+        put_away: PutAway<'_>,
+    ) -> Result<(), Fatal> {
+        for mut run in pages.chunks(MAX_RUN).flat_map(runs_of) {
+            while !run.is_empty() {
+                let lock = |number| self.clear.pages.try_lock(number)?.public();
+                let public: Batch<_> = run.by_ref().map_while(lock).collect();
+                if !public.is_empty() {
+                    self.withdraw(gated, public, put_away)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The same, into Crypt.
+    pub(super) fn retract_these(&self, gated: Gated<'_>, pages: &[usize]) -> Result<(), Fatal> {
+        self.withdraw_these(gated, pages, &mut |page, frame| {
+            self.crypt.with_cipher(|cipher| cipher.seal(page, frame))
+        })
+    }
+}
