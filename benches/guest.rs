@@ -1,4 +1,4 @@
-//! The demo guest at work, at several sizes of Clear, beside `--encryption off` and `--policy fifo`.
+//! The demo guest at work, at several sizes of Clear, beside `--encryption off` and `--public-pages off`.
 //!
 //! Arguments choose the parts (`nginx`, `qemu`, `advice`, `work`, `boot`; all by default) and nginx's sizes.
 
@@ -6,7 +6,7 @@ use benches::chart::{Series, svg};
 use benches::guest::{self, Outcome, Ram, Trial, Work};
 use benches::{Cell, Samples, Table, hypercrypt, result_path};
 
-const SIZES: [usize; 7] = [4096, 1536, 1024, 896, 768, 512, 384];
+const SIZES: [usize; 5] = [1536, 1024, 768, 512, 384];
 /// The sizes at which `advise` is asked.
 const ADVISED: [usize; 3] = [4096, 1024, 512];
 const AMPLE: usize = 16_384;
@@ -90,7 +90,7 @@ fn main() {
 
 fn nginx(sizes: &[usize]) {
     let mut plan = vec![(Work::Http, Ram::Plain, ROUNDS)];
-    for ram in [Ram::Adaptive, Ram::Fifo] {
+    for ram in [Ram::Adaptive, Ram::Strict] {
         plan.extend(sizes.iter().map(|&pages| (Work::Http, ram(pages), ROUNDS)));
     }
     let results = Results::of(plan);
@@ -108,27 +108,23 @@ fn nginx(sizes: &[usize]) {
             "Slowdown",
             "Faults/request",
             "Pages opened/request",
-            "fifo: slowdown",
-            "fifo: faults/request",
-            "Faults, as a share of fifo's",
+            "No public pages: slowdown",
+            "No public pages: faults/request",
         ],
     );
     let mut plain = vec!["off".into(), results.rate(Work::Http, Ram::Plain)];
-    plain.resize(8, "".into());
+    plain.resize(7, "".into());
     table.row(plain);
     for &pages in sizes {
-        let (ours, fifo) = (Ram::Adaptive(pages), Ram::Fifo(pages));
-        let has_faults = results.each(Work::Http, fifo, FAULTS).median() >= 1.0;
-        let share = has_faults.then(|| results.against(Work::Http, [ours, fifo], FAULTS).into());
+        let (ours, strict) = (Ram::Adaptive(pages), Ram::Strict(pages));
         table.row([
             pages.into(),
             results.rate(Work::Http, ours),
             results.slowdown(Work::Http, ours).into(),
             each(ours, FAULTS),
             each(ours, OPENED),
-            results.slowdown(Work::Http, fifo).into(),
-            each(fifo, FAULTS),
-            share.unwrap_or("".into()),
+            results.slowdown(Work::Http, strict).into(),
+            each(strict, FAULTS),
         ]);
     }
 
@@ -146,7 +142,7 @@ fn nginx(sizes: &[usize]) {
     };
     let all = [
         series("cryptvmm", Ram::Adaptive),
-        series("cryptvmm --policy fifo", Ram::Fifo),
+        series("--public-pages off", Ram::Strict),
         paper,
     ];
     let path = result_path("slowdown.svg");
@@ -265,27 +261,20 @@ fn work() {
 fn boot() {
     // In the lab a round takes ten minutes, and the next would give nearly the same.
     let rounds = if *guest::IS_NATIVE { ROUNDS } else { 1 };
-    let (ours, fifo) = (Ram::Adaptive(1024), Ram::Fifo(1024));
-    let results = Results::of([Ram::Plain, ours, fifo].map(|ram| (Work::Boot, ram, rounds)));
+    let (ours, strict) = (Ram::Adaptive(1024), Ram::Strict(1024));
+    let results = Results::of([Ram::Plain, ours, strict].map(|ram| (Work::Boot, ram, rounds)));
     let mut table = Table::new(
         "boot",
         &format!(
             "{}; to nginx's first answer, a Clear of 1024 pages, {rounds} rounds",
             guest::place()
         ),
-        &[
-            "Policy",
-            "Faults",
-            "As a share of fifo's",
-            "Pages opened",
-            "Slowdown",
-        ],
+        &["Public pages", "Faults", "Pages opened", "Slowdown"],
     );
-    for (name, ram) in [("adaptive", ours), ("fifo", fifo)] {
+    for (name, ram) in [("on", ours), ("off", strict)] {
         table.row([
             name.into(),
             results.each(Work::Boot, ram, FAULTS).into(),
-            results.against(Work::Boot, [ram, fifo], FAULTS).into(),
             results.each(Work::Boot, ram, OPENED).into(),
             results.slowdown(Work::Boot, ram).into(),
         ]);

@@ -528,12 +528,13 @@ components:
         time_lost: {type: number, minimum: 0, maximum: 1}
     ClearStatus:
       type: object
-      required: [pages, resident, peak, crypt, faults, evictions, prefetched, prefetch_hits, fault_nanoseconds, bounced, hits_seen, metadata_bytes, warm_keys, exposed, rekeys, key_root, can_lock, locked]
+      required: [pages, resident, peak, crypt, public, faults, evictions, prefetched, prefetch_hits, fault_nanoseconds, bounced, hits_seen, metadata_bytes, warm_keys, exposed, rekeys, key_root, can_lock, locked]
       properties:
         pages: {$ref: "#/components/schemas/Count"}
         resident: {$ref: "#/components/schemas/Count"}
         peak: {$ref: "#/components/schemas/Count"}
         crypt: {$ref: "#/components/schemas/Count"}
+        public: {$ref: "#/components/schemas/Count"}
         faults: {$ref: "#/components/schemas/Count"}
         evictions: {$ref: "#/components/schemas/Count"}
         prefetched: {$ref: "#/components/schemas/Count"}

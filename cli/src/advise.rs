@@ -35,6 +35,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         print(serde_json::to_string(&advice)?)?;
     } else {
         print(table(&advice))?;
+        if let pages @ 1.. = client.status()?.public {
+            print(format!(
+                "Another {pages} pages are public, and need no room in Clear."
+            ))?;
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

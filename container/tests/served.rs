@@ -121,3 +121,17 @@ fn a_file_above_four_gibibytes_is_served_to_its_end() {
     disk.read_at(&mut last, disk.size() - 4096).unwrap();
     assert_eq!(&last, b"end\0");
 }
+
+#[test]
+fn only_the_contents_of_the_images_files_are_public() {
+    let folder = tempfile::tempdir().unwrap();
+    let [image, mount] = ["image", "mount"].map(|name| folder.path().join(name));
+    fs::write(&image, [b'i'; 5000]).unwrap();
+    fs::write(&mount, [b'm'; 5000]).unwrap();
+    let disk = ServedDisk::new(&[("root", &image)], &[("secret", &mount)]).unwrap();
+    let bytes = bytes_of(&disk, &mut fastrand::Rng::with_seed(1)).unwrap();
+    let blocks = bytes.chunks(4096).zip((0..).step_by(4096));
+    let public = blocks.filter(|&(_, at)| disk.is_public(at..at + 4096));
+    assert_eq!(Vec::from_iter(public.map(|(block, _)| block[0])), b"ii");
+    assert!(!disk.is_public(0..disk.size()));
+}

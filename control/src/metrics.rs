@@ -43,6 +43,7 @@ impl Report {
             ("resident", clear.resident),
             ("peak", clear.peak),
             ("crypt", clear.crypt),
+            ("public", clear.public),
             ("warm_keys", clear.warm_keys),
             ("exposed", clear.exposed),
             ("disk_keys", clear.disk_keys),

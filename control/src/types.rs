@@ -29,6 +29,9 @@ pub struct ClearStatus {
     pub peak: usize,
     /// Pages that exist only as ciphertext.
     pub crypt: usize,
+    /// Pages of public files, which are plaintext outside Clear.
+    #[serde(default)]
+    pub public: usize,
     /// Faults that brought a page into Clear.
     pub faults: u64,
     /// Pages taken out of Clear.
@@ -83,6 +86,7 @@ impl Report {
             resident: stats.resident,
             peak: stats.peak,
             crypt: stats.crypt,
+            public: stats.public,
             faults: stats.faults,
             evictions: stats.evictions,
             prefetched: stats.prefetched,

@@ -1,6 +1,7 @@
 //! A guest of a few instructions, for cold-boot experiments. It fills its RAM with a pattern, and
 //! then for ever writes some of it to its disk, reads that back elsewhere, and checks and rewrites
-//! pages meanwhile.
+//! pages meanwhile. The top of its RAM starts as public pages, which hold its initrd. Its vCPU fills half
+//! of those, and its disk the other half, in requests that end in the middle of a page.
 //!
 //! It prints `.` after each round and `!` for anything wrong, and powers off at any input. Its file
 //! holds two random halves and not the pattern, so the pattern exists only where the guest put it.
@@ -14,6 +15,8 @@ const LOAD_ADDRESS: u64 = 1 << 20;
 /// The descriptors; then a page each for the two rings, and for a request's header and status.
 const QUEUE: usize = 0x11_0000;
 const START: usize = 2 << 20;
+/// Or a quarter of its RAM, if that is less.
+const MOST_BY_DISK: usize = 8 << 20;
 
 std::arch::global_asm!(
     r#"
@@ -61,12 +64,36 @@ pattern_guest:
     mov dword ptr [rbp + 40], 1
     mov dword ptr [rbp + 44], 2
 
+    // The disk fills all from r11 on.
+    mov rax, r10
+    shr rax, 2
+    mov ecx, {by_disk}
+    cmp rax, rcx
+    cmova rax, rcx
+    mov r11, r10
+    sub r11, rax
+
     mov edi, {start}
 2:  mov [rdi], r8
     mov [rdi + 8], r9
     add rdi, 16
-    cmp rdi, r10
+    cmp rdi, r11
     jb 2b
+
+    mov edi, {start}
+    mov eax, 1
+    mov ecx, 0x20001
+    call 22f
+    call 23f
+    lea rdi, [r10 - {io}]
+5:  xor eax, eax
+    mov ecx, 0x20003
+    call 22f
+    call 23f
+    cmp rdi, r11
+    lea rdi, [rdi - {io} + 2048]
+    ja 5b
+    mov rdi, r10
 
 3:  lea rax, [rdi + 3 * {io}]
     cmp rax, r10
@@ -140,6 +167,7 @@ pattern_guest:
     code_bytes = const CODE_BYTES,
     queue = const QUEUE,
     start = const START,
+    by_disk = const MOST_BY_DISK,
     io = const PatternGuest::DISK_BYTES,
 );
 
@@ -188,6 +216,11 @@ impl PatternGuest {
     /// How many pages it fills.
     pub fn pages(&self) -> usize {
         (self.memory - START) / 4096
+    }
+
+    /// An initrd for it to overwrite.
+    pub fn initrd(&self) -> Vec<u8> {
+        vec![0x5A; 2 * MOST_BY_DISK.min(self.memory / 4)]
     }
 
     /// Its kernel file.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use memory_backend::{AccessError, Buffer};
+use memory_backend::{AccessError, Buffer, Origin};
 use virtio_queue::DescriptorChain;
 use vm_memory::GuestMemoryMmap;
 
@@ -93,6 +93,17 @@ impl Segments {
         part: Range<usize>,
     ) -> Result<(), Fault> {
         self.consume(part, |part, offset| buffer.store(part, offset))
+    }
+
+    /// The same for bytes of a public file.
+    pub(crate) fn store_public(
+        &mut self,
+        buffer: &mut Buffer<'_>,
+        part: Range<usize>,
+    ) -> Result<(), Fault> {
+        self.consume(part, |part, offset| {
+            buffer.store_public(part, offset, Origin::File)
+        })
     }
 
     fn consume(

@@ -14,11 +14,11 @@ use std::time::{Duration, Instant};
 use control::{Lifecycle, LockSettings, OnLock, Server, Socket};
 use kvm_bindings::{KVM_PIT_SPEAKER_DUMMY, kvm_pit_config};
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
-use memory_backend::{EncryptedMemory, Fatal, Restore, scrubbed_deeply};
+use memory_backend::{EncryptedMemory, Fatal, Memory, Restore, scrubbed_deeply};
 use virtio_devices::Worker;
 
 use crate::api::Api;
-use crate::arch::boot::Plan;
+use crate::arch::boot::{Plan, public_files};
 use crate::arch::{generation, kvm};
 use crate::config::VmConfig;
 use crate::devices::{BootTimer, Bus, Devices, Handles, PanicWatch};
@@ -74,6 +74,7 @@ pub struct Vm {
     sandbox: Sandbox,
     sizer: Option<Sizer>,
     power_on: Option<PowerOnState>,
+    is_restored: bool,
 }
 
 /// Where a VM's memory and registers come from.
@@ -163,6 +164,7 @@ impl Vm {
         devices.open_the_rest(&config, vsock.as_deref(), &ram)?;
         // It is sealed now, and the controller must keep no plaintext of it.
         config.metadata = None;
+        (ram.guest.memory()).set_kernel_code(std::mem::take(&mut config.kernel_code));
         let entry = plan
             .map(|plan| plan.load(&ram.guest, &config))
             .transpose()?;
@@ -242,6 +244,7 @@ impl Vm {
             controller,
             msrs,
             power_on,
+            is_restored: entry.is_none(),
             sandbox: config.sandbox(),
             sizer: Sizer::new(&config),
         })
@@ -295,7 +298,16 @@ impl Vm {
         }
         if let Some(sizer) = self.sizer.take() {
             let memory = self.controller.memory.clone();
+            let restored = (self.is_restored).then(|| self.controller.config.lock().clone());
             stopper.spawn("sizer".into(), move || {
+                // Here, so that a restored guest does not wait for it.
+                let files = restored
+                    .filter(|it| it.public_pages)
+                    .as_ref()
+                    .map(public_files);
+                if let Some((files, memory)) = files.zip(memory.upgrade()) {
+                    memory.set_public_files(files);
+                }
                 sizer.run(&memory);
                 Ok(None)
             })?;

@@ -52,7 +52,13 @@ fn launch(ram: Ram, clear_pages: usize, more: &[&str]) -> Launch {
     let flags = match ram {
         Ram::Plain => vec!["--encryption=off"],
         Ram::Adaptive(_) => vec![&clear, "--key-root=memory"],
-        Ram::Fifo(_) => vec![&clear, "--key-root=memory", "--policy=fifo"],
+        Ram::Strict(_) => vec![&clear, "--key-root=memory", "--public-pages=off"],
+        Ram::Fifo(_) => vec![
+            &clear,
+            "--key-root=memory",
+            "--public-pages=off",
+            "--policy=fifo",
+        ],
         Ram::CpuRoot(_) => vec![&clear, "--key-root=cpu"],
         Ram::Qemu => return qemu(),
     };

@@ -79,7 +79,9 @@ pub enum Ram {
     Plain,
     /// A Clear of this many pages, with the default policy.
     Adaptive(usize),
-    /// The same with `--policy fifo`.
+    /// The same with `--public-pages off`.
+    Strict(usize),
+    /// And also with `--policy fifo`, as in the papers.
     Fifo(usize),
     /// The default policy, with the root in the CPU and not in memory.
     CpuRoot(usize),
@@ -92,7 +94,10 @@ impl Ram {
     pub fn pages(self) -> Option<usize> {
         match self {
             Self::Plain | Self::Qemu => None,
-            Self::Adaptive(pages) | Self::Fifo(pages) | Self::CpuRoot(pages) => Some(pages),
+            Self::Adaptive(pages)
+            | Self::Strict(pages)
+            | Self::Fifo(pages)
+            | Self::CpuRoot(pages) => Some(pages),
         }
     }
 }
@@ -112,8 +117,8 @@ impl Trial {
     /// A round that takes some seconds of real time.
     pub fn new(work: Work, ram: Ram) -> Self {
         let in_the_lab = match (work, ram) {
-            (Work::Http, Ram::Adaptive(..768) | Ram::Fifo(..1024)) => 3,
-            (Work::Http, Ram::Adaptive(..1024) | Ram::Fifo(..1536)) => 20,
+            (Work::Http, Ram::Strict(..768) | Ram::Fifo(..1024)) => 3,
+            (Work::Http, Ram::Adaptive(..512) | Ram::Strict(..1024) | Ram::Fifo(..1536)) => 20,
             (Work::Http, _) => 300,
             (Work::Https, Ram::Adaptive(..2048)) => 5,
             (Work::Https, _) => 20,

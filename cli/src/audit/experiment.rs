@@ -17,12 +17,13 @@ use tempfile::TempDir;
 use crate::settings::Settings;
 
 pub const KERNEL: &str = "kernel";
+pub const INITRD: &str = "initrd";
 /// The disk of the VM that is powered off.
 pub const SECOND_DISK: &str = "disk";
 pub const ENCRYPTED_DISK: &str = "disk.luks";
 pub const IDENTITY: &str = "identity";
 const SOCKET: &str = "api";
-const GUEST: [&str; 4] = ["run", "--kernel", KERNEL, "--disk"];
+const GUEST: [&str; 6] = ["run", "--kernel", KERNEL, "--initrd", INITRD, "--disk"];
 const PROGRAM: [&str; 2] = ["audit", "--as-the-program"];
 
 pub const RUNNING: &str = "running";

@@ -40,6 +40,7 @@ pub fn audit(
     let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
     let file = |name| folder.path().join(name);
     fs::write(file(experiment::KERNEL), guest.kernel())?;
+    fs::write(file(experiment::INITRD), guest.initrd())?;
     let disk_key = encrypted_disk(folder.path())?;
     let mut lab = lab_for(subject, &settings, clear_pages)?;
     lab.folder = folder.path().into();

@@ -19,8 +19,12 @@ pub fn table(status: &ClearStatus) -> String {
         true => KEY_FILE,
         false => "",
     };
+    let public = match status.public {
+        0 => String::new(),
+        pages => format!("\nIt would also show {pages} pages of public files."),
+    };
     format!(
-        "{}\n\nAn image of RAM would now give {}.{key_file}",
+        "{}\n\nAn image of RAM would now give {}.{public}{key_file}",
         counters(status, "leaves no page and no key"),
         in_an_image(status)
     )
@@ -80,6 +84,11 @@ pub fn counters(status: &ClearStatus, a_lock: &str) -> String {
             "peak",
             status.peak,
             "the most since the start or the last resize",
+        ),
+        size(
+            "public",
+            status.public,
+            "plaintext outside Clear: the kernel and other public files",
         ),
         size("crypt", status.crypt, "ciphertext"),
         size("exposed", status.exposed, "ciphertext whose key is in RAM"),

@@ -9,8 +9,7 @@ use control::{ClearStatus, Client};
 
 const PERIOD: Duration = Duration::from_secs(1);
 const LINES_PER_HEADING: usize = 20;
-const HEADING: &str =
-    "    Clear  Resident      Crypt  Faults/s  Prefetched/s  Prefetch hits/s  Latency, µs";
+const HEADING: &str = "    Clear  Resident      Crypt  Faults/s  Prefetched/s  Prefetch hits/s  Latency, µs     Public";
 
 pub fn run(client: &Client, lines: Option<NonZero<usize>>) -> Result<()> {
     let (mut before, mut since) = (client.status()?, Instant::now());
@@ -41,12 +40,13 @@ fn row(before: &ClearStatus, now: &ClearStatus, elapsed: Duration) -> String {
         faults => format!("{:.1}", change(|s| s.fault_nanoseconds) / faults / 1e3),
     };
     format!(
-        "{:>9} {:>9} {:>10} {:>9.0} {:>13.0} {:>16.0} {latency:>12}",
+        "{:>9} {:>9} {:>10} {:>9.0} {:>13.0} {:>16.0} {latency:>12} {:>10}",
         now.pages,
         now.resident,
         now.crypt,
         rate(|s| s.faults),
         rate(|s| s.prefetched),
         rate(|s| s.prefetch_hits),
+        now.public,
     )
 }

@@ -42,8 +42,9 @@ pub struct Args {
     /// Kernel arguments. They follow ours: console=ttyS0 reboot=k panic=-1 reboot=panic_warm, and root= with a disk
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     cmdline: Option<String>,
-    /// A raw image, an encrypted disk or a block device; repeat for more. With ,plain the guest gets a LUKS file as it is
-    #[arg(long = "disk", value_name = "FILE[,ro][,plain][,sector=N]")]
+    /// A raw image, an encrypted disk or a block device; repeat for more. With ,plain the guest gets a LUKS file as it is.
+    /// With ,public you declare that a disk holds no secret, and what the guest reads from it stays outside Clear
+    #[arg(long = "disk", value_name = "FILE[,ro][,plain][,public][,sector=N]")]
     disks: Vec<PathBuf>,
     /// Add a disk of this size, under a random key that dies with the VM; repeat for more
     #[arg(long, value_name = "SIZE", value_parser = vmm::parse_size)]

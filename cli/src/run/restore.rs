@@ -41,7 +41,7 @@ pub fn open(path: &Path, given: VmConfig) -> Result<(VmConfig, SavedVm)> {
                 "the saved guest must see {name} as it did before. Leave out ,plain and ,sector."
             )));
         }
-        disk.is_plain = new.is_plain;
+        (disk.is_plain, disk.is_public) = (new.is_plain, new.is_public);
         disk.use_copy(new.path);
     }
     for (interface, tap) in config.interfaces.iter_mut().zip(given.taps) {

@@ -16,7 +16,7 @@ const PREFIX: &str = "cryptvmm.";
 const VOLUME: &str = "volume.";
 /// What a container may set unless the operator says otherwise: nothing that names a host path, or
 /// turns off the encryption or the sandbox.
-const USUALLY_ALLOWED: [&str; 18] = [
+const USUALLY_ALLOWED: [&str; 19] = [
     "boot_clear_for",
     "boot_clear_pages",
     "clear_pages",
@@ -29,6 +29,7 @@ const USUALLY_ALLOWED: [&str; 18] = [
     "memory",
     "paging",
     "policy",
+    "public_pages",
     "rekey_after",
     "rekey_after_seals",
     "scratch_size",

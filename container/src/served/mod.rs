@@ -8,6 +8,7 @@ mod walk;
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -36,6 +37,7 @@ struct Opener {
 impl ServedDisk {
     /// A disk whose top folder has each of these names, for the file or folder at that path.
     /// `pinned` are those whose files the host may replace meanwhile; some hundreds stay readable.
+    /// Only the files of the `entries` are public.
     pub fn new(entries: &[(&str, &Path)], pinned: &[(&str, &Path)]) -> Result<Self> {
         let layout = erofs::lay_out(walk::walk(entries, pinned)?).during("lay out the image")?;
         let ((requests, asked), (answer, replies)) = (channel::<Arc<HostFile>>(), channel());
@@ -49,6 +51,14 @@ impl ServedDisk {
             latest,
         });
         Ok(Self { layout, opener })
+    }
+
+    fn extents_in(&self, bytes: Range<u64>) -> impl Iterator<Item = &Extent> {
+        let extents = &self.layout.extents;
+        let first = extents.partition_point(|extent| extent.end() <= bytes.start);
+        extents[first..]
+            .iter()
+            .take_while(move |it| it.start < bytes.end)
     }
 
     fn read_content(&self, content: &Content, buffer: &mut [u8], offset: u64) -> io::Result<()> {
@@ -91,15 +101,17 @@ impl vmm::DiskSource for ServedDisk {
             .ok_or(io::ErrorKind::UnexpectedEof)?;
         let in_buffer = |at: u64| usize::try_from(at - offset).map_err(io::Error::other);
         buffer.fill(0);
-        let extents = &self.layout.extents;
-        let first = extents.partition_point(|extent| extent.end() <= offset);
-        let overlaps = |extent: &&Extent| extent.start < end;
-        for extent in extents[first..].iter().take_while(overlaps) {
+        for extent in self.extents_in(offset..end) {
             let (from, to) = (extent.start.max(offset), extent.end().min(end));
             let part = &mut buffer[in_buffer(from)?..in_buffer(to)?];
             self.read_content(&extent.content, part, from - extent.start)?;
         }
         Ok(())
+    }
+
+    fn is_public(&self, bytes: Range<u64>) -> bool {
+        let is_public = |it: &Extent| matches!(&it.content, Content::File(file) if file.is_public);
+        self.extents_in(bytes).all(is_public)
     }
 }
 

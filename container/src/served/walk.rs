@@ -69,6 +69,8 @@ pub(super) struct HostFile {
     path: PathBuf,
     version: Version,
     pinned: Option<File>,
+    /// Whether it belongs to the image, and not to a mount, which may hold secrets.
+    pub(super) is_public: bool,
 }
 
 impl HostFile {
@@ -109,6 +111,7 @@ struct Walk {
     pending: Vec<(usize, Vec<u8>, PathBuf)>,
     entries: usize,
     may_pin: usize,
+    is_public: bool,
 }
 
 /// The first node is the top folder.
@@ -120,8 +123,8 @@ pub(super) fn walk(entries: &[(&str, &Path)], pinned: &[(&str, &Path)]) -> Resul
         entries: vec![(".".into(), 0), ("..".into(), 0)],
         ..Node::default()
     });
-    for (group, may_pin) in [(entries, 0), (pinned, PINNED)] {
-        walk.may_pin = may_pin;
+    for (group, may_pin, is_public) in [(entries, 0, true), (pinned, PINNED, false)] {
+        (walk.may_pin, walk.is_public) = (may_pin, is_public);
         for &(name, path) in group {
             let real = fs::canonicalize(path).during(format_args!("read {path:?}"))?;
             walk.pending.push((0, name.into(), real));
@@ -196,6 +199,7 @@ impl Walk {
                 path,
                 version,
                 pinned,
+                is_public: self.is_public,
             })));
         }
         Ok(node)

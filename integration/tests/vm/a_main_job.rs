@@ -18,13 +18,16 @@ use nix::sys::socket::{
 };
 
 const PAGE: &[u8] = include_bytes!("../../../images/guest/index.html");
+/// A run of the pager's, and as much again for devices.
+const BEING_WITHDRAWN: usize = 64;
 const LONGEST_ON_THE_LINK: usize = 1514;
 /// `PACKET_HOST` and `PACKET_OUTGOING`.
 const INCOMING: u8 = 0;
 const OUTGOING: u8 = 4;
 
 /// The frames of the guest's mapping, the pool and the bounce reserve, by the kernel's account.
-/// They are the mappings that are locked on fault.
+/// They are the mappings that are locked on fault. Public pages are left out, but for those that are
+/// being withdrawn.
 fn frames(guest: &Guest) -> usize {
     guest.signal(Signal::SIGSTOP);
     // A vCPU may be unable to stop while it waits for a page, but only these move frames.
@@ -37,7 +40,8 @@ fn frames(guest: &Guest) -> usize {
     let plaintext = crate::mappings(guest)
         .into_iter()
         .filter(|m| m.flags.contains("lf") && m.flags.contains("dd"));
-    let frames = plaintext.map(|mapping| mapping.resident_pages).sum();
+    let frames: usize = plaintext.map(|mapping| mapping.resident_pages).sum();
+    let frames = frames - crate::public::protected_pages(guest);
     guest.signal(Signal::SIGCONT);
     frames
 }
@@ -54,11 +58,15 @@ fn linux_boots_and_nginx_serves_from_1024_pages() {
             guest.console.text().contains("is ready").then_some(())
         });
         let mut guest = guest.booted();
-        assert!((1000..=1024).contains(&most_frames), "{most_frames}");
+        assert!(
+            (1000..=1024 + BEING_WITHDRAWN).contains(&most_frames),
+            "{most_frames}"
+        );
         assert_eq!(fetch("/").unwrap(), PAGE);
         let status = guest.status();
         println!("after the boot: {status:?}");
-        assert!(status.pages == 1024 && status.peak <= 1024 && status.crypt > 10_000);
+        assert!(status.pages == 1024 && status.peak <= 1024);
+        assert!(status.crypt > 5000 && status.public > 5000);
         assert!(status.metadata_bytes <= (256 << 20) / 100);
         assert_eq!(
             guest.socket().metadata().unwrap().permissions().mode() & 0o777,
@@ -73,11 +81,14 @@ fn linux_boots_and_nginx_serves_from_1024_pages() {
         guest.send("poweroff\n");
         assert_eq!(guest.wait(), Some(0));
         assert!(!guest.socket().exists());
-        // Emulation stretches the boot to minutes, which is long enough for a warning.
+        // Emulation may stretch the boot so far that it gets a warning.
         let messages = guest.messages.text();
         let warning = messages.strip_prefix(THRASHING);
         let is_alone = |text: &str| text.lines().count() == 1 && text.contains("cryptvmm advise");
-        assert!(warning.is_some_and(is_alone), "{messages}");
+        assert!(
+            messages.is_empty() || warning.is_some_and(is_alone),
+            "{messages}"
+        );
     });
 }
 
@@ -85,7 +96,7 @@ fn linux_boots_and_nginx_serves_from_1024_pages() {
 #[ignore = "test-lab"]
 fn clear_resizes_under_load_and_long_frames_pass() {
     in_lab(|| {
-        let launch = Guest::linux(&["--clear-pages", "16384"]).with_tap();
+        let launch = Guest::linux(&["--clear-pages=16384", "--public-pages=off"]).with_tap();
         let mut guest = launch.start().booted();
         guest.api().resize(1024).unwrap();
         resize_under_load(&guest);

@@ -60,7 +60,7 @@ fn linux_serves_from_1024_pages_through_resizes_a_lock_and_a_restore() {
         }
         let mut guest = guest.booted();
         assert_eq!(fetch("/").unwrap(), PAGE);
-        assert!(guest.status().peak <= 1024 && guest.status().crypt > 10_000);
+        assert!(guest.status().peak <= 1024 && guest.status().crypt > 5000);
 
         guest.api().resize(4096).unwrap();
         let sum = guest.shell("nproc; head -c 4m /dev/urandom | tee /tmp/data | md5sum");

@@ -34,6 +34,7 @@ mod metadata;
 mod old_kernel;
 mod openapi;
 mod plain_disks;
+mod public;
 mod restored_disks;
 mod root;
 mod sandbox;
@@ -72,6 +73,7 @@ fn assert_refused(command: &mut Command, status: i32, words: &[&str]) {
 /// One of a process's mappings, from `smaps`.
 struct Mapping {
     start: u64,
+    pages: usize,
     resident_pages: usize,
     flags: String,
 }
@@ -81,20 +83,23 @@ fn mappings(guest: &integration::Guest) -> Vec<Mapping> {
 }
 
 fn parse_mappings(smaps: &str) -> Vec<Mapping> {
-    let (mut all, mut start, mut resident_pages) = (Vec::new(), 0, 0);
+    let (mut all, mut start, mut pages, mut resident_pages) = (Vec::new(), 0, 0, 0);
     for line in smaps.lines() {
         let (key, value) = line.split_once(' ').unwrap();
+        let in_pages = || {
+            value
+                .trim_end_matches("kB")
+                .trim()
+                .parse::<usize>()
+                .unwrap()
+                / 4
+        };
         match key {
-            "Rss:" => {
-                resident_pages = value
-                    .trim_end_matches("kB")
-                    .trim()
-                    .parse::<usize>()
-                    .unwrap()
-                    / 4
-            }
+            "Size:" => pages = in_pages(),
+            "Rss:" => resident_pages = in_pages(),
             "VmFlags:" => all.push(Mapping {
                 start,
+                pages,
                 resident_pages,
                 flags: value.into(),
             }),

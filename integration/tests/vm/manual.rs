@@ -21,7 +21,7 @@ fn bash_completes_commands_and_flags() {
         )
     };
     assert_eq!(complete("cryptvmm ctl shu"), "shutdown\n");
-    assert_eq!(complete("cryptvmm run --pub"), "--publish\n");
+    assert_eq!(complete("cryptvmm run --pub"), "--publish --public-pages\n");
     for shell in ["zsh", "fish"] {
         assert!(stdout_of(&mut cryptvmm(&["completions", shell])).contains("clear-pages"));
     }

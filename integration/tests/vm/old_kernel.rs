@@ -26,7 +26,7 @@ fn linux_6_1_serves_nginx_from_1024_pages_and_loses_nothing() {
     assert_eq!(sh("md5sum <disk").trim(), sum);
     assert_eq!(fetch("/").unwrap(), page);
     let status = guest.status();
-    assert!(status.peak <= 1024 && status.crypt > 10_000 && status.hits_seen > 0);
+    assert!(status.peak <= 1024 && status.crypt > 5000 && status.hits_seen > 0);
     guest.send("poweroff -f\n");
     assert_eq!(guest.wait(), Some(0));
 }

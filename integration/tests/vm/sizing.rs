@@ -103,11 +103,11 @@ fn top_shows_the_rates_of_a_busy_guest_and_none_for_an_idle_one() {
             let row = shown.lines().last().unwrap().split_whitespace();
             row.map(String::from).collect()
         };
-        assert_eq!(top(&guest)[3..], ["0", "0", "0", "-"]);
+        assert_eq!(top(&guest)[3..], ["0", "0", "0", "-", "0"]);
         guest.send("c".repeat(10_000));
-        eventually("every column to move", || {
+        eventually("every column but Public to move", || {
             let is_positive = |cell: &String| cell.parse().is_ok_and(|n: f64| n > 0.0);
-            top(&guest).iter().all(is_positive).then_some(())
+            top(&guest)[..7].iter().all(is_positive).then_some(())
         });
     });
 }

@@ -42,6 +42,11 @@ pub trait Source: Send + Sync + std::fmt::Debug {
 
     /// Fills `buffer`, which is in the bounce frames and holds zeros.
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+
+    /// Whether these `bytes` of the disk are no secret.
+    fn is_public(&self, _bytes: Range<u64>) -> bool {
+        false
+    }
 }
 
 enum Medium {
@@ -57,6 +62,7 @@ pub struct Disk {
     /// Without this it has no lock, and cannot be written.
     pub(super) is_claimed: bool,
     pub(super) encryption: Option<Arc<Encryption>>,
+    is_public: bool,
 }
 
 impl Disk {
@@ -94,6 +100,7 @@ impl Disk {
             read_only,
             is_claimed: true,
             encryption: None,
+            is_public: false,
         }
     }
 
@@ -101,6 +108,20 @@ impl Disk {
     pub fn encrypted(mut self, encryption: Encryption) -> Self {
         self.encryption = Some(Arc::new(encryption));
         self
+    }
+
+    /// Says whether all that its file holds is public. An encrypted disk never is.
+    pub fn public_if(self, is_public: bool) -> Self {
+        Self { is_public, ..self }
+    }
+
+    /// Whether the guest may keep these `bytes` outside Clear.
+    pub(super) fn is_public(&self, bytes: Range<u64>) -> bool {
+        match &self.medium {
+            _ if self.encryption.is_some() => false,
+            Medium::Image(_) => self.is_public,
+            Medium::Source(source) => source.is_public(bytes),
+        }
     }
 
     /// The same file opened again, and locked.
@@ -131,6 +152,7 @@ impl Disk {
         Self {
             is_claimed,
             encryption: self.encryption.clone(),
+            is_public: self.is_public,
             ..Self::new(medium, path, self.read_only)
         }
     }

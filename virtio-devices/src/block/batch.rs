@@ -121,7 +121,8 @@ impl Request<'_> {
         self.decrypt(buffer, &sectors(false))?;
         for (read, outcome) in members.iter().zip(&outcomes) {
             if !read.is_write && outcome.is_ok() {
-                (all[read.index].chain.writable).store(buffer, read.part.clone())?;
+                let data = &mut all[read.index].chain.writable;
+                self.deliver(buffer, read.part.clone(), read.offset, data)?;
             }
         }
         Ok(buffer.check().map(|()| outcomes)?)

@@ -168,8 +168,22 @@ impl Request<'_> {
         }
         self.for_each_chunk(bytes, |buffer, part, offset| {
             self.fill(buffer, offset)?;
-            Ok(data.store(buffer, part)?)
+            Ok(self.deliver(buffer, part.clone(), offset + part.start as u64, data)?)
         })
+    }
+
+    /// Gives the guest a `part` of the buffer, which has the disk's bytes from `offset` on.
+    pub(super) fn deliver(
+        &self,
+        buffer: &mut Buffer<'_>,
+        part: Range<usize>,
+        offset: u64,
+        data: &mut Segments,
+    ) -> Result<(), Fault> {
+        match self.disk.is_public(offset..offset + part.len() as u64) {
+            true => data.store_public(buffer, part),
+            false => data.store(buffer, part),
+        }
     }
 
     fn fill(&self, buffer: &mut Buffer<'_>, offset: u64) -> Result<(), Failure> {

@@ -43,6 +43,9 @@ pub struct DiskConfig {
     /// Whether the guest gets the file as it is, even if that is LUKS.
     #[serde(skip)]
     pub is_plain: bool,
+    /// Whether all that is on it is public, so that the pages read from it stay outside Clear.
+    #[serde(skip)]
+    pub is_public: bool,
     /// The size of a sector for the guest: by default 512 bytes, unless its partition table is for the
     /// larger sectors of its cipher or device.
     #[serde(skip)]
@@ -93,6 +96,7 @@ impl DiskConfig {
             rate_limiter: None,
             must_be_encrypted: false,
             is_plain: false,
+            is_public: false,
             sector_size: None,
             stamp: None,
             is_copy: false,
@@ -118,13 +122,14 @@ impl DiskConfig {
         }
     }
 
-    /// Reads `FILE[,ro][,plain][,sector=512|4096]`, in any order. Any other comma belongs to the name.
+    /// Reads `FILE[,ro][,plain][,public][,sector=512|4096]`, in any order. Any other comma belongs to the name.
     pub fn from_argument(text: &Path) -> Self {
         let (mut disk, mut name) = (Self::new("", false), text.as_os_str().as_bytes());
         while let Some(comma) = name.iter().rposition(|&byte| byte == b',') {
             match &name[comma + 1..] {
                 b"ro" if !disk.read_only => disk.read_only = true,
                 b"plain" if !disk.is_plain => disk.is_plain = true,
+                b"public" if !disk.is_public => disk.is_public = true,
                 b"sector=512" if disk.sector_size.is_none() => disk.sector_size = Some(512),
                 b"sector=4096" if disk.sector_size.is_none() => disk.sector_size = Some(4096),
                 _ => break,

@@ -52,6 +52,10 @@ pub struct VmConfig {
     pub kernel: PathBuf,
     /// Whether a bzImage is unpacked on the host, where it can be.
     pub unpack_kernel: bool,
+    /// Whether pages of the kernel, the initrd and public disks stay outside Clear.
+    pub public_pages: bool,
+    /// Where a saved guest has its kernel's code.
+    pub(crate) kernel_code: memory_backend::KernelCode,
     /// An initial RAM disk.
     pub initrd: Option<PathBuf>,
     /// The kernel's arguments.
@@ -223,6 +227,8 @@ impl VmConfig {
         Self {
             kernel: kernel.into(),
             unpack_kernel: true,
+            public_pages: true,
+            kernel_code: Default::default(),
             initrd: None,
             cmdline: String::new(),
             dialect: Dialect::Cryptvmm,

@@ -97,6 +97,11 @@ pub(crate) fn unlock(
     guest_has_it: bool,
 ) -> Result<Opened, DiskError> {
     let key = key::find(&disk, (config, vm), guest_has_it)?;
+    if config.is_public && key.is_some() {
+        let problem = "it is encrypted, so what it holds is not public. Leave out ,public.";
+        return Err(DiskError::new(&config.path, problem));
+    }
+    let disk = disk.public_if(config.is_public);
     let sector_size = partitions::sector_size(&disk, key.as_ref());
     Ok(Opened {
         sector_size: sector_size.map_err(|error| DiskError::new(&config.path, error))?,

@@ -182,7 +182,8 @@ impl Supervisor<'_> {
         let recipients = self.controller.life.recipients();
         let recipients = recipients.ok_or(SnapshotError::NoRecipient)?;
         self.settle(vcpus)?;
-        let config = self.controller.config.lock().clone();
+        let mut config = self.controller.config.lock().clone();
+        config.kernel_code = self.ram.guest.memory().kernel_code();
         let key = LockKey::generate().map_err(SnapshotError::Save)?;
         let wrapped_key = recipients.wrap(key.expose()).map_err(io::Error::other);
         let wrapped_key = wrapped_key.map_err(SnapshotError::Save)?;

@@ -137,6 +137,7 @@ fn encrypted(
     settings.protection = config.protection.clone();
     settings.restore = restore;
     settings.policy = config.policy;
+    settings.public_pages = config.public_pages;
     if let Some(path) = &config.trace {
         settings.trace = Some(Box::new(TraceFile::create(path)?));
     }

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use memory_backend::KernelCode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -18,11 +19,16 @@ struct Ours {
     encrypted_drives: Vec<String>,
     /// One for each drive, or none.
     stamps: Vec<Stamp>,
+    public_drives: Vec<String>,
+    kernel_code: KernelCode,
 }
 
 pub(super) fn write(config: &VmConfig) -> io::Result<Vec<u8>> {
     let encrypted = config.disks.iter().filter(|disk| disk.must_be_encrypted);
+    let public = config.disks.iter().filter(|disk| disk.is_public);
     let ours = Ours {
+        public_drives: public.map(|disk| disk.id.clone()).collect(),
+        kernel_code: config.kernel_code.clone(),
         publish: config.publish.iter().map(ToString::to_string).collect(),
         encrypted_drives: encrypted.map(|disk| disk.id.clone()).collect(),
         stamps: config
@@ -48,8 +54,10 @@ pub(super) fn read(json: &[u8]) -> io::Result<VmConfig> {
     let mut stamps = ours.stamps.into_iter();
     for disk in &mut config.disks {
         disk.must_be_encrypted = ours.encrypted_drives.contains(&disk.id);
+        disk.is_public = ours.public_drives.contains(&disk.id);
         disk.stamp = stamps.next();
     }
+    config.kernel_code = ours.kernel_code;
     config.validate().map_err(io::Error::other)?;
     Ok(config)
 }

@@ -2,7 +2,7 @@
 
 use linux_loader::bootparam::{XLF_KERNEL_64, setup_header};
 
-use super::{BootFile, Entry, Kernel, Problem};
+use super::{BootFile, Entry, Kernel, Problem, Segment};
 
 const HEADER_OFFSET: u64 = 0x1F1;
 const MAGIC_OFFSET: usize = 0x202;
@@ -43,7 +43,12 @@ pub(super) fn read(file: &BootFile) -> Result<Kernel, Problem> {
     };
     let unpacked_end = preferred.saturating_add(header.init_size.into());
     Ok(Kernel {
-        segments: vec![(start..file.len(), address)],
+        segments: vec![Segment {
+            part: start..file.len(),
+            address,
+            is_read_only: false,
+        }],
+        code: None,
         end: unpacked_end.max(address.saturating_add(len)),
         entry: Entry::Linux64(address.saturating_add(ENTRY_64_OFFSET)),
         header,

@@ -1,15 +1,19 @@
-//! Reads an ELF kernel's headers, and its PVH entry point if it has one (Xen: `misc/pvh`).
+//! Reads an ELF kernel's headers, its PVH entry point if it has one (Xen: `misc/pvh`), and where
+//! its code is if it is Linux.
+
+use std::ops::Range;
 
 use linux_loader::bootparam::setup_header;
 use linux_loader::elf::{Elf64_Ehdr, Elf64_Nhdr, Elf64_Phdr, PT_LOAD, PT_NOTE};
 
-use super::{BootFile, Entry, Kernel, Problem};
+use super::{BootFile, Entry, Kernel, Problem, Segment};
 
 pub(super) const MAGIC: &[u8] = b"\x7fELF";
 const CLASS_64: u8 = 2;
 const MACHINE_X86_64: u16 = 62;
 const MACHINE_ARM64: u16 = 183;
 const PT_INTERP: u32 = 3;
+const PF_W: u32 = 2;
 const XEN_ELFNOTE_PHYS32_ENTRY: u32 = 18;
 
 pub(super) fn read(file: &BootFile) -> Result<Kernel, Problem> {
@@ -23,6 +27,7 @@ pub(super) fn read(file: &BootFile) -> Result<Kernel, Problem> {
 
     let mut kernel = Kernel {
         segments: Vec::new(),
+        code: None,
         end: 0,
         entry: Entry::Linux64(elf.e_entry),
         // An ELF kernel has no setup header; these are the values that Linux's would hold.
@@ -47,9 +52,13 @@ pub(super) fn read(file: &BootFile) -> Result<Kernel, Problem> {
             PT_INTERP => return Err(PROGRAM),
             PT_LOAD if size > 0 => {
                 kernel.end = kernel.end.max(segment.p_paddr.saturating_add(size));
-                kernel.segments.push((in_file, segment.p_paddr));
+                kernel.segments.push(Segment {
+                    part: in_file,
+                    address: segment.p_paddr,
+                    is_read_only: segment.p_flags & PF_W == 0,
+                });
             }
-            PT_NOTE => kernel.entry = pvh_entry(file, in_file)?.unwrap_or(kernel.entry),
+            PT_NOTE => read_notes(file, &elf, in_file, &mut kernel)?,
             _ => {}
         }
     }
@@ -65,19 +74,46 @@ pub(super) fn read(file: &BootFile) -> Result<Kernel, Problem> {
     }
 }
 
-fn pvh_entry(file: &BootFile, notes: std::ops::Range<u64>) -> Result<Option<Entry>, Problem> {
+fn read_notes(
+    file: &BootFile,
+    elf: &Elf64_Ehdr,
+    notes: Range<u64>,
+    kernel: &mut Kernel,
+) -> Result<(), Problem> {
     let padded = |len: u32| u64::from(len).next_multiple_of(4);
     let mut offset = notes.start;
     while notes.end.saturating_sub(offset) >= size_of::<Elf64_Nhdr>() as u64 {
         let note: Elf64_Nhdr = file.structure(offset)?;
         let name = offset + size_of::<Elf64_Nhdr>() as u64;
         let value = name + padded(note.n_namesz);
-        if (note.n_type, note.n_namesz) == (XEN_ELFNOTE_PHYS32_ENTRY, 4)
-            && file.structure::<[u8; 4]>(name)? == *b"Xen\0"
-        {
-            return Ok(Some(Entry::Pvh(file.structure::<u32>(value)?.into())));
+        match (note.n_namesz, note.n_type) {
+            (4, XEN_ELFNOTE_PHYS32_ENTRY) if file.structure::<[u8; 4]>(name)? == *b"Xen\0" => {
+                kernel.entry = Entry::Pvh(file.structure::<u32>(value)?.into());
+            }
+            // Linux has had such a note since 4.19.
+            (6, _) if kernel.code.is_none() && file.structure::<[u8; 6]>(name)? == *b"Linux\0" => {
+                kernel.code = text_section(file, elf);
+            }
+            _ => {}
         }
         offset = value + padded(note.n_descsz);
     }
-    Ok(None)
+    Ok(())
+}
+
+/// Linux links it first, and never frees any of it.
+fn text_section(file: &BootFile, elf: &Elf64_Ehdr) -> Option<Range<u64>> {
+    let section = |index: u16| {
+        let place = u64::from(index) * u64::from(elf.e_shentsize);
+        let [name_and_type, _, _, offset, len] = file
+            .structure::<[u64; 5]>(elf.e_shoff.checked_add(place)?)
+            .ok()?;
+        Some((
+            name_and_type & u64::from(u32::MAX),
+            offset..offset.checked_add(len)?,
+        ))
+    };
+    let ((name, text), (_, names)) = (section(1)?, section(elf.e_shstrndx)?);
+    let name: [u8; 6] = file.structure(names.start.checked_add(name)?).ok()?;
+    (name == *b".text\0").then_some(text)
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use memory_backend::{Memory, PAGE_SIZE};
+use memory_backend::{Memory, Origin, PAGE_SIZE};
 use vm_memory::ByteValued;
 
 use super::{BootError, Problem};
@@ -91,22 +91,13 @@ impl BootFile {
         self.read(value.as_mut_slice(), offset).map(|()| value)
     }
 
-    /// Copies `part` of the file to `address`, which the plan has checked.
+    /// Copies `part` of the file to `address`, which the plan has checked. With an `origin`, its pages
+    /// are public. `patch` gets each chunk on its way, with its offset in the file.
     pub(super) fn stream(
         &self,
         part: Range<u64>,
-        to: &dyn Memory,
-        address: u64,
-    ) -> Result<(), BootError> {
-        self.stream_patched(part, to, address, |_, _| Ok(()))
-    }
-
-    /// The same, and `patch` gets each chunk on its way, with its offset in the file.
-    pub(super) fn stream_patched(
-        &self,
-        part: Range<u64>,
-        to: &dyn Memory,
-        address: u64,
+        (to, address): (&dyn Memory, u64),
+        origin: Option<Origin>,
         patch: impl Fn(&mut [u8], u64) -> Result<(), Problem>,
     ) -> Result<(), BootError> {
         let copy = |offset| {
@@ -114,7 +105,11 @@ impl BootFile {
             let mut buffer = to.buffer(len)?;
             self.read(&mut buffer, offset)?;
             patch(&mut buffer, offset)?;
-            Ok(buffer.store(0..len, low(address + (offset - part.start)))?)
+            let place = low(address + (offset - part.start));
+            Ok(match origin {
+                Some(origin) => buffer.store_public(0..len, place, origin),
+                None => buffer.store(0..len, place),
+            }?)
         };
         let copied = part.clone().step_by(CHUNK).try_for_each(copy);
         copied.map_err(|problem| self.error(problem))
@@ -135,6 +130,6 @@ impl BootFile {
     }
 }
 
-fn low(number: u64) -> usize {
+pub(super) fn low(number: u64) -> usize {
     usize::try_from(number).expect("the host is 64-bit")
 }

@@ -1,16 +1,18 @@
 //! Puts a kernel, its initrd and its command line into the guest's RAM.
 //!
 //! [`Plan::new`] reads headers and checks that everything fits, before any VM exists.
-//! [`Plan::load`] then streams the files in through bounce frames, so they arrive sealed.
+//! [`Plan::load`] then streams the files in through bounce frames, so they arrive sealed or public.
 //!
 //! Only `linux-loader`'s structures are used: its loaders write through the mapping, and do not
 //! check that `init_size` fits.
 
 mod bzimage;
+mod compression;
 mod elf;
 mod error;
 mod file;
 mod info;
+mod initramfs;
 mod relocations;
 #[cfg(test)]
 mod tests;
@@ -19,12 +21,12 @@ mod unpack;
 use std::ops::Range;
 
 use linux_loader::bootparam::setup_header;
-use memory_backend::{Memory, PAGE_SIZE};
+use memory_backend::{KernelCode, Memory, Origin, PAGE_SIZE, PublicFiles};
 use virtio_devices::GuestRam;
 
 pub use error::BootError;
 use error::Problem;
-use file::BootFile;
+use file::{BootFile, low};
 use unpack::Unpacked;
 
 use crate::arch::registers::{self, Entry};
@@ -37,12 +39,64 @@ const RESET_CODE: [u8; 5] = [0xB0, 0xFE, 0xE6, 0x64, 0xF4];
 
 /// What a kernel's headers ask for.
 struct Kernel {
-    /// Parts of the file, and the address of each.
-    segments: Vec<(Range<u64>, u64)>,
+    segments: Vec<Segment>,
+    /// The part of the file that is Linux's code.
+    code: Option<Range<u64>>,
     /// The end of the RAM that it uses before it reads the memory map.
     end: u64,
     entry: Entry,
     header: setup_header,
+}
+
+/// A part of a kernel's file, and its physical address.
+struct Segment {
+    part: Range<u64>,
+    address: u64,
+    is_read_only: bool,
+}
+
+impl Kernel {
+    /// Loads it `shift` bytes above its own addresses. What it does not mean to write is public.
+    fn load(
+        &self,
+        file: &BootFile,
+        to: &dyn Memory,
+        shift: u64,
+        patch: impl Fn(&mut [u8], u64) -> Result<(), Problem>,
+    ) -> Result<(), BootError> {
+        to.set_kernel_code(KernelCode::default());
+        for Segment {
+            part,
+            address,
+            is_read_only,
+        } in &self.segments
+        {
+            let origin = is_read_only.then_some(Origin::Kernel);
+            file.stream(part.clone(), (to, address + shift), origin, &patch)?;
+            let is_here = |code: &&Range<u64>| part.start <= code.start && code.end <= part.end;
+            if let Some(code) = self.code.as_ref().filter(is_here)
+                && to.has_public_pages()
+            {
+                let bytes = file
+                    .bytes(code.clone())
+                    .map_err(|problem| file.error(problem))?;
+                let place = address + shift + (code.start - part.start);
+                to.set_kernel_code(KernelCode::new(low(place), &bytes));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The files that the guest of `config` will run from its initrd. One with a `root=` soon drops them.
+pub(crate) fn public_files(config: &VmConfig) -> PublicFiles {
+    let (cmdline, _) = config.full_cmdline();
+    let has_a_root = cmdline
+        .split_ascii_whitespace()
+        .any(|word| word.starts_with("root="));
+    let path = config.initrd.as_deref().filter(|_| !has_a_root);
+    let initrd = path.and_then(|path| BootFile::open("initrd", path).ok());
+    initrd.as_ref().map(initramfs::pages_of).unwrap_or_default()
 }
 
 pub(crate) struct Plan {
@@ -98,10 +152,14 @@ impl Plan {
     pub(crate) fn load(self, ram: &GuestRam, config: &VmConfig) -> Result<Entry, BootError> {
         let memory = ram.memory();
         let (entry, header) = self.load_kernel(memory, config)?;
+        if memory.has_public_pages() {
+            memory.set_public_files(public_files(config));
+        }
         // Unpacking leaves megabytes.
         crate::sys::trim_heap();
         if let Some(initrd) = &self.initrd {
-            initrd.stream(0..initrd.len(), memory, self.initrd_at.start)?;
+            let to = (memory, self.initrd_at.start);
+            initrd.stream(0..initrd.len(), to, Some(Origin::File), |_, _| Ok(()))?;
         }
         let boot_info = match entry {
             Entry::Linux64(_) => info::linux(header, &self.initrd_at, ram.regions()),
@@ -139,9 +197,7 @@ impl Plan {
             let may_move = !words().any(|word| word == "nokaslr");
             return unpacked.load(to, self.initrd_at.start, may_move);
         }
-        for (part, address) in &self.kernel.segments {
-            self.file.stream(part.clone(), to, *address)?;
-        }
+        self.kernel.load(&self.file, to, 0, |_, _| Ok(()))?;
         Ok((self.kernel.entry, self.kernel.header))
     }
 }
@@ -165,7 +221,7 @@ fn read_headers(file: &BootFile) -> Result<Kernel, Problem> {
     } else {
         return Err(Problem::NotAKernel(describe(&start)));
     };
-    for (part, address) in &kernel.segments {
+    for Segment { part, address, .. } in &kernel.segments {
         if part.end > file.len() {
             return Err(Problem::Truncated);
         } else if *address < layout::FIRMWARE.end as u64 {

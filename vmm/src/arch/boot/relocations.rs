@@ -1,8 +1,6 @@
 //! The places in a kernel that hold its own virtual addresses (Linux: `arch/x86/tools/relocs.c`).
 
-use std::ops::Range;
-
-use super::{BootFile, Problem};
+use super::{BootFile, Problem, Segment};
 
 /// The low half of the virtual address to which the physical address 0 is linked.
 const KERNEL_MAP: u32 = 0x8000_0000;
@@ -25,9 +23,8 @@ impl Kind {
 pub(super) struct Relocations(Vec<(u64, Kind)>);
 
 impl Relocations {
-    /// `lists` has one list for each kind, each after a zero. `segments` are parts of the file, and
-    /// their physical addresses.
-    pub(super) fn parse(lists: &[u8], segments: &[(Range<u64>, u64)]) -> Option<Self> {
+    /// `lists` has one list for each kind, each after a zero.
+    pub(super) fn parse(lists: &[u8], segments: &[Segment]) -> Option<Self> {
         let ([[0, 0, 0, 0], words @ ..], []) = lists.as_chunks::<4>() else {
             return None;
         };
@@ -41,7 +38,11 @@ impl Relocations {
         for (list, &kind) in lists.into_iter().zip(kinds) {
             for &word in list {
                 let address = u64::from(u32::from_le_bytes(word).checked_sub(KERNEL_MAP)?);
-                let in_file = |(part, start): &(Range<u64>, u64)| {
+                let in_file = |Segment {
+                                   part,
+                                   address: start,
+                                   ..
+                               }: &Segment| {
                     let offset = part.start + address.checked_sub(*start)?;
                     (offset + kind.len() <= part.end).then_some(offset)
                 };

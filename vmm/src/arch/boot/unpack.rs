@@ -4,7 +4,6 @@
 //! Whatever is not exactly as Linux builds it (`arch/x86/boot/compressed`) is left to unpack itself.
 
 use std::io::{self, Read};
-use std::ops::Range;
 
 use linux_loader::bootparam::{KASLR_FLAG, setup_header};
 use linux_loader::elf::Elf64_Ehdr;
@@ -12,7 +11,7 @@ use memory_backend::Memory;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::relocations::Relocations;
-use super::{BootError, BootFile, Entry, Kernel, elf};
+use super::{BootError, BootFile, Entry, Kernel, Segment, compression, elf};
 
 /// The virtual addresses that a kernel with KASLR keeps for its image.
 const IMAGE_SPACE: u64 = 1 << 30;
@@ -21,7 +20,7 @@ const LARGE_PAGE: u64 = 2 << 20;
 /// The ELF kernel inside a bzImage.
 pub(super) struct Unpacked {
     file: BootFile,
-    segments: Vec<(Range<u64>, u64)>,
+    kernel: Kernel,
     entry: u64,
     /// Only a kernel with KASLR has any.
     relocations: Option<Relocations>,
@@ -38,7 +37,7 @@ struct Shift {
 impl Unpacked {
     /// `packed` is what was read from the headers of the bzImage in `file`.
     pub(super) fn of(file: &BootFile, packed: &Kernel) -> Option<Self> {
-        let (header, (code, _)) = (packed.header, packed.segments.first()?);
+        let (header, code) = (packed.header, &packed.segments.first()?.part);
         let start = code.start + u64::from(header.payload_offset);
         let payload = file.bytes(start..start + u64::from(header.payload_length));
         let file = file.with_contents(decompress(&payload.ok()?, header.init_size)?);
@@ -48,14 +47,13 @@ impl Unpacked {
             .e_ident
             .starts_with(elf::MAGIC)
             .then(|| elf::read(&file));
-        let Kernel { segments, end, .. } = kernel?.ok()?;
+        let kernel = kernel?.ok()?;
         let place =
             header.pref_address..header.pref_address.checked_add(header.init_size.into())?;
-        let fits =
-            |(part, address): &(Range<u64>, u64)| part.end <= file.len() && *address >= place.start;
+        let fits = |it: &Segment| it.part.end <= file.len() && it.address >= place.start;
         let alignment = u64::from(header.kernel_alignment);
-        let is_usual = segments.iter().all(fits)
-            && end <= place.end
+        let is_usual = kernel.segments.iter().all(fits)
+            && kernel.end <= place.end
             && place.contains(&elf.e_entry)
             && place.start >= LARGE_PAGE
             && place.end <= IMAGE_SPACE
@@ -70,11 +68,11 @@ impl Unpacked {
             .ok()?;
         let relocations = match lists.is_empty() {
             true => None,
-            false => Some(Relocations::parse(&lists, &segments)?),
+            false => Some(Relocations::parse(&lists, &kernel.segments)?),
         };
         Some(Self {
             file,
-            segments,
+            kernel,
             entry: elf.e_entry,
             relocations,
             header,
@@ -96,14 +94,12 @@ impl Unpacked {
                 .map_err(|error| self.file.error(error.into()))?,
             None => Shift::default(),
         };
-        // The addresses are the guest's secret, so only the bounce frames get them.
+        // Only the guest's memory gets the addresses, so that a lock leaves none.
         let patch = |chunk: &mut [u8], offset| match &relocations {
             Some(all) => all.apply(shift.r#virtual, &self.file, chunk, offset),
             None => Ok(()),
         };
-        for (part, address) in &self.segments {
-            (self.file).stream_patched(part.clone(), to, address + shift.physical, patch)?;
-        }
+        self.kernel.load(&self.file, to, shift.physical, patch)?;
         // On this the kernel also moves its other regions.
         self.header.loadflags &= !KASLR_FLAG;
         self.header.loadflags |= if relocations.is_some() { KASLR_FLAG } else { 0 };
@@ -130,17 +126,14 @@ impl Unpacked {
 fn decompress(payload: &[u8], most: u32) -> Option<Vec<u8>> {
     let (stream, size) = payload.split_last_chunk()?;
     let size = Some(u32::from_le_bytes(*size)).filter(|&size| size <= most)?;
-    let read = |decoder: &mut dyn Read| {
-        let mut bytes = Vec::with_capacity(size as usize);
-        let read = decoder.take(size.into()).read_to_end(&mut bytes);
-        read.map(|_| bytes)
-    };
-    let bytes = match stream {
-        [0x28, 0xB5, 0x2F, 0xFD, ..] => zstd::bulk::decompress(stream, size as usize),
-        [0x02, 0x21, 0x4C, 0x18, ..] => read(&mut lz4_flex::frame::FrameDecoder::new(stream)),
-        [0xFD, b'7', b'z', b'X', ..] => read(&mut lzma_rust2::XzReader::new(stream, false)),
-        [0x1F, 0x8B, ..] => read(&mut flate2::read::GzDecoder::new(payload)),
-        _ => return None,
-    };
-    bytes.ok().filter(|bytes| bytes.len() == size as usize)
+    if stream.starts_with(&[0x28, 0xB5, 0x2F, 0xFD]) {
+        // As a stream it would also fill a window of up to 128 MiB.
+        let bytes = zstd::bulk::decompress(stream, size as usize).ok();
+        return bytes.filter(|bytes| bytes.len() == size as usize);
+    }
+    let is_gzip = stream.starts_with(&[0x1F, 0x8B]);
+    let decoder = compression::decoder(if is_gzip { payload } else { stream })?;
+    let mut bytes = Vec::with_capacity(size as usize);
+    decoder.take(size.into()).read_to_end(&mut bytes).ok()?;
+    (bytes.len() == size as usize).then_some(bytes)
 }

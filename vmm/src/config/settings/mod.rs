@@ -50,6 +50,10 @@ pub struct Settings {
     /// Unpack a bzImage on the host, which spares the guest half of its boot's faults [default: on]
     #[arg(long, value_enum)]
     pub unpack_kernel: Option<Switch>,
+    /// Keep unchanged pages of the kernel, the initrd, a container's image and ,public disks in
+    /// plaintext outside Clear. With "off", every page counts [default: on]
+    #[arg(long, value_enum)]
+    pub public_pages: Option<Switch>,
     /// What follows when the guest reboots [default: exit]
     #[arg(long, value_enum)]
     pub on_reboot: Option<OnReboot>,
@@ -147,7 +151,7 @@ macro_rules! for_each_field {
 
 for_each_field!(Settings {
     encryption, boot_clear_pages, boot_clear_for, on_reboot, on_panic, disk_passphrase_file, trace,
-    plain_drives, unpack_kernel, no_seccomp, no_landlock; memory
+    plain_drives, unpack_kernel, public_pages, no_seccomp, no_landlock; memory
 });
 for_each_field!(MemorySettings {
     clear_pages,
@@ -184,6 +188,8 @@ impl Settings {
         );
         let unpack_kernel = self.unpack_kernel.map(|it| it == Switch::On);
         set(&mut config.unpack_kernel, unpack_kernel);
+        let public_pages = self.public_pages.map(|it| it == Switch::On);
+        set(&mut config.public_pages, public_pages);
         set(&mut config.on_reboot, self.on_reboot);
         set(&mut config.on_panic, self.on_panic);
         let passphrase_file = self.disk_passphrase_file.clone().map(Some);

@@ -165,7 +165,8 @@ mod tests {
                     --seal-idle-after=2s --arena-file=a --paging=memfd --key-root=tpm --tpm=t \
                     --warm-keys=3 --drop-keys-after=4s --rekey-after=5s --rekey-after-seals=6 \
                     --lock-to=b --lock-unless-pinged=7s --on-reboot=restart --on-panic=exit \
-                    --disk-passphrase-file=p --unpack-kernel=off --plain-drives=d";
+                    --disk-passphrase-file=p --unpack-kernel=off --plain-drives=d \
+                    --public-pages=off";
         let (mut by_name, mut config) = (Settings::default(), VmConfig::new(""));
         assert_eq!(by_name.fields().count(), line.split(' ').count());
         for flag in line.split(' ') {
