@@ -528,11 +528,13 @@ components:
         time_lost: {type: number, minimum: 0, maximum: 1}
     ClearStatus:
       type: object
-      required: [pages, resident, peak, crypt, public, faults, evictions, prefetched, prefetch_hits, fault_nanoseconds, bounced, hits_seen, metadata_bytes, warm_keys, exposed, rekeys, key_root, can_lock, locked]
+      required: [pages, resident, peak, least_pages, most_pages, crypt, public, faults, evictions, prefetched, prefetch_hits, fault_nanoseconds, bounced, hits_seen, metadata_bytes, warm_keys, exposed, rekeys, key_root, can_lock, locked]
       properties:
         pages: {$ref: "#/components/schemas/Count"}
         resident: {$ref: "#/components/schemas/Count"}
         peak: {$ref: "#/components/schemas/Count"}
+        least_pages: {$ref: "#/components/schemas/Count"}
+        most_pages: {$ref: "#/components/schemas/Count"}
         crypt: {$ref: "#/components/schemas/Count"}
         public: {$ref: "#/components/schemas/Count"}
         faults: {$ref: "#/components/schemas/Count"}
@@ -580,6 +582,7 @@ components:
       required: [pages]
       properties:
         pages: {type: integer, format: int64, minimum: 128}
+        most_pages: {type: integer, format: int64, minimum: 128, description: Lets Clear follow the work from pages up to this size}
     ClearWatch:
       type: object
       required: [milliseconds]

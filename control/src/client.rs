@@ -5,6 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use memory_backend::ClearRange;
 use rustix::net::sockopt::socket_peercred;
 use serde::de::DeserializeOwned;
 use zeroize::Zeroizing;
@@ -57,8 +58,11 @@ impl Client {
     }
 
     /// Resizes Clear, and returns once the new bound holds.
-    pub fn resize(&self, pages: usize) -> Result<(), ClientError> {
-        let body = serde_json::json!(Resize { pages }).to_string();
+    pub fn resize(&self, pages: impl Into<ClearRange>) -> Result<(), ClientError> {
+        let range = pages.into();
+        let pages = range.least();
+        let most_pages = Some(range.most()).filter(|&most| most > pages);
+        let body = serde_json::json!(Resize { pages, most_pages }).to_string();
         self.request("PATCH /clear", &body, None).map(drop)
     }
 

@@ -40,6 +40,8 @@ impl Report {
         let clear = &self.clear;
         let of_all = [
             ("pages", clear.pages),
+            ("least_pages", clear.least_pages),
+            ("most_pages", clear.most_pages),
             ("resident", clear.resident),
             ("peak", clear.peak),
             ("crypt", clear.crypt),

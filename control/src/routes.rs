@@ -10,6 +10,7 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, put};
 use axum::{Extension, Json, Router};
+use memory_backend::ClearRange;
 
 use crate::advice::{Advice, Watch};
 use crate::body::read_body;
@@ -79,8 +80,10 @@ async fn resize(
     threads: OnThreads,
     Bounded(body): Bounded,
 ) -> Result<StatusCode, Fault> {
-    let Resize { pages } = read_body(&body).map_err(fault)?;
-    let work = move || life.subject().resize(pages);
+    let Resize { pages, most_pages } = read_body(&body).map_err(fault)?;
+    let range = ClearRange::new(pages, most_pages.unwrap_or(pages));
+    let range = range.ok_or_else(|| fault("most_pages: it is less than pages"))?;
+    let work = move || life.subject().resize(range);
     let outcome = threads.run(Group::Ordinary, work).await.map_err(fault)?;
     outcome.map_err(|cause| fault(format!("pages: {cause}")))?;
     Ok(StatusCode::NO_CONTENT)

@@ -27,6 +27,12 @@ pub struct ClearStatus {
     pub resident: usize,
     /// The highest `resident` since the start or the last resize.
     pub peak: usize,
+    /// The smallest size that Clear may take by itself.
+    #[serde(default)]
+    pub least_pages: usize,
+    /// The largest, which is the bound on plaintext. Both are `pages` if the size is fixed.
+    #[serde(default)]
+    pub most_pages: usize,
     /// Pages that exist only as ciphertext.
     pub crypt: usize,
     /// Pages of public files, which are plaintext outside Clear.
@@ -85,6 +91,8 @@ impl Report {
             pages: stats.pages,
             resident: stats.resident,
             peak: stats.peak,
+            least_pages: stats.least_pages,
+            most_pages: stats.most_pages,
             crypt: stats.crypt,
             public: stats.public,
             faults: stats.faults,
@@ -117,6 +125,9 @@ impl Report {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Resize {
     pub(crate) pages: usize,
+    /// With this, Clear follows the work, and `pages` is its least.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) most_pages: Option<usize>,
 }
 
 /// The body of `PUT /clear/actions`.
@@ -177,7 +188,8 @@ pub fn fuzz_body(body: &[u8]) {
     let plain = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     let plain = || serde_json::from_slice::<serde_json::Value>(plain).expect("it is JSON");
     if let Ok(resize) = read_body::<Resize>(body) {
-        assert_eq!(plain(), serde_json::json!(resize));
+        assert_eq!(plain()["pages"], resize.pages);
+        assert_eq!(plain()["most_pages"], serde_json::json!(resize.most_pages));
     }
     if let Ok(action) = Action::parse(body) {
         assert_eq!(
@@ -202,7 +214,7 @@ mod tests {
                 let byte = *rng.choice(b"{}[]\":,-.e09 \r\n\xff").unwrap();
                 body.insert(rng.usize(..=body.len()), byte);
             }
-            if let Ok(Resize { pages }) = read_body(&body) {
+            if let Ok(Resize { pages, .. }) = read_body(&body) {
                 let value: serde_json::Value = serde_json::from_slice(&body).unwrap();
                 assert_eq!(value, serde_json::json!({ "pages": pages }));
                 accepted += 1;

@@ -1,10 +1,11 @@
 /* Touches pages, and prints the seconds that it took.
  * Usage: touch random N   N pages of 64 MiB, at random
  *        touch streams N  N threads, each of which writes and reads its own MiB five times
- *        touch loop N     N pages, scattered, for ever. It prints a dot for each pass
+ *        touch loop N     N pages, scattered, until SIGUSR1 makes it rest. It prints a dot for each pass
  */
 #include "check.h"
 #include <pthread.h>
+#include <signal.h>
 #include <time.h>
 
 enum { PAGES = 16384, WORDS = (1 << 20) / sizeof(long) };
@@ -52,7 +53,15 @@ static double streams(long count) {
     return now() - start;
 }
 
+static void rest(int signal) {
+    (void)signal;
+    for (;;) {
+        pause();
+    }
+}
+
 static void loop(long count) {
+    signal(SIGUSR1, rest);
     volatile char *pages = malloc(PAGES * 4096L);
     for (;;) {
         for (long step = 0; step < count; step++) {

@@ -55,8 +55,9 @@ pub use memory::{Buffer, MAX_BUFFER, Memory};
 pub use policy::Policy;
 pub use policy::advice::{Advice, Forecast, Seen};
 pub use policy::budget::{default_clear_pages, min_clear_pages};
+pub use policy::range::ClearRange;
 pub use policy::replay::{Replay, replay};
-pub use policy::thrashing::Thrashing;
+pub use policy::thrashing::{Thrash, Thrashing};
 pub use region::config::Config;
 pub use region::encrypted::EncryptedMemory;
 #[cfg(feature = "test-hooks")]

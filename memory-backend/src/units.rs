@@ -1,4 +1,6 @@
-//! The sizes that every part agrees on.
+//! The sizes and times that every part agrees on.
+
+use std::time::Duration;
 
 use crate::SetupError;
 
@@ -10,6 +12,10 @@ pub(crate) const MAX_RUN: usize = u64::BITS as usize;
 pub const SECTION_PAGES: usize = 128;
 /// The policy keeps page numbers in 32 bits.
 const MAX_PAGES: usize = 1 << 31;
+/// How long a pin may last before it counts as one for good.
+pub(crate) const PINNED_FOR_GOOD: Duration = Duration::from_secs(5);
+/// The pause when every page that could leave is busy or pinned.
+pub(crate) const BACK_OFF: Duration = Duration::from_millis(1);
 
 /// The pages of the section for keys that has `index`, after a memory of `size` bytes. With the
 /// number of such sections, its start is the end of the whole.

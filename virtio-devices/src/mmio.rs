@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
+use memory_backend::KernelCode;
 use parking_lot::Mutex;
 use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_CONFIG_S_NEEDS_RESET,
@@ -217,7 +218,13 @@ impl MmioTransport {
             VIRTIO_MMIO_INTERRUPT_ACK => {
                 self.shared.interrupt.causes.fetch_and(!value, SeqCst);
             }
-            VIRTIO_MMIO_STATUS if value == 0 => self.reset(&mut registers),
+            VIRTIO_MMIO_STATUS if value == 0 => {
+                // It may be another kernel, after a kexec, which uses the pages of the first for data.
+                if registers.status & VIRTIO_CONFIG_S_DRIVER_OK != 0 {
+                    self.ram.memory().set_kernel_code(KernelCode::default());
+                }
+                self.reset(&mut registers);
+            }
             VIRTIO_MMIO_STATUS => self.set_status(&mut registers, value),
             VIRTIO_MMIO_CONFIG.. => {
                 (self.link).write((offset - VIRTIO_MMIO_CONFIG) as usize, bytes)

@@ -153,6 +153,7 @@ fn filter(role: Role) -> Result<BpfProgram, BackendError> {
                 UFFDIO_CONTINUE,
                 UFFDIO_COPY,
                 UFFDIO_WAKE,
+                UFFDIO_WRITEPROTECT,
                 DERIVE_KEY,
                 HOLD_FRAMES,
                 TUNSETOFFLOAD,
@@ -160,7 +161,13 @@ fn filter(role: Role) -> Result<BpfProgram, BackendError> {
         ),
         Role::Vsock => (
             &[ANY_THREAD, PAGING, SOCKETS],
-            &[UFFDIO_MOVE, UFFDIO_WAKE, DERIVE_KEY, HOLD_FRAMES],
+            &[
+                UFFDIO_MOVE,
+                UFFDIO_WAKE,
+                UFFDIO_WRITEPROTECT,
+                DERIVE_KEY,
+                HOLD_FRAMES,
+            ],
         ),
         Role::Pager => (
             &[ANY_THREAD, PAGING],

@@ -57,8 +57,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         Subject::Vm
     };
     let clear_pages = match settings.clear.clear_pages {
-        Some(ClearSize::Pages(pages)) => pages,
-        Some(ClearSize::Share(_)) => {
+        Some(ClearSize::Pages(pages)) if pages.least() == pages.most() => pages.most(),
+        Some(_) => {
             return Err(Usage(
                 "an audit needs a fixed bound: give --clear-pages as pages or a size".into(),
             )

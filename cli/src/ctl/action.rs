@@ -14,9 +14,9 @@ pub enum Action {
     },
     /// Change the size of Clear, and wait until the new bound holds
     Resize {
-        /// The new size: a number of 4 KiB pages, or a size such as 4MiB
-        #[arg(value_parser = vmm::parse_pages)]
-        pages: usize,
+        /// The new size: a number of 4 KiB pages, a size such as 4MiB, or a range such as 1024..32768
+        #[arg(value_parser = vmm::parse_range)]
+        pages: memory_backend::ClearRange,
     },
     /// Show the sizes, the rates of faults and their latency, each second
     Top {

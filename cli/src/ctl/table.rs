@@ -67,6 +67,12 @@ pub fn counters(status: &ClearStatus, a_lock: &str) -> String {
         (false, true) => ("ready", &*a_lock),
         (false, false) => ("none", "a lock would be refused: there is no --lock-to"),
     };
+    let bound = match [status.least_pages, status.most_pages] {
+        [least, most] if least < most => {
+            format!("the size of Clear now, from {least} up to the bound on plaintext of {most}")
+        }
+        _ => "the size of Clear: the bound on plaintext".into(),
+    };
     let disk_keys = format!(
         "sealed as pages are; warm keys open {}",
         status.exposed_disk_keys
@@ -74,11 +80,7 @@ pub fn counters(status: &ClearStatus, a_lock: &str) -> String {
     let disk_keys =
         (status.disk_keys > 0).then(|| count("disk keys", status.disk_keys as u64, &disk_keys));
     [
-        size(
-            "pages",
-            status.pages,
-            "the size of Clear: the bound on plaintext",
-        ),
+        size("pages", status.pages, &bound),
         size("resident", status.resident, "plaintext now"),
         size(
             "peak",

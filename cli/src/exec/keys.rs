@@ -2,21 +2,19 @@
 
 use control::Recipients;
 use exec_server::Application;
-use memory_backend::KeyRoot;
+use memory_backend::{ClearRange, KeyRoot};
 use process::launch::{self, Settings};
 use vmm::ClearSize;
 use vmm::settings::MemorySettings;
 
 use crate::Usage;
 
-const DEFAULT_PAGES: usize = 1024;
-
 /// Takes what is for VMs alone out of the help.
 pub fn reword(arg: clap::Arg) -> clap::Arg {
     match arg.get_id().as_str() {
         "policy" | "arena_file" | "paging" => arg.hide(true),
-        "clear_pages" => arg.help("The most plaintext in each process: pages of 4 KiB, or a size such as 4MiB [default: 1024]"),
-        "seal_idle_after" => arg.help("Seal pages that came into Clear this long ago, even when it has room"),
+        "clear_pages" => arg.help("The most plaintext in each process: pages of 4 KiB, a size such as 4MiB, or a range such as 1024..32768 in which Clear follows the work [default: 1024]"),
+        "seal_idle_after" => arg.help("Seal pages that came into Clear this long ago, even when it has room; or \"off\" [default: 1m]"),
         "lock_to" => arg.help("An age recipient (age1…) who can unlock the program; repeat for more"),
         "lock_unless_pinged" => arg.help("Lock the program when this long passes with no `cryptvmm ctl ping`"),
         _ => arg,
@@ -27,10 +25,12 @@ pub fn reword(arg: clap::Arg) -> clap::Arg {
 pub fn read(flags: &MemorySettings, has_api: bool) -> anyhow::Result<(Settings, Application)> {
     let refuse = |problem: &str| Err(Usage(problem.into()).into());
     let pages = match flags.clear_pages {
-        None => DEFAULT_PAGES,
+        None => ClearRange::default(),
         Some(ClearSize::Pages(pages)) => pages,
         Some(_) => {
-            return refuse("--clear-pages: only a VM can have a share. Give pages or a size");
+            return refuse(
+                "--clear-pages: only a VM can have a share. Give pages, a size or a range",
+            );
         }
     };
     let (mut settings, mut application) = (Settings::default(), Application::new(pages));

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use memory_backend::ClearRange;
 use vmm::{DiskConfig, EntropyConfig, MAX_CPUS, OnPanic, OnReboot, VmConfig};
 
 use super::operator::{Choices, Operator};
@@ -12,7 +13,7 @@ const MIB: usize = 1 << 20;
 const DEFAULT_MEMORY: usize = 1024 * MIB;
 /// What the guest's kernel needs to boot, beside a 32nd of the limit for its tables.
 const FOR_THE_KERNEL: usize = 160 * MIB;
-const DEFAULT_CLEAR_PAGES: usize = 16384;
+const MOST_CLEAR_PAGES: usize = 16384;
 const DEFAULT_SCRATCH: usize = 16 << 30;
 const SMALLEST_SCRATCH: usize = 16 * MIB;
 /// The kernel says only why it fails, and skips the tests of its ciphers.
@@ -25,7 +26,8 @@ pub(super) fn plan(limits: &Limits, choices: &Choices, operator: &Operator) -> R
     vm.memory = memory.unwrap_or(DEFAULT_MEMORY);
     let cpus = limits.cpus.map(|cpus| cpus.min(MAX_CPUS));
     vm.cpus = cpus.or(choices.cpus).unwrap_or(1);
-    (vm.cmdline, vm.clear_pages) = (CMDLINE.into(), Some(DEFAULT_CLEAR_PAGES));
+    vm.clear_pages = ClearRange::new(vm.clear_pages().least(), MOST_CLEAR_PAGES);
+    vm.cmdline = CMDLINE.into();
     vm.entropy = Some(EntropyConfig::default());
     add_disks(&mut vm, choices, operator)?;
     choices

@@ -290,9 +290,15 @@ fn a_pod_has_only_the_volumes_that_the_operator_has_given_it() {
 }
 
 #[test]
+fn clear_follows_the_work_by_default() {
+    let plan = plan(&[], json!({})).unwrap();
+    assert_eq!(plan.vm.clear_pages().to_string(), "1024..16384");
+}
+
+#[test]
 fn the_operator_has_the_last_word_however_a_setting_is_spelt() {
     let clear = |annotations, operator| {
-        plan(&[("annotations", annotations)], operator).map(|plan| plan.vm.clear_pages.unwrap())
+        plan(&[("annotations", annotations)], operator).map(|plan| plan.vm.clear_pages().most())
     };
     let (defaults, fixed) = (
         json!({"defaults": {"clear_pages": "8MiB"}}),

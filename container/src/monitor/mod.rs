@@ -18,6 +18,7 @@ use std::time::Duration;
 use container_protocol::{Answer, Container, PORT, ROOT, Source, Stop, receive, send};
 use control::{End, Signals};
 use images::Image;
+use memory_backend::ClearRange;
 use parking_lot::Mutex;
 use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
 use serde::{Deserialize, Serialize};
@@ -213,25 +214,25 @@ fn served_disk(plan: &Plan) -> Result<ServedDisk> {
 }
 
 fn announce(config: &VmConfig) {
-    let clear = match (config.clear_share, config.clear_pages.unwrap_or(0)) {
+    let clear = match (config.clear_share, config.clear_pages()) {
         _ if !config.encryption => {
             return tracing::warn!("this container's memory is not encrypted");
         }
         (Some(share), _) => format!("{}% of the pages in use", share * 100.0),
-        (None, pages) => format!("{pages} pages ({} KiB)", pages * 4),
+        (None, pages) => format!("{pages} pages (at most {} KiB)", pages.most() * 4),
     };
     let (mib, cpus) = (config.memory >> 20, config.cpus);
     tracing::info!("starting a VM of {mib} MiB and {cpus} vCPU, with a Clear of {clear}");
 }
 
 /// Returns the size to shrink to. A share, or a boot size that was asked for, is left to the VM.
-fn enlarge_for_boot(config: &mut VmConfig) -> Option<usize> {
+fn enlarge_for_boot(config: &mut VmConfig) -> Option<ClearRange> {
     let is_fixed =
         config.encryption && config.clear_share.is_none() && config.boot_clear_pages.is_none();
     let pages = config
         .clear_pages
-        .filter(|&pages| is_fixed && pages < BOOT_CLEAR_PAGES)?;
-    config.clear_pages = Some(BOOT_CLEAR_PAGES);
+        .filter(|pages| is_fixed && pages.least() < BOOT_CLEAR_PAGES)?;
+    config.clear_pages = Some(BOOT_CLEAR_PAGES.into());
     Some(pages)
 }
 
@@ -263,7 +264,7 @@ impl Guest {
         &self,
         listener: &UnixListener,
         container: &Container,
-        final_clear: Option<usize>,
+        final_clear: Option<ClearRange>,
     ) -> Result<()> {
         let (agent, _) = listener.accept().during("hear from the agent")?;
         self.console.close();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use memory_backend::{Advice, EncryptedMemory, Secret};
+use memory_backend::{Advice, ClearRange, EncryptedMemory, Secret};
 
 use super::error::{Failure, LifecycleError};
 use super::keys::Attempt;
@@ -44,7 +44,7 @@ pub trait Subject: Send + Sync {
     }
 
     /// Returns once the new bound holds.
-    fn resize(&self, pages: usize) -> Result<(), Failure> {
+    fn resize(&self, pages: ClearRange) -> Result<(), Failure> {
         Ok(self.memory()?.resize(pages)?)
     }
 

@@ -79,8 +79,11 @@ fn a_flipped_bit_swapped_pages_or_a_replayed_page_stops_the_vm() {
                 assert_eq!(outcome, (Some(0), ">wwc".into()));
             } else {
                 assert_eq!(outcome, (Some(1), ">ww".into()), "{damage}");
-                let message = format!("error: page {VICTIM:#x} failed authentication");
-                assert!(guest.messages.text().contains(&message), "{damage}");
+                // A swap damages two pages, and the pager may read either ahead of the other.
+                let mut damaged = VICTIM..=VICTIM + usize::from(damage == "swap");
+                let message = |page| format!("error: page {page:#x} failed authentication");
+                let said = guest.messages.text();
+                assert!(damaged.any(|it| said.contains(&message(it))), "{damage}");
             }
             assert!(!guest.socket().exists());
         }

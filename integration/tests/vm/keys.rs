@@ -38,7 +38,7 @@ impl Running {
     fn new(change: impl FnOnce(&mut Protection)) -> Self {
         std::fs::write("tiny", tiny::kernel()).unwrap();
         let ((identity, recipient), mut config) = (Identity::generate(), VmConfig::new("tiny"));
-        (config.memory, config.clear_pages) = (32 << 20, Some(256));
+        (config.memory, config.clear_pages) = (32 << 20, Some(256.into()));
         config.lock_to = vec![recipient];
         change(&mut config.protection);
         let ((output, input), mut host) = (std::io::pipe().unwrap(), Host::default());

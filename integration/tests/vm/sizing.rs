@@ -61,6 +61,32 @@ fn clear_can_be_a_size_a_share_or_larger_for_the_boot() {
 
 #[test]
 #[ignore = "test-lab"]
+fn in_a_range_clear_grows_with_the_work_and_by_default_an_idle_guest_is_sealed() {
+    in_lab(|| {
+        let mut idle = Guest::tiny(&["--clear-pages=4096"]).start();
+        let mut kept = Guest::tiny(&["--clear-pages=4096", "--seal-idle-after=off"]).start();
+        kept.order('w');
+        idle.order('w');
+
+        let mut guest = Guest::tiny(&["--clear-pages=256..1500"]).start().serving();
+        assert_eq!(guest.status().pages, 256);
+        eventually("the most", || {
+            guest.order('w');
+            (guest.status().pages == 1500).then_some(())
+        });
+        eventually("the least", || (guest.status().pages == 256).then_some(()));
+        assert!(guest.status().resident <= 256 && guest.status().peak <= 1500);
+        guest.order('c');
+
+        eventually("the seal", || (idle.status().resident < 20).then_some(()));
+        assert!(kept.status().resident > tiny::DATA.len());
+        idle.order('c');
+        assert!(!guest.console.text().contains('!') && !idle.console.text().contains('!'));
+    });
+}
+
+#[test]
+#[ignore = "test-lab"]
 fn a_baseline_prefetches_nothing_and_the_trace_has_each_of_its_faults() {
     in_lab(|| {
         for policy in ["fifo", "second-chance", "lru"] {

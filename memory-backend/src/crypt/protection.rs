@@ -46,7 +46,7 @@ impl Protection {
             drop_keys_after: Duration::from_secs(5),
             rekey_after: Duration::from_secs(3600),
             rekey_after_seals: const { NonZero::new(1 << 20).unwrap() },
-            seal_idle_after: None,
+            seal_idle_after: Some(Duration::from_secs(60)),
             arena_file: None,
             paging: None,
         }

@@ -81,6 +81,16 @@ impl Budget {
         Ok(budget)
     }
 
+    /// The shares of another size, for as many threads.
+    pub(crate) fn resized(&self, pages: usize, total: usize) -> Result<Self, ResizeError> {
+        Self::new(pages, self.guarded / PAGES_PER_INSTRUCTION, total)
+    }
+
+    /// Whether so many `resident` pages leave no more room than an eviction makes.
+    pub(crate) fn is_filled_by(&self, resident: usize) -> bool {
+        !self.is_ample && resident + 3 * self.batch >= self.frames
+    }
+
     /// The most pages that the policy may call hot. Enough stay cold for a guess to live to be used.
     pub(crate) fn hot(&self) -> usize {
         (self.frames - self.guarded).saturating_sub(4 * self.pace + COLD)

@@ -5,6 +5,7 @@ pub(crate) mod advice;
 pub(crate) mod budget;
 mod lists;
 mod plan;
+pub(crate) mod range;
 pub(crate) mod replay;
 mod runs;
 mod successors;

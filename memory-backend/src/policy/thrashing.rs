@@ -1,5 +1,6 @@
 //! Notices that the time goes on faults.
 
+use std::fmt;
 use std::time::{Duration, Instant};
 
 use crate::Stats;
@@ -16,9 +17,31 @@ pub struct Thrashing {
     streak: Duration,
 }
 
+/// How badly a memory thrashes and what would cure it, in words that follow "thrashing: ".
+pub struct Thrash {
+    faults_per_second: f64,
+    stats: Stats,
+}
+
+impl fmt::Display for Thrash {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Stats {
+            pages, least_pages, ..
+        } = self.stats;
+        // Room for every page that it has. Clear takes only as much of that as the work needs.
+        let most = (pages + self.stats.crypt + 1).next_power_of_two();
+        write!(
+            out,
+            "{:.0} faults a second, in a Clear of {pages} pages. With --clear-pages \
+             {least_pages}..{most}, Clear would grow while the work needs it.",
+            self.faults_per_second
+        )
+    }
+}
+
 impl Thrashing {
-    /// Takes a reading, about one a second. Returns the faults a second once it has thrashed for long.
-    pub fn observe(&mut self, new: Stats, now: Instant) -> Option<f64> {
+    /// Takes a reading, about one a second. Returns something once it has thrashed for long.
+    pub fn observe(&mut self, new: Stats, now: Instant) -> Option<Thrash> {
         let (old, then) = self.last.replace((new, now))?;
         let elapsed = now - then;
         let paging = Duration::from_nanos(new.fault_nanoseconds - old.fault_nanoseconds);
@@ -29,7 +52,10 @@ impl Thrashing {
         } else {
             Duration::ZERO
         };
-        (self.streak >= SUSTAINED).then(|| (new.faults - old.faults) as f64 / elapsed.as_secs_f64())
+        (self.streak >= SUSTAINED).then(|| Thrash {
+            faults_per_second: (new.faults - old.faults) as f64 / elapsed.as_secs_f64(),
+            stats: new,
+        })
     }
 }
 
@@ -46,13 +72,18 @@ mod tests {
                     faults: 7 * second,
                     fault_nanoseconds: second * milliseconds * 1_000_000,
                     evictions: second * evictions,
+                    pages: 1024,
+                    least_pages: 512,
+                    crypt: 20_000,
                     ..Stats::default()
                 };
                 let now = start + Duration::from_secs(second);
-                thrashing.observe(stats, now).map(|rate| (second, rate))
+                Some((second, thrashing.observe(stats, now)?.to_string()))
             })
         };
-        assert_eq!(first_warning(300, 9), Some((10, 7.0)));
-        assert_eq!([first_warning(50, 9), first_warning(300, 0)], [None; 2]);
+        let (second, words) = first_warning(300, 9).unwrap();
+        assert!(words.starts_with("7 faults") && words.contains(" 512..32768,"));
+        assert_eq!(second, 10);
+        assert_eq!(first_warning(50, 9).or(first_warning(300, 0)), None);
     }
 }

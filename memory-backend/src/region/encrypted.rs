@@ -26,9 +26,9 @@ use crate::sys::uffd::Uffd;
 use crate::sys::wiper::with_wiper;
 use crate::units::{SECTION_PAGES, key_section, page_count};
 use crate::{
-    AccessError, ActionError, Advice, AdviceError, Config, Custody, Fatal, LockKey, Memory,
-    PAGE_SIZE, Paging, Protection, Recency, ResizeError, Saving, Secret, SetupError, SnapshotError,
-    Stats, WipedBy,
+    AccessError, ActionError, Advice, AdviceError, ClearRange, Config, Custody, Fatal, LockKey,
+    Memory, PAGE_SIZE, Paging, Protection, Recency, ResizeError, Saving, Secret, SetupError,
+    SnapshotError, Stats, WipedBy,
 };
 
 /// Every fault wakes all idle pagers, so more than a few do harm.
@@ -88,7 +88,13 @@ impl EncryptedMemory {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         for _ in 0..config.threads.clamp(1, cores.min(MAX_PAGERS)) {
             let uffd = Arc::clone(&memory.uffd);
-            memory.spawn_confined("pager", &confine, move |engine| engine.pager.run(&uffd))?;
+            memory.spawn_confined(
+                "pager",
+                &confine,
+                move |Engine { pager, resizer, .. }| {
+                    pager.run(&uffd, |took| resizer.grow_if_thrashing(took));
+                },
+            )?;
         }
         memory.spawn_confined("evictor", &confine, |engine| engine.evictor.run())?;
         let keep = move |engine: &Engine| engine.keeper.run(&config.protection);
@@ -174,9 +180,10 @@ impl EncryptedMemory {
         Ok(())
     }
 
-    fn budget(&self, pages: usize) -> Result<Budget, ResizeError> {
-        let budget = Budget::new(pages, self.users, self.engine.clear.pages.len())?;
-        check_room(self.engine.clear.pool.holder(), budget).map(|()| budget)
+    fn checked(&self, range: ClearRange) -> Result<ClearRange, ResizeError> {
+        let budget = |pages| Budget::new(pages, self.users, self.engine.clear.pages.len());
+        budget(range.least())?;
+        check_room(self.engine.clear.pool.holder(), budget(range.most())?).map(|()| range)
     }
 
     /// Reads the counters.
@@ -221,16 +228,16 @@ impl EncryptedMemory {
         self.uffd.paging
     }
 
-    /// Changes the size of Clear while the memory is in use. Returns once the new bound holds;
-    /// [`Stats::peak`] then starts again.
-    pub fn resize(&self, pages: usize) -> Result<(), ResizeError> {
-        self.engine.resizer.choose(self.budget(pages)?)
+    /// Gives Clear another size while the memory is in use, or a range in which it follows the work.
+    /// Returns once the new bound holds; [`Stats::peak`] then starts again.
+    pub fn resize(&self, pages: impl Into<ClearRange>) -> Result<(), ResizeError> {
+        self.engine.resizer.choose(self.checked(pages.into())?)
     }
 
     /// The same, for a rule that must never override a request: once [`Self::resize`] has been
     /// used, this does nothing and returns false.
-    pub fn adjust(&self, pages: usize) -> Result<bool, ResizeError> {
-        self.engine.resizer.adjust(self.budget(pages))
+    pub fn adjust(&self, pages: impl Into<ClearRange>) -> Result<bool, ResizeError> {
+        self.engine.resizer.adjust(self.checked(pages.into()))
     }
 
     /// Watches the memory's users for up to `period`, and predicts what other sizes of Clear would

@@ -33,7 +33,7 @@ pub(super) struct Engine {
     pub(super) evictor: Arc<Evictor>,
     pub(super) pager: Arc<Pager>,
     pub(super) accessor: Accessor,
-    pub(super) resizer: Resizer,
+    pub(super) resizer: Arc<Resizer>,
     pub(super) rekeyer: Arc<Rekeyer>,
     pub(super) keeper: Keeper,
     pub(super) locker: Locker,
@@ -86,6 +86,7 @@ impl Engine {
         ));
         let rekeyer = Arc::new(Rekeyer::new(steps(), clear(), crypt(), bounce()));
         let rekeyer = || rekeyer.clone();
+        let resizer = Arc::new(Resizer::new(steps(), clear(), evictor()));
         Self {
             accessor: Accessor::new(
                 steps(),
@@ -96,7 +97,6 @@ impl Engine {
                 evictor(),
                 publisher(),
             ),
-            resizer: Resizer::new(steps(), clear(), evictor()),
             keeper: Keeper {
                 steps: steps(),
                 clear: clear(),
@@ -104,6 +104,7 @@ impl Engine {
                 bounce: bounce(),
                 evictor: evictor(),
                 rekeyer: rekeyer(),
+                resizer: resizer.clone(),
                 scout: Scout {
                     steps: steps(),
                     clear: clear(),
@@ -129,6 +130,7 @@ impl Engine {
             crypt: crypt(),
             evictor: evictor(),
             rekeyer: rekeyer(),
+            resizer,
             sampler,
             pager,
         }
@@ -138,6 +140,7 @@ impl Engine {
         self.locker.stats(|| {
             let mut stats = Stats::default();
             self.clear.count_into(&mut stats);
+            stats.set_range(self.resizer.range());
             self.crypt.count_into(&mut stats);
             self.sampler.count_into(&mut stats);
             self.evictor.count_into(&mut stats);

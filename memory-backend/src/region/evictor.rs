@@ -18,11 +18,9 @@ use crate::crypt::pages::{Batch, Page, Unmapped};
 use crate::crypt::public::PublicBytes;
 use crate::policy::budget::Budget;
 use crate::sys::sync::sleep;
-use crate::units::MAX_RUN;
+use crate::units::{BACK_OFF, MAX_RUN};
 use crate::{AccessError, ActionError, Fatal, Stats};
 
-/// The pause when every page that could be evicted is busy or pinned.
-pub(super) const BACK_OFF: Duration = Duration::from_millis(1);
 /// How long emptying Clear waits for pins to end.
 const PINNED_IN_PASSING: Duration = Duration::from_millis(200);
 
@@ -147,10 +145,16 @@ impl Evictor {
         self.publisher.retract_these(gated, pages)
     }
 
+    /// Tells the policy of the hits so far.
+    pub(super) fn sample_hits(&self) -> Result<(), AccessError> {
+        let sample = |gated: Gated<'_>| self.sampler.sample(gated, 0);
+        self.steps.run(IfLocked::Fail, sample)
+    }
+
     /// Seals the pages that have gone unused for long enough.
     pub(super) fn evict_idle(&self) -> Result<(), AccessError> {
         let steps = &self.steps;
-        steps.run(IfLocked::Fail, |gated| self.sampler.sample(gated, 0))?;
+        self.sample_hits()?;
         for pages in self.clear.find_idle().chunks(MAX_RUN) {
             steps.run(IfLocked::Fail, |gated| self.evict_these(gated, pages))?;
         }

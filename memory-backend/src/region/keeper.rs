@@ -1,5 +1,5 @@
-//! The work that time brings: drops idle keys, replaces worn ones, seals idle pages, and looks for
-//! public ones.
+//! The work that time brings: drops idle keys, replaces worn ones, seals idle pages, looks for public
+//! ones, and shrinks a Clear that has grown.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,6 +8,7 @@ use super::clear::Clear;
 use super::evictor::Evictor;
 use super::gate::IfLocked;
 use super::rekey::Rekeyer;
+use super::resize::Resizer;
 use super::scout::{Scout, Tour};
 use super::steps::Steps;
 use super::trace::Trace;
@@ -30,6 +31,7 @@ pub(super) struct Keeper {
     pub(super) bounce: Arc<BounceReserve>,
     pub(super) evictor: Arc<Evictor>,
     pub(super) rekeyer: Arc<Rekeyer>,
+    pub(super) resizer: Arc<Resizer>,
     pub(super) scout: Scout,
     pub(super) trace: Arc<Trace>,
 }
@@ -60,6 +62,7 @@ impl Keeper {
                 swept = Instant::now();
                 let _ = self.evictor.evict_idle();
             }
+            self.resizer.shrink_if_calm();
             if scouted.elapsed() >= LONGEST_TICK {
                 scouted = Instant::now();
                 let _ = self.scout.take_a_turn(&mut tour);

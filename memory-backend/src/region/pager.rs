@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::clear::Clear;
 use super::evictor::Evictor;
@@ -57,14 +57,19 @@ impl Pager {
         }
     }
 
-    /// The body of a pager thread.
-    pub(super) fn run(&self, uffd: &Uffd) {
+    /// The body of a pager thread. It tells `answered` how long each fault took.
+    pub(super) fn run(&self, uffd: &Uffd, answered: impl Fn(Duration)) {
         let mut spinner = Spinner::default();
         loop {
             let next = spinner.find(|| uffd.read_fault()).transpose();
             match next.map_or_else(|| uffd.next_fault(), |found| found.map(Some)) {
                 // After a wipe the fault stays unanswered, and its thread waits for ever.
-                Ok(Some(address)) => drop(self.answer(address)),
+                Ok(Some(address)) => {
+                    let start = Instant::now();
+                    if self.answer(address).is_ok() {
+                        answered(start.elapsed());
+                    }
+                }
                 Ok(None) => return,
                 Err(error) => {
                     let fatal = Fatal::during("read the next fault")(error);

@@ -10,7 +10,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::clear::Clear;
 use super::gate::Gated;
@@ -21,10 +21,7 @@ use crate::crypt::pages::{Batch, Public, Unmapped};
 use crate::crypt::public::{Catalogue, Origin, PublicBytes};
 use crate::policy::runs_of;
 use crate::sys::sync::{Mutex, sleep};
-use crate::units::MAX_RUN;
-
-/// How long a public page may stay pinned before the work is given up.
-const PINNED_FOR_GOOD: Duration = Duration::from_secs(5);
+use crate::units::{BACK_OFF, MAX_RUN, PINNED_FOR_GOOD};
 
 /// What becomes of a page that has been withdrawn, given its bytes.
 pub(super) type PutAway<'a> = &'a mut dyn FnMut(&mut Unmapped<'_>, &mut [u8]) -> Result<(), Fatal>;
@@ -108,7 +105,7 @@ impl Publisher {
                 }
                 None => {
                     pool.trim(gated)?;
-                    sleep(Duration::from_millis(1));
+                    sleep(BACK_OFF);
                 }
             }
         }

@@ -1,19 +1,18 @@
-//! Changes the size of Clear while the memory is in use.
+//! Changes the size of Clear while the memory is in use: on request, or within a range.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::clear::Clear;
-use super::evictor::{BACK_OFF, Evictor};
+use super::evictor::Evictor;
 use super::gate::IfLocked;
+use super::pool::Usage;
 use super::steps::Steps;
-use crate::policy::budget::Budget;
+use crate::policy::budget::BOUNCE_FRAMES;
+use crate::policy::range::Follower;
 use crate::sys::sync::{Mutex, sleep};
-use crate::units::MAX_RUN;
-use crate::{AccessError, ResizeError};
-
-/// How long a shrink may make no progress before it is given up.
-const PINNED_FOR_GOOD: Duration = Duration::from_secs(5);
+use crate::units::{BACK_OFF, MAX_RUN, PINNED_FOR_GOOD};
+use crate::{AccessError, ClearRange, ResizeError};
 
 pub(super) struct Resizer {
     steps: Steps,
@@ -21,35 +20,93 @@ pub(super) struct Resizer {
     evictor: Arc<Evictor>,
     /// Held by the one resize in progress. True once a size has been chosen by request.
     is_chosen: Mutex<bool>,
+    follower: Mutex<Follower>,
+    born: Instant,
 }
 
 impl Resizer {
     pub(super) fn new(steps: Steps, clear: Arc<Clear>, evictor: Arc<Evictor>) -> Self {
+        let range = clear.pool.usage().budget.pages.into();
         Self {
             steps,
             clear,
             evictor,
             is_chosen: Mutex::default(),
+            follower: Mutex::new(Follower::new(range, Duration::ZERO)),
+            born: Instant::now(),
         }
     }
 
-    /// Returns once the bound of `wanted` holds.
-    pub(super) fn choose(&self, wanted: Budget) -> Result<(), ResizeError> {
+    pub(super) fn range(&self) -> ClearRange {
+        self.follower.lock().range
+    }
+
+    /// Returns once the bound of `range` holds.
+    pub(super) fn choose(&self, range: ClearRange) -> Result<(), ResizeError> {
         let mut is_chosen = self.is_chosen.lock();
-        self.resize(wanted).map(|()| *is_chosen = true)
+        self.enter(range).map(|()| *is_chosen = true)
     }
 
     /// The same, unless a size has been chosen: then it returns false, whatever is `wanted`.
-    pub(super) fn adjust(&self, wanted: Result<Budget, ResizeError>) -> Result<bool, ResizeError> {
+    pub(super) fn adjust(
+        &self,
+        wanted: Result<ClearRange, ResizeError>,
+    ) -> Result<bool, ResizeError> {
         let is_chosen = self.is_chosen.lock();
         if !*is_chosen {
-            self.resize(wanted?)?;
+            self.enter(wanted?)?;
         }
         Ok(!*is_chosen)
     }
 
-    fn resize(&self, wanted: Budget) -> Result<(), ResizeError> {
+    /// For a pager, whose last fault `took` so long. It waits for nothing.
+    pub(super) fn grow_if_thrashing(&self, took: Duration) {
+        let Usage {
+            budget, resident, ..
+        } = self.clear.pool.usage();
+        if budget.is_filled_by(resident)
+            && let Some(_alone) = self.is_chosen.try_lock()
+        {
+            let (pages, now) = (self.pages(), self.born.elapsed());
+            let larger = self.follower.lock().grown(pages, took, now);
+            // It fails only after a wipe.
+            let _ = larger.map(|pages| self.resize(pages));
+        }
+    }
+
+    /// For the keeper, at each of its turns.
+    pub(super) fn shrink_if_calm(&self) {
+        let Some(_alone) = self.is_chosen.try_lock() else {
+            return;
+        };
+        let (pages, used) = (self.pages(), self.clear.pool.usage().frames + BOUNCE_FRAMES);
+        let smaller = self
+            .follower
+            .lock()
+            .shrunk(pages, used, self.born.elapsed());
+        // With the latest hits, the pages that leave are those out of use.
+        if let Some(pages) = smaller
+            && self.evictor.sample_hits().is_ok()
+        {
+            // A lock or a pin defeats it only for now.
+            let _ = self.resize(pages);
+        }
+    }
+
+    fn pages(&self) -> usize {
+        self.clear.pool.usage().budget.pages
+    }
+
+    fn enter(&self, range: ClearRange) -> Result<(), ResizeError> {
+        self.resize(range.nearest(self.pages()))?;
+        *self.follower.lock() = Follower::new(range, self.born.elapsed());
+        self.clear.pool.restart_peak();
+        Ok(())
+    }
+
+    fn resize(&self, pages: usize) -> Result<(), ResizeError> {
         let before = self.clear.pool.usage().budget;
+        let wanted = before.resized(pages, self.clear.pages.len())?;
         self.clear.aim_at(wanted);
         let result = self.shrink_to(wanted.frames);
         let budget = if result.is_ok() { wanted } else { before };

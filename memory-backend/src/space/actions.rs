@@ -1,14 +1,16 @@
 //! What an operator can do to a space.
 
 use std::io;
+use std::time::Duration;
 
 use super::frames::{Pulled, Unmapped};
 use super::pager::Space;
 use super::pages::Batch;
-use crate::policy::budget::Budget;
+use crate::policy::budget::{BOUNCE_FRAMES, Budget};
+use crate::policy::range::Follower;
 use crate::sys::registers;
 use crate::units::MAX_RUN;
-use crate::{ActionError, Fatal, PAGE_SIZE, ResizeError};
+use crate::{ActionError, ClearRange, Fatal, PAGE_SIZE, ResizeError};
 
 impl Space {
     /// Empties Clear, but for the pages that are pinned or must be kept. Returns false if pages that
@@ -23,8 +25,45 @@ impl Space {
         Ok(stuck.is_empty())
     }
 
-    /// Returns once the new bound holds. [`Stats::peak`](crate::Stats::peak) then starts again.
-    pub fn resize(&mut self, pages: usize) -> Result<Result<(), ResizeError>, Fatal> {
+    /// Gives Clear another size, or a range in which it follows the work. Returns once the new bound
+    /// holds. [`Stats::peak`](crate::Stats::peak) then starts again.
+    pub fn resize(
+        &mut self,
+        pages: impl Into<ClearRange>,
+    ) -> Result<Result<(), ResizeError>, Fatal> {
+        let range = pages.into();
+        let outcome = match Budget::for_a_process(range.least()) {
+            Ok(_) => self.take_size(range.nearest(self.pages.budget().pages))?,
+            Err(error) => Err(error),
+        };
+        Ok(outcome.map(|()| {
+            self.follower = Follower::new(range, self.born.elapsed());
+            self.stats.peak = self.pages.resident();
+        }))
+    }
+
+    /// After a fault that `took` so long.
+    pub(super) fn grow_if_thrashing(&mut self, took: Duration) -> Result<(), Fatal> {
+        let budget = self.pages.budget();
+        if budget.is_filled_by(self.pages.resident())
+            && !self.is_watching()
+            && let Some(pages) = self.follower.grown(budget.pages, took, self.born.elapsed())
+        {
+            return self.take_size(pages).map(drop);
+        }
+        Ok(())
+    }
+
+    /// A pin defeats it only for now.
+    pub(super) fn shrink_if_calm(&mut self) -> Result<(), Fatal> {
+        let (pages, now) = (self.pages.budget().pages, self.born.elapsed());
+        // Only an eighth of Clear may be kept for threads.
+        let used = (self.pages.resident() + BOUNCE_FRAMES).max(16 * self.kept.0.len());
+        let smaller = self.follower.shrunk(pages, used, now);
+        smaller.map_or(Ok(()), |pages| self.take_size(pages).map(drop))
+    }
+
+    fn take_size(&mut self, pages: usize) -> Result<Result<(), ResizeError>, Fatal> {
         let before = self.pages.budget();
         let wanted = match Budget::for_a_process(pages) {
             Ok(_) if self.is_locked() => return Ok(Err(ResizeError::Locked)),
@@ -36,7 +75,6 @@ impl Space {
             self.pages.set_budget(before);
             return Ok(Err(ResizeError::Pinned));
         }
-        self.stats.peak = self.pages.resident();
         Ok(Ok(()))
     }
 

@@ -9,7 +9,6 @@
 
 use std::io;
 use std::ops::Range;
-use std::time::Duration;
 
 use libc::{
     EBUSY, EEXIST, EFAULT, EINVAL, ENOENT, ENOMEM, EPERM, PROT_EXEC, PROT_READ, PROT_WRITE,
@@ -22,15 +21,13 @@ use crate::sys::holder::Holder;
 use crate::sys::mapping::Mapping;
 use crate::sys::uffd::Uffd;
 use crate::sys::wait_until;
-use crate::units::MAX_RUN;
+use crate::units::{MAX_RUN, PINNED_FOR_GOOD};
 use crate::{Fatal, KeyRoot, Paging, SetupError, host};
 
 /// The most frames that lie free.
 const MAX_FREE: usize = 3 * MAX_RUN;
 /// The top of the stack, which never has a frame.
 const EMPTY: usize = MAX_FREE + MAX_RUN;
-/// How long a pin may last before it counts as one for good.
-pub(super) const PINNED_FOR_GOOD: Duration = Duration::from_secs(5);
 
 /// What became of a page that was to leave its mapping.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -15,11 +15,12 @@ use super::store::Store;
 use super::waiting::Waiting;
 use crate::policy::IDLE_SWEEPS;
 use crate::policy::budget::Budget;
+use crate::policy::range::Follower;
 use crate::sys::foreign::{Program, wait_for};
 use crate::sys::mapping::Mapping;
 use crate::sys::registers;
 use crate::sys::spin::Spinner;
-use crate::{Fatal, PAGE_SIZE, Protection, SetupError, Stats};
+use crate::{ClearRange, Fatal, PAGE_SIZE, Protection, SetupError, Stats};
 
 /// How long a wiped frame may wait for reuse before the wipe is flushed to DRAM.
 const IDLE: Duration = Duration::from_millis(10);
@@ -46,8 +47,9 @@ pub struct Space {
     pub(super) waiting: Waiting,
     pub(super) watch: Watch,
     spinner: Spinner,
+    pub(super) follower: Follower,
     pub(super) stats: Stats,
-    born: Instant,
+    pub(super) born: Instant,
     last_tick: Instant,
     last_sweep: Instant,
 }
@@ -64,8 +66,9 @@ pub enum Wake {
 
 impl Space {
     /// A space with no pages yet.
-    pub fn new(program: Program, clear_pages: usize) -> Result<Self, SetupError> {
-        let budget = Budget::for_a_process(clear_pages)?;
+    pub fn new(program: Program, pages: impl Into<ClearRange>) -> Result<Self, SetupError> {
+        let range = pages.into();
+        let budget = Budget::for_a_process(range.least())?;
         let frames = Frames::new(program)?;
         let failed = SetupError::during("map the pager's pages");
         let request_page = Mapping::anonymous(1).map_err(&failed)?;
@@ -86,6 +89,7 @@ impl Space {
             waiting: Waiting::default(),
             watch: Watch::None,
             spinner: Spinner::default(),
+            follower: Follower::new(range, Duration::ZERO),
             stats: Stats::default(),
             born: now,
             last_tick: now,
@@ -175,7 +179,9 @@ impl Space {
     fn answer(&mut self, page: usize) -> Result<(), Fatal> {
         let start = Instant::now();
         self.fault(page)?;
-        self.stats.fault_nanoseconds += start.elapsed().as_nanos().try_into().unwrap_or(0);
+        let took = start.elapsed();
+        self.stats.fault_nanoseconds += took.as_nanos().try_into().unwrap_or(0);
+        self.grow_if_thrashing(took)?;
         self.keep_small_while_watching()?;
         (self.frames).renew_holds(self.pages.resident(), || self.pages.clear());
         self.top_up()
@@ -206,6 +212,7 @@ impl Space {
             let idle = self.pages.idle();
             self.seal_unless_kept(idle)?;
         }
+        self.shrink_if_calm()?;
         let (age, mut scratch) = (self.born.elapsed(), self.frames.scratch());
         self.store.keep_house(age, REKEYS_PER_TICK, scratch.bytes())
     }
@@ -220,6 +227,7 @@ impl Space {
             metadata_bytes: self.pages.metadata_bytes(),
             ..self.stats
         };
+        stats.set_range(self.follower.range);
         self.store.count_into(&mut stats);
         stats.exposed += self.late.exposed();
         stats

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 
-use super::frames::{PINNED_FOR_GOOD, Pulled};
+use super::frames::Pulled;
 use super::pager::Space;
 use super::pages::Reason;
 use super::regions::Traits;
@@ -14,7 +14,7 @@ use super::store::Slots;
 use super::table::Entry;
 use crate::Fatal;
 use crate::policy::runs_of;
-use crate::units::MAX_RUN;
+use crate::units::{MAX_RUN, PINNED_FOR_GOOD};
 
 /// What happens to the contents of pages that leave Clear.
 #[derive(Clone, Copy, PartialEq, Eq)]

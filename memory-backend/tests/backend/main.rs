@@ -11,6 +11,7 @@ mod model;
 mod paging;
 mod pins;
 mod public;
+mod range;
 mod residue;
 mod snapshot;
 mod spill;

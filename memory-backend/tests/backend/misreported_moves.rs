@@ -1,7 +1,7 @@
 //! Some kernels move pages, wake nobody, and report that the target is in use.
 
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use linux_raw_sys::general::uffdio_move;
 use memory_backend::PAGE_SIZE;
@@ -14,13 +14,18 @@ const PAGES: usize = 1024;
 
 /// So many more of this process's moves will be misreported.
 static MISREPORTS: AtomicUsize = AtomicUsize::new(0);
+/// Whether this process's kernel seems to have no write protection.
+pub static CANNOT_UNPROTECT: AtomicBool = AtomicBool::new(false);
 
 /// Takes the place of libc's in this program. Before a move that is to be misreported, it moves the
 /// first half and wakes nobody.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ioctl(file: i32, request: u64, argument: *mut uffdio_move) -> i32 {
     const UFFDIO_MOVE: u64 = 0xC028_AA05;
+    const UFFDIO_WRITEPROTECT: u64 = 0xC018_AA06;
     const DONT_WAKE: u64 = 1;
+    let is_refused = request == UFFDIO_WRITEPROTECT && CANNOT_UNPROTECT.load(Relaxed);
+    let file = if is_refused { -1 } else { file };
     // SAFETY: it is the caller's call, or a part of it.
     let call = |argument: *mut uffdio_move| unsafe {
         libc::syscall(libc::SYS_ioctl, file, request, argument)

@@ -1,8 +1,11 @@
 //! Pages that the kernel holds in place. Only `UFFDIO_MOVE` can see them.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use memory_backend::{ActionError, EncryptedMemory, LockKey, Memory, PAGE_SIZE, ResizeError};
 
-use crate::{assert_filled, fill, memory};
+use crate::misreported_moves::CANNOT_UNPROTECT;
+use crate::{WORDS, assert_filled, fill, is_alone, memory, words};
 
 /// Holds pages in place as a device's DMA would, by registering them with an io_uring.
 struct Pin(#[expect(dead_code)] std::os::fd::OwnedFd);
@@ -53,4 +56,19 @@ fn a_seal_or_lock_that_pins_defeat_says_so_and_loses_nothing() {
     assert_eq!(memory.seal(), Err(ActionError::Pinned));
     assert_eq!(memory.hook_mapped_pages(), [100]);
     assert_filled(&memory);
+}
+
+#[test]
+fn a_wipe_reaches_a_pinned_page_where_write_protection_cannot_be_lifted() {
+    if !is_alone() {
+        return;
+    }
+    let memory = memory(2048, 512, 1);
+    let _pin = Pin::new(&memory, 100..101);
+    fill(&memory);
+    let word = &words(&memory)[100 * WORDS];
+    assert_eq!(word.load(Relaxed), 101);
+    CANNOT_UNPROTECT.store(true, Relaxed);
+    memory.wipe().unwrap();
+    assert_eq!(word.load(Relaxed), 0);
 }

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
 
+use memory_backend::ClearRange;
 use memory_backend::space::Source;
 use process::launch::{self, LinkAddress, Settings};
 
@@ -29,7 +30,7 @@ fn take_over(startup: &Startup, pages: &str) -> Result<(), StartError> {
     let settings = var_os(launch::SETTINGS).and_then(|text| Settings::from_text(&text));
     let start = Start {
         layout: glibc.layout,
-        clear_pages: pages.parse().map_err(|_| StartError::Pages)?,
+        clear_pages: ClearRange::parse(pages, |it| it.parse().ok()).ok_or(StartError::Pages)?,
         settings: settings.ok_or(StartError::Settings)?,
         link: var_os(launch::LINK).and_then(|text| LinkAddress::from_text(&text)),
     };

@@ -1,6 +1,6 @@
 //! Acts on every process of the program. An action that misses one fails, and names it.
 
-use memory_backend::{ResizeError, min_clear_pages};
+use memory_backend::{ClearRange, ResizeError, min_clear_pages};
 use process::launch::link::Task;
 
 use crate::census::Process;
@@ -9,8 +9,8 @@ use crate::links::Miss;
 use crate::program::Program;
 
 /// Refuses a Clear that is too small for a process.
-pub fn check_size(pages: usize) -> Result<(), ResizeError> {
-    let min = min_clear_pages(1);
+pub fn check_size(pages: ClearRange) -> Result<(), ResizeError> {
+    let (pages, min) = (pages.least(), min_clear_pages(1));
     if pages < min {
         return Err(ResizeError::TooSmall { pages, min });
     }
@@ -40,13 +40,13 @@ impl Program {
     }
 
     /// For every pager, without waiting for any.
-    pub(crate) fn set_size(&self, pages: usize) {
+    pub(crate) fn set_size(&self, pages: ClearRange) {
         if self.links.set_clear_pages(pages) != pages {
             self.links.tell_all(Task::Resize(pages));
         }
     }
 
-    pub(crate) fn resize_all(&self, pages: usize) -> Result<(), ActionError> {
+    pub(crate) fn resize_all(&self, pages: ClearRange) -> Result<(), ActionError> {
         const UNCHANGED: &str = "Clear keeps its size";
         check_size(pages)?;
         let _alone = self.resizing.lock();

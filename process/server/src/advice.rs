@@ -35,7 +35,7 @@ impl Program {
         });
         let largest = all.max_by_key(|seen| seen.pages);
         let seen: Seen = (largest.filter(|seen| seen.pages > 0)).ok_or(AdviceError::Idle)?;
-        let sizes = [min_clear_pages(1), self.links.clear_pages()];
+        let sizes = [min_clear_pages(1), self.links.clear_pages().most()];
         // The slowest process sets the pace of the work.
         Advice::of(seen, start.elapsed(), sizes, |pages| {
             let mut total = Forecast::new(pages, 0.0, 0.0);

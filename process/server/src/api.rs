@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use control::{Attempt, Failure, Lifecycle, Reply, Report, Routes, Subject, read_body};
-use memory_backend::{Advice, Custody, KeyRoot, Secret, WipedBy};
+use memory_backend::{Advice, ClearRange, Custody, KeyRoot, Secret, WipedBy};
 use process::launch::link::Task;
 
 use crate::census::Process;
@@ -100,7 +100,7 @@ impl Subject for Program {
         Ok(report)
     }
 
-    fn resize(&self, pages: usize) -> Result<(), Failure> {
+    fn resize(&self, pages: ClearRange) -> Result<(), Failure> {
         Ok(self.resize_all(pages)?)
     }
 

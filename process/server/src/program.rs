@@ -6,7 +6,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use memory_backend::{KeyPage, KeyRoot};
+use memory_backend::{ClearRange, KeyPage, KeyRoot};
 use parking_lot::Mutex;
 use process::launch::limits;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -24,7 +24,7 @@ pub struct Application {
     /// Its id.
     pub process: u32,
     /// The size of Clear for every process.
-    pub clear_pages: usize,
+    pub clear_pages: ClearRange,
     /// Where its processes are to keep their roots.
     pub key_root: KeyRoot,
     /// The age recipients who can undo a lock.
@@ -35,7 +35,7 @@ pub struct Application {
 
 impl Application {
     /// That of the calling process.
-    pub fn new(clear_pages: usize) -> Self {
+    pub fn new(clear_pages: ClearRange) -> Self {
         let process = std::process::id();
         Self {
             process,

@@ -60,7 +60,9 @@ impl Program {
             ));
         }
         let mut stats = link::combine(all_stats);
-        stats.pages = stats.pages.max(self.links.clear_pages());
+        let range = self.links.clear_pages();
+        stats.pages = stats.pages.max(range.least());
+        stats.set_range(range);
         Ok((stats, status))
     }
 

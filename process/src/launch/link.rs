@@ -6,7 +6,7 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use memory_backend::{Forecast, Seen, Stats};
+use memory_backend::{ClearRange, Forecast, Seen, Stats};
 use serde::{Deserialize, Serialize};
 
 /// No message is longer.
@@ -35,8 +35,8 @@ pub enum Message<'text> {
 pub enum Task {
     /// Report the counters.
     Status,
-    /// Change Clear to so many pages, and report the counters.
-    Resize(usize),
+    /// Change Clear to these sizes, and report the counters.
+    Resize(ClearRange),
     /// Empty Clear, and report the counters.
     Seal,
     /// Count the pages of a shared mapping that are in RAM, whoever has touched them.

@@ -1,7 +1,12 @@
 //! A broken driver stops its own device until a reset, and nothing else.
 
+use std::sync::Arc;
+
+use memory_backend::{Config, EncryptedMemory, KernelCode, Memory};
+use virtio_devices::Device;
+
 use crate::block::{HEADER, STATUS_BYTE, attach, image, request};
-use crate::driver::{Descriptor, NEEDS_RESET, NEXT, PAYLOAD, RAM, STATUS, WRITE};
+use crate::driver::{Descriptor, Driver, NEEDS_RESET, NEXT, PAYLOAD, RAM, STATUS, WRITE};
 
 #[test]
 fn a_corrupt_chain_fails_the_device_and_a_reset_mends_it() {
@@ -83,4 +88,17 @@ fn a_driver_that_skips_the_handshake_is_refused() {
     assert_eq!(driver.get(STATUS), 3);
     driver.set(STATUS, 15);
     assert_ne!(driver.get(STATUS) & NEEDS_RESET, 0);
+}
+
+#[test]
+fn a_second_set_up_of_a_device_ends_the_trust_in_the_kernels_code() {
+    let mut config = Config::new(RAM);
+    config.public_pages = true;
+    let memory = Arc::new(EncryptedMemory::new(config).unwrap());
+    let code = KernelCode::new(PAYLOAD, &[0x90; 8192]);
+    memory.set_kernel_code(code.clone());
+    let mut driver = Driver::on(Device::entropy(Default::default()), memory.clone());
+    assert_eq!(memory.kernel_code(), code);
+    driver.set_up();
+    assert_eq!(memory.kernel_code(), KernelCode::default());
 }

@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use control::{Recipients, WrapError};
-use memory_backend::{Policy, Protection, default_clear_pages, min_clear_pages};
+use memory_backend::{ClearRange, Policy, Protection, default_clear_pages, min_clear_pages};
 use virtio_devices::net::{Publish, PublishError, Tap, TapError};
 use virtio_devices::vsock;
 
@@ -36,7 +36,7 @@ pub use metadata::{DEFAULT_MMDS_LIMIT, MmdsConfig};
 pub(crate) use sections::{BootSource, MachineConfig, MetricsConfig};
 pub use sections::{Level, LoggerConfig};
 use settings::{OnPanic, OnReboot};
-pub use size::{ClearSize, SizeError, parse_pages, parse_size};
+pub use size::{ClearSize, SizeError, parse_pages, parse_range, parse_size};
 pub(crate) use stamp::{FileStamp, Stamp};
 
 /// The most vCPUs that a VM can have.
@@ -102,7 +102,7 @@ pub struct VmConfig {
     /// Whether the guest sees them as pairs of threads. Their number is then 1 or even.
     pub smt: bool,
     /// The size of Clear; by default 1024 pages, or 128 for each vCPU if that is more.
-    pub clear_pages: Option<usize>,
+    pub clear_pages: Option<ClearRange>,
     /// Makes Clear follow this share of the pages in use, from the floor up, until the first resize.
     /// It takes the place of `clear_pages`.
     pub clear_share: Option<f64>,
@@ -271,7 +271,7 @@ impl VmConfig {
 
     /// Checks the settings, without opening anything.
     pub fn validate(&self) -> Result<(), ConfigError> {
-        let (pages, cpus) = (self.clear_pages(), self.cpus);
+        let (pages, cpus) = (self.clear_pages().least(), self.cpus);
         let devices = self.device_count();
         if !(1..=MAX_CPUS).contains(&cpus) {
             Err(ConfigError::Cpus(cpus))
@@ -396,10 +396,10 @@ impl VmConfig {
     }
 
     /// The size of Clear, chosen or not. A share starts at the floor.
-    pub(crate) fn clear_pages(&self) -> usize {
-        match self.clear_share {
-            Some(_) => min_clear_pages(self.cpus),
-            None => (self.clear_pages).unwrap_or_else(|| default_clear_pages(self.cpus)),
+    pub fn clear_pages(&self) -> ClearRange {
+        match (self.clear_share, self.clear_pages) {
+            (Some(_), _) => min_clear_pages(self.cpus).into(),
+            (None, chosen) => chosen.unwrap_or(default_clear_pages(self.cpus).into()),
         }
     }
 }

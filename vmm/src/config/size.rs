@@ -1,6 +1,6 @@
 //! Sizes as people type them.
 
-use memory_backend::PAGE_SIZE;
+use memory_backend::{ClearRange, PAGE_SIZE};
 
 const MIB: u128 = 1 << 20;
 
@@ -12,8 +12,8 @@ pub struct SizeError(String, &'static str);
 /// The size of Clear.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ClearSize {
-    /// A number of pages.
-    Pages(usize),
+    /// A number of pages, or a range in which it follows the work.
+    Pages(ClearRange),
     /// A share, above 0 and up to 1, of the pages in use.
     Share(f64),
 }
@@ -21,17 +21,27 @@ pub enum ClearSize {
 impl std::str::FromStr for ClearSize {
     type Err = SizeError;
 
-    /// Reads what [`parse_pages`] does, or a share such as `10%`.
+    /// Reads what [`parse_range`] does, or a share such as `10%`.
     fn from_str(text: &str) -> Result<Self, SizeError> {
         let size = match text.trim().strip_suffix('%') {
             Some(percent) => (percent.trim_end().parse().ok())
                 .filter(|&percent: &f64| percent > 0.0 && percent <= 100.0)
                 .map(|percent| Self::Share(percent / 100.0)),
-            None => parse_pages(text).ok().map(Self::Pages),
+            None if text.contains("..") => Some(Self::Pages(parse_range(text)?)),
+            None => parse_range(text).ok().map(Self::Pages),
         };
-        let forms = "1024 (pages), 4MiB, or a share above 0%, up to 100%";
+        let forms = "1024 (pages), 4MiB, 1024..32768, or a share above 0%, up to 100%";
         size.ok_or_else(|| SizeError(text.into(), forms))
     }
+}
+
+/// Reads what [`parse_pages`] does, or two of those as `LEAST..MOST`.
+pub fn parse_range(text: &str) -> Result<ClearRange, SizeError> {
+    let forms = "1024 (pages), 4MiB, or a range with the least first, such as 1024..32768";
+    ClearRange::parse(text, |size| {
+        parse_pages(size).ok().filter(|_| !text.contains("..."))
+    })
+    .ok_or_else(|| SizeError(text.into(), forms))
 }
 
 /// Reads a number of pages, or a size with a unit. That is rounded down, since it is a bound.
@@ -98,7 +108,14 @@ mod tests {
     #[test]
     fn clear_is_pages_a_size_rounded_down_or_a_share() {
         for text in ["1024", "4MiB", "4m", " 4096 KB", "4.001M"] {
-            assert_eq!(text.parse(), Ok(ClearSize::Pages(1024)), "{text}");
+            assert_eq!(text.parse(), Ok(ClearSize::Pages(1024.into())), "{text}");
+        }
+        for text in ["1024..32768", "4MiB..128MiB", " 1024 .. 128 M"] {
+            let range = ClearRange::new(1024, 32_768).unwrap();
+            assert_eq!(text.parse(), Ok(ClearSize::Pages(range)), "{text}");
+        }
+        for text in ["2048..1024", "1024..", "..1024", "1M...5G", "1%..2%"] {
+            assert!(text.parse::<ClearSize>().is_err(), "{text}");
         }
         assert_eq!("12.5 %".parse(), Ok(ClearSize::Share(0.125)));
         for text in ["", "1.5", "-1", "0%", "101%", "NaN%", "%", "4 pages"] {

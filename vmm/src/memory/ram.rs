@@ -7,7 +7,7 @@ use kvm_bindings::KVM_MEM_LOG_DIRTY_PAGES;
 use kvm_ioctls::VmFd;
 use memory_backend::{
     Config, EncryptedMemory, Fatal, Memory, PAGE_SIZE, PlainMemory, Protection, Recency, Restore,
-    key_section,
+    SetupError, key_section,
 };
 use mmds::Store;
 use virtio_devices::balloon::Discard;
@@ -131,7 +131,8 @@ fn encrypted(
     on_fatal: impl Fn(&Fatal) + Send + Sync + 'static,
 ) -> Result<Arc<EncryptedMemory>, Error> {
     let mut settings = Config::new(size);
-    settings.clear_pages = config.boot_clear_pages.unwrap_or(config.clear_pages());
+    let range = (config.clear_pages()).at_least(config.boot_clear_pages.unwrap_or(0));
+    settings.clear_pages = range.least();
     settings.key_sections = key_sections;
     settings.threads = config.cpus;
     settings.protection = config.protection.clone();
@@ -145,7 +146,8 @@ fn encrypted(
     settings.confine = Box::new(move || sandbox.enter(Role::Pager));
     settings.on_fatal = Box::new(on_fatal);
     let memory = EncryptedMemory::new(settings)?;
-    if config.clear_pages() >= config.memory / PAGE_SIZE {
+    memory.adjust(range).map_err(SetupError::from)?;
+    if config.clear_pages().least() >= config.memory / PAGE_SIZE {
         tracing::info!(
             "Clear is as large as the guest's memory, so nothing need be sealed: \
              all of it may be plaintext until Clear is resized"

@@ -5,7 +5,7 @@ use std::sync::Weak;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use memory_backend::{EncryptedMemory, Stats, min_clear_pages};
+use memory_backend::{ClearRange, EncryptedMemory, Stats, min_clear_pages};
 
 use crate::config::VmConfig;
 use crate::memory::thrash;
@@ -14,7 +14,7 @@ const PERIOD: Duration = Duration::from_millis(100);
 
 pub(crate) struct Sizer {
     boot: Duration,
-    pages: usize,
+    pages: ClearRange,
     share: Option<f64>,
     floor: usize,
 }
@@ -48,7 +48,8 @@ impl Sizer {
                 let stats = memory.stats();
                 let wanted = self.wanted(&stats);
                 // A lock or a pin defeats it only for now.
-                match (wanted != stats.pages).then(|| memory.adjust(wanted)) {
+                let has = ClearRange::new(stats.least_pages, stats.most_pages);
+                match (has != Some(wanted)).then(|| memory.adjust(wanted)) {
                     Some(Ok(false) | Err(memory_backend::ResizeError::Wiped)) => return,
                     None if self.share.is_none() => return,
                     _ => {}
@@ -59,13 +60,14 @@ impl Sizer {
         }
     }
 
-    fn wanted(&self, stats: &Stats) -> usize {
+    fn wanted(&self, stats: &Stats) -> ClearRange {
         #[expect(
             clippy::cast_possible_truncation,
             clippy::cast_sign_loss,
             reason = "a share"
         )]
         let of_those_in_use = |share| ((stats.crypt + stats.resident) as f64 * share) as usize;
-        (self.share.map_or(self.pages, of_those_in_use)).max(self.floor)
+        let pages = self.share.map(of_those_in_use).map(ClearRange::from);
+        pages.unwrap_or(self.pages).at_least(self.floor)
     }
 }

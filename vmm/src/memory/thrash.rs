@@ -10,11 +10,10 @@ use memory_backend::{EncryptedMemory, Thrashing};
 pub(crate) fn watch(memory: &Weak<EncryptedMemory>) {
     let mut thrashing = Thrashing::default();
     while let Some(stats) = memory.upgrade().map(|memory| memory.stats()) {
-        if let Some(rate) = thrashing.observe(stats, Instant::now()) {
+        if let Some(thrash) = thrashing.observe(stats, Instant::now()) {
             return tracing::warn!(
-                "the guest is thrashing: {rate:.0} faults a second, in a Clear of {} pages. \
-                 `cryptvmm advise --api-sock PATH` shows what size it needs.",
-                stats.pages
+                "the guest is thrashing: {thrash} `cryptvmm advise --api-sock PATH` shows what \
+                 size it needs."
             );
         }
         sleep(Duration::from_secs(1));

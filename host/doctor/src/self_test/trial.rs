@@ -67,7 +67,7 @@ impl<'a> Trial<'a> {
         disk.create(&disk_path, |_, _| {})?;
         config.disks.push(DiskConfig::new(disk_path, false));
         (config.disk_keys.identity, config.lock_to) = (Some(identity_path), vec![recipient]);
-        config.clear_pages = Some(BOOT_CLEAR);
+        config.clear_pages = Some(BOOT_CLEAR.into());
         config.protection.key_root = crate::root_for_a_trial()?.0;
         Ok(Self {
             guest,
@@ -168,7 +168,7 @@ impl<'a> Trial<'a> {
         let mut saved = SavedVm::open_one_file(&path, unwrap)?;
         saved.resume = true;
         let mut config = saved.config();
-        (config.clear_pages, config.disk_keys) = (Some(CLEAR), keys);
+        (config.clear_pages, config.disk_keys) = (Some(CLEAR.into()), keys);
         config.protection = self.config.protection.clone();
         self.machine = Some(Machine::start(|host| Vm::restore(&config, host, saved))?);
         self.check().map(|()| "data kept in a restored VM".into())

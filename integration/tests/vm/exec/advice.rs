@@ -1,9 +1,9 @@
-//! `cryptvmm advise`, and the warning of thrashing.
+//! `cryptvmm advise`, the warning of thrashing, and the range that cures it.
 
 use std::time::Duration;
 
-use integration::eventually;
 use integration::exec::compile;
+use integration::{eventually, stdout_of};
 
 use super::hoard::Hoard;
 use super::{SMALLEST, on_a_fit_host};
@@ -15,7 +15,7 @@ fn a_program_that_thrashes_is_told_so_and_the_advised_size_ends_it() {
         let script = "./touch loop 2000 & echo ready; read line; kill $!";
         let mut hoard = Hoard::start(folder, SMALLEST, script);
         hoard.program.messages.until("it is thrashing");
-        hoard.program.messages.until("cryptvmm advise");
+        hoard.program.messages.until("With --clear-pages 128..");
 
         let faults = || hoard.api.status().unwrap().faults;
         let passes = || hoard.said.text().len();
@@ -40,6 +40,33 @@ fn a_program_that_thrashes_is_told_so_and_the_advised_size_ends_it() {
             }
         }
         assert_eq!(hoard.program.messages.text().lines().count(), 1);
+        hoard.end();
+    });
+}
+
+#[test]
+fn in_a_range_a_child_grows_until_its_work_fits_and_falls_back_after_it() {
+    on_a_fit_host(|folder| {
+        compile(folder, "touch", &[]);
+        let script = "./touch loop 2000 & echo ready; read line; kill -USR1 $!; read line; kill $!";
+        let mut hoard = Hoard::start(folder, &["--clear-pages=1MiB..3000"], script);
+        let status = || hoard.api.status().unwrap();
+        assert_eq!((status().least_pages, status().most_pages), (256, 3000));
+        eventually("passes with no fault", || {
+            let (before, goal) = (status().faults, hoard.said.text().len() + 3);
+            eventually("passes", || (hoard.said.text().len() >= goal).then_some(()));
+            (status().faults == before).then_some(())
+        });
+        hoard.tell("rest\n");
+        let least = eventually("the least", || {
+            hoard.api.status().ok().filter(|it| it.pages == 256)
+        });
+        assert!((2000..=3000).contains(&least.peak), "{least:?}");
+        assert!(least.resident <= 256 && least.crypt > 1700, "{least:?}");
+
+        stdout_of(&mut hoard.ctl(&["resize", "512..16MiB"]));
+        let said = stdout_of(&mut hoard.ctl(&["status"]));
+        assert!(said.contains("from 512 up to the bound on plaintext of 4096"));
         hoard.end();
     });
 }

@@ -50,9 +50,11 @@ impl Moving {
         match self.unmap(page..page + 1, slot) {
             Ok(()) => self.slots.wipe(slot..slot + 1),
             Err(partial) if partial.error.raw_os_error() == Some(libc::ENOENT) => {}
-            // A write to a public page would wait for ever.
-            Err(_) if self.unprotect(page..page + 1).is_err() => {}
-            Err(_) => self.mapping.wipe(page..page + 1),
+            Err(_) => {
+                // A write to a public page would wait for ever. Where this fails there is none.
+                let _ = self.unprotect(page..page + 1);
+                self.mapping.wipe(page..page + 1);
+            }
         }
     }
 }

@@ -300,13 +300,17 @@ impl Pool {
         ledger.frames
     }
 
-    /// Announces a budget that already holds, and starts the peak again.
+    /// Announces a budget that already holds.
     pub(super) fn set_budget(&self, budget: Budget) {
         let mut ledger = self.ledger.lock();
         ledger.budget = budget;
         ledger.limit = budget.frames;
-        ledger.peak = ledger.resident;
         self.chores.notify_one();
+    }
+
+    pub(super) fn restart_peak(&self) {
+        let mut ledger = self.ledger.lock();
+        ledger.peak = ledger.resident;
     }
 
     pub(super) fn set_pace(&self, pace: usize) {

@@ -153,13 +153,9 @@ fn warn_if_thrashing(thrashing: &mut Option<Thrashing>, space: &Space) {
     let stats = space.stats();
     if space.is_watching() {
         *record = Thrashing::default();
-    } else if let Some(rate) = record.observe(stats, Instant::now()) {
+    } else if let Some(thrash) = record.observe(stats, Instant::now()) {
         *thrashing = None;
-        report::warn(format_args!(
-            "it is thrashing: {rate:.0} faults a second, in a Clear of {} pages. With --api-sock \
-             PATH, `cryptvmm advise --api-sock PATH` shows what size it needs.",
-            stats.pages
-        ));
+        report::warn(format_args!("it is thrashing: {thrash}"));
     }
 }
 

@@ -42,7 +42,7 @@ pub fn carry_out(
             Ok(space.first_immutable(address, len).map(usize::cast_signed))
         }
         Request::Overlaps(address, len) => Ok(space.overlaps(address, len).then_some(0)),
-        Request::ClearPages => Ok(Some(space.stats().pages.cast_signed())),
+        Request::ClearPages => Ok(Some(space.stats().most_pages.cast_signed())),
         Request::Adopt(address, len, source) => space.adopt(address, len, source).map(done),
         Request::BeforeUnloading => space.before_unloading().map(done),
         Request::Unloaded(address, len) => space.unloaded(address, len).map(done),

@@ -3,6 +3,7 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
+use memory_backend::ClearRange;
 use process::launch::{LinkAddress, Settings};
 
 use crate::mailbox::Mailbox;
@@ -12,7 +13,7 @@ use crate::sys::{self, Layout};
 #[derive(Clone)]
 pub struct Start {
     pub layout: Layout,
-    pub clear_pages: usize,
+    pub clear_pages: ClearRange,
     pub settings: Settings,
     pub link: Option<LinkAddress>,
 }

@@ -13,7 +13,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::SeqCst};
 
 use memory_backend::space::{Program, Space};
-use memory_backend::{PAGE_SIZE, Protection, SetupError};
+use memory_backend::{ClearRange, PAGE_SIZE, Protection, SetupError};
 use process::launch::PAGER_NAME;
 use rustix::process::Pid;
 
@@ -171,7 +171,11 @@ impl Pager {
         !SPACE.load(SeqCst).is_null()
     }
 
-    pub fn make_space(&mut self, pages: usize, protection: Protection) -> Result<(), SetupError> {
+    pub fn make_space(
+        &mut self,
+        pages: ClearRange,
+        protection: Protection,
+    ) -> Result<(), SetupError> {
         // SAFETY: the hooks pass on only what the program asks for, and `start` spares this namespace.
         let mut space = Box::new(Space::new(unsafe { Program::new() }, pages)?);
         space.protect(protection)?;

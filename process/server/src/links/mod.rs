@@ -10,7 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use memory_backend::Stats;
+use memory_backend::{ClearRange, Stats};
 use parking_lot::{Condvar, Mutex};
 use process::launch::LinkAddress;
 use process::launch::link::{Answer, Failure, MAX_BYTES, Message, Task};
@@ -79,7 +79,7 @@ struct State {
     /// For each task that is awaited, the answers that have not been taken.
     answers: HashMap<u64, Vec<(u32, Outcome)>>,
     complaints: VecDeque<String>,
-    clear_pages: usize,
+    clear_pages: ClearRange,
     /// Whether a program that starts now must wait for an unlock.
     is_holding: bool,
 }
@@ -129,7 +129,10 @@ fn listen(name: &SocketAddrUnix, epoll: &OwnedFd) -> io::Result<OwnedFd> {
 
 impl Links {
     /// Listens, on a thread of its own. Each new pager is resized to `clear_pages`.
-    pub(crate) fn start(clear_pages: usize, key_page: Option<OwnedFd>) -> io::Result<Arc<Self>> {
+    pub(crate) fn start(
+        clear_pages: ClearRange,
+        key_page: Option<OwnedFd>,
+    ) -> io::Result<Arc<Self>> {
         let mut limit = getrlimit(Resource::Nofile);
         limit.current = limit.maximum;
         setrlimit(Resource::Nofile, limit)?;
@@ -285,12 +288,12 @@ impl Links {
         self.state.lock().complaints.clone().into()
     }
 
-    pub(crate) fn clear_pages(&self) -> usize {
+    pub(crate) fn clear_pages(&self) -> ClearRange {
         self.state.lock().clear_pages
     }
 
     /// Sets the size for new pagers, and returns the old one.
-    pub(crate) fn set_clear_pages(&self, pages: usize) -> usize {
+    pub(crate) fn set_clear_pages(&self, pages: ClearRange) -> ClearRange {
         std::mem::replace(&mut self.state.lock().clear_pages, pages)
     }
 

@@ -10,7 +10,7 @@
 //! let mut config = vmm::VmConfig::new("bzImage");
 //! config.cmdline = "cryptvmm.clear_pages=300 cryptvmm.no_landlock".into();
 //! variables.over(Settings::from_boot_args(&config)?).apply_to(&mut config)?;
-//! assert_eq!((config.clear_pages, config.landlock), (Some(2048), false));
+//! assert_eq!((config.clear_pages, config.landlock), (Some(2048.into()), false));
 //! # Ok::<(), vmm::settings::SettingError>(())
 //! ```
 #![allow(
@@ -30,7 +30,8 @@ use memory_backend::{KeyRoot, Protection};
 use super::{ClearSize, VmConfig, parse_pages};
 pub use sources::{SettingError, root_of_flags};
 pub use values::{
-    OnPanic, OnReboot, Paging, Policy, Switch, ValueError, parse_duration, root_parser,
+    DurationOrOff, OnPanic, OnReboot, Paging, Policy, Switch, ValueError, parse_duration,
+    root_parser,
 };
 
 /// All of our settings for a VM.
@@ -84,16 +85,16 @@ pub struct Settings {
 #[derive(Clone, Debug, Default, PartialEq, clap::Args)]
 #[command(about = None, long_about = None, next_help_heading = "Memory")]
 pub struct MemorySettings {
-    /// The most that may be plaintext: a number of 4 KiB pages, a size such as 4MiB, or a share of
-    /// the pages in use such as 10% [default: 1024, or 128 per vCPU if that is more]
+    /// The most that may be plaintext: a number of 4 KiB pages, a size such as 4MiB, a range such as
+    /// 1024..32768 in which Clear follows the work, or a share of the pages in use such as 10% [default: 1024, or 128 per vCPU if that is more]
     #[arg(long, value_name = "N")]
     pub clear_pages: Option<ClearSize>,
     /// Which pages are kept in Clear [default: adaptive]
     #[arg(long, value_enum)]
     pub policy: Option<Policy>,
-    /// Seal pages that go unused for this long, even when Clear has room
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    pub seal_idle_after: Option<Duration>,
+    /// Seal pages that go unused for this long, even when Clear has room; or "off" [default: 1m]
+    #[arg(long, value_name = "DURATION")]
+    pub seal_idle_after: Option<DurationOrOff>,
     /// Keep Crypt in this file, so that the guest can be larger than the host's RAM
     #[arg(long, value_name = "PATH")]
     pub arena_file: Option<PathBuf>,
@@ -231,7 +232,7 @@ impl MemorySettings {
         set(&mut to.drop_keys_after, self.drop_keys_after);
         set(&mut to.rekey_after, self.rekey_after);
         set(&mut to.rekey_after_seals, self.rekey_after_seals);
-        set(&mut to.seal_idle_after, self.seal_idle_after.map(Some));
+        set(&mut to.seal_idle_after, self.seal_idle_after.map(|it| it.0));
         set(&mut to.arena_file, self.arena_file.clone().map(Some));
         set(
             &mut to.paging,

@@ -202,7 +202,7 @@ mod tests {
             let config = config.unwrap();
             assert_eq!(
                 (config.clear_pages, config.memory, config.cpus),
-                (pages, 64 << 20, 3)
+                (pages.map(Into::into), 64 << 20, 3)
             );
             assert!(config.encryption && config.seccomp && config.landlock);
         }

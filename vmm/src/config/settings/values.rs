@@ -134,6 +134,20 @@ pub fn parse_duration(text: &str) -> Result<Duration, ValueError> {
     humantime::parse_duration(&text).map_err(|_| ValueError::Duration)
 }
 
+/// What [`parse_duration`] reads, or `off`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DurationOrOff(pub Option<Duration>);
+
+impl std::str::FromStr for DurationOrOff {
+    type Err = ValueError;
+
+    fn from_str(text: &str) -> Result<Self, ValueError> {
+        let is_off = text.trim().eq_ignore_ascii_case("off");
+        let duration = (!is_off).then(|| parse_duration(text));
+        duration.transpose().map(Self)
+    }
+}
+
 /// One setting, whatever its type.
 pub(super) trait Field {
     /// A list grows, and anything else is replaced.
@@ -215,6 +229,16 @@ impl Word for Duration {
 
     fn text(&self) -> String {
         humantime::format_duration(*self).to_string()
+    }
+}
+
+impl Word for DurationOrOff {
+    fn read(text: &str) -> Result<Self, ValueError> {
+        text.parse()
+    }
+
+    fn text(&self) -> String {
+        self.0.as_ref().map_or("off".into(), Word::text)
     }
 }
 
