@@ -1,6 +1,6 @@
 # Each target first installs what it lacks, from Debian's packages.
 .PHONY: build demo demo-container test test-lab test-full lint fuzz fuzz-briefly soak replay reproduce dist
-.PHONY: bench bench-container bench-cpu-root bench-disk bench-exec bench-faults bench-guest bench-keys bench-lock bench-memeater bench-nginx bench-placement bench-signer bench-startup
+.PHONY: bench bench-container bench-cpu-root bench-disk bench-exec bench-faults bench-guest bench-idle bench-keys bench-lock bench-memeater bench-nginx bench-placement bench-servers bench-signer bench-startup
 
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/usr/local/go/bin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
@@ -69,11 +69,16 @@ soak:
 		"$(TARGET)/soak.txt" "$$(git describe --always --dirty 2>/dev/null || echo unknown)" $(SOAK_SECONDS)
 
 # Each writes JSON to $RESULTS, which is bench/ in the target folder by default.
-bench: bench-memeater bench-faults bench-placement bench-disk bench-keys bench-lock bench-guest bench-startup bench-signer bench-exec bench-container
+bench: bench-memeater bench-faults bench-placement bench-disk bench-keys bench-lock bench-guest bench-startup bench-signer bench-exec bench-container bench-servers bench-idle
 
 bench-container:
 	$(NEED) qemu-system-x86
 	cargo bench --locked --package benches --bench container
+
+# PARTS="nginx redis postgres" chooses the servers.
+bench-servers:
+	$(NEED) qemu-system-x86 apache2-utils redis-tools
+	cargo bench --locked --package benches --bench servers -- $(PARTS)
 
 # On hardware KVM it needs the key module. PARTS="faults nginx" chooses the parts.
 bench-cpu-root:
@@ -89,12 +94,16 @@ bench-placement:
 	cargo bench --locked --package benches --bench placement
 
 bench-exec:
-	$(NEED) $(FOR_EXEC)
+	$(NEED) $(FOR_EXEC) argon2 zstd
 	cargo bench --locked --package benches --bench exec -- $(PARTS)
 
 bench-faults:
 	$(NEED)
 	cargo bench --locked --package benches --bench faults
+
+bench-idle:
+	$(NEED) qemu-system-x86 iproute2
+	cargo bench --locked --package benches --bench idle
 
 # TPM=/dev/tpmrm0 measures a real one.
 bench-keys:

@@ -1,15 +1,16 @@
 //! What `cryptvmm exec` costs ordinary programs, natively.
 //!
-//! Arguments choose the parts: `nginx`, `programs` and `growth`.
+//! Arguments choose the parts: `nginx`, `programs`, `range` and `growth`.
 
+use std::fs::File;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use benches::{Cell, Samples, Table};
 use control::Client;
 use integration::exec::{Nginx, compile, under};
-use integration::stdout_of;
+use integration::{cryptvmm, stdout_of};
 
 const SIZES: [usize; 6] = [1024, 512, 384, 256, 192, 128];
 const ROUNDS: usize = 9;
@@ -21,11 +22,65 @@ const INSERT: &str = "create table t(id integer primary key, text);
 
 fn main() {
     let folder = tempfile::tempdir().expect("a temporary folder");
-    let parts: [(_, fn(&Path)); 3] = [("nginx", nginx), ("programs", programs), ("growth", growth)];
+    let parts: [(_, fn(&Path)); 4] = [
+        ("nginx", nginx),
+        ("programs", programs),
+        ("range", range),
+        ("growth", growth),
+    ];
     let is_named = |part: &str| std::env::args().any(|word| word == part);
     for (name, part) in parts {
         if is_named(name) || !parts.iter().any(|(other, _)| is_named(other)) {
             part(folder.path());
+        }
+    }
+}
+
+/// Programs whose working sets are far larger than the default Clear, each on two sizes of input.
+fn range(folder: &Path) {
+    const RANGE: &str = "--clear-pages=1024..32768";
+    const DICT: &str = "import sys; {w: 1 for line in sys.stdin for w in line.split()}";
+    /// Each reads SIZE MiB of words. Argon2 takes one word, and makes SIZE passes over 64 MiB.
+    const JOBS: [&[&str]; 7] = [
+        &["perl", "-ne", "$count{$_}++ for split"],
+        &["xz", "-6", "-T1"],
+        &["argon2", "saltsalt", "-id", "-m", "16", "-t", "SIZE"],
+        &["sort"],
+        &["/usr/bin/python3", "-c", DICT],
+        &["zstd", "-12"],
+        &["awk", "{ for (n = 1; n <= NF; n++) count[$n]++ }"],
+    ];
+    let mut rng = fastrand::Rng::with_seed(26);
+    let mut word = |_| String::from_iter((0..rng.usize(3..10)).map(|_| rng.lowercase()));
+    let words = Vec::from_iter((0..200_000).map(&mut word));
+    std::fs::write(folder.join("word"), &words[0]).expect("a file");
+    for mib in [1, 10] {
+        let line = |_| {
+            [(); 9]
+                .map(|()| &*words[rng.usize(..words.len())])
+                .join(" ")
+                + "\n"
+        };
+        let text = String::from_iter((0..mib << 14).map(line));
+        std::fs::write(folder.join(mib.to_string()), text).expect("a file");
+    }
+    let method = format!("native, {RANGE}, {ROUNDS} rounds");
+    let columns = ["Work", "Size", "Plain, ms", "Encrypted, ms", "Time"];
+    let mut table = Table::new("exec-range", &method, &columns);
+    for job in JOBS {
+        for size in ["1", "10"] {
+            let milliseconds = |flags: &[&str]| {
+                let (mut command, start) = (under(flags, job[0]), Instant::now());
+                command.args(job[1..].iter().map(|word| word.replace("SIZE", size)));
+                let input = if job.contains(&"SIZE") { "word" } else { size };
+                command.stdin(File::open(folder.join(input)).expect("the words"));
+                let status = command.stdout(Stdio::null()).status();
+                assert!(status.expect("the program").success());
+                1e3 * start.elapsed().as_secs_f64()
+            };
+            let round = || (milliseconds(&[]), milliseconds(&[RANGE]));
+            let [plain, ours, ratio] = Samples::paired(ROUNDS, round).map(Cell::from);
+            table.row([job[0].into(), size.into(), plain, ours, ratio]);
         }
     }
 }
@@ -178,6 +233,10 @@ fn programs(folder: &Path) {
     }
     compare("Start and end `true`", &|flags| {
         timed(&mut under(flags, "true"))
+    });
+    compare("Of that, to load `cryptvmm` itself", &|flags| match flags {
+        [] => timed(&mut under(flags, "true")),
+        _ => timed(&mut cryptvmm(&["--version"])),
     });
     let touch = compile(folder, "touch", &["-O2"]);
     let streams = |flags: &[&str], threads: &str| -> f64 {

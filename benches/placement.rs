@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Instant;
 
-use benches::{Cell, Samples, Table, touch};
+use benches::{Cell, Samples, Table, bare, touch};
 use integration::exec::{compile, under};
 use integration::stdout_of;
 use memory_backend::{Config, EncryptedMemory, PAGE_SIZE};
@@ -42,8 +42,13 @@ fn main() {
         let seconds = stdout_of(command.args(["random", &TOUCHES.to_string()]));
         seconds.trim().parse().expect("seconds")
     };
-    let kinds: [(_, &(dyn Fn() -> f64 + Sync)); 2] =
-        [("The library", &in_the_library), ("exec", &under_exec)];
+    let order = Vec::from_iter((0..TOUCHES).map(|_| fastrand::usize(..PAGES)));
+    let bare = || bare::time_faults(PAGES, 1024, &order) * TOUCHES as f64 / 1e6;
+    let kinds: [(_, &(dyn Fn() -> f64 + Sync)); 3] = [
+        ("The library", &in_the_library),
+        ("exec", &under_exec),
+        ("A bare loop", &bare),
+    ];
     let method = format!("native, 64 MiB, a Clear of 1024 pages, {ROUNDS} rounds");
     let columns = [
         "Memory",

@@ -74,7 +74,6 @@ pub struct Vm {
     sandbox: Sandbox,
     sizer: Option<Sizer>,
     power_on: Option<PowerOnState>,
-    is_restored: bool,
 }
 
 /// Where a VM's memory and registers come from.
@@ -244,7 +243,6 @@ impl Vm {
             controller,
             msrs,
             power_on,
-            is_restored: entry.is_none(),
             sandbox: config.sandbox(),
             sizer: Sizer::new(&config),
         })
@@ -298,13 +296,11 @@ impl Vm {
         }
         if let Some(sizer) = self.sizer.take() {
             let memory = self.controller.memory.clone();
-            let restored = (self.is_restored).then(|| self.controller.config.lock().clone());
+            let initrd = self.controller.config.lock().initrd.clone();
+            let initrd = initrd.filter(|_| self.ram.guest.memory().has_public_pages());
             stopper.spawn("sizer".into(), move || {
-                // Here, so that a restored guest does not wait for it.
-                let files = restored
-                    .filter(|it| it.public_pages)
-                    .as_ref()
-                    .map(public_files);
+                // Here, so that the guest does not wait for it.
+                let files = initrd.as_deref().map(public_files);
                 if let Some((files, memory)) = files.zip(memory.upgrade()) {
                     memory.set_public_files(files);
                 }

@@ -5,7 +5,7 @@
 //! then (docs/lab.md), so trials are short and those that are left start again.
 
 mod inside;
-mod tools;
+pub mod tools;
 
 use std::collections::VecDeque;
 use std::env::current_exe;

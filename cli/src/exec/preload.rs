@@ -1,8 +1,8 @@
 //! Puts the library that the binary carries where the loader can find it.
 
 use std::env::{temp_dir, var_os};
-use std::fs::{self, DirBuilder};
-use std::hash::{DefaultHasher, Hasher};
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -66,13 +66,24 @@ fn put_in(folder: &Path) -> Result<PathBuf> {
         "it is mounted noexec"
     );
 
-    let mut hasher = DefaultHasher::new();
-    hasher.write(LIBRARY);
-    let path = folder.join(format!("{LIBRARY_PREFIX}{:016x}.so", hasher.finish()));
-    if !fs::read(&path).is_ok_and(|contents| contents == LIBRARY) {
+    let path = folder.join(format!("{LIBRARY_PREFIX}{}.so", env!("PRELOAD_HASH")));
+    if !is_the_library(&path).unwrap_or(false) {
         crate::library::replace(&path, LIBRARY)?;
     }
     Ok(path)
+}
+
+/// The loader would skip a damaged one. It is read in pieces, since a buffer for all of it would add
+/// a tenth to a program's start.
+fn is_the_library(path: &Path) -> io::Result<bool> {
+    let (mut file, mut buffer) = (File::open(path)?, [0; 32 << 10]);
+    for piece in LIBRARY.chunks(buffer.len()) {
+        file.read_exact(&mut buffer[..piece.len()])?;
+        if buffer[..piece.len()] != *piece {
+            return Ok(false);
+        }
+    }
+    Ok(file.read(&mut buffer)? == 0)
 }
 
 #[cfg(test)]
@@ -84,8 +95,11 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let cache = folder.path().join("cache");
         let path = put_in(&cache).unwrap();
-        fs::write(&path, "cut").unwrap();
-        assert!(fs::read(put_in(&cache).unwrap()).unwrap() == LIBRARY);
+        let changed = [&LIBRARY[1..], b"x"].concat();
+        for damaged in [&LIBRARY[..9], &changed, &[LIBRARY, b"x"].concat()] {
+            fs::write(&path, damaged).unwrap();
+            assert!(fs::read(put_in(&cache).unwrap()).unwrap() == LIBRARY);
+        }
 
         std::os::unix::fs::symlink(&cache, folder.path().join("link")).unwrap();
         assert!(put_in(&folder.path().join("link")).is_err());

@@ -210,7 +210,7 @@ fn the_module_leaves_no_page_of_a_container_which_needs_a_root_too() {
         "root": {"path": image("busybox"), "readonly": true},
         "process": {"args": ["sh", "-c", script], "env": ["PATH=/bin"], "cwd": "/", "user": {"uid": 0, "gid": 0}},
         "mounts": [{"destination": "/dev/shm", "type": "tmpfs", "source": "tmpfs"}],
-        "annotations": {"cryptvmm.clear_pages": CLEAR.to_string(), "cryptvmm.memory": "256M"},
+        "annotations": {"cryptvmm.clear_pages": CLEAR.to_string(), "cryptvmm.memory": "256M", "cryptvmm.seal_idle_after": "off"},
         "linux": {"namespaces": [{"type": "network"}, {"type": "pid"}, {"type": "ipc"}]},
     });
     fs::write("config.json", bundle.to_string()).unwrap();

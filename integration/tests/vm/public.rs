@@ -11,8 +11,8 @@ use integration::{
 use crate::assert_refused;
 use crate::snapshots::make_identity;
 
-/// Far below the 1100 pages that nginx needs when every page counts.
-const SMALL: usize = 768;
+/// Too few for nginx unless both the kernel's code and the initrd's files are public.
+const SMALL: usize = 448;
 const DISK_PAGES: usize = 1024;
 
 /// The pages that userfaultfd write-protects, and that have a frame, by the kernel's account.
@@ -94,7 +94,7 @@ fn lives_with_them() {
 
 #[test]
 #[ignore = "test-lab"]
-fn nginx_fits_in_768_pages_through_a_lock_and_a_snapshot() {
+fn nginx_fits_in_448_pages_through_a_lock_and_a_snapshot() {
     in_lab(lives_with_them);
 }
 

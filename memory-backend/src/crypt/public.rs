@@ -104,7 +104,7 @@ fn likeness(page: &[u8]) -> u64 {
 /// It keeps the SHA-256 of each and not the bytes, which would double what the files cost in RAM.
 #[derive(Default)]
 pub struct PublicFiles {
-    /// By a few words of the page, which rule out nearly every other page at once.
+    /// By a quick sum of the page, which spares nearly every other page the hash.
     digests: HashMap<u64, Vec<[u8; 32]>>,
 }
 
@@ -128,11 +128,10 @@ impl PublicFiles {
     }
 }
 
+/// It takes in every word, since many pages are almost all zeros.
 fn hint(page: &[u8]) -> u64 {
-    let words = page.as_chunks().0.iter().step_by(67);
-    words.fold(0, |all: u64, word| {
-        all.rotate_left(7).wrapping_add(u64::from_le_bytes(*word))
-    })
+    let words = page.as_chunks().0.iter().map(|it| u64::from_le_bytes(*it));
+    words.fold(0, u64::wrapping_add)
 }
 
 fn sha256(page: &[u8]) -> [u8; 32] {
@@ -211,6 +210,12 @@ mod tests {
                 page[at] ^= bit;
             }
         }
+    }
+
+    #[test]
+    fn a_page_that_is_almost_all_zeros_is_not_hashed_for_another_such() {
+        let sparse = |at: usize| hint(&Vec::from_iter((0..PAGE_SIZE).map(|it| u8::from(it == at))));
+        assert!((0..PAGE_SIZE).all(|at| sparse(at) != hint(&[0; PAGE_SIZE])));
     }
 
     #[test]

@@ -96,26 +96,27 @@ pub trait Memory: Sealed + Send + Sync {
 
     /// Whether pages that are no secret stay outside Clear. If not, all that is about them does nothing.
     fn has_public_pages(&self) -> bool {
-        self.backing().catalogue().is_some()
+        self.backing().public_pages().is_some()
     }
 
     /// From now on a page that leaves Clear becomes public if it is a page of one of these `files`.
     fn set_public_files(&self, files: PublicFiles) {
-        if let Some(catalogue) = self.backing().catalogue() {
-            catalogue.lock().files = files;
+        if let Some(public) = self.backing().public_pages() {
+            public.catalogue().lock().files = files;
         }
     }
 
     /// The same if it is a page of this `code`.
     fn set_kernel_code(&self, code: KernelCode) {
-        if let Some(catalogue) = self.backing().catalogue() {
-            catalogue.lock().code = code;
+        if let Some(public) = self.backing().public_pages() {
+            public.catalogue().lock().code = code;
         }
     }
 
     /// What is still known as code, for a snapshot to keep.
     fn kernel_code(&self) -> KernelCode {
-        let code = self.backing().catalogue().map(|it| it.lock().code.clone());
+        let public = self.backing().public_pages();
+        let code = public.map(|it| it.catalogue().lock().code.clone());
         code.unwrap_or_default()
     }
 }
@@ -131,19 +132,20 @@ pub(crate) trait Backing: Sync {
     fn bounce(&self) -> &BounceReserve;
     fn read(&self, offset: usize, out: &mut [u8], scratch: &mut [u8]) -> Result<bool, AccessError>;
     fn write(&self, offset: usize, data: &[u8], scratch: &mut [u8]) -> Result<bool, AccessError>;
-    /// Only a memory with public pages has one.
-    fn catalogue(&self) -> Option<&Mutex<Catalogue>> {
+    fn public_pages(&self) -> Option<&dyn PublicPages> {
         None
-    }
-    fn publish(&self, page: usize, bytes: PublicBytes<'_>) -> Result<(), AccessError> {
-        self.mapping().write(page * PAGE_SIZE, bytes.bytes());
-        Ok(())
     }
     fn prefetch(&self, _page: usize) -> Result<(), AccessError> {
         Ok(())
     }
     fn lent(&self, _frames: usize) {}
     fn returned(&self, _frames: usize) {}
+}
+
+/// What only a memory with public pages can do.
+pub(crate) trait PublicPages {
+    fn catalogue(&self) -> &Mutex<Catalogue>;
+    fn publish(&self, page: usize, bytes: PublicBytes<'_>) -> Result<(), AccessError>;
 }
 
 pub(crate) fn check_range(of: &dyn Backing, offset: usize, len: usize) -> Result<(), AccessError> {
@@ -194,14 +196,14 @@ impl Buffer<'_> {
     ) -> Result<(), AccessError> {
         check_range(self.backing, offset, part.len())?;
         let whole = offset.div_ceil(PAGE_SIZE)..(offset + part.len()) / PAGE_SIZE;
-        if whole.is_empty() || self.backing.catalogue().is_none() {
+        let Some(public) = self.backing.public_pages().filter(|_| !whole.is_empty()) else {
             return self.store(part, offset);
-        }
+        };
         let place = |page: usize| part.start + page * PAGE_SIZE - offset;
         self.store(part.start..place(whole.start), offset)?;
         for page in whole.clone() {
             let bytes = PublicBytes::vouched(&self[place(page)..place(page + 1)], origin);
-            self.backing.publish(page, bytes)?;
+            public.publish(page, bytes)?;
         }
         self.store(place(whole.end)..part.end, whole.end * PAGE_SIZE)
     }

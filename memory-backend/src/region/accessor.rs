@@ -16,8 +16,8 @@ use super::steps::Steps;
 use crate::crypt::cipher::{Cipher, Crypt};
 use crate::crypt::pages::{Mapped, Page, Public, Unmapped};
 use crate::crypt::public::{Catalogue, PublicBytes};
-use crate::memory::Backing;
 use crate::memory::bounce::BounceReserve;
+use crate::memory::{Backing, PublicPages};
 use crate::sys::mapping::Mapping;
 use crate::sys::registers::InUse;
 use crate::sys::sync::Mutex;
@@ -170,13 +170,8 @@ impl Backing for Accessor {
         })
     }
 
-    fn catalogue(&self) -> Option<&Mutex<Catalogue>> {
-        self.has_public_pages.then(|| &self.publisher.catalogue)
-    }
-
-    fn publish(&self, page: usize, bytes: PublicBytes<'_>) -> Result<(), AccessError> {
-        let unless_zeros = Some(bytes).filter(|it| !is_zero(it.bytes()));
-        self.evictor.replace(page, unless_zeros)
+    fn public_pages(&self) -> Option<&dyn PublicPages> {
+        self.has_public_pages.then_some(self)
     }
 
     fn prefetch(&self, page: usize) -> Result<(), AccessError> {
@@ -189,5 +184,16 @@ impl Backing for Accessor {
 
     fn returned(&self, frames: usize) {
         self.clear.pool.bounce_returned(frames);
+    }
+}
+
+impl PublicPages for Accessor {
+    fn catalogue(&self) -> &Mutex<Catalogue> {
+        &self.publisher.catalogue
+    }
+
+    fn publish(&self, page: usize, bytes: PublicBytes<'_>) -> Result<(), AccessError> {
+        let unless_zeros = Some(bytes).filter(|it| !is_zero(it.bytes()));
+        self.evictor.replace(page, unless_zeros)
     }
 }

@@ -80,10 +80,11 @@ impl Publisher {
         gated: Gated<'a>,
         pages: impl IntoIterator<Item = Public<'a>>,
     ) -> Result<Unmapped<'a>, Fatal> {
-        let mut seal = |page: &mut Unmapped<'_>, frame: &mut [u8]| {
-            self.crypt.with_cipher(|cipher| cipher.seal(page, frame))
-        };
-        self.withdraw(gated, pages.into_iter().collect(), &mut seal)
+        self.withdraw(gated, pages.into_iter().collect(), &mut self.sealing())
+    }
+
+    fn sealing(&self) -> impl FnMut(&mut Unmapped<'_>, &mut [u8]) -> Result<(), Fatal> {
+        |page, frame| self.crypt.with_cipher(|cipher| cipher.seal(page, frame))
     }
 
     /// Hands a run of `pages` to `put_away`, and returns the first.
@@ -141,8 +142,6 @@ impl Publisher {
 
     /// The same, into Crypt.
     pub(super) fn retract_these(&self, gated: Gated<'_>, pages: &[usize]) -> Result<(), Fatal> {
-        self.withdraw_these(gated, pages, &mut |page, frame| {
-            self.crypt.with_cipher(|cipher| cipher.seal(page, frame))
-        })
+        self.withdraw_these(gated, pages, &mut self.sealing())
     }
 }

@@ -23,6 +23,9 @@ use crate::wire::{PublicKey, Refusal};
 const ARITHMETIC_STACK: usize = 24 << 10;
 /// The memory clears the stack that its cipher uses. This has that flushed to DRAM too.
 const CIPHER_STACK: usize = 16 << 10;
+/// How often a thread that finds every workspace in use gives way to their users before it sleeps. If
+/// all slept at once, a core would stand idle while one of them woke.
+const YIELDS: usize = 32;
 
 /// All the workspaces of one signer.
 pub(crate) struct Workspaces {
@@ -78,6 +81,10 @@ impl Workspaces {
 
     /// Waits until one is idle.
     pub(crate) fn take(&self) -> InUse<'_> {
+        let none_is_idle = |_: &usize| self.idle.lock().is_empty();
+        (0..YIELDS)
+            .take_while(none_is_idle)
+            .for_each(|_| std::thread::yield_now());
         let mut idle = self.idle.lock();
         self.returned.wait_while(&mut idle, |idle| idle.is_empty());
         let index = idle.pop().expect("one is idle");

@@ -75,6 +75,7 @@ fn inside() {
         format!("lock_to={recipient}"),
         "volume.data=/data".into(),
         "ephemeral=/".into(),
+        "seal_idle_after=off".into(),
     ];
     let flags = settings
         .map(|setting| format!("--annotation cryptvmm.{setting}"))

@@ -183,8 +183,12 @@ impl Pool {
         offset: usize,
         out: &mut [u8],
     ) -> Result<(), Fatal> {
+        self.copy_out(page.number(), offset, out)
+    }
+
+    fn copy_out(&self, page: usize, offset: usize, out: &mut [u8]) -> Result<(), Fatal> {
         let (_moving, view) = (self.begin_move()?, self.mover.own_view());
-        view.read(page.number() * PAGE_SIZE + offset, out);
+        view.read(page * PAGE_SIZE + offset, out);
         Ok(())
     }
 

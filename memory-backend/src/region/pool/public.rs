@@ -34,9 +34,7 @@ impl Pool {
         offset: usize,
         out: &mut [u8],
     ) -> Result<(), Fatal> {
-        let (_moving, view) = (self.begin_move()?, self.mover.own_view());
-        view.read(page.number() * PAGE_SIZE + offset, out);
-        Ok(())
+        self.copy_out(page.number(), offset, out)
     }
 
     /// Makes KVM drop its mappings of the rising `pages`. The call that does so also lifts write

@@ -19,6 +19,7 @@ mod tests;
 mod unpack;
 
 use std::ops::Range;
+use std::path::Path;
 
 use linux_loader::bootparam::setup_header;
 use memory_backend::{KernelCode, Memory, Origin, PAGE_SIZE, PublicFiles};
@@ -88,15 +89,11 @@ impl Kernel {
     }
 }
 
-/// The files that the guest of `config` will run from its initrd. One with a `root=` soon drops them.
-pub(crate) fn public_files(config: &VmConfig) -> PublicFiles {
-    let (cmdline, _) = config.full_cmdline();
-    let has_a_root = cmdline
-        .split_ascii_whitespace()
-        .any(|word| word.starts_with("root="));
-    let path = config.initrd.as_deref().filter(|_| !has_a_root);
-    let initrd = path.and_then(|path| BootFile::open("initrd", path).ok());
-    initrd.as_ref().map(initramfs::pages_of).unwrap_or_default()
+/// The files that a guest may run from this `initrd`. It can take half a second.
+pub(crate) fn public_files(initrd: &Path) -> PublicFiles {
+    let files = BootFile::open("initrd", initrd).map(|it| initramfs::pages_of(&it));
+    crate::sys::trim_heap();
+    files.unwrap_or_default()
 }
 
 pub(crate) struct Plan {
@@ -152,9 +149,6 @@ impl Plan {
     pub(crate) fn load(self, ram: &GuestRam, config: &VmConfig) -> Result<Entry, BootError> {
         let memory = ram.memory();
         let (entry, header) = self.load_kernel(memory, config)?;
-        if memory.has_public_pages() {
-            memory.set_public_files(public_files(config));
-        }
         // Unpacking leaves megabytes.
         crate::sys::trim_heap();
         if let Some(initrd) = &self.initrd {
