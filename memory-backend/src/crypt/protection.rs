@@ -23,7 +23,7 @@ pub struct Protection {
     pub rekey_after: Duration,
     /// A section gets a new key when its key has sealed this many pages.
     pub rekey_after_seals: NonZero<u32>,
-    /// A page unused for this long is sealed even when Clear has room.
+    /// A page unused for this long is sealed even when Clear has room. By default, a minute.
     pub seal_idle_after: Option<Duration>,
     /// Keeps Crypt in this file, and not in anonymous memory.
     pub arena_file: Option<PathBuf>,

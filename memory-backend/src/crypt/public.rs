@@ -54,8 +54,8 @@ impl<'page> PublicBytes<'page> {
 
 /// The pages that hold Linux's code, which stay public as the kernel patches them.
 ///
-/// A guest that starts another kernel reuses them for anything. So each must keep a likeness to what
-/// was loaded, and all lose their standing once a few have not.
+/// A guest that starts another kernel reuses them for anything. Until the VMM has seen that, each must
+/// keep a likeness to what was loaded, and all lose their standing once a few have not.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KernelCode {
     first: usize,

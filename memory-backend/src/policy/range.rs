@@ -1,8 +1,10 @@
 //! A Clear whose size follows the work, between two bounds.
 //!
-//! It doubles as soon as a full Clear costs the work a noticeable share of its time. A large Clear
-//! has no faults whether or not the work goes on, so only a trial can show that it is over: after a
-//! calm spell Clear shrinks by a small step, and each step that costs nothing doubles the next.
+//! It doubles when it is full and faults take a noticeable share of the time. The faults that filled it
+//! count too, since each page that is sealed before it grows comes back by a fault of its own.
+//!
+//! A large Clear has no faults whether or not the work goes on, so only a trial can show that it is over.
+//! After a calm spell Clear shrinks by a small step, and each step that costs nothing doubles the next.
 
 use std::fmt;
 use std::time::Duration;
@@ -108,16 +110,18 @@ impl Follower {
         }
     }
 
-    /// Notes that a fault `took` so long in a full Clear of `pages`. Returns the size to grow to.
-    pub(crate) fn grown(&mut self, pages: usize, took: Duration, now: Duration) -> Option<usize> {
+    /// Notes that a fault `took` so long. Returns whether the pager is over its share.
+    pub(crate) fn is_busy_after(&mut self, took: Duration, now: Duration) -> bool {
         // A pager that has lost its core for a while is no sign of thrashing.
-        let took = took.min(BURST / 2);
+        let (took, brim) = (took.min(BURST / 2), now + BURST * TOLERATED);
         self.paging += took;
-        self.paid_at = self.paid_at.max(now) + took * TOLERATED;
-        if self.paid_at <= now + BURST * TOLERATED {
-            return None;
-        }
-        *self = Self::new(self.range, now);
+        self.paid_at = brim.min(self.paid_at.max(now) + took * TOLERATED);
+        self.paid_at == brim
+    }
+
+    /// Returns the size to grow to, for a busy pager whose Clear of `pages` is full.
+    pub(crate) fn grown(&mut self, pages: usize, now: Duration) -> Option<usize> {
+        (self.next_step_at, self.step) = (now + CALM, FIRST_STEP);
         Some(self.range.nearest(pages.saturating_mul(2))).filter(|&larger| larger > pages)
     }
 
@@ -166,7 +170,9 @@ mod tests {
                 let end = self.now + SECOND;
                 while working_set > self.pages && self.now < end {
                     (self.now, self.paging) = (self.now + 2 * FAULT, self.paging + FAULT);
-                    self.take(|it, pages, now| it.grown(pages, FAULT, now));
+                    if self.follower.is_busy_after(FAULT, self.now) {
+                        self.take(Follower::grown);
+                    }
                 }
                 self.now = end;
                 self.take(|it, pages, now| it.shrunk(pages, pages, now));
@@ -204,9 +210,9 @@ mod tests {
     #[test]
     fn rare_faults_and_one_slow_fault_change_nothing() {
         let mut follower = Work::within(1024, 32_768).follower;
-        assert_eq!(follower.grown(1024, SECOND, Duration::ZERO), None);
+        assert!(!follower.is_busy_after(SECOND, Duration::ZERO));
         for nth in 1..100_000 {
-            assert_eq!(follower.grown(1024, FAULT, nth * 60 * FAULT), None);
+            assert!(!follower.is_busy_after(FAULT, nth * 60 * FAULT));
         }
     }
 

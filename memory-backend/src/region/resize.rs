@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use super::clear::Clear;
 use super::evictor::Evictor;
 use super::gate::IfLocked;
-use super::pool::Usage;
 use super::steps::Steps;
 use crate::policy::budget::BOUNCE_FRAMES;
 use crate::policy::range::Follower;
@@ -61,14 +60,15 @@ impl Resizer {
 
     /// For a pager, whose last fault `took` so long. It waits for nothing.
     pub(super) fn grow_if_thrashing(&self, took: Duration) {
-        let Usage {
-            budget, resident, ..
-        } = self.clear.pool.usage();
-        if budget.is_filled_by(resident)
+        let (usage, now) = (self.clear.pool.usage(), self.born.elapsed());
+        let is_busy = self.follower.lock().is_busy_after(took, now);
+        if is_busy
+            && usage.budget.is_filled_by(usage.resident)
             && let Some(_alone) = self.is_chosen.try_lock()
+            // Another pager may have been first.
+            && self.pages() == usage.budget.pages
         {
-            let (pages, now) = (self.pages(), self.born.elapsed());
-            let larger = self.follower.lock().grown(pages, took, now);
+            let larger = self.follower.lock().grown(usage.budget.pages, now);
             // It fails only after a wipe.
             let _ = larger.map(|pages| self.resize(pages));
         }

@@ -44,10 +44,11 @@ impl Space {
 
     /// After a fault that `took` so long.
     pub(super) fn grow_if_thrashing(&mut self, took: Duration) -> Result<(), Fatal> {
-        let budget = self.pages.budget();
-        if budget.is_filled_by(self.pages.resident())
+        let (budget, now) = (self.pages.budget(), self.born.elapsed());
+        if self.follower.is_busy_after(took, now)
+            && budget.is_filled_by(self.pages.resident())
             && !self.is_watching()
-            && let Some(pages) = self.follower.grown(budget.pages, took, self.born.elapsed())
+            && let Some(pages) = self.follower.grown(budget.pages, now)
         {
             return self.take_size(pages).map(drop);
         }

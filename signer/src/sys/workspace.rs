@@ -25,7 +25,7 @@ const ARITHMETIC_STACK: usize = 24 << 10;
 const CIPHER_STACK: usize = 16 << 10;
 /// How often a thread that finds every workspace in use gives way to their users before it sleeps. If
 /// all slept at once, a core would stand idle while one of them woke.
-const YIELDS: usize = 32;
+const YIELDS: usize = 1000;
 
 /// All the workspaces of one signer.
 pub(crate) struct Workspaces {
