@@ -108,8 +108,12 @@ fn access_tsc_offset(vcpu: &VcpuFd, request: libc::Ioctl, offset: &mut u64) -> i
     Ok(())
 }
 
-/// Gives the heap's free pages back to the kernel.
+/// Gives the heap's free pages back to the kernel. Large blocks stay outside it from now on, for libc
+/// never trims the end of another thread's heap.
 pub(crate) fn trim_heap() {
-    // SAFETY: it touches nothing that is allocated.
-    unsafe { libc::malloc_trim(0) };
+    // SAFETY: they touch nothing that is allocated.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
+        libc::malloc_trim(0);
+    }
 }

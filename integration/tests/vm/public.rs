@@ -4,8 +4,9 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use images::Linux;
+use integration::exec::compile;
 use integration::{
-    Guest, Launch, cryptvmm, eventually, fetch, in_lab, role, run_in_lab, sh, stdout_of,
+    Guest, Launch, built, cryptvmm, eventually, fetch, in_lab, role, run_in_lab, sh, stdout_of,
 };
 
 use crate::assert_refused;
@@ -120,5 +121,45 @@ fn they_can_be_turned_off_and_an_encrypted_disk_has_none() {
         stdout_of(&mut cryptvmm(&["disk", "create", "luks", "--size=1M", &to]));
         let mut launch = Guest::tiny(&["--disk=luks,public", "--identity=identity"]);
         assert_refused(&mut launch.command, 1, &["luks", "Leave out ,public"]);
+    });
+}
+
+#[test]
+#[ignore = "test-full"]
+fn after_a_kexec_no_page_is_public_as_a_kernels() {
+    if role().is_none() {
+        return run_in_lab("lab", |lab| {
+            drop(compile(&lab.folder, "kexec", &["-static"]))
+        });
+    }
+    let image = built().guest.folder().display();
+    sh(&format!(
+        "tar -cf /run/next kexec -C '{image}' bzImage initrd"
+    ));
+    let lock_to = format!("--lock-to={}", make_identity());
+    let flags = [&*lock_to, "--clear-pages=32768", "--disk=/run/next,ro"];
+    let mut guest = Guest::linux(&flags).start().booted();
+    // A lock seals only those.
+    let of_the_kernel = |guest: &Guest| {
+        let ctl = format!(
+            "'{}' ctl --api-sock '{}'",
+            built().binary.display(),
+            guest.socket().display()
+        );
+        let before = guest.status().public;
+        sh(&format!("{ctl} lock"));
+        let sealed = before.saturating_sub(guest.status().public);
+        sh(&format!("{ctl} unlock --identity=identity"));
+        sealed
+    };
+    assert!(of_the_kernel(&guest) > 2000);
+    guest.send(
+        "tar -xf /dev/vda -C /tmp && cd /tmp && ./kexec bzImage initrd \"$(cat /proc/cmdline)\"\n",
+    );
+    eventually("the second boot", || {
+        (guest.console.text().matches("is ready").count() == 2).then_some(())
+    });
+    eventually("no page of a kernel", || {
+        (of_the_kernel(&guest) == 0).then_some(())
     });
 }

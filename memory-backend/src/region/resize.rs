@@ -7,7 +7,7 @@ use super::clear::Clear;
 use super::evictor::Evictor;
 use super::gate::IfLocked;
 use super::steps::Steps;
-use crate::policy::budget::BOUNCE_FRAMES;
+use crate::policy::budget::{BOUNCE_FRAMES, Budget};
 use crate::policy::range::Follower;
 use crate::sys::sync::{Mutex, sleep};
 use crate::units::{BACK_OFF, MAX_RUN, PINNED_FOR_GOOD};
@@ -105,8 +105,13 @@ impl Resizer {
     }
 
     fn resize(&self, pages: usize) -> Result<(), ResizeError> {
+        let budget = self.clear.pool.usage().budget;
+        self.adopt(budget.resized(pages, self.clear.pages.len())?)
+    }
+
+    /// For one caller at a time.
+    pub(super) fn adopt(&self, wanted: Budget) -> Result<(), ResizeError> {
         let before = self.clear.pool.usage().budget;
-        let wanted = before.resized(pages, self.clear.pages.len())?;
         self.clear.aim_at(wanted);
         let result = self.shrink_to(wanted.frames);
         let budget = if result.is_ok() { wanted } else { before };

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use control::ClearStatus;
 use integration::containers::{RUN, import, once_up};
 use integration::{eventually, sh};
 
@@ -143,5 +144,32 @@ fn postgresql_keeps_its_table_in_a_volume_that_outlives_it() {
                 "db\n0\ndb\n"
             );
         }
+    });
+}
+
+#[test]
+#[ignore = "test-full"]
+fn what_a_container_reads_of_its_image_is_public_and_of_a_mount_is_not() {
+    with_engines_in_lab(|| {
+        import("postgres", &[]);
+        sh("head -c 8M /dev/urandom >/run/private");
+        let id = sh(&format!(
+            "{RUN} -d --rm --name it -v /run/private:/private:ro postgres sleep 9999"
+        ));
+        let status = format!("cryptvmm ctl --container {} status --json", id.trim());
+        let public = || {
+            serde_json::from_str::<ClearStatus>(&sh(&status))
+                .unwrap()
+                .public
+        };
+        let gained_by_reading = |file: &str| {
+            let before = public();
+            once_up("it", &format!("podman exec it md5sum {file}"));
+            public().saturating_sub(before)
+        };
+        gained_by_reading("/bin/busybox");
+        assert!(gained_by_reading("/private") < 1000);
+        assert!(gained_by_reading("/bin/postgres") > 1000);
+        sh("podman rm --force --time 0 it");
     });
 }

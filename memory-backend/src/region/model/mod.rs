@@ -165,7 +165,7 @@ impl Machine {
 
     fn resize(&self) {
         let Shape { frames, batch, .. } = self.shape;
-        let resize = |frames| self.engine.resizer.choose(Budget::tiny(frames, batch));
+        let resize = |frames| self.engine.resizer.adopt(Budget::tiny(frames, batch));
         if resize(frames).is_ok() {
             self.kernel.set_bound(frames);
         }

@@ -6,23 +6,20 @@ use std::io::{self, BufRead, BufReader, Read};
 
 use memory_backend::{PAGE_SIZE, PublicFiles};
 
-use super::{BootFile, compression};
+use super::compression;
 
 /// The most bytes that are read, and the most that are unpacked.
 const LONGEST: u64 = 256 << 20;
 const HEADER: usize = 110;
 
-pub(super) fn pages_of(initrd: &BootFile) -> PublicFiles {
-    let mut files = PublicFiles::default();
-    let bytes = initrd
-        .bytes(0..initrd.len().min(LONGEST))
-        .unwrap_or_default();
-    visit_pages(&bytes, &mut |page| files.add(page));
+pub(super) fn pages_of(initrd: impl Read) -> PublicFiles {
+    let (mut files, bytes) = (PublicFiles::default(), BufReader::new(initrd.take(LONGEST)));
+    visit_pages(bytes, &mut |page| files.add(page));
     files
 }
 
 /// Plain archives, and after them one compressed stream of more.
-fn visit_pages(mut bytes: &[u8], visit: &mut dyn FnMut(&[u8])) {
+fn visit_pages(mut bytes: impl BufRead, visit: &mut dyn FnMut(&[u8])) {
     if read_archives(&mut bytes, visit).is_ok()
         && let Some(decoder) = compression::decoder(bytes)
     {

@@ -18,6 +18,7 @@ mod relocations;
 mod tests;
 mod unpack;
 
+use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 
@@ -91,9 +92,9 @@ impl Kernel {
 
 /// The files that a guest may run from this `initrd`. It can take half a second.
 pub(crate) fn public_files(initrd: &Path) -> PublicFiles {
-    let files = BootFile::open("initrd", initrd).map(|it| initramfs::pages_of(&it));
-    crate::sys::trim_heap();
-    files.unwrap_or_default()
+    // A pipe would not open before it had a writer.
+    let file = initrd.is_file().then(|| File::open(initrd).ok()).flatten();
+    file.map(initramfs::pages_of).unwrap_or_default()
 }
 
 pub(crate) struct Plan {

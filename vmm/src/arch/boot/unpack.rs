@@ -126,12 +126,12 @@ impl Unpacked {
 fn decompress(payload: &[u8], most: u32) -> Option<Vec<u8>> {
     let (stream, size) = payload.split_last_chunk()?;
     let size = Some(u32::from_le_bytes(*size)).filter(|&size| size <= most)?;
-    if stream.starts_with(&[0x28, 0xB5, 0x2F, 0xFD]) {
+    if stream.starts_with(&compression::ZSTD) {
         // As a stream it would also fill a window of up to 128 MiB.
         let bytes = zstd::bulk::decompress(stream, size as usize).ok();
         return bytes.filter(|bytes| bytes.len() == size as usize);
     }
-    let is_gzip = stream.starts_with(&[0x1F, 0x8B]);
+    let is_gzip = stream.starts_with(&compression::GZIP);
     let decoder = compression::decoder(if is_gzip { payload } else { stream })?;
     let mut bytes = Vec::with_capacity(size as usize);
     decoder.take(size.into()).read_to_end(&mut bytes).ok()?;
