@@ -2,8 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::ClearRange;
-
 /// A reading of the counters. The first four are taken at one instant.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Stats {
@@ -54,14 +52,6 @@ pub struct Stats {
     pub is_locked: bool,
     /// Whether that lock has missed a thread, whose saved registers may hold a key.
     pub has_stuck_thread: bool,
-}
-
-impl Stats {
-    /// Sets the least and the most. They take in `pages`, which a resize may not have changed yet.
-    pub fn set_range(&mut self, range: ClearRange) {
-        self.least_pages = range.least().min(self.pages);
-        self.most_pages = range.most().max(self.pages);
-    }
 }
 
 /// What becomes of Clear's frames when the process cannot wipe them itself.

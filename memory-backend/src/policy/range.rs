@@ -12,6 +12,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::budget::default_clear_pages;
+use crate::Stats;
 
 /// The pager may take one part in this many of the time. The work loses some three times as much.
 const TOLERATED: u32 = 50;
@@ -56,6 +57,12 @@ impl ClearRange {
     pub fn at_least(self, pages: usize) -> Self {
         let [least, most] = [self.least, self.most].map(|bound| bound.max(pages));
         Self { least, most }
+    }
+
+    /// Sets the least and the most. They take in the size, which a resize may not have changed yet.
+    pub fn count_into(self, stats: &mut Stats) {
+        stats.least_pages = self.least.min(stats.pages);
+        stats.most_pages = self.most.max(stats.pages);
     }
 
     /// The size in the range that is closest to `pages`.

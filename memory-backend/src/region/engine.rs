@@ -140,7 +140,7 @@ impl Engine {
         self.locker.stats(|| {
             let mut stats = Stats::default();
             self.clear.count_into(&mut stats);
-            stats.set_range(self.resizer.range());
+            self.resizer.range().count_into(&mut stats);
             self.crypt.count_into(&mut stats);
             self.sampler.count_into(&mut stats);
             self.evictor.count_into(&mut stats);

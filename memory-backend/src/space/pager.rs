@@ -227,7 +227,7 @@ impl Space {
             metadata_bytes: self.pages.metadata_bytes(),
             ..self.stats
         };
-        stats.set_range(self.follower.range);
+        self.follower.range.count_into(&mut stats);
         self.store.count_into(&mut stats);
         stats.exposed += self.late.exposed();
         stats

@@ -62,7 +62,7 @@ impl Program {
         let mut stats = link::combine(all_stats);
         let range = self.links.clear_pages();
         stats.pages = stats.pages.max(range.least());
-        stats.set_range(range);
+        range.count_into(&mut stats);
         Ok((stats, status))
     }
 

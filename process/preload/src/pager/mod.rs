@@ -124,6 +124,7 @@ fn set_up(pager: &mut Pager) -> Result<(Option<Link>, Watch, Wiper), Fatal> {
     let confine = || drop(sandbox::enter());
     let wiper = Wiper::start(pager, confine).map_err(failed("start the wiper"))?;
     sandbox::enter().map_err(failed("enter its sandbox"))?;
+    wiper.wait_until_ready();
     mailbox.is_confined.store(is_confined, SeqCst);
     mailbox.wipers_vanish.store(wiper.vanishes, SeqCst);
     if !IS_HELD.load(SeqCst) {

@@ -8,7 +8,7 @@ use std::io;
 use std::ops::Range;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
 use process::launch::WIPER_NAME;
 
@@ -20,6 +20,8 @@ const CLONE_AUTOREAP: usize = 1 << 34;
 
 static CONFINE: OnceLock<fn()> = OnceLock::new();
 static IS_DISMISSED: AtomicBool = AtomicBool::new(false);
+/// Becomes 1 once the wiper has its name and its session.
+static IS_READY: AtomicU32 = AtomicU32::new(0);
 
 pub struct Wiper {
     id: c_int,
@@ -33,6 +35,7 @@ impl Wiper {
     pub fn start(pager: &mut Pager, confine: fn()) -> io::Result<Self> {
         assert!(!std::mem::replace(&mut pager.has_wiper, true));
         CONFINE.get_or_init(|| confine);
+        IS_READY.store(0, SeqCst);
         let flags = libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_FS;
         let stack = wiper_stack();
         let top = with_exposed_provenance_mut(stack.end);
@@ -47,6 +50,13 @@ impl Wiper {
         match id {
             ..0 => Err(io::Error::last_os_error()),
             _ => Ok(Self { id, vanishes }),
+        }
+    }
+
+    /// Until then a signal to the group would kill it too, and nobody would know it for a wiper.
+    pub fn wait_until_ready(&self) {
+        while IS_READY.load(SeqCst) == 0 {
+            wait(&IS_READY, 0);
         }
     }
 
@@ -92,6 +102,8 @@ extern "C" fn main(_: *mut c_void) -> c_int {
     let _ = rustix::thread::set_name(WIPER_NAME);
     // In a session of its own, it survives a signal to the group.
     call(libc::SYS_setsid, []);
+    IS_READY.store(1, SeqCst);
+    wake(&IS_READY);
     CONFINE.get().inspect(|confine| confine());
     while let id @ 1.. = PAGER_ID.load(SeqCst) {
         wait(&PAGER_ID, id);
