@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::mem::discriminant;
 use std::net::TcpListener;
 use std::process::{Command, Stdio};
+use std::sync::mpsc::channel;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,8 @@ use super::{BEAT, IS_NATIVE, Outcome, ROLE, Ram, Trial, Work};
 
 const BOOT_CLEAR: usize = 32_768;
 const MIB: usize = 1 << 20;
+/// Ten times the slowest request. On the lab's clock, each second of a hung guest takes twenty.
+const HUNG: Duration = Duration::from_secs(3);
 
 /// Call it first in `main`. In the process that [`run`](super::run) starts, it does not return.
 pub fn serve_if_relaunched() {
@@ -216,8 +219,10 @@ impl Bench {
                 seconds
             }
             Work::Send => {
-                let start = Instant::now();
-                assert_eq!(fetch("/data").expect("the file").len(), amount * MIB);
+                let (start, (sender, fetched)) = (Instant::now(), channel());
+                thread::spawn(move || sender.send(fetch("/data")));
+                let file = fetched.recv_timeout(HUNG).expect("a guest that answers");
+                assert_eq!(file.expect("the file").len(), amount * MIB);
                 start.elapsed().as_secs_f64()
             }
             Work::Boot | Work::Advise | Work::AdviseSqlite | Work::AdviseBzip2 => 0.0,
@@ -275,8 +280,13 @@ fn job(work: Work, amount: usize) -> String {
 
 fn ab(count: usize, scheme: &str) -> Command {
     let mut ab = Command::new("ab");
-    // Ten times the slowest request. On the lab's clock, each second of a hung guest takes twenty.
-    ab.args(["-q", "-s", "3", "-n", &count.to_string()]);
+    ab.args([
+        "-q",
+        "-s",
+        &HUNG.as_secs().to_string(),
+        "-n",
+        &count.to_string(),
+    ]);
     ab.arg(format!("{scheme}://{GUEST_ADDRESS}/"));
     ab
 }

@@ -157,7 +157,7 @@ impl Backing for Accessor {
                 }
                 Reach::Unmapped(cipher, page) => (cipher, page),
                 Reach::Public(gated, cipher, page) => {
-                    (cipher, self.publisher.retract(gated, [page])?)
+                    (cipher, self.publisher.retract(gated, page)?)
                 }
             };
             match page.is_sealed() {

@@ -244,7 +244,7 @@ impl Evictor {
             Page::Unmapped(mut page) => self.crypt.discard(&mut page).map(|()| Some(page)),
             Page::Public(page) => {
                 let run = Batch::from_iter([page]);
-                self.publisher.withdraw(gated, run, &mut discard).map(Some)
+                Ok(self.publisher.withdraw(gated, run, &mut discard)?.pop())
             }
             Page::Mapped(page) => {
                 let mut vacated = None;

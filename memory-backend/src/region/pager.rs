@@ -16,11 +16,15 @@ use super::publisher::Publisher;
 use super::steps::Steps;
 use super::trace::Trace;
 use crate::crypt::cipher::Crypt;
-use crate::crypt::pages::{Batch, Page, Unmapped};
+use crate::crypt::pages::{Batch, Page, Public, Unmapped};
 use crate::policy::Run;
+use crate::sys::registers::InUse;
 use crate::sys::spin::Spinner;
 use crate::sys::uffd::Uffd;
-use crate::{AccessError, Fatal, Policy, Stats};
+use crate::{AccessError, Fatal, PAGE_SIZE, Policy, Stats};
+
+/// The most public pages that one fault brings in. They pass through its stack.
+const LONGEST_COPY: usize = 8;
 
 pub(super) struct Pager {
     steps: Steps,
@@ -118,11 +122,10 @@ impl Pager {
             Page::Unmapped(page) => (self.clear.plan(first), page),
             // It is a write, or a read from before the page was mapped, to which this does no harm.
             Page::Public(page) => {
-                let plan = self.clear.plan(first);
+                let len = self.clear.plan(first).run.min(LONGEST_COPY);
                 let lock = |number| pages.try_lock(number)?.public();
-                let ahead = (first + 1..first + plan.run).map_while(lock);
-                let run = std::iter::once(page).chain(ahead);
-                (plan, self.publisher.retract(gated, run)?)
+                let ahead = (first + 1..first + len).map_while(lock);
+                return self.copy_in(gated, std::iter::once(page).chain(ahead).collect());
             }
         };
 
@@ -166,6 +169,40 @@ impl Pager {
             add_time(&self.opening_nanoseconds, start);
         }
         Ok(true)
+    }
+
+    /// The same for a `run` of public pages. To seal and open them would often make and destroy a key.
+    // Inlined, its copy would add to the stack of every fault.
+    #[inline(never)]
+    fn copy_in<'a>(&'a self, gated: Gated<'a>, run: Batch<Public<'a>>) -> Result<bool, Fatal> {
+        let (first, _registers) = (run[0].number(), InUse::briefly());
+        let mut copy = [[0; PAGE_SIZE]; LONGEST_COPY];
+        let mut pages = self.publisher.withdraw(gated, run, &mut |page, frame| {
+            copy[page.number() - first].copy_from_slice(frame);
+            Ok(())
+        })?;
+        let must_make_way = || self.steps.gate.is_barred();
+        let mut frames = self.evictor.make_room(gated, &mut pages, must_make_way)?;
+        if let Some(frames) = &mut frames {
+            frames.for_each(|page, frame| {
+                frame.copy_from_slice(&copy[page.number() - first]);
+                Ok(())
+            })?;
+        }
+        for mut page in pages {
+            let bytes = &mut copy[page.number() - first];
+            self.crypt
+                .with_cipher(|cipher| cipher.seal(&mut page, bytes))?;
+        }
+        // A lock or a wipe must leave nothing of a kernel's patched code.
+        copy.fill([0; PAGE_SIZE]);
+        std::hint::black_box(&copy);
+        let Some(frames) = frames else {
+            return Ok(false);
+        };
+        self.clear.admit(first..first + frames.len(), true);
+        self.trace.record(first);
+        frames.map(&self.crypt).map(|()| true)
     }
 
     /// Frames come zeroed, so a zero page needs nothing.

@@ -5,8 +5,8 @@
 //! ```
 //!
 //! A public page is mapped with write protection, in a frame that is outside the budget. Before anything
-//! may write to it, it is withdrawn into Crypt, from where it comes back as any page does. So a write
-//! only ever lands in a frame of Clear.
+//! may write to it, it is withdrawn, and its bytes go into Crypt or into a frame of Clear. So a write
+//! only ever lands in Clear.
 
 use std::io;
 use std::sync::Arc;
@@ -72,34 +72,35 @@ impl Publisher {
         frames.publish(gated, &self.crypt, known)
     }
 
-    /// Seals a run of `pages` into Crypt, and returns the first.
+    /// Seals `page` into Crypt.
     // Its caller may hold a key, which must lie within the part of the stack that gets scrubbed.
     #[inline(never)]
     pub(super) fn retract<'a>(
         &'a self,
         gated: Gated<'a>,
-        pages: impl IntoIterator<Item = Public<'a>>,
+        page: Public<'a>,
     ) -> Result<Unmapped<'a>, Fatal> {
-        self.withdraw(gated, pages.into_iter().collect(), &mut self.sealing())
+        let gone = self.withdraw(gated, Batch::from_iter([page]), &mut self.sealing());
+        Ok(gone?.remove(0))
     }
 
     fn sealing(&self) -> impl FnMut(&mut Unmapped<'_>, &mut [u8]) -> Result<(), Fatal> {
         |page, frame| self.crypt.with_cipher(|cipher| cipher.seal(page, frame))
     }
 
-    /// Hands a run of `pages` to `put_away`, and returns the first.
+    /// Hands a run of `pages` to `put_away`, and returns them.
     pub(super) fn withdraw<'a>(
         &'a self,
         gated: Gated<'a>,
         mut pages: Batch<Public<'a>>,
         put_away: PutAway<'_>,
-    ) -> Result<Unmapped<'a>, Fatal> {
-        let (pool, start, mut first) = (&self.clear.pool, Instant::now(), None);
+    ) -> Result<Batch<Unmapped<'a>>, Fatal> {
+        let (pool, start, mut all) = (&self.clear.pool, Instant::now(), Batch::new());
         while !pages.is_empty() {
             let vacancy = pool.vacancy(gated, pages.len());
             let gone = vacancy.map(|it| it.pass_through(&mut pages, &mut *put_away));
-            match gone.transpose()?.and_then(|gone| gone.into_iter().next()) {
-                Some(page) => first = first.or(Some(page)),
+            match gone.transpose()?.filter(|gone| !gone.is_empty()) {
+                Some(gone) => all.extend(gone),
                 None if start.elapsed() > PINNED_FOR_GOOD => {
                     let pinned = io::Error::from_raw_os_error(libc::EBUSY);
                     return Err(Fatal::during("unmap a public page")(pinned));
@@ -110,7 +111,7 @@ impl Publisher {
                 }
             }
         }
-        Ok(first.expect("a run has a page"))
+        Ok(all)
     }
 
     /// The public pages that a kernel may have patched, in rising order.
