@@ -21,7 +21,7 @@ pub fn table(status: &ClearStatus) -> String {
     };
     let public = match status.public {
         0 => String::new(),
-        pages => format!("\nIt would also show {pages} pages of public files."),
+        pages => format!("\nIt would show {pages} pages of public files, which hold no secret."),
     };
     format!(
         "{}\n\nAn image of RAM would now give {}.{public}{key_file}",

@@ -5,7 +5,7 @@ use std::num::NonZero;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use control::{ClearStatus, Client};
+use control::{ClearStatus, Client, Report};
 
 const PERIOD: Duration = Duration::from_secs(1);
 const LINES_PER_HEADING: usize = 20;
@@ -15,7 +15,9 @@ pub fn run(client: &Client, lines: Option<NonZero<usize>>) -> Result<()> {
     let (mut before, mut since) = (client.status()?, Instant::now());
     for line in 0..lines.map_or(usize::MAX, NonZero::get) {
         std::thread::sleep(PERIOD);
-        let now = client.status()?;
+        let Report { mut clear, program } = client.report()?;
+        clear.resident = program.map_or(clear.resident, |all| all.resident_total);
+        let now = clear;
         let mut text = row(&before, &now, since.elapsed());
         (before, since) = (now, Instant::now());
         if line % LINES_PER_HEADING == 0 {

@@ -51,6 +51,8 @@ pub fn read(flags: &MemorySettings, has_api: bool) -> anyhow::Result<(Settings, 
     flags
         .protect(&mut settings.protection)
         .map_err(|error| Usage(error.to_string()))?;
+    vmm::validate_periods(&settings.protection, flags.lock_unless_pinged)
+        .map_err(|error| Usage(error.to_string()))?;
     settings.protection.key_root = root(&settings.protection.key_root)?;
     application.key_root = settings.protection.key_root.clone();
     Ok((settings, application))

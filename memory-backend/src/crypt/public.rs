@@ -209,6 +209,9 @@ mod tests {
                 assert_eq!(origin(&mut catalogue, anywhere, page), None);
                 page[at] ^= bit;
             }
+            // The hint stays as it is, so the hash must decide.
+            page[..16].rotate_left(8);
+            assert_eq!(origin(&mut catalogue, anywhere, page), None);
         }
     }
 

@@ -4,7 +4,8 @@
 //! down, so a rate is the faults of the second half over the time that it would then have taken.
 //!
 //! A page that is first used in the second half is either new, as in a stream, or part of a longer
-//! cycle. Unless many are new, the work is taken to repeat, and the second half also comes before the first.
+//! cycle. Unless many are new and had to be brought in, the work is taken to repeat, and the second half
+//! also comes before the first.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -120,6 +121,7 @@ pub(crate) struct Setting {
 pub(crate) struct Study {
     pub(crate) seen: Seen,
     trace: Vec<u32>,
+    repeats: bool,
     /// Where its second half starts, and the seconds which that would take with no faults.
     middle: usize,
     running: f64,
@@ -164,6 +166,7 @@ impl Study {
         (seen.pages > 0).then(|| Self {
             seen,
             trace,
+            repeats: seen.is_settled || faults + prefetched < late as u64 / 2,
             middle: middle.accesses,
             running: (elapsed - overhead).max(elapsed / 20.0).max(1e-6),
             watched: end.elapsed,
@@ -178,7 +181,7 @@ impl Study {
             true => Budget::for_a_process(pages),
             false => Budget::new(pages, setting.threads, total),
         };
-        let before = if self.seen.is_settled {
+        let before = if self.repeats {
             &self.trace[self.middle..]
         } else {
             &[]
@@ -224,4 +227,34 @@ fn sizes(floor: usize, current: usize, seen: usize) -> Vec<usize> {
     sizes.sort_unstable();
     sizes.dedup();
     sizes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_cycle_that_fits_costs_nothing_and_a_stream_does() {
+        let time_lost_now = |faults| {
+            let mark = |part: u64| Mark {
+                accesses: 4000 * usize::try_from(part).unwrap(),
+                elapsed: Duration::from_secs(part),
+                sampling: Duration::ZERO,
+                faults: faults * part,
+                prefetched: 0,
+            };
+            let (trace, middle, end) = ((0..8000).collect(), mark(1), mark(2));
+            let setting = Setting {
+                policy: Policy::Fifo,
+                is_a_process: false,
+                total_pages: 1 << 16,
+                threads: 1,
+                opening: None,
+            };
+            let study = Study::new(Watched { trace, middle, end }, setting).unwrap();
+            assert!(!study.seen.is_settled);
+            study.forecast(16_384).unwrap().time_lost
+        };
+        assert!(time_lost_now(0) < 0.001 && time_lost_now(4000) > 0.05);
+    }
 }

@@ -9,6 +9,8 @@ use crate::Stats;
 const SUSTAINED: Duration = Duration::from_secs(10);
 /// The pager's share of the time. The work loses some three times as much.
 const BUSY: f64 = 0.1;
+/// The smallest most that is suggested: 128 MiB.
+const WIDE_RANGE: usize = 32_768;
 
 /// Follows a memory's counters.
 #[derive(Default)]
@@ -28,8 +30,9 @@ impl fmt::Display for Thrash {
         let Stats {
             pages, least_pages, ..
         } = self.stats;
-        // Room for every page that it has. Clear takes only as much of that as the work needs.
-        let most = (pages + self.stats.crypt + 1).next_power_of_two();
+        // Work that thrashes has often yet to touch most of its memory. Clear takes only what it needs.
+        let so_far = pages + self.stats.crypt;
+        let most = (2 * so_far).max(WIDE_RANGE).next_power_of_two();
         write!(
             out,
             "{:.0} faults a second, in a Clear of {pages} pages. With --clear-pages \
@@ -82,7 +85,7 @@ mod tests {
             })
         };
         let (second, words) = first_warning(300, 9).unwrap();
-        assert!(words.starts_with("7 faults") && words.contains(" 512..32768,"));
+        assert!(words.starts_with("7 faults") && words.contains(" 512..65536,"));
         assert_eq!(second, 10);
         assert_eq!(first_warning(50, 9).or(first_warning(300, 0)), None);
     }

@@ -24,6 +24,8 @@ const SEAMS: &[[&str; 3]] = &[
     ["sys/uffd.rs", "handshake(needed)", "crate::seams::handshake()"],
     ["sys/uffd.rs", "libc::ioctl(self.file.as_raw_fd(), request as _, argument)", "crate::seams::ioctl(request, argument.cast())"],
     ["sys/uffd.rs", "(&self.file).read(", "crate::seams::read_faults("],
+    // The users' bytes then leave the hint as it is, as they may by chance.
+    ["crypt/public.rs", "page.as_chunks().0.iter()", "page[16..].as_chunks().0.iter()"],
     ["space/frames.rs", "Holder::pipes()", "Holder::Nobody"],
     ["space/frames.rs", "Private::for_plaintext(", "crate::seams::in_the_model(Private::for_plaintext, "],
     ["space/frames.rs", "Mapping::for_plaintext(", "crate::seams::in_the_model(Mapping::for_plaintext, "],

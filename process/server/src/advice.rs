@@ -24,7 +24,7 @@ impl Program {
             false => Ok(()),
         };
         refuse_if_locked()?;
-        let start = Instant::now();
+        let (now, start) = (self.status()?.0.pages, Instant::now());
         self.answers(processes, Task::Watch(period))?;
         std::thread::sleep(period);
         refuse_if_locked()?;
@@ -35,7 +35,7 @@ impl Program {
         });
         let largest = all.max_by_key(|seen| seen.pages);
         let seen: Seen = (largest.filter(|seen| seen.pages > 0)).ok_or(AdviceError::Idle)?;
-        let sizes = [min_clear_pages(1), self.links.clear_pages().most()];
+        let sizes = [min_clear_pages(1), now];
         // The slowest process sets the pace of the work.
         Advice::of(seen, start.elapsed(), sizes, |pages| {
             let mut total = Forecast::new(pages, 0.0, 0.0);

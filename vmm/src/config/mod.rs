@@ -297,7 +297,7 @@ impl VmConfig {
             let resolved = self.resolved();
             resolved.validate_devices()?;
             resolved.validate_mmds()?;
-            self.validate_periods()?;
+            validate_periods(&self.protection, self.lock_unless_pinged)?;
             self.recipients().map(drop)
         }
     }
@@ -365,18 +365,6 @@ impl VmConfig {
         self.disks.len() + self.taps.len() + self.interfaces.len() + single
     }
 
-    fn validate_periods(&self) -> Result<(), ConfigError> {
-        let periods = [
-            ("--drop-keys-after", Some(self.protection.drop_keys_after)),
-            ("--rekey-after", Some(self.protection.rekey_after)),
-            ("--seal-idle-after", self.protection.seal_idle_after),
-            ("--lock-unless-pinged", self.lock_unless_pinged),
-        ];
-        let is_short = |period: Option<Duration>| period.is_some_and(|p| p < SHORTEST_PERIOD);
-        let short = periods.into_iter().find(|(_, period)| is_short(*period));
-        short.map_or(Ok(()), |(flag, _)| Err(ConfigError::Period(flag)))
-    }
-
     pub(crate) fn recipients(&self) -> Result<Option<Recipients>, ConfigError> {
         match (self.lock_to.is_empty(), self.lock_unless_pinged) {
             (true, None) => Ok(None),
@@ -402,6 +390,22 @@ impl VmConfig {
             (None, chosen) => chosen.unwrap_or(default_clear_pages(self.cpus).into()),
         }
     }
+}
+
+/// Refuses a period so short that it must be a mistake.
+pub fn validate_periods(
+    protection: &Protection,
+    ping: Option<Duration>,
+) -> Result<(), ConfigError> {
+    let periods = [
+        ("--drop-keys-after", Some(protection.drop_keys_after)),
+        ("--rekey-after", Some(protection.rekey_after)),
+        ("--seal-idle-after", protection.seal_idle_after),
+        ("--lock-unless-pinged", ping),
+    ];
+    let is_short = |period: Option<Duration>| period.is_some_and(|p| p < SHORTEST_PERIOD);
+    let short = periods.into_iter().find(|(_, period)| is_short(*period));
+    short.map_or(Ok(()), |(flag, _)| Err(ConfigError::Period(flag)))
 }
 
 fn repeated<T: PartialEq>(items: impl Iterator<Item = T>) -> Option<T> {

@@ -30,14 +30,14 @@ impl std::str::FromStr for ClearSize {
             None if text.contains("..") => Some(Self::Pages(parse_range(text)?)),
             None => parse_range(text).ok().map(Self::Pages),
         };
-        let forms = "1024 (pages), 4MiB, 1024..32768, or a share above 0%, up to 100%";
+        let forms = "1024 (pages), 4MiB, 1024..32768, or for a VM a share above 0%, up to 100%";
         size.ok_or_else(|| SizeError(text.into(), forms))
     }
 }
 
 /// Reads what [`parse_pages`] does, or two of those as `LEAST..MOST`.
 pub fn parse_range(text: &str) -> Result<ClearRange, SizeError> {
-    let forms = "1024 (pages), 4MiB, or a range with the least first, such as 1024..32768";
+    let forms = "1024 (pages), 4MiB, or a range with the least first, such as 1024..32768 or 4M..128M. A k means KiB";
     ClearRange::parse(text, |size| {
         parse_pages(size).ok().filter(|_| !text.contains("..."))
     })
@@ -48,7 +48,9 @@ pub fn parse_range(text: &str) -> Result<ClearRange, SizeError> {
 pub fn parse_pages(text: &str) -> Result<usize, SizeError> {
     let lower = text.trim().to_ascii_lowercase();
     let pages = if lower.ends_with(|c: char| c.is_ascii_alphabetic()) {
-        bytes(&lower).and_then(|bytes| (bytes / PAGE_SIZE as u128).try_into().ok())
+        // Less than a page is a mistake, such as 1k for a thousand pages.
+        let bytes = bytes(&lower).filter(|&bytes| bytes == 0 || bytes >= PAGE_SIZE as u128);
+        bytes.and_then(|bytes| (bytes / PAGE_SIZE as u128).try_into().ok())
     } else {
         lower.parse().ok()
     };
@@ -114,7 +116,14 @@ mod tests {
             let range = ClearRange::new(1024, 32_768).unwrap();
             assert_eq!(text.parse(), Ok(ClearSize::Pages(range)), "{text}");
         }
-        for text in ["2048..1024", "1024..", "..1024", "1M...5G", "1%..2%"] {
+        for text in [
+            "2048..1024",
+            "1024..",
+            "..1024",
+            "1M...5G",
+            "1k..32k",
+            "1%..2%",
+        ] {
             assert!(text.parse::<ClearSize>().is_err(), "{text}");
         }
         assert_eq!("12.5 %".parse(), Ok(ClearSize::Share(0.125)));

@@ -253,6 +253,9 @@ fn flags_that_cannot_be_followed_are_refused() {
             (&["--lock-unless-pinged=1s"], 2, "needs --lock-to"),
             (&["--clear-pages=10%"], 2, "only a VM"),
             (&["--arena-file=x"], 2, "only for VMs"),
+            (&["--seal-idle-after=0"], 2, "too short"),
+            (&["--seal-idle-after=never"], 2, "write off"),
+            (&["--clear-pages=2048..1024"], 2, "the least first"),
             (&["--key-root=tpm", "--tpm=/no/tpm"], 1, "/no/tpm"),
         ] {
             assert_refused(&mut under(flags, "true"), status, &[words]);

@@ -6,7 +6,7 @@ use std::io;
 use crate::{KernelCode, Memory, Origin, PAGE_SIZE, PublicFiles, Recency};
 
 const CODE_PAGE: usize = 0;
-/// Where the users' bytes start in a page. The catalogue's hint does not see them there.
+/// Where the users' bytes start in a page.
 pub(super) const OWNED: usize = 8;
 
 fn page(byte: u8) -> [u8; PAGE_SIZE] {

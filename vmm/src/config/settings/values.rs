@@ -35,6 +35,9 @@ pub enum ValueError {
     /// It is no length of time.
     #[error("write it like 500ms, 30s, 5m or 1h; a bare number is seconds")]
     Duration,
+    /// Nor is it `off`.
+    #[error("{}. Or write off", Self::Duration)]
+    DurationOrOff,
 }
 
 /// On or off.
@@ -144,7 +147,10 @@ impl std::str::FromStr for DurationOrOff {
     fn from_str(text: &str) -> Result<Self, ValueError> {
         let is_off = text.trim().eq_ignore_ascii_case("off");
         let duration = (!is_off).then(|| parse_duration(text));
-        duration.transpose().map(Self)
+        duration
+            .transpose()
+            .map(Self)
+            .or(Err(ValueError::DurationOrOff))
     }
 }
 
