@@ -124,8 +124,9 @@ fn idle_pages_are_sealed_although_clear_has_room_and_used_ones_stay() {
     memory.set_recency(Some(Box::new(AlwaysUsed)));
     fill(&control);
     fill(&memory);
-    eventually(|| memory.stats().crypt == 512 - 50);
-    assert!(memory.hook_mapped_pages().into_iter().eq(0..50));
+    // A page counts as sealed a moment before its frame has gone.
+    let only_the_used = || memory.hook_mapped_pages().into_iter().eq(0..50);
+    eventually(|| memory.stats().crypt == 512 - 50 && only_the_used());
     assert_eq!(control.stats().resident, 512);
     assert_filled(&memory);
 }
