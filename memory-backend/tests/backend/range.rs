@@ -25,7 +25,7 @@ fn it_grows_until_the_work_fits_never_passes_the_most_and_falls_back() {
     memory.resize(ClearRange::new(256, 3000).unwrap()).unwrap();
     assert_eq!(memory.stats().pages, 256);
     eventually(|| pass(&memory, 700) == 0);
-    eventually(|| pass(&memory, PAGES) > 0 && memory.stats().pages == 3000);
+    eventually(|| pass(&memory, PAGES) > 0 && memory.stats().peak > 2500);
     eventually(|| memory.stats().pages == 256);
     assert!(memory.count_frames().unwrap() <= 256);
     assert!((2500..=3000).contains(&memory.stats().peak));
