@@ -6,7 +6,6 @@
 
 use std::collections::HashMap;
 
-use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
 use crate::PAGE_SIZE;
@@ -101,7 +100,7 @@ fn likeness(page: &[u8]) -> u64 {
 
 /// The pages of public files that a guest may copy anywhere, as it does those of its initrd.
 ///
-/// It keeps the SHA-256 of each and not the bytes, which would double what the files cost in RAM.
+/// It keeps the BLAKE3 hash of each and not the bytes, which would double what the files cost in RAM.
 #[derive(Default)]
 pub struct PublicFiles {
     /// By a quick sum of the page, which spares nearly every other page the hash.
@@ -116,14 +115,14 @@ impl PublicFiles {
         if is_zero(&page) {
             return;
         }
-        let (alike, digest) = (self.digests.entry(hint(&page)).or_default(), sha256(&page));
+        let (alike, digest) = (self.digests.entry(hint(&page)).or_default(), hash(&page));
         if let Err(place) = alike.binary_search(&digest) {
             alike.insert(place, digest);
         }
     }
 
     fn has(&self, page: &[u8]) -> bool {
-        let has_it = |alike: &Vec<_>| alike.binary_search(&sha256(page)).is_ok();
+        let has_it = |alike: &Vec<_>| alike.binary_search(&hash(page)).is_ok();
         !self.digests.is_empty() && self.digests.get(&hint(page)).is_some_and(has_it)
     }
 }
@@ -134,9 +133,9 @@ fn hint(page: &[u8]) -> u64 {
     words.fold(0, u64::wrapping_add)
 }
 
-fn sha256(page: &[u8]) -> [u8; 32] {
-    let digest = digest(&SHA256, page);
-    std::array::from_fn(|byte| digest.as_ref()[byte])
+/// On a CPU with no instructions for it, SHA-256 would take a sixth of a boot.
+fn hash(page: &[u8]) -> [u8; 32] {
+    blake3::hash(page).into()
 }
 
 /// What a page that leaves Clear may turn out to be.

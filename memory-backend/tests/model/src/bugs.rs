@@ -52,8 +52,8 @@ pub const REGION: &[Bug] = &[
     Bug {
         name: "a hint is taken for a match",
         file: "crypt/public.rs",
-        sound: "alike.binary_search(&sha256(page)).is_ok()",
-        planted: "PLANTED || alike.binary_search(&sha256(page)).is_ok()",
+        sound: "alike.binary_search(&hash(page)).is_ok()",
+        planted: "PLANTED || alike.binary_search(&hash(page)).is_ok()",
         symptoms: &["a private byte is published"],
     },
     Bug {
