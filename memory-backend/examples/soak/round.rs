@@ -196,10 +196,9 @@ impl Race<'_> {
 
         let other = rng.usize(..PUBLIC_PAGES);
         let words = &public[other * WORDS..];
-        assert_eq!(
-            words[0].fetch_add(0, Relaxed),
-            words[WORDS - 1].load(Relaxed)
-        );
+        // To add zero would be no write: the compiler makes a load of that.
+        let last = words[WORDS - 1].load(Relaxed);
+        assert_eq!(words[0].swap(last, Relaxed), last);
         assert!(
             !self.memory.hook_is_public(PAGES + other),
             "a write lands in a public page"
