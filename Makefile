@@ -1,5 +1,5 @@
 # Each target first installs what it lacks, from Debian's packages.
-.PHONY: build demo demo-container test test-lab test-full lint fuzz fuzz-briefly soak replay reproduce dist
+.PHONY: build demo demo-container test test-lab test-full lint fuzz fuzz-briefly soak replay reproduce dist deb
 .PHONY: bench bench-container bench-cpu-root bench-disk bench-exec bench-faults bench-guest bench-idle bench-keys bench-lock bench-memeater bench-nginx bench-placement bench-servers bench-signer bench-startup
 
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/usr/local/go/bin
@@ -41,7 +41,7 @@ test-lab:
 
 # It goes on from where it stopped. SHARD=2/3 runs the second of every three tests.
 test-full:
-	$(NEED) $(FOR_TESTS) debootstrap default-jre-headless
+	$(NEED) $(FOR_TESTS) debootstrap default-jre-headless lintian
 	$(WITH_SIGNALS) scripts/test-tier.sh test-full --resume
 
 lint:
@@ -50,7 +50,7 @@ lint:
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) -- -D warnings
-	shellcheck .ci/run packaging/*.sh scripts/*.sh images/*/*.sh lab/*/*.sh integration/src/*.sh integration/tests/vm/*/*.sh integration/tests/vm/*/*/*.sh integration/go-sdk/*/*.sh
+	shellcheck .ci/run packaging/*.sh packaging/debian/p*rm packaging/debian/postinst scripts/*.sh images/*/*.sh lab/*/*.sh integration/src/*.sh integration/tests/vm/*/*.sh integration/tests/vm/*/*/*.sh integration/go-sdk/*/*.sh
 	cc -fsyntax-only -Wall -Wextra -Werror -Iprocess/capi/include process/capi/examples/*.c integration/programs/*.c
 	cd integration/go-sdk && go vet ./... && test -z "$$(gofmt -l .)"
 
@@ -163,3 +163,7 @@ dist: build
 	"$(BINARY)" completions zsh >"$(STAGE)/completions/_cryptvmm"
 	tar --create --gzip --file "$(DIST)/$(NAME).tar.gz" --owner=0 --group=0 \
 		--transform 's,^\.,$(NAME),' -C "$(STAGE)" .
+
+deb: build
+	$(NEED) build-essential debhelper dh-dkms
+	scripts/build-deb.sh "$(BINARY)" "$(TARGET)/deb" "$(DIST)"

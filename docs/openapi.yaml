@@ -158,6 +158,26 @@ paths:
       responses:
         "200": {description: Done, content: {application/json: {schema: {$ref: "#/components/schemas/Lock"}}}}
         "400": {$ref: "#/components/responses/Refused"}
+  /clear/recipients:
+    put:
+      operationId: putRecipients
+      summary: Gives the host's recipients to one that has none of its own. Only root may, as `cryptvmm setup` does
+      x-when: unlocked
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              description: As in /etc/cryptvmm/recipients.json
+              properties:
+                operators: {type: array, items: {type: string}}
+                for_locks: {type: string}
+                for_storage: {type: string}
+            example: {"operators": [], "for_locks": "age1gha4n2q40jk323cudmmzedkj02ljanfg28rxxay75zx9r3zh4s7qlag8w5", "for_storage": "age1th030uk6t5k3hwuxmuzfyjqerj20k2nkdkya0hwzzmqlwj3wlpzqzww72v"}
+      responses:
+        "204": {$ref: "#/components/responses/Done"}
+        "400": {$ref: "#/components/responses/Refused"}
   /drives/{drive_id}:
     parameters:
       - {name: drive_id, in: path, required: true, schema: {$ref: "#/components/schemas/Id"}, example: root}

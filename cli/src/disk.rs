@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use control::Signals;
+use control::host::HostRecipients;
 use vmm::disk::{Canceller, CreateError, NewDisk};
 
 use crate::progress::Progress;
@@ -26,7 +27,7 @@ pub struct CreateArgs {
     /// Copy this raw image or block device into it
     #[arg(long, value_name = "IMAGE")]
     from: Option<PathBuf>,
-    /// An age recipient (age1…) who can open it; repeat for more
+    /// An age recipient (age1…) who can open it; repeat for more [default: the host's]
     #[arg(long, value_name = "RECIPIENT")]
     to: Vec<String>,
     /// Let the first line of this file open it too; - is stdin
@@ -41,10 +42,12 @@ pub fn run(Action::Create(args): Action) -> Result<ExitCode> {
         .as_deref()
         .map(control::read_passphrase);
     let passphrase = passphrase.transpose();
+    let of_host = (args.to.is_empty() && args.passphrase_file.is_none()).then(HostRecipients::read);
+    let of_host = of_host.transpose()?.flatten();
     let disk = NewDisk {
         passphrase: passphrase.context("cannot read the passphrase")?,
         size: args.size.map(|bytes| bytes as u64),
-        recipients: args.to,
+        recipients: of_host.map_or(args.to, |it| it.of_storage()),
         from: args.from,
         ..NewDisk::default()
     };

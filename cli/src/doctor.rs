@@ -14,7 +14,7 @@ pub struct Args {
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
-    /// Print only the script of fixes, for `| sudo sh`
+    /// Print only the command that fixes them, for `| sudo sh`
     #[arg(long, conflicts_with = "json")]
     fixes: bool,
     /// The tap that VMs will use

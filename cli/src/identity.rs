@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::{io, thread};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use control::{Identity, IdentityError};
 use memory_backend::{Secret, scrubbed_deeply};
 use nix::sys::termios::{SetArg, tcgetattr, tcsetattr};
@@ -54,6 +54,18 @@ pub fn passphrase(file: Option<&Path>, prompt: &str) -> io::Result<String> {
         Some(path) => control::read_passphrase(path),
         None => ask(prompt.into(), "--passphrase-file"),
     }
+}
+
+/// A passphrase for `what`: the first line of `file`, or what is typed twice.
+pub fn new_passphrase(file: Option<&Path>, what: &str) -> Result<String> {
+    let ask = |prompt: &str| passphrase(file, prompt).context("the new passphrase");
+    let text = ask(&format!("A passphrase for {what}: "))?;
+    ensure!(!text.is_empty(), "the new passphrase is empty");
+    ensure!(
+        file.is_some() || ask("The same again: ")? == text,
+        "the two passphrases differ"
+    );
+    Ok(text)
 }
 
 /// What is typed at the `prompt`. With no terminal, the error names the `flag` to use instead.

@@ -25,10 +25,15 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         !args.install || nix::unistd::geteuid().is_root(),
         "only root can install the key module"
     );
-    lab::KeyModule::write_source(&args.out)?;
+    let is_new = lab::KeyModule::write_source(&args.out)?;
     if args.install {
         let mut shell = Command::new("/bin/sh");
         shell.args(["-c", INSTALLER, "install-module", env!("CARGO_PKG_VERSION")]);
+        let is_stale = is_new || memory_backend::KeyRoot::Cpu.settle().is_err();
+        shell.args([
+            if is_new { "new" } else { "same" },
+            if is_stale { "stale" } else { "good" },
+        ]);
         let status = shell.status().context("cannot run /bin/sh")?;
         ensure!(status.success(), "the key module is not installed");
         tracing::info!("the key module is loaded, and will be at every boot");

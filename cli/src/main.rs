@@ -16,6 +16,8 @@ mod exec;
 #[forbid(unsafe_code)]
 mod firecracker;
 #[forbid(unsafe_code)]
+mod host;
+#[forbid(unsafe_code)]
 mod identity;
 #[forbid(unsafe_code)]
 mod image;
@@ -70,6 +72,20 @@ struct Cli {
 
 #[derive(clap::Subcommand)]
 enum Command {
+    /// Make this host ready: the key module, its identity and keyring, and the containers' kernel
+    Setup(host::setup::Args),
+    /// List your VMs, containers, programs and signers, or as root all, and say what an image of RAM would give
+    Status(host::status::Args),
+    /// Lock all of those, and as root the host: no page and no key is left in RAM. It needs no secret
+    Lock(host::Patience),
+    /// Undo a lock, or unlock the host after a boot; also from another machine
+    Unlock(host::unlock::Args),
+    /// Destroy the keys and Clear of all of those, and end them. Disks stay as they are
+    Wipe(host::Patience),
+    /// Put off the lock of `setup --lock-unless-pinged`
+    Ping,
+    #[command(hide = true)]
+    Keyring,
     /// Boot a Linux guest on encrypted RAM
     Run(Box<run::Args>),
     /// Make an encrypted disk
@@ -77,8 +93,6 @@ enum Command {
     Disk(disk::Action),
     /// Run an ordinary program, QEMU for one, with its memory encrypted
     Exec(exec::Args),
-    #[command(hide = true)]
-    ExecServer(exec::ServerArgs),
     /// Run containers on encrypted RAM, as the runtime of podman or containerd
     Oci(oci::Args),
     /// Install the C library with which a program encrypts only its secrets
@@ -94,7 +108,7 @@ enum Command {
     Signer(signer::Action),
     /// Boot the demo guest, fetch a page from its nginx, shrink Clear and fetch again
     Demo(demo::Args),
-    /// Check whether this host can run VMs and how safe it is, and print the fixes
+    /// Check whether this host can run VMs and how safe it is
     Doctor(doctor::Args),
     /// Build the demo guest from Debian's packages
     Image(image::Args),
@@ -128,10 +142,16 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
+        Command::Setup(args) => host::setup::run(&args),
+        Command::Status(args) => host::status::run(&args),
+        Command::Lock(args) => host::lock(&args),
+        Command::Unlock(args) => host::unlock::run(&args),
+        Command::Wipe(args) => host::wipe(&args),
+        Command::Ping => host::ping(),
+        Command::Keyring => host::serve_keyring(),
         Command::Run(args) => run::run(*args),
         Command::Disk(action) => disk::run(action),
         Command::Exec(args) => exec::run(&args),
-        Command::ExecServer(args) => exec::serve(&args),
         Command::Oci(args) => Ok(oci::main(args)),
         Command::Library(args) => library::run(&args),
         Command::Ctl(args) => ctl::run(&args),

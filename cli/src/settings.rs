@@ -1,6 +1,6 @@
 //! The flags for a guest's size, beside those of [`vmm::settings`].
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 
 use vmm::VmConfig;
 pub use vmm::settings::parse_duration as duration;
@@ -38,4 +38,20 @@ impl Settings {
         flags.push(format!("--cpus={}", self.size.cpus).into());
         flags
     }
+}
+
+/// What `cryptvmm status` calls something: the `given` name, or else the first of `others`.
+pub fn name_of<'a>(
+    given: Option<&str>,
+    others: impl IntoIterator<Item = Option<&'a OsStr>>,
+) -> String {
+    let other = || {
+        others
+            .into_iter()
+            .flatten()
+            .next()
+            .unwrap_or_default()
+            .to_string_lossy()
+    };
+    given.map_or_else(|| other().into(), Into::into)
 }

@@ -9,6 +9,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use control::host::Keyring;
 use serde::{Deserialize, Serialize};
 use vmm::VmConfig;
 
@@ -30,9 +31,25 @@ pub struct LockRecord {
 }
 
 impl LockRecord {
+    /// Those of all containers that are locked, whether they still run or not.
+    pub fn all() -> Result<Vec<Self>> {
+        let entries = match fs::read_dir(RECORDS) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.during(format_args!("list {RECORDS}"))?,
+        };
+        let files = entries.flatten().map(|entry| entry.path());
+        let files = files.filter(|file| file.extension().is_some_and(|it| it == EXTENSION));
+        files.filter_map(|file| read(&file).transpose()).collect()
+    }
+
+    /// The container's id.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
     /// The record of the locked container with this id, or of the only one whose id starts so.
     pub fn find(id: &str) -> Result<Option<Self>> {
-        let records = all()?.into_iter().map(|it| (it.id.clone(), it));
+        let records = Self::all()?.into_iter().map(|it| (it.id.clone(), it));
         store::only_match(id, records)
     }
 
@@ -49,7 +66,10 @@ impl LockRecord {
     /// The command that lifts it.
     pub(crate) fn way_out(&self) -> String {
         let id = &self.id;
-        format!("cryptvmm ctl --container {id} unlock --identity FILE")
+        match control::host::is_set_up() {
+            true => "cryptvmm unlock".into(),
+            false => format!("cryptvmm ctl --container {id} unlock --identity FILE"),
+        }
     }
 }
 
@@ -69,14 +89,14 @@ fn read(file: &Path) -> Result<Option<LockRecord>> {
     }
 }
 
-fn all() -> Result<Vec<LockRecord>> {
-    let entries = match fs::read_dir(RECORDS) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries.during(format_args!("list {RECORDS}"))?,
-    };
-    let files = entries.flatten().map(|entry| entry.path());
-    let files = files.filter(|file| file.extension().is_some_and(|it| it == EXTENSION));
-    files.filter_map(|file| read(&file).transpose()).collect()
+fn make_folder() -> io::Result<()> {
+    Path::new(RECORDS)
+        .parent()
+        .map_or(Ok(()), fs::create_dir_all)?;
+    DirBuilder::new()
+        .mode(0o700)
+        .recursive(true)
+        .create(RECORDS)
 }
 
 fn remove(file: &Path) -> io::Result<()> {
@@ -92,10 +112,11 @@ fn volumes_of(vm: &VmConfig) -> Vec<(PathBuf, bool)> {
     volumes.filter_map(real).collect()
 }
 
-/// Refuses a container that was locked, or that has a volume of one that was.
+/// Refuses a container on a locked host, one that was locked, and one with a volume of one that was.
 pub(crate) fn check_start(id: &str, vm: &VmConfig) -> Result<()> {
+    check_host()?;
     let volumes = volumes_of(vm);
-    for record in all()? {
+    for record in LockRecord::all()? {
         let is_its = |file| record.volumes.iter().any(|(its, _)| its == file);
         let what = match volumes.iter().find(|(file, _)| is_its(file)) {
             _ if record.id == id => "this container".into(),
@@ -108,6 +129,12 @@ pub(crate) fn check_start(id: &str, vm: &VmConfig) -> Result<()> {
         ));
     }
     Ok(())
+}
+
+/// An engine would otherwise undo a lock of the host, by starting its containers again.
+pub(crate) fn check_host() -> Result<()> {
+    Keyring::check_unlocked()
+        .or_else(|why| refuse(format_args!("no container starts, since {why}")))
 }
 
 /// Refuses a signal for a locked container that could not write out its volumes before it ended.
@@ -125,12 +152,8 @@ pub(crate) fn check_signal(folder: &Folder) -> Result<()> {
 
 /// Keeps the record of this container's VM. It fails now if there would be no place for one.
 pub(crate) fn recorder(folder: &Folder, vm: &VmConfig) -> Result<control::OnLock> {
-    if !vm.lock_to.is_empty() {
-        let made = DirBuilder::new()
-            .mode(0o700)
-            .recursive(true)
-            .create(RECORDS);
-        made.during(format_args!("make {RECORDS}, for the records of locks"))?;
+    if !vm.lock_to.is_empty() || control::host::is_set_up() {
+        make_folder().during(format_args!("make {RECORDS}, for the records of locks"))?;
     }
     let (file, id, volumes) = (file_of(folder), folder.id.clone(), volumes_of(vm));
     Ok(Box::new(move |wrapped_key| {
@@ -141,6 +164,7 @@ pub(crate) fn recorder(folder: &Folder, vm: &VmConfig) -> Result<control::OnLock
                 volumes: volumes.clone(),
                 wrapped_key: wrapped_key.into(),
             };
+            make_folder()?;
             store::replace(&file, &serde_json::to_vec(&record)?)?;
             File::open(&file)?.sync_all()?;
             File::open(RECORDS)?.sync_all()

@@ -287,9 +287,9 @@ fn check_root(plan: &Plan) -> Result<()> {
         Ok(_) => Ok(()),
         // An engine shows one line, and passes no flag and no variable.
         Err(SetupError::NoRoot(cause)) => refuse(format_args!(
-            "cannot keep the root of the keys in the CPU: {cause}. Or choose a weaker root in \
-             /etc/cryptvmm/host.json. With {{\"key_root\": \"tpm\"}}, DMA or a crash dump can give \
-             everything; with \"memory\", so can any flawless image of RAM."
+            "cannot keep the root of the keys in the CPU: {cause}. Its --key-root chooses a weaker one, in \
+             /etc/cryptvmm/host.json. With tpm, DMA or a crash dump can give \
+             everything; with memory, so can any flawless image of RAM."
         )),
         Err(other) => refuse(other),
     }

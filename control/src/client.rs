@@ -124,6 +124,12 @@ impl Client {
         self.request("PUT /clear/actions", &body, None).map(drop)
     }
 
+    /// Gives it the host's recipients, unless it has its own. Only root may.
+    pub fn set_recipients(&self, of_host: &impl serde::Serialize) -> Result<(), ClientError> {
+        let body = serde_json::json!(of_host).to_string();
+        self.request("PUT /clear/recipients", &body, None).map(drop)
+    }
+
     /// Puts off the automatic lock.
     pub fn ping(&self) -> Result<(), ClientError> {
         self.act(ActionType::Ping)

@@ -104,6 +104,7 @@ impl Connections {
     fn start(&self, stream: UnixStream) {
         let activity = Arc::new(Activity {
             connected: Instant::now(),
+            is_root: stream.peer_cred().is_ok_and(|peer| peer.uid() == 0),
             last_request: Instant::now().into(),
             is_working: false.into(),
             has_had_secrets: false.into(),

@@ -19,12 +19,15 @@
 //! | `PUT /clear/actions` with `{"action_type": …}` | 204, once it is done |
 //! | `PUT /clear/advice` with `{"milliseconds": n}` | 200 and an [`Advice`], after that long |
 //! | `GET /clear/lock` | 200 and `{"wrapped_key": "…"}`, while locked |
+//! | `PUT /clear/recipients` with the host's, from root | 204 |
 //! | anything wrong | 400 and `{"fault_message": "…"}` |
 
 mod advice;
 mod body;
 mod client;
 mod connections;
+mod fan_out;
+pub mod host;
 mod identity_file;
 mod input;
 mod json;
@@ -46,9 +49,11 @@ pub use advice::Advice;
 pub use body::{BodyError, read_body};
 pub use client::{Client, ClientError};
 pub use connections::MAX_HEAD;
+pub use fan_out::{NoOutcome, fan_out};
 pub use identity_file::{IdentityError, IdentityFile, read_passphrase, read_secret};
 pub use input::{read_file, wait_for_input};
 pub use json::{JsonFileError, NotJson, json_text, read_json_file};
+pub use lifecycle::deadline::Deadline;
 pub use lifecycle::error::{Failure, LifecycleError};
 pub use lifecycle::keys::Attempt;
 pub use lifecycle::subject::Subject;

@@ -14,6 +14,7 @@ use memory_backend::ClearRange;
 
 use crate::advice::{Advice, Watch};
 use crate::body::read_body;
+use crate::host::HostRecipients;
 use crate::lifecycle::Lifecycle;
 use crate::lifecycle::error::LifecycleError;
 use crate::service::{Reply, Routes};
@@ -53,6 +54,7 @@ pub(crate) fn router(routes: Shared) -> Router {
         .route("/clear/actions", put(act))
         .route("/clear/advice", put(advise))
         .route("/clear/lock", get(lock))
+        .route("/clear/recipients", put(take_recipients))
         .method_not_allowed_fallback(other)
         .fallback(other)
         .with_state(routes)
@@ -73,6 +75,26 @@ async fn lock(life: Lifecycle) -> Result<Json<Lock>, Fault> {
     let none = || fault(LifecycleError::NotLocked(life.subject().name()));
     let wrapped_key = life.wrapped_key().ok_or_else(none)?;
     Ok(Json(Lock { wrapped_key }))
+}
+
+/// Whoever can choose the recipients can read a snapshot.
+async fn take_recipients(
+    life: Lifecycle,
+    threads: OnThreads,
+    request: Request,
+) -> Result<StatusCode, Fault> {
+    /// Room for as many post-quantum recipients as a lock can have.
+    const LONGEST: usize = 1 << 20;
+    if !threads.client.is_root {
+        return Err(fault("only root may change the recipients"));
+    }
+    let body = to_bytes(request.into_body(), LONGEST)
+        .await
+        .map_err(fault)?;
+    let of_host: HostRecipients = read_body(&body).map_err(fault)?;
+    let work = move || life.take_recipients(&of_host).map_err(fault);
+    threads.run(Group::Locking, work).await.map_err(fault)??;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 async fn resize(

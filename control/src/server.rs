@@ -24,19 +24,30 @@ pub struct Server {
 impl Server {
     /// Serves `routes` on `socket`.
     pub fn serve(socket: &Socket, routes: Arc<dyn Routes>) -> io::Result<Self> {
+        Self::serve_all([socket], routes)
+    }
+
+    /// The same on any number of `sockets`.
+    pub fn serve_all<'socket>(
+        sockets: impl IntoIterator<Item = &'socket Socket>,
+        routes: Arc<dyn Routes>,
+    ) -> io::Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .thread_name("action")
             .build()?;
-        let listener = socket.listener()?;
-        let listener = runtime.block_on(async { UnixListener::from_std(listener) })?;
         let (stop, stopped) = oneshot::channel();
         let connections = Arc::new(Connections::new(routes));
-        let accepting = runtime.spawn(Arc::clone(&connections).accept_from(listener));
+        let accept = |socket: &Socket| {
+            let listener = socket.listener()?;
+            let listener = runtime.block_on(async { UnixListener::from_std(listener) })?;
+            Ok(runtime.spawn(Arc::clone(&connections).accept_from(listener)))
+        };
+        let accepting: Vec<_> = sockets.into_iter().map(accept).collect::<io::Result<_>>()?;
         let thread = thread::Builder::new().name("api".into()).spawn(move || {
             runtime.block_on(async {
                 let _ = stopped.await;
-                accepting.abort();
+                accepting.iter().for_each(|task| task.abort());
                 let _ = tokio::time::timeout(LAST_REPLIES, connections.finish_replies()).await;
             });
             runtime.shutdown_timeout(LAST_REPLIES);

@@ -54,10 +54,34 @@ impl Signals {
         find: impl Fn() -> Option<Lifecycle> + Clone + Send + 'static,
         end: impl Fn(End) + Send + 'static,
     ) -> io::Result<()> {
+        let lock = move || {
+            let Some(life) = find() else {
+                return tracing::error!("SIGUSR1 found nothing to lock");
+            };
+            if let Err(error) = life.lock() {
+                let line = format!("SIGUSR1 did not lock: {error}");
+                life.subject().complain(line);
+            }
+        };
+        self.obey_by(lock, end)
+    }
+
+    /// The same for what has no life cycle. Each `lock` has a thread of its own, so that a wipe never
+    /// waits behind it.
+    pub fn obey_by(
+        self,
+        lock: impl Fn() + Clone + Send + 'static,
+        end: impl Fn(End) + Send + 'static,
+    ) -> io::Result<()> {
         let obey = move || {
             while let Ok(signal) = self.0.wait() {
                 if signal == SIGUSR1 {
-                    lock(find.clone());
+                    if let Err(error) = thread::Builder::new()
+                        .name("lock".into())
+                        .spawn(lock.clone())
+                    {
+                        tracing::error!("SIGUSR1 did not lock: {error}");
+                    }
                     continue;
                 }
                 // A subject that is being built may be waiting for its identity.
@@ -71,21 +95,5 @@ impl Signals {
         };
         let thread = thread::Builder::new().name("signals".into());
         thread.spawn(obey).map(drop)
-    }
-}
-
-/// On a thread of its own, so that a wipe never waits behind it.
-fn lock(find: impl FnOnce() -> Option<Lifecycle> + Send + 'static) {
-    let lock = move || {
-        let Some(life) = find() else {
-            return tracing::error!("SIGUSR1 found nothing to lock");
-        };
-        if let Err(error) = life.lock() {
-            let line = format!("SIGUSR1 did not lock: {error}");
-            life.subject().complain(line);
-        }
-    };
-    if let Err(error) = thread::Builder::new().name("lock".into()).spawn(lock) {
-        tracing::error!("SIGUSR1 did not lock: {error}");
     }
 }

@@ -35,6 +35,7 @@ pub(crate) fn groups() -> Groups {
 /// What a client is doing.
 pub(crate) struct Activity {
     pub(crate) connected: Instant,
+    pub(crate) is_root: bool,
     /// When its last request started or ended. Bytes that trickle in do not count.
     pub(crate) last_request: Mutex<Instant>,
     pub(crate) is_working: AtomicBool,

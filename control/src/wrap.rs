@@ -1,7 +1,9 @@
 //! Wraps the key of a lock to age recipients, and unwraps it with an identity. The signer's key
 //! files are made and opened in the same way.
 //!
-//! What is wrapped is the key in hexadecimal, so `age --decrypt` prints what `Unlock` takes.
+//! What is wrapped is the key in hexadecimal, so `age --decrypt` prints what `Unlock` takes. A lock's
+//! key is in capitals and any other is not. So whoever shows a disk's key as that of a lock does not
+//! get it unwrapped.
 
 use std::io::{self, BufRead, Read, Write};
 
@@ -54,8 +56,13 @@ pub enum WrapError {
     #[error("the passphrase is wrong, or the file is damaged")]
     WrongPassphrase,
     /// The identity is somebody else's.
-    #[error("it is not the identity of any recipient that --lock-to named")]
+    #[error("it is not the identity of any recipient that --lock-to or `cryptvmm setup` named")]
     WrongIdentity,
+    /// It is the key of something else.
+    #[error(
+        "what it shows is not the key of a lock. If it is of an earlier release, use `cryptvmm ctl unlock`."
+    )]
+    NotOfALock,
     /// The wrapped key is not one.
     #[error("the wrapped key is damaged")]
     Damaged,
@@ -93,9 +100,19 @@ impl Recipients {
     /// An armoured age file. age copies the key to the heap, so the program's allocator must wipe
     /// what is freed.
     pub fn wrap(&self, key: &[u8]) -> Result<String, WrapError> {
+        self.wrap_in(key, <[u8]>::make_ascii_lowercase)
+    }
+
+    /// The same for the key of a lock.
+    pub(crate) fn wrap_lock(&self, key: &[u8]) -> Result<String, WrapError> {
+        self.wrap_in(key, <[u8]>::make_ascii_uppercase)
+    }
+
+    fn wrap_in(&self, key: &[u8], case: fn(&mut [u8])) -> Result<String, WrapError> {
         scrubbed_deeply(|| {
             let mut text = [0; 2 * KEY_BYTES];
             hex::encode_to_slice(key, &mut text).map_err(|e| WrapError::Encrypt(e.to_string()))?;
+            case(&mut text);
             self.encrypt(&text)
         })
     }
@@ -161,13 +178,44 @@ impl Identity {
         (text, identity.to_public().to_string())
     }
 
+    /// The same, with an identity that can be a recipient beside `others`. age does not mix
+    /// post-quantum recipients with classic ones.
+    #[expect(deprecated, reason = "X25519 is what most people's age keys are")]
+    pub fn generate_file_beside(others: &[String]) -> (String, String) {
+        if others
+            .iter()
+            .all(|it| it.parse::<age::pq::Recipient>().is_ok())
+        {
+            return Self::generate_file();
+        }
+        let identity = age::x25519::Identity::generate();
+        let text = identity.to_string().expose_secret().to_owned();
+        (text, identity.to_public().to_string())
+    }
+
+    /// Opens an age file that has no passphrase.
+    pub fn open(&self, file: &str) -> Result<Zeroizing<Vec<u8>>, WrapError> {
+        let no_passphrase = || Err(io::ErrorKind::InvalidData.into());
+        Self::decrypt(Some(self), file.as_bytes(), no_passphrase)
+    }
+
     /// Undoes [`Recipients::wrap`]. The key is kept from swap and core dumps, and wiped at its drop.
     pub fn unwrap(&self, wrapped: &str) -> Result<Secret, WrapError> {
-        let text = Self::decrypt(Some(self), wrapped.as_bytes(), || {
-            Err(io::ErrorKind::InvalidData.into())
-        })?;
+        Self::key_in(&self.open(wrapped)?)
+    }
+
+    /// The same, but only for the key of a lock. It is for one that another user has shown.
+    pub fn unwrap_lock(&self, wrapped: &str) -> Result<Secret, WrapError> {
+        let text = self.open(wrapped)?;
+        match text.len() != 2 * KEY_BYTES || text.iter().any(u8::is_ascii_lowercase) {
+            true => Err(WrapError::NotOfALock),
+            false => Self::key_in(&text),
+        }
+    }
+
+    fn key_in(text: &[u8]) -> Result<Secret, WrapError> {
         let mut key = Secret::new(text.len() / 2).map_err(WrapError::NoRoom)?;
-        hex::decode_to_slice(&text, &mut key).map_err(|_| WrapError::Damaged)?;
+        hex::decode_to_slice(text, &mut key).map_err(|_| WrapError::Damaged)?;
         Ok(key)
     }
 

@@ -1,10 +1,17 @@
 /*
  * The interface of /dev/cryptvmm-key.
  *
- * A key is SP 800-108's KDF in counter mode, with AES-256-CMAC under the
- * master and a 32-bit counter. The label is "key". The context is the
- * effective user who opened the device (32 bits, big-endian), the secret and
- * the salt.
+ * Each memory has a key of its own, which rests in RAM only wrapped: XORed
+ * with a pad that comes from the master. Sections' keys come from the memory's
+ * key, so they outlive the master if that key is unwrapped in time.
+ *
+ * KDF(key, label, context) is SP 800-108's in counter mode, with AES-256-CMAC
+ * and a 32-bit counter. The context has 52 bytes.
+ *
+ *   pad           = KDF(master, "pad", user | secret | 16 zeros)
+ *   section's key = KDF(wrapped XOR pad, "key", 36 zeros | salt)
+ *
+ * The user is the effective one who opened the device (32 bits, big-endian).
  */
 #ifndef CRYPTVMM_KEY_H
 #define CRYPTVMM_KEY_H
@@ -13,12 +20,21 @@
 #include <linux/types.h>
 
 struct cryptvmm_key_request {
-	__u8 secret[32];	/* in */
+	__u8 secret[32];	/* in: random, and new for each key that is wrapped */
+	__u8 wrapped[32];	/* in */
 	__u8 salt[16];		/* in */
+	__u64 master;		/* in: its name, or 0 with CRYPTVMM_KEY_PAD; out: its name */
+	__u64 flags;		/* in */
 	__u8 key[32];		/* out */
 };
 
-/* Fails with EKEYREVOKED, for good, once this file's master has been lost. */
+/*
+ * Gives the pad, and not a section's key. With no master named it uses the
+ * present one, and makes the caller's address space a user of the module.
+ */
+#define CRYPTVMM_KEY_PAD	1
+
+/* Fails with EKEYREVOKED if that master is gone. */
 #define CRYPTVMM_KEY_DERIVE _IOWR(0xC7, 1, struct cryptvmm_key_request)
 
 struct cryptvmm_hold_request {
@@ -36,11 +52,20 @@ struct cryptvmm_hold_request {
 #define CRYPTVMM_HOLD_OWN	1
 /* The calling thread's saved vector registers are zeroed once it has ended. */
 #define CRYPTVMM_HOLD_THREAD	2
+/*
+ * Alone, and with no pages: this address space has no secret left and needs no
+ * master. Its frames are let go as they are, and it is no longer a user. Fails
+ * with EBUSY while another of its threads is in a request to hold.
+ */
+#define CRYPTVMM_HOLD_NOTHING	4
 
 /*
  * Holds the frames that these pages have now, wherever they go afterwards. The
  * kernel then moves none of them, and frees none before it has been zeroed:
  * when the address space ends, or a second or so after its last use.
+ *
+ * That makes the address space a user of the module. While there is one, the
+ * machine does not sleep. /proc/cryptvmm-key lists the process of each.
  *
  * Fails with EINVAL for a file's pages, and with EDQUOT past the user's limit.
  * That is the memlock limit or, if it is more, the module's allowance_percent

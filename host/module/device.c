@@ -1,7 +1,6 @@
 /*
  * /dev/cryptvmm-key derives keys from a master that is only in the CPUs' debug
- * registers, and holds frames. An open file keeps the module loaded and the
- * machine awake.
+ * registers, and holds frames. An open file keeps the module loaded.
  */
 #include "internal.h"
 
@@ -24,40 +23,52 @@ struct fixed_input {
 };
 static_assert(sizeof(struct fixed_input) == FIXED_BYTES);
 
-static int key_open(struct inode *inode, struct file *file)
-{
-	u64 check;
-	int err = master_get(&check);
+/* As registers.S reads it. */
+struct second_step {
+	u8 wrapped[KEY_BYTES];
+	struct fixed_input fixed;
+};
 
-	if (!err)
-		file->private_data = (void *)check;
-	return err;
-}
-
-static int key_release(struct inode *inode, struct file *file)
-{
-	master_put();
-	return 0;
-}
-
-static long derive(struct file *file, struct cryptvmm_key_request __user *request)
+static int carry_out(struct file *file, struct cryptvmm_key_request *request)
 {
 	/* The opener counts, so that a process may drop privileges later. */
-	struct fixed_input fixed = {
-		.label = "key",
+	struct fixed_input for_pad = {
+		.label = "pad",
 		.user = cpu_to_be32(from_kuid(&init_user_ns, file->f_cred->euid)),
 		.key_bits = cpu_to_be32(8 * KEY_BYTES),
 	};
-	u8 key[KEY_BYTES];
+	struct second_step for_key = {
+		.fixed = { .label = "key", .key_bits = for_pad.key_bits },
+	};
+	bool wants_pad = request->flags & CRYPTVMM_KEY_PAD;
+	int err = 0;
+
+	if (request->flags & ~CRYPTVMM_KEY_PAD)
+		return -EINVAL;
+	if (!request->master)
+		err = wants_pad ? frames_join() ?: master_name(&request->master) : -EKEYREVOKED;
+	if (err)
+		return err;
+	memcpy(for_pad.secret, request->secret, sizeof(for_pad.secret));
+	memcpy(for_key.wrapped, request->wrapped, sizeof(for_key.wrapped));
+	memcpy(for_key.fixed.salt, request->salt, sizeof(for_key.fixed.salt));
+	err = master_derive(request->master, (u8 *)&for_pad, wants_pad ? NULL : &for_key,
+			    request->key);
+	memzero_explicit(&for_pad, sizeof(for_pad));
+	memzero_explicit(&for_key, sizeof(for_key));
+	return err;
+}
+
+static long derive(struct file *file, struct cryptvmm_key_request __user *theirs)
+{
+	struct cryptvmm_key_request request;
 	int err = -EFAULT;
 
-	if (!copy_from_user(fixed.secret, request->secret, sizeof(fixed.secret)) &&
-	    !copy_from_user(fixed.salt, request->salt, sizeof(fixed.salt)))
-		err = master_derive((u64)file->private_data, (u8 *)&fixed, key);
-	if (!err && copy_to_user(request->key, key, sizeof(key)))
+	if (!copy_from_user(&request, theirs, sizeof(request)))
+		err = carry_out(file, &request);
+	if (!err && copy_to_user(theirs, &request, sizeof(request)))
 		err = -EFAULT;
-	memzero_explicit(&fixed, sizeof(fixed));
-	memzero_explicit(key, sizeof(key));
+	memzero_explicit(&request, sizeof(request));
 	return err;
 }
 
@@ -85,8 +96,6 @@ static long key_ioctl(struct file *file, unsigned int command, unsigned long arg
 
 static const struct file_operations key_operations = {
 	.owner = THIS_MODULE,
-	.open = key_open,
-	.release = key_release,
 	.unlocked_ioctl = key_ioctl,
 	.compat_ioctl = compat_ptr_ioctl,
 };
@@ -94,16 +103,7 @@ static const struct file_operations key_operations = {
 /* A file like the one that opening the device gives. */
 struct file *device_open_file(void)
 {
-	struct file *file;
-	u64 check;
-	int err = master_get(&check);
-
-	if (err)
-		return ERR_PTR(err);
-	file = anon_inode_getfile("cryptvmm-key", &key_operations, (void *)check, O_RDONLY);
-	if (IS_ERR(file))
-		master_put();
-	return file;
+	return anon_inode_getfile("cryptvmm-key", &key_operations, NULL, O_RDONLY);
 }
 
 static struct miscdevice key_device = {

@@ -12,7 +12,8 @@
  *   uses, as after a fork, is ever written to.
  *
  * It all belongs to the address space and not to a descriptor, which a program
- * may close or pass on.
+ * may close or pass on. An address space that is locked has nothing to protect,
+ * and gives all up, so that the machine can sleep and the module be replaced.
  */
 #include "internal.h"
 
@@ -24,7 +25,9 @@
 #include <linux/mmu_notifier.h>
 #include <linux/module.h>
 #include <linux/pagemap.h>
+#include <linux/proc_fs.h>
 #include <linux/sched/signal.h>
+#include <linux/seq_file.h>
 #include <linux/slab.h>
 #include <linux/user_namespace.h>
 #include <linux/workqueue.h>
@@ -33,6 +36,7 @@
 
 #include "cryptvmm_key.h"
 
+#define USERS_FILE	"cryptvmm-key"
 #define BATCH		32
 /* The sweeper comes at once when the frames have doubled, and this many more are held. */
 #define SLACK		256
@@ -67,6 +71,9 @@ struct holder {
 	struct account *account;
 	unsigned long limit;
 	struct delayed_work sweeper;
+	struct pid *process;
+	/* The threads that are in a request. It is guarded as the table of holders is. */
+	unsigned long callers;
 
 	/* Guards all that follows. */
 	struct mutex lock;
@@ -86,24 +93,30 @@ static DEFINE_HASHTABLE(holders, 8);
 static DEFINE_XARRAY_FLAGS(held, XA_FLAGS_ACCOUNT);
 static struct workqueue_struct *queue;
 
+static void drop(struct holder *holder, struct frame *frame)
+{
+	long pages = folio_nr_pages(frame->folio);
+
+	xa_erase(&held, folio_pfn(frame->folio));
+	folio_put(frame->folio);
+	holder->pages -= pages;
+	atomic_long_sub(pages, &holder->account->pages);
+	list_del(&frame->link);
+	kfree(frame);
+}
+
 static void wipe_and_drop(struct holder *holder, struct frame *frame)
 {
-	struct folio *folio = frame->folio;
-	long pages = folio_nr_pages(folio), nth;
+	long nth;
 
-	for (nth = 0; nth < pages; nth++) {
-		void *bytes = kmap_local_folio(folio, nth * PAGE_SIZE);
+	for (nth = 0; nth < folio_nr_pages(frame->folio); nth++) {
+		void *bytes = kmap_local_folio(frame->folio, nth * PAGE_SIZE);
 
 		clear_page(bytes);
 		clflush_cache_range(bytes, PAGE_SIZE);
 		kunmap_local(bytes);
 	}
-	xa_erase(&held, folio_pfn(folio));
-	folio_put(folio);
-	holder->pages -= pages;
-	atomic_long_sub(pages, &holder->account->pages);
-	list_del(&frame->link);
-	kfree(frame);
+	drop(holder, frame);
 }
 
 static bool is_unused(const struct frame *frame)
@@ -135,14 +148,20 @@ static void sweep(struct holder *holder, bool (*is_due)(const struct frame *))
 	holder->pages_after_sweep = holder->pages;
 }
 
-static void close_account(struct account *account)
+/* An unload waits for what is left of this, in frames_exit(). */
+static void close_holder(struct holder *holder)
 {
+	struct account *account = holder->account;
+
 	mutex_lock(&lock);
 	if (!--account->holders) {
 		list_del(&account->link);
 		kfree(account);
 	}
 	mutex_unlock(&lock);
+	put_pid(holder->process);
+	mmu_notifier_put(&holder->notifier);
+	module_put(THIS_MODULE);
 }
 
 static void sweep_in_background(struct work_struct *work)
@@ -161,10 +180,8 @@ static void sweep_in_background(struct work_struct *work)
 	else
 		cancel_delayed_work(&holder->sweeper);
 	mutex_unlock(&holder->lock);
-	if (is_done) {
-		close_account(holder->account);
-		mmu_notifier_put(&holder->notifier);
-	}
+	if (is_done)
+		close_holder(holder);
 }
 
 /* No thread is left in it, and its asynchronous I/O has ended. */
@@ -182,6 +199,7 @@ static void address_space_ends(struct mmu_notifier *notifier, struct mm_struct *
 	/* The rest is about to become unused. */
 	holder->delay = 0;
 	mod_delayed_work(queue, &holder->sweeper, 1);
+	master_put();
 	mutex_unlock(&holder->lock);
 }
 
@@ -189,17 +207,13 @@ static struct mmu_notifier *new_holder(struct mm_struct *mm)
 {
 	struct holder *holder = kzalloc(sizeof(*holder), GFP_KERNEL_ACCOUNT);
 
-	if (!holder)
-		return ERR_PTR(-ENOMEM);
-	__module_get(THIS_MODULE);
-	return &holder->notifier;
+	return holder ? &holder->notifier : ERR_PTR(-ENOMEM);
 }
 
 /* It runs as an RCU reader, which an unload waits for. */
 static void free_holder(struct mmu_notifier *notifier)
 {
 	kfree(container_of(notifier, struct holder, notifier));
-	module_put(THIS_MODULE);
 }
 
 static const struct mmu_notifier_ops notifier_operations = {
@@ -235,51 +249,129 @@ static unsigned long limit_for_caller(void)
 	return max(allowance, rlimit(RLIMIT_MEMLOCK) >> PAGE_SHIFT);
 }
 
-/* The caller's. It lasts as long as the caller's address space does. */
-static struct holder *find_holder(void)
+/* The caller has the lock. */
+static struct holder *holder_of_caller(void)
 {
-	struct mmu_notifier *notifier;
-	struct account *spare;
 	struct holder *holder;
 
-	mutex_lock(&lock);
 	hash_for_each_possible(holders, holder, link, (unsigned long)current->mm) {
 		if (holder->mm == current->mm)
 			break;
 	}
-	mutex_unlock(&lock);
-	if (holder)
-		return holder;
-
-	/* Outside the lock, which one process's wait for its own mappings must not hold up. */
-	spare = kzalloc(sizeof(*spare), GFP_KERNEL);
-	if (!spare)
-		return ERR_PTR(-ENOMEM);
-	notifier = mmu_notifier_get(&notifier_operations, current->mm);
-	if (IS_ERR(notifier)) {
-		kfree(spare);
-		return ERR_CAST(notifier);
-	}
-	holder = container_of(notifier, struct holder, notifier);
-	mutex_lock(&lock);
-	if (holder->mm) {
-		/* Another thread came first. */
-		mmu_notifier_put(notifier);
-	} else {
-		holder->mm = current->mm;
-		holder->account = open_account(&spare);
-		holder->limit = limit_for_caller();
-		holder->delay = HZ;
-		mutex_init(&holder->lock);
-		INIT_LIST_HEAD(&holder->frames);
-		INIT_LIST_HEAD(&holder->threads);
-		INIT_DELAYED_WORK(&holder->sweeper, sweep_in_background);
-		hash_add(holders, &holder->link, (unsigned long)holder->mm);
-		queue_delayed_work(queue, &holder->sweeper, holder->delay);
-	}
-	mutex_unlock(&lock);
-	kfree(spare);
 	return holder;
+}
+
+/* The caller has the lock. Takes @spare as open_account() does. */
+static void start_holder(struct holder *holder, struct account **spare)
+{
+	__module_get(THIS_MODULE);
+	holder->mm = current->mm;
+	holder->process = get_task_pid(current, PIDTYPE_TGID);
+	holder->account = open_account(spare);
+	holder->limit = limit_for_caller();
+	holder->delay = HZ;
+	mutex_init(&holder->lock);
+	INIT_LIST_HEAD(&holder->frames);
+	INIT_LIST_HEAD(&holder->threads);
+	INIT_DELAYED_WORK(&holder->sweeper, sweep_in_background);
+	hash_add(holders, &holder->link, (unsigned long)holder->mm);
+	queue_delayed_work(queue, &holder->sweeper, holder->delay);
+}
+
+/* Gives the caller's address space a holder, unless another thread comes first. */
+static int add_holder(void)
+{
+	struct account *spare = kzalloc(sizeof(*spare), GFP_KERNEL);
+	struct mmu_notifier *notifier;
+	struct holder *holder;
+	bool is_new = false;
+	int err;
+
+	err = spare ? master_get() : -ENOMEM;
+	if (err)
+		goto free_spare;
+	/* Outside the lock, which one process's wait for its own mappings must not hold up. */
+	notifier = mmu_notifier_get(&notifier_operations, current->mm);
+	err = PTR_ERR_OR_ZERO(notifier);
+	if (!err) {
+		holder = container_of(notifier, struct holder, notifier);
+		mutex_lock(&lock);
+		is_new = !holder->mm;
+		if (is_new)
+			start_holder(holder, &spare);
+		else
+			mmu_notifier_put(notifier);
+		mutex_unlock(&lock);
+	}
+	if (!is_new)
+		master_put();
+free_spare:
+	kfree(spare);
+	return err;
+}
+
+/* The caller's holder, which stays until leave_holder(). */
+static struct holder *enter_holder(void)
+{
+	struct holder *holder;
+	int err = current->mm ? 0 : -EINVAL;
+
+	while (!err) {
+		mutex_lock(&lock);
+		holder = holder_of_caller();
+		if (holder)
+			holder->callers++;
+		mutex_unlock(&lock);
+		if (holder)
+			return holder;
+		/* It finds the old one for as long as give_up() is at work. */
+		err = fatal_signal_pending(current) ? -EINTR : add_holder();
+		cond_resched();
+	}
+	return ERR_PTR(err);
+}
+
+static void leave_holder(struct holder *holder)
+{
+	mutex_lock(&lock);
+	holder->callers--;
+	mutex_unlock(&lock);
+}
+
+int frames_join(void)
+{
+	struct holder *holder = enter_holder();
+
+	if (!IS_ERR(holder))
+		leave_holder(holder);
+	return PTR_ERR_OR_ZERO(holder);
+}
+
+/* CRYPTVMM_HOLD_NOTHING. What has been given back already is still wiped. */
+static int give_up(void)
+{
+	struct frame *frame, *next;
+	struct holder *holder;
+	bool is_busy;
+
+	mutex_lock(&lock);
+	holder = holder_of_caller();
+	is_busy = holder && holder->callers;
+	if (holder && !is_busy)
+		hash_del(&holder->link);
+	mutex_unlock(&lock);
+	if (!holder || is_busy)
+		return is_busy ? -EBUSY : 0;
+
+	cancel_delayed_work_sync(&holder->sweeper);
+	sweep(holder, is_unused);
+	list_for_each_entry_safe(frame, next, &holder->frames, link)
+		drop(holder, frame);
+	threads_wipe_ended(&holder->threads, holder->mm);
+	threads_forget(&holder->threads);
+	master_put();
+	close_holder(holder);
+	return 0;
 }
 
 static bool charge(struct holder *holder, long pages)
@@ -352,10 +444,12 @@ int frames_hold(struct cryptvmm_hold_request *request)
 	long others;
 	int done = 0;
 
+	if (request->flags == CRYPTVMM_HOLD_NOTHING && !request->pages)
+		return give_up();
 	if (request->flags & ~(CRYPTVMM_HOLD_OWN | CRYPTVMM_HOLD_THREAD) ||
-	    !PAGE_ALIGNED(request->address) || !current->mm)
+	    !PAGE_ALIGNED(request->address))
 		return -EINVAL;
-	holder = find_holder();
+	holder = enter_holder();
 	if (IS_ERR(holder))
 		return PTR_ERR(holder);
 	if (request->flags & CRYPTVMM_HOLD_THREAD) {
@@ -364,8 +458,10 @@ int frames_hold(struct cryptvmm_hold_request *request)
 		mutex_unlock(&holder->lock);
 	}
 	while (request->pages && done >= 0) {
-		if (fatal_signal_pending(current))
-			return -EINTR;
+		if (fatal_signal_pending(current)) {
+			done = -EINTR;
+			break;
+		}
 		done = hold_batch(holder, request->address, min_t(u64, request->pages, BATCH),
 				  request->flags & CRYPTVMM_HOLD_OWN);
 		if (done > 0) {
@@ -376,17 +472,43 @@ int frames_hold(struct cryptvmm_hold_request *request)
 	}
 	others = atomic_long_read(&holder->account->pages) - READ_ONCE(holder->pages);
 	request->room = holder->limit - clamp_t(long, others, 0, holder->limit);
+	leave_holder(holder);
 	return min(done, 0);
+}
+
+/* A line for each user of the module that the reader owns, or for root each there is. */
+static int list_users(struct seq_file *out, void *unused)
+{
+	struct pid_namespace *namespace = proc_pid_ns(file_inode(out->file)->i_sb);
+	kuid_t reader = out->file->f_cred->euid;
+	struct holder *holder;
+	int bucket;
+
+	mutex_lock(&lock);
+	hash_for_each(holders, bucket, holder, link) {
+		pid_t id = pid_nr_ns(holder->process, namespace);
+
+		if (id && (uid_eq(reader, GLOBAL_ROOT_UID) || uid_eq(reader, holder->account->user)))
+			seq_printf(out, "%d\n", id);
+	}
+	mutex_unlock(&lock);
+	return 0;
 }
 
 int __init frames_init(void)
 {
 	queue = alloc_workqueue("cryptvmm_key", WQ_UNBOUND, 0);
-	return queue ? 0 : -ENOMEM;
+	if (!queue)
+		return -ENOMEM;
+	if (proc_create_single(USERS_FILE, 0444, NULL, list_users))
+		return 0;
+	destroy_workqueue(queue);
+	return -ENOMEM;
 }
 
 void frames_exit(void)
 {
+	remove_proc_entry(USERS_FILE, NULL);
 	destroy_workqueue(queue);
 	mmu_notifier_synchronize();
 }

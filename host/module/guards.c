@@ -37,18 +37,24 @@ static int on_panic(struct notifier_block *block, unsigned long event, void *dat
 
 static int on_power_event(struct notifier_block *block, unsigned long event, void *data)
 {
+	int err = 0;
+
 	switch (event) {
 	case PM_SUSPEND_PREPARE:
 	case PM_HIBERNATION_PREPARE:
 	case PM_RESTORE_PREPARE:
-		return notifier_from_errno(master_sleep());
+		err = master_sleep();
+		if (!err)
+			freezer_start();
+		break;
 	case PM_POST_SUSPEND:
 	case PM_POST_HIBERNATION:
 	case PM_POST_RESTORE:
 		master_wake();
+		freezer_stop();
 		break;
 	}
-	return NOTIFY_DONE;
+	return notifier_from_errno(err);
 }
 
 static struct hook show_regs_hook = { .before = before_show_regs };
@@ -92,6 +98,9 @@ unhook:
 void guards_exit(void)
 {
 	unregister_pm_notifier(&power_block);
+	freezer_stop();
+	/* A thread that has just been thawed may still be on its way out of freezer.c. */
+	synchronize_rcu_tasks();
 	atomic_notifier_chain_unregister(&panic_notifier_list, &panic_block);
 	guests_exit();
 	idle_exit();

@@ -33,12 +33,15 @@ static void notrace on_call(unsigned long ip, unsigned long caller, struct ftrac
 {
 	struct hook *hook = container_of(ops, struct hook, ops);
 	struct pt_regs *regs = ftrace_get_regs(ftrace_regs);
+	void *substitute = do_nothing;
 
 	if (regs->di == (unsigned long)hook)
 		hook->has_fired = true;
 	else if (hook->before(hook, regs))
 		return;
-	regs->ip = (unsigned long)do_nothing;
+	else if (hook->instead)
+		substitute = hook->instead;
+	regs->ip = (unsigned long)substitute;
 }
 
 /* Calls the function, with an argument that has the hook skip it. */

@@ -18,14 +18,17 @@ asmlinkage void registers_clear(void);
 asmlinkage void registers_hide(u8 vectors[KEY_BYTES]);
 asmlinkage void registers_unhide(const u8 vectors[KEY_BYTES]);
 asmlinkage void registers_mix_rdrand(void);
-asmlinkage u64 registers_derive(const u8 fixed[FIXED_BYTES], u8 key[KEY_BYTES]);
+asmlinkage u64 registers_derive(const u8 fixed[FIXED_BYTES], u8 key[KEY_BYTES],
+				const void *second_step);
 
 /* master.c. A master is named by its check value. */
 int master_init(void);
 void master_exit(void);
-int master_get(u64 *check);
+int master_get(void);
 void master_put(void);
-int master_derive(u64 check, const u8 fixed[FIXED_BYTES], u8 key[KEY_BYTES]);
+int master_name(u64 *check);
+int master_derive(u64 check, const u8 fixed[FIXED_BYTES], const void *second_step,
+		  u8 key[KEY_BYTES]);
 int master_sleep(void);
 void master_wake(void);
 
@@ -38,11 +41,17 @@ struct cryptvmm_hold_request;
 int frames_init(void);
 void frames_exit(void);
 int frames_hold(struct cryptvmm_hold_request *request);
+int frames_join(void);
 
 /* threads.c. The caller guards the list, which is of the threads of one address space. */
 struct mm_struct;
 int threads_add_caller(struct list_head *threads);
 void threads_wipe_ended(struct list_head *threads, struct mm_struct *mm);
+void threads_forget(struct list_head *threads);
+
+/* freezer.c */
+void freezer_start(void);
+void freezer_stop(void);
 
 /* pathless.c */
 int pathless_init(void);

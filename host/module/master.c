@@ -44,7 +44,7 @@ static u64 check_here(void)
 {
 	static const u8 no_user[FIXED_BYTES];
 	u8 unused[KEY_BYTES];
-	u64 check = registers_derive(no_user, unused);
+	u64 check = registers_derive(no_user, unused, NULL);
 
 	memzero_explicit(unused, sizeof(unused));
 	return check;
@@ -163,12 +163,26 @@ static void patrol(struct work_struct *work)
 	mutex_unlock(&lock);
 }
 
-int master_get(u64 *check)
+int master_get(void)
 {
-	int err = wait_for_random_bytes();
+	int err = 0;
 
-	if (err)
-		return err;
+	mutex_lock(&lock);
+	if (asleep) {
+		err = -EBUSY;
+	} else {
+		users++;
+		schedule_delayed_work(&patrol_work, msecs_to_jiffies(PATROL_MS));
+	}
+	mutex_unlock(&lock);
+	return err;
+}
+
+/* Makes a master if there is none. */
+int master_name(u64 *check)
+{
+	int err = 0;
+
 	mutex_lock(&lock);
 	if (asleep) {
 		err = -EBUSY;
@@ -177,7 +191,6 @@ int master_get(u64 *check)
 		if (!exists)
 			create();
 		*check = check_value;
-		users++;
 		schedule_delayed_work(&patrol_work, msecs_to_jiffies(PATROL_MS));
 	}
 	mutex_unlock(&lock);
@@ -191,7 +204,8 @@ void master_put(void)
 	mutex_unlock(&lock);
 }
 
-int master_derive(u64 check, const u8 fixed[FIXED_BYTES], u8 key[KEY_BYTES])
+int master_derive(u64 check, const u8 fixed[FIXED_BYTES], const void *second_step,
+		  u8 key[KEY_BYTES])
 {
 	unsigned long flags;
 	bool lost;
@@ -199,7 +213,7 @@ int master_derive(u64 check, const u8 fixed[FIXED_BYTES], u8 key[KEY_BYTES])
 
 	do {
 		local_irq_save(flags);
-		found = registers_derive(fixed, key);
+		found = registers_derive(fixed, key, second_step);
 		local_irq_restore(flags);
 		if (found == check)
 			return 0;
@@ -219,7 +233,7 @@ int master_sleep(void)
 
 	mutex_lock(&lock);
 	if (users) {
-		pr_warn("refusing to sleep: that would lose the master, which is in use\n");
+		pr_warn("refusing to sleep: that would lose the master. Run `cryptvmm lock` first\n");
 		err = -EBUSY;
 	} else {
 		asleep = true;
@@ -330,7 +344,7 @@ static bool __init passes_known_answer_test(void)
 
 	local_irq_save(flags);
 	registers_load(master);
-	registers_derive(fixed, key);
+	registers_derive(fixed, key, NULL);
 	registers_clear();
 	local_irq_restore(flags);
 	return !memcmp(key, expected, KEY_BYTES);

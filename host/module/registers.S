@@ -82,11 +82,14 @@
 .endm
 
 /*
- * u64 registers_derive(const u8 fixed[60], u8 key[32])
+ * u64 registers_derive(const u8 fixed[60], u8 key[32], const void *second_step)
  *
- * The key is CMAC(1 | fixed), then CMAC(2 | fixed). Returns the check value of
- * whatever the registers held: half of the encryption of a block of ones, with
- * which no message starts.
+ * The key is CMAC(1 | fixed), then CMAC(2 | fixed). A second step, if there is
+ * one, is a wrapped key and another fixed input. That key is unwrapped with the
+ * first result, and takes the master's place for a second round.
+ *
+ * Returns the check value of whatever the registers held: half of the
+ * encryption of a block of ones, with which no message starts.
  *
  * It puts back the vector registers that it uses. kernel_fpu_begin() is not
  * allowed in every interrupt, and would leave a copy of all the caller's
@@ -98,12 +101,17 @@ SYM_FUNC_START(registers_derive)
 	movdqu	%xmm\n, 16 * \n(%rsp)
 .endr
 	read_master
+	xor	%r8d, %r8d
 
+.Lround:
 	pxor	BLOCK_A, BLOCK_A
 	pcmpeqb	BLOCK_B, BLOCK_B
 	encrypt_both
+	test	%r8d, %r8d
+	jnz	.Lsubkey
 	movq	BLOCK_B, %rax
 
+.Lsubkey:
 	/* CMAC's subkey is twice the encryption of zeros. */
 	pxor	SUBKEY, SUBKEY
 	pcmpgtb	BLOCK_A, SUBKEY
@@ -133,6 +141,18 @@ SYM_FUNC_START(registers_derive)
 	jmp	.Lnext_block
 
 .Ldone:
+	test	%rdx, %rdx
+	jz	.Lresult
+	movdqu	(%rdx), MASTER_LOW
+	movdqu	16(%rdx), MASTER_HIGH
+	pxor	BLOCK_A, MASTER_LOW
+	pxor	BLOCK_B, MASTER_HIGH
+	lea	32(%rdx), %rdi
+	xor	%edx, %edx
+	inc	%r8d
+	jmp	.Lround
+
+.Lresult:
 	movdqu	BLOCK_A, (%rsi)
 	movdqu	BLOCK_B, 16(%rsi)
 .irp n, VECTORS

@@ -64,6 +64,21 @@ int threads_add_caller(struct list_head *threads)
 	return 0;
 }
 
+static void forget(struct thread *thread)
+{
+	put_task_struct(thread->task);
+	list_del(&thread->link);
+	kfree(thread);
+}
+
+void threads_forget(struct list_head *threads)
+{
+	struct thread *thread, *next;
+
+	list_for_each_entry_safe(thread, next, threads, link)
+		forget(thread);
+}
+
 void threads_wipe_ended(struct list_head *threads, struct mm_struct *mm)
 {
 	struct thread *thread, *next;
@@ -77,8 +92,6 @@ void threads_wipe_ended(struct list_head *threads, struct mm_struct *mm)
 		} else if (!has_left(thread->task, mm)) {
 			continue;
 		}
-		put_task_struct(thread->task);
-		list_del(&thread->link);
-		kfree(thread);
+		forget(thread);
 	}
 }

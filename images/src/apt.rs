@@ -59,6 +59,15 @@ impl Apt {
         Ok(names.map(String::from).collect())
     }
 
+    /// Lines with the name and the version of each of `packages`, as they would be downloaded.
+    pub fn versions<'a>(&self, packages: impl Iterator<Item = &'a str>) -> Result<String, Error> {
+        let mut show = self.command("apt-cache");
+        let shown = tool::text(show.args(["show", "--no-all-versions"]).args(packages))?;
+        let is_wanted =
+            |line: &&str| line.starts_with("Package: ") || line.starts_with("Version: ");
+        Ok(shown.split_inclusive('\n').filter(is_wanted).collect())
+    }
+
     /// The packages that `package` depends on directly.
     pub fn needs(&self, package: &str) -> Result<Vec<String>, Error> {
         let mut depends = self.command("apt-cache");

@@ -5,7 +5,9 @@ use std::path::Path;
 
 use crate::apt::Apt;
 use crate::error::At;
-use crate::{Error, Image, cache, linked, linux};
+use crate::host_guest::{self, HOST_GUEST};
+use crate::linux::{self, Linux};
+use crate::{Error, Image, cache, linked};
 
 const MODULES: &[&str] = &[
     "virtio_mmio",
@@ -18,20 +20,34 @@ const MODULES: &[&str] = &[
     "overlay",
 ];
 
-/// The kernel for containers, and an initrd that lacks only `/init`, from the cache if they are
-/// there. With `refresh` they are built again from the newest packages.
+/// Those that have bytes in the guest, beside its kernel.
+const PACKAGES: [&str; 3] = ["busybox-static", "e2fsprogs", "libc6"];
+
+/// The kernel for containers, and an initrd that lacks only `/init`. They are the host's if it is set
+/// up and `CRYPTVMM_CACHE` is not set, and otherwise the cache's. With `refresh` they are built again
+/// from the newest packages.
 pub fn container_guest(refresh: bool) -> Result<Image, Error> {
+    let home = Path::new(HOST_GUEST);
+    if home.is_dir() && std::env::var_os("CRYPTVMM_CACHE").is_none_or(|it| it.is_empty()) {
+        return host_guest::newest(home, refresh, recipe, build);
+    }
+    let build = |folder: &Path| build(&Apt::new(folder)?, &Image::in_folder(folder));
     cache::entry("container-guest", MODULES, refresh, build).map(Image::in_folder)
 }
 
-fn build(folder: &Path) -> Result<(), Error> {
-    tracing::info!("building the containers' guest (once; about 40 MB to download)");
-    let (apt, image) = (Apt::new(folder)?, Image::in_folder(folder));
-    let (mut initramfs, _) = linux::for_a_guest(&apt, &image, MODULES)?;
-    linked::unpack(&apt, &["e2fsprogs"])?;
+fn recipe(apt: &Apt) -> Result<String, Error> {
+    let kernel = Linux::newest_package(apt, linux::GUEST_FLAVOUR)?;
+    let versions = apt.versions(PACKAGES.into_iter().chain([&*kernel]))?;
+    Ok(format!("{versions}Modules: {}\n", MODULES.join(" ")))
+}
+
+fn build(apt: &Apt, image: &Image) -> Result<(), Error> {
+    tracing::info!("building the containers' guest (about 40 MB to download)");
+    let (mut initramfs, _) = linux::for_a_guest(apt, image, MODULES)?;
+    linked::unpack(apt, &["e2fsprogs"])?;
     let mke2fs = apt.find("mke2fs", |path| path.ends_with("sbin/mke2fs"))?;
     initramfs.copy_program("bin/mke2fs", &mke2fs)?;
-    for (path, from) in linked::libraries(&apt, &mke2fs)? {
+    for (path, from) in linked::libraries(apt, &mke2fs)? {
         initramfs.copy_program(&path, &from)?;
     }
     fs::write(image.initrd(), initramfs.finish()).at(image.initrd())

@@ -13,6 +13,8 @@ use crate::initramfs::Initramfs;
 use crate::modules::Modules;
 use crate::{Error, Image, kernel};
 
+pub(crate) const GUEST_FLAVOUR: &str = "cloud-amd64";
+
 /// Any kernel for the lab.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Linux {
@@ -62,10 +64,15 @@ impl Linux {
         Ok(found)
     }
 
+    /// The name of the package of [`Self::Newest`].
+    pub fn newest_package(apt: &Apt, flavour: &str) -> Result<String, Error> {
+        kernel::choose(apt, flavour, "Linux 6.8 or later", |v| v >= &[6, 8])
+    }
+
     /// Returns a folder that has the kernel and its modules somewhere in it.
     pub fn unpack(&self, apt: &Apt, flavour: &str) -> Result<PathBuf, Error> {
         let package = match self {
-            Self::Newest => kernel::choose(apt, flavour, "Linux 6.8 or later", |v| v >= &[6, 8])?,
+            Self::Newest => Self::newest_package(apt, flavour)?,
             Self::V6_1 => kernel::choose(apt, flavour, "Linux 6.1", |v| v.starts_with(&[6, 1]))?,
             Self::Package(name) => match name.split('.').map(str::parse).collect() {
                 Ok::<Vec<u32>, _>(start) => {
@@ -106,7 +113,7 @@ pub(crate) fn for_a_guest(
     image: &Image,
     modules: &[&str],
 ) -> Result<(Initramfs, PathBuf), Error> {
-    let tree = Linux::Newest.unpack(apt, "cloud-amd64")?;
+    let tree = Linux::Newest.unpack(apt, GUEST_FLAVOUR)?;
     kernel::copy(&tree, image)?;
     let (busybox, mut initramfs) = (kernel::busybox(apt)?, Initramfs::default());
     let mut all = Modules::under(&tree, &busybox)?;

@@ -1,6 +1,9 @@
 /* Uses the key module, and does what endangers its master. It is for the lab alone.
- * Usage: key_user derive BYTE   prints the key, or the error, that the device on stdin gives for a
- *                               secret of 32 such bytes and the salt 0, 1, … 15
+ * Usage: key_user derive BYTE [MASTER]
+ *                               prints the key, or the error, that the device on stdin gives for a
+ *                               secret of 32 such bytes, a wrapped key of 32 bytes 0xFF and the salt
+ *                               0, 1, … 15, under that master or else the present one
+ *        key_user join          prints the master's name, and stays a user until stdin ends
  *        key_user load          derives one key for ever, and checks that it stays the same
  *        key_user watch         prints what ptrace and perf say to a watchpoint
  *        key_user guest         runs a KVM guest that writes to its debug registers
@@ -22,7 +25,21 @@
 #include <sys/syscall.h>
 #include <sys/user.h>
 
+static __u64 present_master(int device) {
+    struct cryptvmm_key_request request = {.flags = CRYPTVMM_KEY_PAD};
+    CHECK(ioctl(device, CRYPTVMM_KEY_DERIVE, &request) == 0);
+    return request.master;
+}
+
+static void join(void) {
+    printf("%llu\n", present_master(open("/dev/cryptvmm-key", O_RDONLY)));
+    fflush(stdout);
+    while (getchar() != EOF) {
+    }
+}
+
 static int derive(struct cryptvmm_key_request *request, int byte) {
+    memset(request->wrapped, 0xFF, sizeof request->wrapped);
     memset(request->secret, byte, sizeof request->secret);
     for (size_t at = 0; at < sizeof request->salt; at++) {
         request->salt[at] = (__u8)at;
@@ -30,8 +47,8 @@ static int derive(struct cryptvmm_key_request *request, int byte) {
     return ioctl(STDIN_FILENO, CRYPTVMM_KEY_DERIVE, request);
 }
 
-static void print_key(int byte) {
-    struct cryptvmm_key_request request = {0};
+static void print_key(int byte, __u64 master) {
+    struct cryptvmm_key_request request = {.master = master};
     if (derive(&request, byte) != 0) {
         CHECK(all_are((char *)request.key, sizeof request.key, 0));
         fputs(strerrorname_np(errno), stdout);
@@ -63,7 +80,7 @@ static void check_vector_registers(struct cryptvmm_key_request *request) {
 }
 
 static void load(void) {
-    struct cryptvmm_key_request first, next;
+    struct cryptvmm_key_request first = {.master = present_master(STDIN_FILENO)}, next = first;
     CHECK(derive(&first, 0) == 0);
     for (;;) {
         CHECK(derive(&next, 0) == 0 && memcmp(&first, &next, sizeof next) == 0);
@@ -153,8 +170,11 @@ static void run_protected(void) {
 int main(int count, char **arguments) {
     CHECK(count >= 2);
     if (strcmp(arguments[1], "derive") == 0) {
-        CHECK(count == 3);
-        print_key(atoi(arguments[2]));
+        CHECK(count >= 3);
+        print_key(atoi(arguments[2]),
+                  count > 3 ? strtoull(arguments[3], NULL, 10) : present_master(STDIN_FILENO));
+    } else if (strcmp(arguments[1], "join") == 0) {
+        join();
     } else if (strcmp(arguments[1], "load") == 0) {
         load();
     } else if (strcmp(arguments[1], "watch") == 0) {

@@ -17,14 +17,26 @@ pub fn compact_memory() -> io::Result<()> {
     (0..3).try_for_each(|_| fs::write("/proc/sys/vm/compact_memory", "1"))
 }
 
-/// Returns once the key module has no more than these `users`, and so has wiped all that it held for
-/// others. That can be a moment after their end, while a worker of KVM's still has their memory.
-pub fn wait_for_the_key_module(users: usize) -> io::Result<()> {
-    while fs::read_to_string(MODULE_USERS)?
-        .trim()
-        .parse()
-        .is_ok_and(|now: usize| now > users)
-    {
+/// Lets `folder`, which is the outer machine's, be written to. The writes stay in the lab.
+pub fn make_writable(folder: &str) -> io::Result<()> {
+    fs::metadata(BUSYBOX)?;
+    let [upper, work] = ["upper", "work"].map(|part| format!("/run/lab/layers{folder}/{part}"));
+    [&upper, &work].iter().try_for_each(fs::create_dir_all)?;
+    let options = format!("lowerdir={folder},upperdir={upper},workdir={work}");
+    let mut mount = Command::new(BUSYBOX);
+    let status = mount
+        .args(["mount", "-t", "overlay", "-o", &options, "overlay", folder])
+        .status()?;
+    status
+        .success()
+        .then_some(())
+        .ok_or_else(|| io::Error::other(format!("cannot mount over {folder}")))
+}
+
+/// Returns once the key module has no user, and so has wiped all that it held. That can be a moment
+/// after the last one's end, while a worker of KVM's still has its memory.
+pub fn wait_for_the_key_module() -> io::Result<()> {
+    while fs::read_to_string(MODULE_USERS)?.trim() != "0" {
         std::thread::sleep(POLL);
     }
     Ok(())

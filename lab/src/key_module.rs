@@ -23,6 +23,7 @@ const SOURCE: &[(&str, &str)] = source![
     "device.c",
     "dkms.conf",
     "frames.c",
+    "freezer.c",
     "guards.c",
     "guests.c",
     "hooks.c",
@@ -83,11 +84,18 @@ impl KeyModule {
         self.folder.join(BUILT_FOR_TESTS)
     }
 
-    /// Writes the source, with its file for DKMS, into `folder`.
-    pub fn write_source(folder: &Path) -> Result<(), Error> {
+    /// Writes the source, with its file for DKMS, into `folder`. Returns whether that has changed.
+    pub fn write_source(folder: &Path) -> Result<bool, Error> {
         fs::create_dir_all(folder).at(folder)?;
-        let write = |(name, text): &(&str, &str)| fs::write(folder.join(name), text).at(folder);
-        SOURCE.iter().try_for_each(write)
+        let differs = |(name, text): &&(&str, &str)| {
+            fs::read_to_string(folder.join(name)).ok().as_deref() != Some(text)
+        };
+        let changed = Vec::from_iter(SOURCE.iter().filter(differs));
+        let write = |(name, text): &&(&str, &str)| fs::write(folder.join(name), text).at(folder);
+        changed
+            .iter()
+            .try_for_each(write)
+            .map(|()| !changed.is_empty())
     }
 }
 

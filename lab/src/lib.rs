@@ -9,6 +9,7 @@
 mod bochs;
 mod bochs_ram;
 mod container_images;
+mod debian;
 mod emulator;
 mod engines;
 mod error;
@@ -25,11 +26,12 @@ mod settings;
 mod swtpm;
 
 pub use container_images::container_images;
+pub use debian::DebianHost;
 pub use engines::{ENGINE_MODULES, engines};
 pub use error::Error;
 pub use host::image as host_image;
 pub use image_request::request_image;
-pub use inside::{Cgroup, compact_memory, wait_for_the_key_module};
+pub use inside::{Cgroup, compact_memory, make_writable, wait_for_the_key_module};
 pub use key_module::KeyModule;
 pub use monitor::debug_registers;
 pub use program::{nginx, postgres, sshd};

@@ -48,24 +48,30 @@ fn accept(listeners: &[UnixListener], qemu: &mut Emulator) -> Option<[UnixStream
     streams.try_into().ok()
 }
 
-/// The command that boots the lab. Its standard output is the lab kernel's console.
+/// A PC with AMD's virtualisation, and no device yet. Its standard output is the console.
+pub(crate) fn emulating(cpus: u8, clock: Clock) -> Result<Command, Error> {
+    let mut qemu = installed_or_unpacked()?;
+    // With a thread for each CPU, the emulation of nested virtualisation crashes or deadlocks.
+    qemu.args(["-accel", "tcg,thread=single", "-smp", &cpus.to_string()]);
+    // QEMU 7.2 computes the upper half of a 256-bit AES round wrongly, so that would not be AES.
+    // The instruction clock charges `rep stosb` for each byte, so there nothing is told it is fast.
+    qemu.arg("-cpu").arg(match clock {
+        Clock::Instructions => "max,-vaes,-erms",
+        _ => "max,-vaes",
+    });
+    qemu.args(["-nodefaults", "-no-user-config", "-no-reboot"]);
+    qemu.args(["-display", "none", "-serial", "stdio"]);
+    Ok(qemu)
+}
+
+/// The command that boots the lab.
 pub(crate) fn command(
     lab: &Lab,
     kernel: &Path,
     ram: Option<&Path>,
     tpm: Option<&Swtpm>,
 ) -> Result<Command, Error> {
-    let mut qemu = installed_or_unpacked()?;
-    // With a thread for each CPU, the emulation of nested virtualisation crashes or deadlocks.
-    qemu.args(["-accel", "tcg,thread=single", "-smp", &lab.cpus.to_string()]);
-    // QEMU 7.2 computes the upper half of a 256-bit AES round wrongly, so that would not be AES.
-    // The instruction clock charges `rep stosb` for each byte, so there nothing is told it is fast.
-    qemu.arg("-cpu").arg(match lab.clock {
-        Clock::Instructions => "max,-vaes,-erms",
-        _ => "max,-vaes",
-    });
-    qemu.args(["-nodefaults", "-no-user-config", "-no-reboot"]);
-    qemu.args(["-display", "none", "-serial", "stdio"]);
+    let mut qemu = emulating(lab.cpus, lab.clock)?;
     qemu.args(["-m", &format!("{}M", lab.memory_mib)]);
     qemu.arg("-kernel").arg(kernel).args(["-initrd", INITRD]);
     let nodes = if lab.has_two_nodes {

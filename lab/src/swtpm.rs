@@ -60,6 +60,14 @@ impl Swtpm {
         self.folder.path().join("tpm")
     }
 
+    /// Switches its power off and on.
+    pub fn reset(&self) -> std::io::Result<()> {
+        const CMD_INIT: [u8; 8] = [0, 0, 0, 2, 0, 0, 0, 0];
+        let mut control = std::os::unix::net::UnixStream::connect(self.control_socket())?;
+        std::io::Write::write_all(&mut control, &CMD_INIT)?;
+        std::io::Read::read_exact(&mut control, &mut [0; 4])
+    }
+
     /// Its control channel.
     pub fn control_socket(&self) -> PathBuf {
         self.folder.path().join("control")

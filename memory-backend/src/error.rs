@@ -90,7 +90,7 @@ pub enum SetupError {
 #[derive(Debug, Error)]
 pub enum NoKeyDevice {
     /// There is no module.
-    #[error("the key module is not loaded. Install it, as root: cryptvmm key-module --install")]
+    #[error("the key module is not loaded. Run, as root: cryptvmm setup")]
     NotLoaded,
     /// There is one, but not for this process.
     #[error(
@@ -99,9 +99,7 @@ pub enum NoKeyDevice {
     )]
     OutOfReach,
     /// The module cannot hold frames.
-    #[error(
-        "the key module is of an older release. Replace it, as root: cryptvmm key-module --install"
-    )]
+    #[error("the key module is of another release. Replace it, as root: cryptvmm setup")]
     Outdated,
     /// Anything else.
     #[error("{KEY_DEVICE}: {0}")]
@@ -191,6 +189,15 @@ pub enum ActionError {
     /// The kernel refused a small mapping.
     #[error("the host is out of memory")]
     NoMemory,
+    /// An unlock has found no master for the memory's key.
+    #[error(
+        "the key module is not loaded, or this process cannot use it. `cryptvmm doctor` prints the \
+         fix. Then unlock again."
+    )]
+    NoKeyModule,
+    /// An unlock has found no TPM for it.
+    #[error("the TPM does not take the memory's key. Unlock again once it works.")]
+    NoTpm,
     /// A wipe has destroyed all that it could reach.
     #[error(
         "the wipe missed a thread that is stuck on a disk or a TPM, and may have a key on its stack"

@@ -3,12 +3,16 @@
 use std::path::Path;
 use std::time::Duration;
 
-pub use crate::crypt::choice::{HOST_FILE, KEY_ROOT_VARIABLE, TPM};
+pub use crate::crypt::choice::{HOST_FILE, HostFile, KEY_ROOT_VARIABLE, TPM};
 use crate::crypt::keys::Keys;
 pub use crate::error::KEY_DEVICE;
 pub use crate::region::mover::setup::memlock_needed;
-pub use crate::sys::key_device::{HOLD_IOCTL, KEY_DEVICE_IOCTL, open_key_device, use_key_device};
+pub use crate::sys::key_device::{
+    leave_key_module, open_key_device, take_back_key_device, use_key_device,
+};
+pub use crate::sys::key_requests::{HOLD_IOCTL, KEY_DEVICE_IOCTL};
 use crate::sys::mapping::Mapping;
+pub use crate::sys::pathless::keep_way_to_key_module;
 use crate::sys::registers;
 pub use crate::sys::registers::disk::{OnDisk, call_that_may_hang};
 pub use crate::sys::registers::reach_every_thread;

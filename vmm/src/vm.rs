@@ -11,6 +11,7 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use control::host::{Kind, enrol};
 use control::{Lifecycle, LockSettings, OnLock, Server, Socket};
 use kvm_bindings::{KVM_PIT_SPEAKER_DUMMY, kvm_pit_config};
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
@@ -44,6 +45,8 @@ pub struct Host {
     pub on_fatal: Box<dyn Fn(&Fatal) + Send + Sync>,
     /// Is told of each lock once it is in force, and of each unlock.
     pub on_lock: OnLock,
+    /// With this, the host's commands reach the VM, and list it so.
+    pub listed_as: Option<(Kind, String)>,
 }
 
 impl Default for Host {
@@ -53,6 +56,7 @@ impl Default for Host {
             console: Box::new(io::stdout()),
             on_fatal: memory_backend::Config::new(0).on_fatal,
             on_lock: Box::new(|_| Ok(())),
+            listed_as: None,
         }
     }
 }
@@ -134,15 +138,18 @@ impl Vm {
                 size, is_paused, ..
             } => (size, is_paused, None),
         };
+        // Before any key is fetched, so that a lock of the host waits for this VM.
+        let listed = host.listed_as.and_then(|(kind, name)| enrol(kind, &name));
         let keys = config.disk_keys.for_now();
         let mut devices = Devices::open_disks_and_ports(&config, is_paused)?;
         drop(keys);
         devices.check_keys(&config, matches!(origin, Origin::Snapshot { .. }))?;
         let api_socket = config.api_sock.as_deref().map(Socket::bind);
-        let api_socket = api_socket.transpose()?.map(Arc::new);
+        let api_sockets = api_socket.transpose()?.into_iter().chain(listed);
+        let api_sockets = Vec::from_iter(api_sockets.map(Arc::new));
         let vsock = (config.vsock.as_ref()).map(|it| Socket::bind_for("vsock", &it.uds_path));
         let vsock = vsock.transpose()?.map(Arc::new);
-        let sockets: Vec<_> = api_socket.iter().chain(&vsock).cloned().collect();
+        let sockets: Vec<_> = api_sockets.iter().chain(&vsock).cloned().collect();
         let kvm = kvm::open()?;
 
         let (plan, restore, saved) = match origin {
@@ -228,8 +235,13 @@ impl Vm {
             counters: attached.counters.into(),
             life: Lifecycle::new(Arc::new(machine), settings),
         };
-        let serve = |socket| Server::serve(socket, Arc::new(Api::of(controller.clone())));
-        let api = api_socket.as_deref().map(serve);
+        if config.encryption {
+            controller.life.follow_host()?;
+        }
+        let api = (!api_sockets.is_empty()).then(|| {
+            let routes = Arc::new(Api::of(controller.clone()));
+            Server::serve_all(api_sockets.iter().map(Arc::as_ref), routes)
+        });
         Ok(Self {
             vcpus,
             workers: attached.workers,

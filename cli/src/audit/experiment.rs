@@ -8,12 +8,13 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
-use control::{Client, Identity};
+use control::Client;
 use images::PatternGuest;
 use lab::{Cgroup, compact_memory, request_image};
 use memory_backend::{KeyRoot, PAGE_SIZE, WipedBy};
 use tempfile::TempDir;
 
+use super::host;
 use crate::settings::Settings;
 
 pub const KERNEL: &str = "kernel";
@@ -21,7 +22,6 @@ pub const INITRD: &str = "initrd";
 /// The disk of the VM that is powered off.
 pub const SECOND_DISK: &str = "disk";
 pub const ENCRYPTED_DISK: &str = "disk.luks";
-pub const IDENTITY: &str = "identity";
 const SOCKET: &str = "api";
 const GUEST: [&str; 6] = ["run", "--kernel", KERNEL, "--initrd", INITRD, "--disk"];
 const PROGRAM: [&str; 2] = ["audit", "--as-the-program"];
@@ -62,11 +62,11 @@ impl Subject {
 }
 
 pub fn run(subject: Subject, settings: &Settings, clear_pages: usize) -> Result<()> {
-    let (identity, recipient) = Identity::generate();
-    let mut settings = settings.clone();
-    settings.clear.lock_to = Some(vec![recipient]);
+    let root = settings.clear.key_root.clone().unwrap_or(KeyRoot::Cpu);
+    host::set_up()?;
+    host::unlock(&root)?;
 
-    let mut filled = Filled::encrypted(subject, &settings, ENCRYPTED_DISK)?;
+    let mut filled = Filled::encrypted(subject, settings, ENCRYPTED_DISK)?;
     let api = Client::new(filled.socket());
     for _ in 0..SAMPLES {
         filled.work(4)?;
@@ -79,29 +79,33 @@ pub fn run(subject: Subject, settings: &Settings, clear_pages: usize) -> Result<
     api.resize(clear_pages)?;
     request_image(SHRUNK)?;
 
-    api.lock()?;
+    host::lock()?;
     request_image(LOCKED)?;
-    api.unlock(&identity.unwrap(&api.wrapped_key()?)?)?;
+    host::unlock(&root)?;
     filled.work(4)?;
     request_image(UNLOCKED)?;
-    api.wipe()?;
+    host::wipe()?;
     filled.child.wait()?;
     request_image(WIPED)?;
 
-    Filled::encrypted(subject, &settings, SECOND_DISK)?.power_off()?;
+    host::unlock(&root)?;
+    Filled::encrypted(subject, settings, SECOND_DISK)?.power_off()?;
     request_image(POWERED_OFF)?;
 
     let mut control = settings.clone();
     if control.clear.key_root.replace(KeyRoot::Memory) != Some(KeyRoot::Memory) {
+        host::unlock(&KeyRoot::Memory)?;
         let filled = Filled::encrypted(subject, &control, ENCRYPTED_DISK)?;
         request_image(ROOT_CONTROL)?;
         filled.power_off()?;
+        host::unlock(&root)?;
     }
 
-    compact_and_kill(subject, &settings)?;
+    compact_and_kill(subject, settings)?;
 
     // Last, since it leaves the pattern all over the lab.
-    let filled = Filled::unencrypted(subject, &settings)?;
+    host::unlock(&root)?;
+    let filled = Filled::unencrypted(subject, settings)?;
     request_image(CONTROL)?;
     filled.power_off()
 }
@@ -124,16 +128,11 @@ fn compact_and_kill(subject: Subject, settings: &Settings) -> Result<()> {
     filled.child.wait()?;
     cgroup.wait_until_empty()?;
     if custody.wiped_by == WipedBy::Module {
-        // This process may be a user already, for its own keys. Now it is one in any case.
-        KeyRoot::Cpu.settle()?;
-        lab::wait_for_the_key_module(1)?;
+        // The keyring uses the module too.
+        host::lock().or_else(|_| host::lock())?;
+        lab::wait_for_the_key_module()?;
     }
     Ok(request_image(killed)?)
-}
-
-/// `run` refuses an encrypted disk without its identity, and a plain one with it.
-fn has_a_header(disk: &str) -> Result<bool> {
-    Ok(std::fs::metadata(disk)?.len() > PatternGuest::DISK_BYTES as u64)
 }
 
 /// A subject that has filled its memory, and goes on working.
@@ -148,9 +147,6 @@ impl Filled {
         let (folder, binary) = (tempfile::tempdir_in("/run")?, current_exe()?);
         let mut command = Command::new(&binary);
         match subject {
-            Subject::Vm if has_a_header(disk)? => {
-                command.args(GUEST).args([disk, "--identity", IDENTITY])
-            }
             Subject::Vm => command.args(GUEST).arg(disk),
             Subject::Program => command.arg("exec"),
         };
@@ -166,13 +162,9 @@ impl Filled {
         let mut command = Command::new(current_exe()?);
         let memory = format!("--memory={}", settings.size.memory >> 20);
         match subject {
-            Subject::Vm => command.args(GUEST).args([
-                ENCRYPTED_DISK,
-                "--identity",
-                IDENTITY,
-                &memory,
-                "--encryption=off",
-            ]),
+            Subject::Vm => command
+                .args(GUEST)
+                .args([ENCRYPTED_DISK, &memory, "--encryption=off"]),
             Subject::Program => command.args(PROGRAM),
         };
         Self::start(&mut command, tempfile::tempdir_in("/run")?)

@@ -2,6 +2,7 @@
 
 mod dump;
 mod experiment;
+mod host;
 mod observer;
 
 use std::path::PathBuf;

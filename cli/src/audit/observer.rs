@@ -16,6 +16,7 @@ use vmm::VmConfig;
 use vmm::disk::NewDisk;
 
 use super::experiment::{self, Subject};
+use super::host::{self, Operator};
 use crate::Usage;
 use crate::lab::{Host, explain};
 use crate::settings::Settings;
@@ -41,7 +42,9 @@ pub fn audit(
     let file = |name| folder.path().join(name);
     fs::write(file(experiment::KERNEL), guest.kernel())?;
     fs::write(file(experiment::INITRD), guest.initrd())?;
-    let disk_key = encrypted_disk(folder.path())?;
+    let operator = Operator::new(folder.path())?;
+    let disk_key = encrypted_disk(folder.path(), operator.recipients.of_storage())?;
+    let secrets = [&*disk_key, &operator.key[0], &operator.key[1]];
     let mut lab = lab_for(subject, &settings, clear_pages)?;
     lab.folder = folder.path().into();
     host.apply_to(&mut lab);
@@ -59,22 +62,31 @@ pub fn audit(
         "starting the lab, to fill {} MiB with a pattern",
         settings.size.memory >> 20
     );
-    let (mut worst, mut failure) = (BTreeMap::<String, (Findings, bool)>::new(), Ok(()));
+    let (mut worst, mut failure) = (BTreeMap::<String, (Findings, [bool; 2])>::new(), Ok(()));
+    let mut answered = Ok(());
     let mut search = |state: &str, image: &Path, arena: Option<&Path>| match examine(
         &lab,
         image,
         arena,
-        (&guest.pattern(), &disk_key),
+        (&guest.pattern(), &secrets),
     ) {
-        Ok((found, has_key)) => {
+        Ok((found, has)) => {
             let (pages, decrypted) = (found.plain.pages, found.decrypted);
             tracing::info!("{state}: {pages} pattern pages, and {decrypted} decrypted");
             let so_far = worst.entry(state.into()).or_default();
-            *so_far = (so_far.0.worst(found), so_far.1 || has_key);
+            let [disks, keyrings] = so_far.1;
+            *so_far = (
+                so_far.0.worst(found),
+                [disks || has[0], keyrings || has[1] || has[2]],
+            );
         }
         Err(error) => failure = Err(error).with_context(|| format!("the image {state:?}")),
     };
     let status = lab.run_observed(&mut stderr(), &mut stderr(), &mut |state, ram| {
+        if state == host::CHALLENGE {
+            answered = operator.answer(folder.path());
+            return;
+        }
         let arena = Some(file(ARENA)).filter(|path| path.exists());
         search(state, ram, arena.as_deref());
         if let (experiment::SHRUNK, Some(arena)) = (state, &arena) {
@@ -82,14 +94,19 @@ pub fn audit(
         }
     });
     let status = status.map_err(explain)?;
-    failure?;
+    failure.and(answered)?;
     ensure!(status == 0, "the experiment did not run to its end");
 
     let mut report = Report::new(clear_pages, Some(guest.pages()));
     let is_held = !worst.contains_key(experiment::MOVABLE[0]);
     for (state, bounds) in expectations(&config, clear_pages, guest.pages(), is_held) {
-        let &(found, has_key) = (worst.get(state)).with_context(|| format!("no image: {state}"))?;
+        let &(found, [has_key, has_keyrings]) =
+            (worst.get(state)).with_context(|| format!("no image: {state}"))?;
         report.add(state, found, bounds);
+        report.add_keyring_key(
+            has_keyrings,
+            keyring_key_expected(state, &config.protection.key_root),
+        );
         if subject == Subject::Vm {
             // It is a sealed page like any other: there where all are, and gone where none is.
             let expected = match (bounds.plain, bounds.recovered) {
@@ -103,12 +120,19 @@ pub fn audit(
     Ok(report)
 }
 
-/// Makes the guest's encrypted disk and its identity, and returns the disk's key.
-fn encrypted_disk(folder: &Path) -> Result<Secret> {
-    let (identity, recipient) = control::Identity::generate_file();
-    fs::write(folder.join(experiment::IDENTITY), identity)?;
+/// The keyring is unlocked, and idle, in all states but those of a lock and a wipe.
+fn keyring_key_expected(state: &str, root: &KeyRoot) -> Option<bool> {
+    match (state, root) {
+        (experiment::ROOT_CONTROL, _) | (experiment::RUNNING, KeyRoot::Memory) => Some(true),
+        (experiment::LOCKED | experiment::WIPED, _) | (_, KeyRoot::Cpu) => Some(false),
+        _ => None,
+    }
+}
+
+/// Makes the guest's encrypted disk, and returns its key.
+fn encrypted_disk(folder: &Path, recipients: Vec<String>) -> Result<Secret> {
     let mut disk = NewDisk::default();
-    (disk.size, disk.recipients) = (Some(PatternGuest::DISK_BYTES as u64), vec![recipient]);
+    (disk.size, disk.recipients) = (Some(PatternGuest::DISK_BYTES as u64), recipients);
     Ok(disk.create(&folder.join(experiment::ENCRYPTED_DISK), |_, _| {})?)
 }
 
@@ -134,8 +158,8 @@ fn examine(
     lab: &Lab,
     image: &Path,
     arena: Option<&Path>,
-    (pattern, disk_key): (&[u8], &[u8]),
-) -> io::Result<(Findings, bool)> {
+    (pattern, secrets): (&[u8], &[&[u8]]),
+) -> io::Result<(Findings, Vec<bool>)> {
     let mut attack = Attack::on(File::open(image)?)?;
     // QEMU's PC then leaves a hole below 4 GiB.
     if lab.memory_mib >= 3584 {
@@ -145,7 +169,7 @@ fn examine(
         attack = attack.with_arena_file(File::open(arena)?)?;
     }
     let plain = scan(File::open(image)?, pattern)?;
-    let (decrypted, has_key) = attack.decrypt_and_seek(pattern, disk_key)?;
+    let (decrypted, has_key) = attack.decrypt_and_seek(pattern, secrets)?;
     Ok((Findings { plain, decrypted }, has_key))
 }
 
@@ -211,7 +235,7 @@ fn check_for_a_program(settings: &Settings, host: &Host) -> Result<()> {
     let mut flags = settings.clear.clone();
     // This host need not have the root that the lab will have.
     flags.key_root = Some(KeyRoot::Memory);
-    crate::exec::keys::read(&flags, true).map(drop)
+    crate::exec::keys::read(&flags).map(drop)
 }
 
 /// Checks the user's settings as `run` would, and takes out all that names something of theirs.

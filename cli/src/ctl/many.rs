@@ -1,17 +1,15 @@
 //! `cryptvmm ctl` on several sockets at once.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::mpsc::channel;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use control::Client;
+use anyhow::{Context, Result, ensure};
 use control::text::OneLine;
+use control::{Client, fan_out};
 use serde_json::{Value, json};
 
 use super::action::Action;
@@ -93,28 +91,20 @@ fn on_all(
     patience: Duration,
     mut report: impl FnMut(&Path, Result<Value>) -> std::io::Result<()>,
 ) -> Result<usize> {
-    let ((sender, outcomes), start) = (channel(), Instant::now());
-    for (index, socket) in sockets.iter().enumerate() {
-        let (work, client, to_main) = (Arc::clone(work), Client::new(socket), sender.clone());
-        let thread = thread::Builder::new().spawn(move || to_main.send((index, work(&client))));
-        if let Err(error) = thread {
-            sender.send((index, Err(error.into())))?;
-        }
-    }
-    drop(sender);
-    let (mut silent, mut missed) = (BTreeSet::from_iter(0..sockets.len()), 0);
     // A failure to print must not end the process before all have been reached.
-    let mut printed = Ok(());
-    while let Ok((index, outcome)) = outcomes.recv_timeout(patience.saturating_sub(start.elapsed()))
-    {
-        silent.remove(&index);
-        missed += usize::from(outcome.is_err());
-        printed = printed.and(report(&sockets[index], outcome));
-    }
-    for index in silent {
-        let patience = humantime::format_duration(patience);
-        report(&sockets[index], Err(anyhow!("no answer after {patience}")))?;
-        missed += 1;
-    }
+    let (work, mut missed, mut printed) = (Arc::clone(work), 0, Ok(()));
+    let clients = sockets.iter().map(Client::new);
+    fan_out(
+        clients,
+        patience,
+        move |client| work(&client),
+        |index, outcome| {
+            let outcome = outcome.unwrap_or_else(|none| Err(none.into()));
+            missed += usize::from(outcome.is_err());
+            if let Err(error) = report(&sockets[index], outcome) {
+                printed = Err(error);
+            }
+        },
+    );
     Ok(printed.map(|()| missed)?)
 }

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::{Arg, ArgAction, ArgMatches, FromArgMatches, Subcommand, value_parser};
 use control::Client;
 
@@ -26,12 +26,14 @@ pub use table::{in_an_image, table};
 // Under the id of Firecracker's flag, it would take that flag's default.
 const SOCKETS: &str = "vm_sock";
 const CONTAINERS: &str = "container";
+const NAMES: &str = "member";
 const TIMEOUT: &str = "timeout_of_each";
 const FOR_MANY: [&str; 4] = ["status", "lock", "unlock", "wipe"];
 
 pub struct Args {
     sockets: Vec<PathBuf>,
     containers: Vec<String>,
+    names: Vec<String>,
     timeout: Option<Duration>,
     action: Action,
 }
@@ -48,6 +50,11 @@ impl clap::Args for Args {
         let container = Arg::new(CONTAINERS).long("container").value_name("ID");
         let container = container.action(ArgAction::Append);
         let container = container.help("A container's id or the start of it, in place of a socket");
+        let name = Arg::new(NAMES)
+            .long("name")
+            .value_name("NAME")
+            .action(ArgAction::Append);
+        let name = name.help("A name that `cryptvmm status` lists, in place of a socket");
         let timeout = Arg::new(TIMEOUT).long("timeout").value_name("DURATION");
         let timeout = timeout.value_parser(crate::settings::duration);
         let timeout = timeout
@@ -57,8 +64,10 @@ impl clap::Args for Args {
             false => action.arg(&socket),
         };
         let command = Action::augment_subcommands(command).mut_subcommands(with_flags);
-        let command = command.mut_subcommands(|action| action.arg(&container));
-        let command = command.args([socket, container]).subcommand_required(true);
+        let command = command.mut_subcommands(|action| action.arg(&container).arg(&name));
+        let command = command
+            .args([socket, container, name])
+            .subcommand_required(true);
         command.arg_required_else_help(true)
     }
 
@@ -73,7 +82,9 @@ impl FromArgMatches for Args {
         let sides = || inner.into_iter().chain([outer]);
         let sockets = sides().filter_map(|matches| matches.get_many(SOCKETS));
         let containers = sides().filter_map(|matches| matches.get_many(CONTAINERS));
+        let names = sides().filter_map(|matches| matches.get_many(NAMES));
         Ok(Self {
+            names: names.flatten().cloned().collect(),
             sockets: sockets.flatten().cloned().collect(),
             containers: containers.flatten().cloned().collect(),
             timeout: inner.and_then(|it| it.try_get_one(TIMEOUT).ok()?).copied(),
@@ -86,8 +97,23 @@ impl FromArgMatches for Args {
     }
 }
 
+fn socket_named(name: &str) -> Result<PathBuf> {
+    let mut found = keyring::members();
+    found.retain(|member| member.name == name);
+    match &found[..] {
+        [one] => Ok(one.socket.clone()),
+        [] => bail!("nothing of this user's has the name {name:?}. `cryptvmm status` lists them."),
+        _ => bail!(
+            "several have the name {name:?}. `cryptvmm status --json` gives each one's socket, for --api-sock."
+        ),
+    }
+}
+
 pub fn run(args: &Args) -> Result<ExitCode> {
     let mut sockets = args.sockets.clone();
+    for name in &args.names {
+        sockets.push(socket_named(name)?);
+    }
     for id in &args.containers {
         match (container::api_socket_of(id), &args.action) {
             (Err(not_running), Action::Unlock(args)) => match container::LockRecord::find(id)? {
@@ -100,7 +126,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let client = match (&sockets[..], args.timeout) {
         ([], _) if !args.containers.is_empty() => return Ok(ExitCode::SUCCESS),
         ([], _) => {
-            let missing = "ctl needs --api-sock PATH, as given at the start, or --container ID";
+            let missing =
+                "ctl needs --name NAME, --container ID, or --api-sock PATH as given at the start";
             return Err(Usage(missing.into()).into());
         }
         ([socket], None) if !socket.is_dir() => Client::new(socket),

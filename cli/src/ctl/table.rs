@@ -65,7 +65,10 @@ pub fn counters(status: &ClearStatus, a_lock: &str) -> String {
     let lock = match (status.locked, status.can_lock) {
         (true, _) => ("locked", "`cryptvmm ctl unlock` resumes it"),
         (false, true) => ("ready", &*a_lock),
-        (false, false) => ("none", "a lock would be refused: there is no --lock-to"),
+        (false, false) => (
+            "none",
+            "a lock would be refused: there is no --lock-to, and no `cryptvmm setup`",
+        ),
     };
     let bound = match [status.least_pages, status.most_pages] {
         [least, most] if least < most => {

@@ -15,14 +15,14 @@ pub fn reword(arg: clap::Arg) -> clap::Arg {
         "policy" | "arena_file" | "paging" => arg.hide(true),
         "clear_pages" => arg.help("The most plaintext in each process: pages of 4 KiB, a size such as 4MiB, or a range such as 1024..32768 in which Clear follows the work [default: 1024]"),
         "seal_idle_after" => arg.help("Seal pages that came into Clear this long ago, even when it has room; or \"off\" [default: 1m]"),
-        "lock_to" => arg.help("An age recipient (age1…) who can unlock the program; repeat for more"),
+        "lock_to" => arg.help("An age recipient (age1…) who can unlock the program; repeat for more [default: the host's]"),
         "lock_unless_pinged" => arg.help("Lock the program when this long passes with no `cryptvmm ctl ping`"),
         _ => arg,
     }
 }
 
 /// What the pagers and the server are to be told.
-pub fn read(flags: &MemorySettings, has_api: bool) -> anyhow::Result<(Settings, Application)> {
+pub fn read(flags: &MemorySettings) -> anyhow::Result<(Settings, Application)> {
     let refuse = |problem: &str| Err(Usage(problem.into()).into());
     let pages = match flags.clear_pages {
         None => ClearRange::default(),
@@ -36,13 +36,11 @@ pub fn read(flags: &MemorySettings, has_api: bool) -> anyhow::Result<(Settings, 
     let (mut settings, mut application) = (Settings::default(), Application::new(pages));
     application.lock_to = flags.lock_to.clone().unwrap_or_default();
     application.lock_unless_pinged = flags.lock_unless_pinged;
-    settings.can_lock = !application.lock_to.is_empty();
+    settings.can_lock = !application.lock_to.is_empty() || control::host::is_set_up();
     if flags.policy.is_some() || flags.arena_file.is_some() || flags.paging.is_some() {
         return refuse("--policy, --arena-file and --paging are only for VMs");
     } else if flags.lock_unless_pinged.is_some() && !settings.can_lock {
         return refuse("--lock-unless-pinged needs --lock-to");
-    } else if settings.can_lock && !has_api {
-        return refuse("--lock-to needs --api-sock");
     } else if let Err(error) = Recipients::parse_any(&application.lock_to) {
         return refuse(&format!("--lock-to: {error}"));
     }

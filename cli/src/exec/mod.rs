@@ -21,12 +21,15 @@ use nix::unistd::{AccessFlags, access};
 use process::launch;
 
 use crate::Usage;
-pub use server::{Args as ServerArgs, run as serve};
+use crate::settings::name_of;
 
 #[derive(clap::Args)]
 #[command(mut_args = keys::reword)]
 pub struct Args {
-    /// Serve /clear and /metrics on this Unix socket, for `cryptvmm ctl`
+    /// What `cryptvmm status` calls it [default: the program's name]
+    #[arg(long)]
+    name: Option<String>,
+    /// Serve /clear and /metrics on this Unix socket too, for `cryptvmm ctl`
     #[arg(long, value_name = "PATH")]
     api_sock: Option<PathBuf>,
     /// Run a program or a child that cannot be protected, and allow more shared memory than one Clear. `ctl status` counts both
@@ -40,7 +43,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let (mut settings, application) = keys::read(&args.memory, args.api_sock.is_some())?;
+    let (mut settings, mut application) = keys::read(&args.memory)?;
     exec_server::check_size(application.clear_pages)
         .map_err(|error| Usage(format!("--clear-pages: {error}")))?;
     let (name, arguments) = args.command.split_first().context("there is no program")?;
@@ -77,15 +80,17 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     settings.allow_unprotected = args.allow_unprotected;
     inherited::note_stderr(&mut settings);
+    // Inside another program it is a part of that one, whose lock would freeze a second server.
+    let wants_its_own =
+        args.api_sock.is_some() || args.name.is_some() || !application.has_usual_lock();
+    settings.is_nested = var_os(launch::LINK).is_some() && !wants_its_own;
     command
         .env(launch::PAGES, application.clear_pages.to_string())
-        .env(launch::SETTINGS, settings.to_text())
-        .env_remove(launch::LINK);
-    if let Some(socket) = &args.api_sock {
-        let admission = server::find_or_start(socket, &application)?;
+        .env(launch::SETTINGS, settings.to_text());
+    if !settings.is_nested {
+        application.name = name_of(args.name.as_deref(), [program.file_name()]);
+        let admission = server::find_or_start(args.api_sock.as_deref(), &application)?;
         command.env(launch::LINK, admission.accept()?);
-    } else if var_os(launch::PAGES).is_none() {
-        launch::limits::set_tag(launch::limits::new_tag())?;
     }
     inherited::widen_limits();
     tracing::error!("cannot run {shown}: {}", command.exec());

@@ -37,12 +37,17 @@ impl vmm::api::Launcher for Launcher {
 
     fn unwrap_key(&self, wrapped: &str) -> Result<Secret, Failure> {
         let none = "this process has no identity. Start it with --identity or CRYPTVMM_IDENTITY.";
-        Ok(self.identity.as_ref().ok_or(none)?.unwrap(wrapped)?)
+        match &self.identity {
+            None if control::host::is_set_up() => Ok(self.disk_keys.unwrap(wrapped)?),
+            identity => Ok(identity.as_ref().ok_or(none)?.unwrap(wrapped)?),
+        }
     }
 
     fn launch(&self, config: &VmConfig, saved: Option<SavedVm>) -> Result<Controller, Failure> {
         let (mut current, socket) = (self.vm.lock(), self.socket.clone());
-        let host = run::host(move || socket.upgrade().iter().for_each(|socket| socket.unlink()));
+        let host = run::host(&self.id, move || {
+            socket.upgrade().iter().for_each(|socket| socket.unlink())
+        });
         let host = host.map_err(|error| format!("cannot use stdout: {error}"))?;
         let (vm, done) = match saved {
             Some(saved) => (Vm::restore(config, host, saved), "restored"),

@@ -14,11 +14,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use control::Signals;
+use control::host::{Keyring, KeyringError, Kind};
 use vmm::settings::Settings;
 use vmm::{DiskConfig, Exit, Host, Publish, Vm, VmConfig, VsockConfig};
 
 use crate::identity::{self, IdentityFile};
-use crate::settings::GuestSize;
+use crate::settings::{GuestSize, name_of};
 use crate::{Usage, forbid_core_dumps};
 pub use signals::obey;
 
@@ -34,7 +35,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", required_unless_present = "restore")]
     kernel: Option<PathBuf>,
     /// Go on from this snapshot. --disk, --tap, --publish and --vsock replace those that it had
-    #[arg(long, value_name = "FILE", requires = "identity", conflicts_with_all = ["kernel", "initrd", "cmdline", "scratch", "entropy", "balloon", "memory", "cpus"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["kernel", "initrd", "cmdline", "scratch", "entropy", "balloon", "memory", "cpus"])]
     restore: Option<PathBuf>,
     /// The initial RAM disk
     #[arg(long, value_name = "FILE")]
@@ -52,7 +53,7 @@ pub struct Args {
     /// Where scratch disks are kept [default: /var/tmp]
     #[arg(long, value_name = "DIR", requires = "scratch")]
     scratch_folder: Option<PathBuf>,
-    /// The age identity file that opens encrypted disks and snapshots; - is stdin
+    /// The age identity file that opens encrypted disks and snapshots; - is stdin [default: the host's keyring]
     #[arg(long, value_name = "FILE")]
     identity: Option<PathBuf>,
     /// Read its passphrase from this file, and do not ask on the terminal. With no --identity, it is --disk-passphrase-file
@@ -73,7 +74,13 @@ pub struct Args {
     /// Add a balloon, so that memory which the guest frees is destroyed
     #[arg(long)]
     balloon: bool,
-    /// Serve the REST API on this Unix socket
+    /// On a locked host, wait for `cryptvmm unlock` before the start
+    #[arg(long)]
+    wait_for_unlock: bool,
+    /// What `cryptvmm status` calls it [default: as its socket, its first disk or its kernel]
+    #[arg(long)]
+    name: Option<String>,
+    /// Serve the REST API on this Unix socket too
     #[arg(long, value_name = "PATH")]
     api_sock: Option<PathBuf>,
     #[command(flatten)]
@@ -119,17 +126,32 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if let Some(path) = args.identity.clone() {
         IdentityFile::new(path, args.passphrase_file.clone())?;
     }
+    let (name, waits) = (args.name.clone(), args.wait_for_unlock);
     let mut config = machine(args);
     settings.apply_to(&mut config)?;
+    let disk = config
+        .disks
+        .iter()
+        .find(|it| !it.path.as_os_str().is_empty());
+    let files = [
+        config.api_sock.as_ref(),
+        snapshot.as_ref(),
+        disk.map(|it| &it.path),
+        Some(&config.kernel),
+    ];
+    let name = name_of(name.as_deref(), files.map(|it| it?.file_stem()));
+    if waits {
+        wait_for_unlock();
+    }
     forbid_core_dumps()?;
     let signals = Signals::block().context("cannot block signals")?;
     let vm = match &snapshot {
-        None => Vm::new(&config, host(|| {})?).map_err(explain)?,
+        None => Vm::new(&config, host(&name, || {})?).map_err(explain)?,
         Some(path) => {
             let saved;
             (config, saved) = restore::open(path, config)?;
             settings.apply_to(&mut config)?;
-            let vm = Vm::restore(&config, host(|| {})?, saved).map_err(explain)?;
+            let vm = Vm::restore(&config, host(&name, || {})?, saved).map_err(explain)?;
             let name = path.display();
             tracing::info!("the VM is restored. Its pages are read from {name} as they are used.");
             vm
@@ -152,8 +174,18 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(status)
 }
 
+fn wait_for_unlock() {
+    let is_locked = || matches!(Keyring::check_unlocked(), Err(KeyringError::Locked));
+    if is_locked() {
+        tracing::info!("this host is locked. The VM starts after `cryptvmm unlock`.");
+    }
+    while is_locked() {
+        std::thread::sleep(Duration::from_millis(500));
+    }
+}
+
 /// This process as a VM's host. After a fatal error, `clean_up` is the last thing that runs.
-pub fn host(clean_up: impl Fn() + Send + Sync + 'static) -> io::Result<Host> {
+pub fn host(name: &str, clean_up: impl Fn() + Send + Sync + 'static) -> io::Result<Host> {
     Ok(Host {
         // Unbuffered, and with no lock for the exit to wait on.
         console: Box::new(File::from(io::stdout().as_fd().try_clone_to_owned()?)),
@@ -162,6 +194,7 @@ pub fn host(clean_up: impl Fn() + Send + Sync + 'static) -> io::Result<Host> {
             tracing::error!("{fatal}. The VM was stopped, and its keys and Clear were wiped.");
             clean_up();
         }),
+        listed_as: Some((Kind::Vm, name.into())),
         ..Host::default()
     })
 }

@@ -9,7 +9,7 @@ use nix::sys::mman::{MlockAllFlags, mlockall};
 use signer::{KeyType, PrivateKey, key_file};
 
 use super::open::attach_certificates;
-use crate::identity::{self, passphrase};
+use crate::identity::{self, new_passphrase};
 use crate::{Usage, forbid_core_dumps};
 
 #[derive(clap::Args)]
@@ -136,15 +136,7 @@ impl NewFile {
     }
 
     fn new_passphrase(&self) -> Result<Recipients> {
-        let ask = |prompt| {
-            passphrase(self.passphrase_file.as_deref(), prompt).context("the new passphrase")
-        };
-        let text = ask("A passphrase for the key file: ")?;
-        ensure!(!text.is_empty(), "the new passphrase is empty");
-        ensure!(
-            self.passphrase_file.is_some() || ask("The same again: ")? == text,
-            "the two passphrases differ"
-        );
+        let text = new_passphrase(self.passphrase_file.as_deref(), "the key file")?;
         Ok(Recipients::passphrase(text))
     }
 }

@@ -9,6 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use control::host::{Kind, enrol, is_set_up};
 use control::{LockSettings, Recipients, Server, Signals, Socket};
 use memory_backend::{KeyRoot, Protection, scrubbed_deeply};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -16,7 +17,7 @@ use signer::{Access, Api, Signer, serve, serve_agent};
 use vmm::settings::{root_of_flags, root_parser};
 
 use super::open::{Secrets, with_certificates};
-use crate::settings::duration;
+use crate::settings::{duration, name_of};
 use crate::{Usage, forbid_core_dumps};
 
 #[derive(clap::Args)]
@@ -53,14 +54,17 @@ pub struct Args {
     /// Append a line of JSON to this file or FIFO for each signature: who, which key and when
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
+    /// What `cryptvmm status` calls it [default: as its socket]
+    #[arg(long)]
+    name: Option<String>,
     /// Serve `cryptvmm ctl`, the commands that list and change keys, and /metrics on this socket
     #[arg(long, value_name = "PATH")]
     api_sock: Option<PathBuf>,
-    /// An age recipient (age1…) who can unlock the signer; repeat for more
-    #[arg(long, value_name = "RECIPIENT", requires = "api_sock")]
+    /// An age recipient (age1…) who can unlock the signer; repeat for more [default: the host's]
+    #[arg(long, value_name = "RECIPIENT")]
     lock_to: Vec<String>,
     /// Lock the signer when this long passes with no `cryptvmm ctl ping`
-    #[arg(long, value_name = "DURATION", value_parser = duration, requires = "lock_to")]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
     lock_unless_pinged: Option<Duration>,
     /// Where the root of the keys that seal the private keys is kept [default: CRYPTVMM_KEY_ROOT, else /etc/cryptvmm/host.json, else cpu]
     #[arg(long, value_parser = root_parser())]
@@ -79,6 +83,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     protection.drop_keys_after = args.drop_keys_after.unwrap_or(protection.drop_keys_after);
     let recipients = Recipients::parse_any(&args.lock_to);
     let recipients = recipients.map_err(|error| Usage(format!("--lock-to: {error}")))?;
+    if args.lock_unless_pinged.is_some() && recipients.is_none() && !is_set_up() {
+        return Err(Usage("--lock-unless-pinged needs --lock-to".into()).into());
+    }
     let access = |group: &Option<String>, mode: &Option<String>| {
         Access::parse(group.as_deref(), mode.as_deref()).map_err(|error| Usage(error.to_string()))
     };
@@ -126,9 +133,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let agent_socket = &args.agent_socket;
     let _agent = listen("agent", agent_socket, agent_access, &signer, serve_agent)?;
     let api_socket = args.api_sock.as_deref().map(Socket::bind).transpose()?;
+    let sockets = [&args.socket, &args.agent_socket].map(|it| it.as_deref()?.file_stem());
+    let listed = enrol(Kind::Signer, &name_of(args.name.as_deref(), sockets));
+    life.follow_host()?;
     let api = Arc::new(Api::new(Arc::clone(&signer), life.clone()));
-    let start = |socket| Server::serve(socket, api);
-    let _api = api_socket.as_ref().map(start).transpose()?;
+    let _api = Server::serve_all(api_socket.iter().chain(&listed), api)?;
     let _dead_man = life.watch_for_pings()?;
     signals.obey(&life)?;
     announce(args, &signer);

@@ -58,9 +58,14 @@ fn add_disks(vm: &mut VmConfig, choices: &Choices, operator: &Operator) -> Resul
     for volume in &choices.volumes {
         if !volume.file.exists() {
             return refuse(format_args!(
-                "the volume for {:?} is missing. Make it: cryptvmm disk create {} --size SIZE --to RECIPIENT",
+                "the volume for {:?} is missing. Make it: cryptvmm disk create {} --size SIZE{}",
                 volume.destination,
-                volume.file.display()
+                volume.file.display(),
+                if control::host::is_set_up() {
+                    ""
+                } else {
+                    " --to RECIPIENT"
+                }
             ));
         }
         let mut disk = DiskConfig::new(&volume.file, volume.read_only);

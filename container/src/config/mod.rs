@@ -4,6 +4,7 @@ mod features;
 mod losses;
 mod machine;
 mod mounts;
+mod name;
 mod operator;
 mod pod;
 mod process;
@@ -32,6 +33,8 @@ use sharing::namespace;
 
 /// All that is needed to run a container.
 pub(crate) struct Plan {
+    /// What its engine calls it, if that can be found out.
+    pub(crate) name: Option<String>,
     pub(crate) rootfs: PathBuf,
     pub(crate) annotations: BTreeMap<String, String>,
     pub(crate) hooks: Hooks,
@@ -120,6 +123,7 @@ impl Plan {
         };
         let runs_once = losses::check(&writes, &annotations, &pod, &choices)?;
         Ok(Self {
+            name: name::of(&annotations),
             rootfs,
             annotations,
             hooks,

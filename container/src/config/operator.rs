@@ -67,14 +67,25 @@ pub(super) struct Operator {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(default, deny_unknown_fields)]
 pub(super) struct Volumes {
     folder: PathBuf,
     pub(super) identity: Option<PathBuf>,
     pub(super) passphrase_file: Option<PathBuf>,
     /// The volumes that pods may name, by `NAMESPACE/NAME`. `*` ends a prefix, on either side.
-    #[serde(default)]
     pods: BTreeMap<String, Vec<String>>,
+}
+
+/// Those that the host's keyring opens.
+impl Default for Volumes {
+    fn default() -> Self {
+        Self {
+            folder: control::host::VOLUMES.into(),
+            identity: None,
+            passphrase_file: None,
+            pods: BTreeMap::new(),
+        }
+    }
 }
 
 /// The settings of one container.
@@ -140,6 +151,9 @@ impl Operator {
             read_json(file)?
         };
         operator.file = file.into();
+        if control::host::is_set_up() {
+            operator.volumes.get_or_insert_default();
+        }
         let mut paths = vec![operator.scratch_folder.as_ref(), operator.guest.as_ref()];
         if let Some(volumes) = &operator.volumes {
             paths.extend([

@@ -16,9 +16,11 @@ use std::thread;
 use std::time::Duration;
 
 use container_protocol::{Answer, Container, PORT, ROOT, Source, Stop, receive, send};
+use control::host::Kind;
 use control::{End, Signals};
 use images::Image;
 use memory_backend::ClearRange;
+use memory_backend::host::keep_way_to_key_module;
 use parking_lot::Mutex;
 use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
 use serde::{Deserialize, Serialize};
@@ -148,6 +150,12 @@ fn run_vm(plan: &Plan, image: &Image, folder: &Folder, link: &UnixStream) -> Res
         .during("listen for the agent")?;
     let host = Host {
         console: Box::new(console.clone()),
+        listed_as: Some((
+            Kind::Container,
+            plan.name
+                .clone()
+                .unwrap_or_else(|| format!("{:.12}", folder.id)),
+        )),
         on_lock: locks::recorder(folder, &plan.vm)?,
         on_fatal: Box::new(|fatal| tracing::error!("{fatal}. The VM was stopped, and wiped.")),
     };
@@ -156,6 +164,9 @@ fn run_vm(plan: &Plan, image: &Image, folder: &Folder, link: &UnixStream) -> Res
         None => Error::Failed(error.to_string()),
     })?;
     drop(initrd);
+    // A lock of the host that comes after this finds the VM's socket.
+    locks::check_host()?;
+    keep_way_to_key_module().during("open /dev/kvm")?;
     // Only now that the host's devices are open: a pod's cgroup may forbid them.
     plan.cgroup.iter().try_for_each(Cgroup::join)?;
     network.join()?;

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
-pub(super) struct Deadline {
+/// The time by which the next ping must come.
+pub struct Deadline {
     period: Duration,
     pinged: Duration,
 }
@@ -14,22 +15,24 @@ fn now() -> Duration {
 }
 
 impl Deadline {
-    pub(super) fn after(period: Duration) -> Self {
+    /// One `period` from now, and from each ping.
+    pub fn after(period: Duration) -> Self {
         let pinged = now();
         Self { period, pinged }
     }
 
-    pub(super) fn restart(&mut self) {
+    /// For an unlock.
+    pub fn restart(&mut self) {
         self.pinged = now();
     }
 
     /// `None` for one that comes too late: a deadline that has passed holds until an unlock.
-    pub(super) fn ping(&mut self) -> Option<()> {
+    pub fn ping(&mut self) -> Option<()> {
         self.left().map(|_| self.restart())
     }
 
     /// `None` once it has passed.
-    pub(super) fn left(&self) -> Option<Duration> {
+    pub fn left(&self) -> Option<Duration> {
         self.period.checked_sub(now().saturating_sub(self.pinged))
     }
 }

@@ -4,6 +4,7 @@ use std::io;
 
 use memory_backend::ActionError;
 
+use crate::host::HostError;
 use crate::wrap::WrapError;
 
 /// An error of another crate's own type, which `downcast_ref` gives back.
@@ -13,8 +14,17 @@ pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 #[derive(Debug, thiserror::Error)]
 pub enum LifecycleError {
     /// Nobody could unlock.
-    #[error("this {0} cannot be locked: it was started without --lock-to")]
+    #[error(
+        "this {0} cannot be locked: it was started without --lock-to, and has no recipients from \
+         `cryptvmm setup`"
+    )]
     NoRecipient(&'static str),
+    /// It has taken new recipients, but not for the lock that is in force.
+    #[error("the {0} is locked, and that lock is for the earlier recipients")]
+    LockedToOthers(&'static str),
+    /// The host's recipients cannot be read.
+    #[error(transparent)]
+    Host(#[from] HostError),
     /// Nothing waits for pings.
     #[error("this {0} needs no pings: it was started without --lock-unless-pinged")]
     NoDeadline(&'static str),

@@ -68,7 +68,7 @@ impl LockKeys {
             let mut under_first = age::scrypt::Recipient::new(hex::encode(first.expose()).into());
             under_first.set_work_factor(WORK);
             Ok(Self {
-                first: recipients.wrap(first.expose())?,
+                first: recipients.wrap_lock(first.expose())?,
                 first_has_sealed: true,
                 spare_identity: age::encrypt(&under_first, identity.as_bytes())
                     .map_err(|error| WrapError::Encrypt(error.to_string()))?,

@@ -11,7 +11,7 @@
 //! or an unlock that misses some loses nothing, and another one finishes it. A wipe ends any state,
 //! and waits for nothing here.
 
-mod deadline;
+pub(crate) mod deadline;
 pub(crate) mod error;
 pub(crate) mod keys;
 pub(crate) mod subject;
@@ -23,9 +23,10 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use memory_backend::ActionError;
-use memory_backend::host::overwrite_saved_registers;
+use memory_backend::host::{leave_key_module, overwrite_saved_registers};
 use parking_lot::Mutex;
 
+use crate::host::HostRecipients;
 use crate::types::Report;
 use crate::wrap::Recipients;
 use deadline::Deadline;
@@ -46,7 +47,7 @@ pub type OnLock = Box<dyn Fn(Option<&str>) -> io::Result<()> + Send + Sync>;
 /// How a subject is locked. By default it cannot be.
 #[derive(Default)]
 pub struct LockSettings {
-    /// Those who can undo a lock.
+    /// Those who can undo a lock. With none, it takes [the host's](Lifecycle::follow_host).
     pub recipients: Option<Recipients>,
     /// It is locked when this long passes with no ping, once [`Lifecycle::watch_for_pings`] has run.
     pub ping_period: Option<Duration>,
@@ -62,10 +63,14 @@ pub struct Lifecycle(Arc<Shared>);
 
 struct Shared {
     subject: Arc<dyn Subject>,
-    settings: LockSettings,
+    on_lock: Option<OnLock>,
+    /// Whether it was given recipients of its own, which the host's do not replace.
+    has_own_recipients: bool,
+    /// Those of a lock, and those of a snapshot.
+    recipients: Mutex<Option<[Arc<Recipients>; 2]>>,
     /// Held throughout a lock or an unlock, which may be waiting for a TPM.
     progress: Mutex<Progress>,
-    /// These two are held only for moments, since a status reads them on the API's one thread.
+    /// These, and the recipients, are held only for moments, since a status reads them on the API's one thread.
     keys: Mutex<Option<LockKeys>>,
     deadline: Option<Mutex<Deadline>>,
 }
@@ -88,12 +93,15 @@ pub struct DeadMan {
 impl Lifecycle {
     /// That of `subject`, which is not locked.
     pub fn new(subject: Arc<dyn Subject>, settings: LockSettings) -> Self {
+        let own = settings.recipients.map(Arc::new);
         Self(Arc::new(Shared {
             subject,
+            has_own_recipients: own.is_some(),
+            recipients: Mutex::new(own.map(|own| [own.clone(), own])),
             progress: Mutex::default(),
             keys: Mutex::default(),
             deadline: settings.ping_period.map(Deadline::after).map(Mutex::new),
-            settings,
+            on_lock: settings.on_lock,
         }))
     }
 
@@ -103,8 +111,34 @@ impl Lifecycle {
     }
 
     /// Those who can undo a lock.
-    pub fn recipients(&self) -> Option<&Recipients> {
-        self.0.settings.recipients.as_ref()
+    fn recipients(&self) -> Option<Arc<Recipients>> {
+        Some(self.0.recipients.lock().as_ref()?[0].clone())
+    }
+
+    /// Those who can open a snapshot.
+    pub fn snapshot_recipients(&self) -> Option<Arc<Recipients>> {
+        Some(self.0.recipients.lock().as_ref()?[1].clone())
+    }
+
+    /// Takes the recipients of this host, if it is set up and the subject has none of its own. Call it
+    /// after [`enrol`](crate::host::enrol), so that no change of them is missed.
+    pub fn follow_host(&self) -> Result<(), LifecycleError> {
+        let of_host = (!self.0.has_own_recipients).then(HostRecipients::read);
+        let of_host = of_host.transpose()?.flatten();
+        of_host.map_or(Ok(()), |all| self.take_recipients(&all))
+    }
+
+    /// Those of the next lock. It fails during one, which only the earlier recipients can undo.
+    pub(crate) fn take_recipients(&self, of_host: &HostRecipients) -> Result<(), LifecycleError> {
+        if self.0.has_own_recipients {
+            return Ok(());
+        }
+        let (parsed, _no_lock_begins) = (of_host.parse()?, self.0.progress.lock());
+        *self.0.recipients.lock() = Some(parsed.map(Arc::new));
+        match self.wrapped_key() {
+            Some(_) => Err(LifecycleError::LockedToOthers(self.subject().name())),
+            None => Ok(()),
+        }
     }
 
     /// The key of the lock as an armoured age file, while anything may be locked.
@@ -133,6 +167,7 @@ impl Lifecycle {
         if let Some(renewed) = progress.renewed.take() {
             *keys.lock() = Some(renewed);
         }
+        let recipients = &*recipients;
         let attempt = Attempt { recipients, keys };
         let was_open = attempt.is_first();
         let mut outcome = self.subject().lock(&attempt).map_err(Into::into);
@@ -141,10 +176,13 @@ impl Lifecycle {
             let overwritten = overwrite_saved_registers().map_err(Into::into);
             outcome = overwritten.and(self.tell_host()).and(outcome);
             if was_open {
-                tracing::info!("the {name} is locked{why}. `cryptvmm ctl unlock` resumes it.");
+                tracing::info!("the {name} is locked{why}. `cryptvmm unlock` resumes it.");
             }
         }
         progress.is_whole = outcome.is_ok();
+        if progress.is_whole {
+            leave_key_module();
+        }
         outcome
     }
 
@@ -158,7 +196,7 @@ impl Lifecycle {
         let outcome = self.subject().unlock(&keys);
         self.restart_deadline();
         if let Err(missed) = outcome {
-            progress.renewed = Some(LockKeys::renew(&keys, recipients)?);
+            progress.renewed = Some(LockKeys::renew(&keys, &recipients)?);
             return Err(missed.into());
         }
         *self.0.keys.lock() = None;
@@ -168,7 +206,7 @@ impl Lifecycle {
 
     fn tell_host(&self) -> Result<(), LifecycleError> {
         let tell = |on_lock: &OnLock| on_lock(self.wrapped_key().as_deref());
-        let told = self.0.settings.on_lock.as_ref().map_or(Ok(()), tell);
+        let told = self.0.on_lock.as_ref().map_or(Ok(()), tell);
         told.map_err(LifecycleError::Record)
     }
 

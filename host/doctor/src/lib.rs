@@ -8,16 +8,12 @@ mod safety;
 mod self_test;
 
 use serde::Serialize;
+use setup::BadTapName;
 
 pub use fixes::quick_fix;
 pub use root::root_for_a_trial;
 pub use safety::is_in_a_vm;
 pub use self_test::{Finding, LinuxGuest, self_test};
-
-/// The name could not go into a script and a systemd unit as it is.
-#[derive(Debug, thiserror::Error)]
-#[error("--tap takes 1 to 15 letters, digits, '-', '_' or '.'")]
-pub struct BadTapName;
 
 /// How one check came out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -50,7 +46,7 @@ pub struct Check {
     pub status: Verdict,
     /// What was found, for people.
     pub detail: String,
-    /// Shell commands for root, whose effect survives a reboot.
+    /// A shell command for root, whose effect survives a reboot.
     pub fix: Option<String>,
 }
 
@@ -64,8 +60,9 @@ impl Check {
         }
     }
 
-    fn fixed_by(mut self, fix: String) -> Self {
-        self.fix = Some(fix);
+    /// `cryptvmm setup` mends it. The report fills in the command.
+    fn fixable(mut self) -> Self {
+        self.fix = Some(String::new());
         self
     }
 }
@@ -84,25 +81,24 @@ pub struct Report {
 impl Report {
     /// Checks the host for VMs with `memory` bytes of RAM on the tap of that name.
     pub fn of(tap: &str, memory: usize) -> Result<Self, BadTapName> {
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-        if !(1..16).contains(&tap.len()) || !tap.chars().all(is_plain) {
-            return Err(BadTapName);
-        }
-        let readiness = readiness::checks(tap, memory);
+        setup::check_tap_name(tap)?;
+        let (mut readiness, mut safety) = (readiness::checks(tap, memory), safety::checks());
+        let fixes = readiness
+            .iter_mut()
+            .chain(&mut safety)
+            .filter_map(|check| check.fix.as_mut());
+        fixes.for_each(|fix| *fix = fixes::setup(tap));
         Ok(Self {
             can_run: readiness.iter().all(|check| check.status != Verdict::Fail),
             readiness,
-            safety: safety::checks(),
+            safety,
         })
     }
 
-    /// Every fix as one script for root, if there is any.
+    /// The command for root that fixes all it can, if there is anything.
     pub fn script(&self) -> Option<String> {
-        let checks = self.readiness.iter().chain(&self.safety);
-        let steps = checks
-            .filter_map(|check| Some(format!("\n\n# {}\n{}", check.name, check.fix.as_ref()?)));
-        let steps: String = steps.collect();
-        (!steps.is_empty()).then(|| format!("set -e{steps}"))
+        let mut checks = self.readiness.iter().chain(&self.safety);
+        checks.find_map(|check| check.fix.clone())
     }
 
     /// As `cryptvmm doctor` prints it.
@@ -120,15 +116,18 @@ impl Report {
         } else {
             "No, but `cryptvmm demo` and `cryptvmm lab` work without that."
         };
-        let fixes = self.script().map_or_else(
-            || "There is nothing that a script could fix.".into(),
-            |script| {
-                format!(
-                    "These fixes survive a reboot. Read them, apply them with\n\
-                     `cryptvmm doctor --fixes | sudo sh`, and log in again.\n\n{script}"
-                )
-            },
-        );
+        let checks = self.readiness.iter().chain(&self.safety);
+        let fixable = Vec::from_iter(checks.filter(|it| it.fix.is_some()).map(|it| it.name));
+        let fixes = match fixable.is_empty() {
+            true if control::host::is_set_up() => {
+                "There is nothing that `cryptvmm setup` could fix.".into()
+            }
+            true => "Run `sudo cryptvmm setup`, so that one command can lock everything.".into(),
+            false => format!(
+                "`sudo cryptvmm setup` fixes these, from your next login: {}.",
+                fixable.join(", ")
+            ),
+        };
         let (user, readiness, safety) = (fixes::user(), rows(&self.readiness), rows(&self.safety));
         format!(
             "Can {user} run a VM on this host? {answer}\n{readiness}\nHow safe is this host?\n{safety}\n{fixes}"

@@ -8,7 +8,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::geteuid;
 use vmm::kvm::KvmError;
 
-use super::{Check, Verdict, fixes, read, root};
+use super::{Check, Verdict, read, root};
 
 const CAP_NET_ADMIN: u32 = 12;
 const CAP_IPC_LOCK: u32 = 14;
@@ -31,10 +31,7 @@ fn kvm() -> Check {
     };
     let check = Check::new("kvm", Verdict::Fail, &error);
     match error {
-        KvmError::NoDriver { module } => {
-            check.fixed_by(fixes::load_module(module) + "\n" + &fixes::open_to_group("kvm"))
-        }
-        KvmError::Open(_) => check.fixed_by(fixes::open_to_group("kvm")),
+        KvmError::NoDriver { .. } | KvmError::Open(_) => check.fixable(),
         _ => check,
     }
 }
@@ -48,7 +45,7 @@ fn userfaultfd() -> Check {
             Check::new(NAME, Verdict::Warn, detail)
         }
         Err(error @ SetupError::Userfaultfd(_)) if Path::new("/dev/userfaultfd").exists() => {
-            Check::new(NAME, Verdict::Fail, error).fixed_by(fixes::open_to_group(NAME))
+            Check::new(NAME, Verdict::Fail, error).fixable()
         }
         Err(SetupError::Userfaultfd(_)) => {
             let detail = "there is no /dev/userfaultfd: this needs CONFIG_USERFAULTFD and, before Linux 6.1, root or vm.unprivileged_userfaultfd=1";
@@ -72,7 +69,7 @@ fn memlock(memory: usize) -> Check {
     };
     let (limit, needed) = (limit >> 10, needed.div_ceil(1024));
     let detail = format!("the limit is {limit} KiB and {guest} needs {needed}: {effect}");
-    Check::new("memlock", status, detail).fixed_by(fixes::memlock())
+    Check::new("memlock", status, detail).fixable()
 }
 
 fn tun() -> Check {
@@ -83,7 +80,7 @@ fn tun() -> Check {
             Verdict::Warn,
             format!("no --tap: /dev/net/tun: {error}"),
         )
-        .fixed_by(fixes::tun()),
+        .fixable(),
     }
 }
 
@@ -92,7 +89,7 @@ fn tap(name: &str) -> Check {
     let owner = read(interface.join("owner"));
     let (status, detail) = if !interface.exists() {
         let detail = format!("{name} does not exist; only --tap needs it");
-        return Check::new("tap", Verdict::Warn, detail).fixed_by(fixes::tap(name));
+        return Check::new("tap", Verdict::Warn, detail).fixable();
     } else if owner.is_empty() {
         (
             Verdict::Warn,

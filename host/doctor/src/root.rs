@@ -2,7 +2,7 @@
 
 use memory_backend::{KeyRoot, NoKeyDevice, SetupError, host};
 
-use super::{Check, Verdict, fixes};
+use super::{Check, Verdict};
 
 const NAME: &str = "key root";
 
@@ -35,9 +35,8 @@ pub(super) fn check() -> Check {
     let check = Check::new(NAME, Verdict::Fail, &error);
     match error {
         SetupError::NoRoot(lack) | SetupError::CpuRoot(lack) => match lack {
-            NoKeyDevice::OutOfReach => check.fixed_by(fixes::open_to_group("cryptvmm-key")),
             NoKeyDevice::Failed(_) => check,
-            _ => check.fixed_by(fixes::key_module()),
+            _ => check.fixable(),
         },
         _ => check,
     }

@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use memory_backend::host::TPM;
 use memory_backend::{KeyRoot, host};
 
-use super::{Check, Verdict, fixes, read};
+use super::{Check, Verdict, read};
 
 pub(super) fn checks() -> Vec<Check> {
     let has_iommu = std::fs::read_dir("/sys/class/iommu").is_ok_and(|mut all| all.next().is_some());
@@ -57,7 +57,7 @@ fn left_behind() -> Vec<Check> {
     }
     let mut init_on_free = judge(
         "init_on_free",
-        wipes_freed_pages(),
+        setup::wipes_freed_pages(),
         "the kernel wipes the frames that it frees",
         "off: with this root, the OOM killer or a kill of the cgroup leaves Clear in free frames",
     );
@@ -67,11 +67,8 @@ fn left_behind() -> Vec<Check> {
         "the kernel does not compact locked pages, but a cpuset or CMA may still move them",
         "vm.compact_unevictable_allowed is 1: the kernel may copy frames that no pipe holds",
     );
-    for (check, fix) in [
-        (&mut init_on_free, fixes::INIT_ON_FREE),
-        (&mut compaction, fixes::COMPACTION),
-    ] {
-        check.fix = (check.status != Verdict::Ok).then(|| fix.into());
+    for check in [&mut init_on_free, &mut compaction] {
+        check.fix = (check.status != Verdict::Ok).then(String::new);
     }
     let balancing = numa_balancing(&read("/proc/sys/kernel/numa_balancing"));
     vec![init_on_free, compaction, balancing]
@@ -105,7 +102,11 @@ fn tpm() -> Check {
         ),
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
             let detail = format!("this user may not open {TPM}, as --key-root tpm must");
-            Check::new("tpm", Verdict::Warn, detail).fixed_by(fixes::tpm())
+            let check = Check::new("tpm", Verdict::Warn, detail);
+            match KeyRoot::chosen() {
+                Ok(Some(KeyRoot::Tpm(_))) => check.fixable(),
+                _ => check,
+            }
         }
         Err(_) => Check::new("tpm", Verdict::Warn, "no TPM 2.0, so no --key-root tpm"),
     }
@@ -119,37 +120,9 @@ fn judge(name: &'static str, is_good: bool, good: &str, bad: &str) -> Check {
     }
 }
 
-fn wipes_freed_pages() -> bool {
-    let config = read(format!(
-        "/boot/config-{}",
-        read("/proc/sys/kernel/osrelease")
-    ));
-    let by_default = config.contains("CONFIG_INIT_ON_FREE_DEFAULT_ON=y");
-    init_on_free(&read("/proc/cmdline")).unwrap_or(by_default)
-}
-
-/// The last setting among the kernel's own arguments.
-fn init_on_free(cmdline: &str) -> Option<bool> {
-    let arguments = cmdline.split_whitespace().take_while(|&word| word != "--");
-    let value = arguments
-        .filter_map(|word| word.strip_prefix("init_on_free="))
-        .last()?;
-    Some(value.starts_with(['1', 'y', 'Y', 't', 'T']) || value.eq_ignore_ascii_case("on"))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn the_kernels_last_word_on_init_on_free_counts() {
-        assert_eq!(init_on_free("ro quiet"), None);
-        assert_eq!(init_on_free("init_on_free=0 init_on_free=on"), Some(true));
-        assert_eq!(
-            init_on_free("init_on_free=off -- init_on_free=1"),
-            Some(false)
-        );
-    }
 
     #[test]
     fn every_mode_of_numa_balancing_is_reported() {

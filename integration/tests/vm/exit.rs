@@ -153,7 +153,7 @@ fn no_exit_leaves_plaintext_in_physical_ram() {
             signal => guest.signal(signal.parse().unwrap()),
         }
         assert_eq!(guest.wait().is_none(), ending == "SIGKILL");
-        return lab::wait_for_the_key_module(0).unwrap();
+        return lab::wait_for_the_key_module().unwrap();
     }
     let control = pattern_pages_after("unencrypted");
     assert!(control > 1024, "{control}");

@@ -170,7 +170,7 @@ fn live_and_die((index, &(words, fate, _)): (usize, &Case)) {
         subject.messages.text()
     );
     cgroup.wait_until_empty().unwrap();
-    lab::wait_for_the_key_module(0).unwrap();
+    lab::wait_for_the_key_module().unwrap();
     request_image(&format!("{index} ended")).unwrap();
     let events = cgroup.get("memory.events").unwrap();
     assert_eq!(events.contains("\noom_kill 0"), fate != OutOfMemory);
@@ -229,10 +229,10 @@ fn the_module_leaves_no_page_of_a_container_which_needs_a_root_too() {
     request_image("moved").unwrap();
     cgroup.kill().unwrap();
     cgroup.wait_until_empty().unwrap();
-    lab::wait_for_the_key_module(0).unwrap();
+    lab::wait_for_the_key_module().unwrap();
     request_image("killed").unwrap();
 
     crate::root::unload_the_module();
     let mut another = cryptvmm(&["oci", "create", "another"]);
-    crate::assert_refused(&mut another, 1, &["key-module --install", "host.json"]);
+    crate::assert_refused(&mut another, 1, &["cryptvmm setup", "host.json"]);
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::Write;
 use std::os::unix::net::UnixStream;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::{Duration, Instant, SystemTime};
 
 use integration::{Guest, cryptvmm, eventually, fetch, in_lab, sh, stdout_of};
@@ -380,31 +380,4 @@ fn lands_whole(release: impl Fn(), wait: impl FnOnce()) {
         "nothing has landed"
     );
     assert!(!disk.chunks(512).any(|sector| sector == [0; 512]));
-}
-
-#[test]
-#[ignore = "test-lab"]
-fn the_example_hook_locks_every_vm_that_it_finds() {
-    in_lab(|| {
-        let recipient = lock_to("key");
-        let mut guests = [&[&*recipient][..], &[], &[&recipient]].map(|a| Guest::tiny(a).start());
-        fs::create_dir("/run/cryptvmm").unwrap();
-        for (index, guest) in guests.iter_mut().enumerate() {
-            guest.console.until(">");
-            std::os::unix::fs::symlink(guest.socket(), format!("/run/cryptvmm/{index}.sock"))
-                .unwrap();
-        }
-        let hook = |stage| {
-            let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/cryptvmm-lock.sh");
-            let mut hook = Command::new(script);
-            hook.args([stage, "suspend"]).stdin(Stdio::null());
-            let status = hook.env("CRYPTVMM", &integration::built().binary).status();
-            (
-                status.unwrap().success(),
-                guests.each_ref().map(|g| g.status().locked),
-            )
-        };
-        assert_eq!(hook("post"), (true, [false; 3]));
-        assert_eq!(hook("pre"), (false, [true, false, true]));
-    });
 }

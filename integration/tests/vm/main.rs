@@ -18,6 +18,7 @@ mod exit;
 mod fail_closed;
 mod firecracker;
 mod go_sdk;
+mod host;
 mod install;
 mod integrity;
 mod intel;

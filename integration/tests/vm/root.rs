@@ -16,7 +16,7 @@ use crate::snapshots::filled;
 
 const BOTH_WAYS_ON: [&str; 5] = [
     "not loaded",
-    "cryptvmm key-module --install",
+    "cryptvmm setup",
     "--key-root",
     "tpm     a cold boot",
     "memory  a flawless image",
@@ -177,15 +177,12 @@ fn a_flag_overrides_the_variable_and_that_the_file() {
 /// The lab has no network and no compiler that is quick enough, so apt and DKMS only take notes.
 fn the_doctors_fix_installs_the_module() {
     let fixes = stdout_of(&mut cryptvmm(&["doctor", "--fixes"]));
-    let fix = fixes
-        .lines()
-        .find(|line| line.ends_with("key-module --install"));
     sh(&format!(
         r#"mkdir /run/bin; cd /run/bin
         for tool in apt-get dkms; do echo "echo $tool \$* >>/run/calls" >$tool; done
         echo '/run/lab/busybox insmod /run/lab/modules/$1.ko' >modprobe
         chmod +x *; PATH=/run/bin:$PATH {}"#,
-        fix.unwrap()
+        fixes.trim()
     ));
     let (calls, version) = (sh("cat /run/calls"), env!("CARGO_PKG_VERSION"));
     assert!(

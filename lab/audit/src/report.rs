@@ -86,18 +86,20 @@ struct Row {
     #[serde(flatten)]
     bounds: Bounds,
     #[serde(skip_serializing_if = "Option::is_none")]
-    disk_key: Option<DiskKey>,
+    disk_key: Option<Sought>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    keyring_key: Option<Sought>,
     ok: bool,
 }
 
-/// Whether an image gave up the key of the guest's encrypted disk.
+/// Whether an image gave up a key.
 #[derive(Clone, Copy, Debug, Serialize)]
-struct DiskKey {
+struct Sought {
     found: bool,
     expected: Option<bool>,
 }
 
-impl DiskKey {
+impl Sought {
     fn is_ok(self) -> bool {
         self.expected.is_none_or(|expected| expected == self.found)
     }
@@ -140,6 +142,7 @@ impl Report {
             recovered: both.min(all),
             bounds,
             disk_key: None,
+            keyring_key: None,
             ok: true,
         };
         row.ok = row.is_plain_ok() && row.is_recovered_ok();
@@ -149,19 +152,58 @@ impl Report {
 
     /// Adds to the last image whether the disk's key was `found` in it, and whether it had to be.
     pub fn add_disk_key(&mut self, found: bool, expected: Option<bool>) {
-        let key = DiskKey { found, expected };
+        self.add_key(Sought { found, expected }, |row| &mut row.disk_key);
+    }
+
+    /// The same for the keyring's key.
+    pub fn add_keyring_key(&mut self, found: bool, expected: Option<bool>) {
+        self.add_key(Sought { found, expected }, |row| &mut row.keyring_key);
+    }
+
+    fn add_key(&mut self, key: Sought, place: fn(&mut Row) -> &mut Option<Sought>) {
         if let Some(row) = self.images.last_mut() {
-            (row.disk_key, row.ok) = (Some(key), row.ok && key.is_ok());
+            *place(row) = Some(key);
+            row.ok &= key.is_ok();
             self.ok &= row.ok;
         }
     }
+
+    /// The table for one key, if it was sought.
+    fn write_key(
+        &self,
+        out: &mut fmt::Formatter<'_>,
+        (heading, width): (&str, usize),
+        key: fn(&Row) -> Option<Sought>,
+    ) -> fmt::Result {
+        let keys = self
+            .images
+            .iter()
+            .filter_map(|row| Some((&row.state, key(row)?)));
+        for (index, (state, key)) in keys.enumerate() {
+            if index == 0 {
+                writeln!(out, "\n{:width$}  {heading:>13}     Expected", "Image")?;
+            }
+            let word = |is_found| if is_found { "found" } else { "not found" };
+            let (found, expected) = (word(key.found), key.expected.map_or("either", word));
+            let verdict = verdict(key.is_ok());
+            writeln!(
+                out,
+                "{state:width$}  {found:>13}  {expected:>11}{:13}{verdict}",
+                ""
+            )?;
+        }
+        Ok(())
+    }
+}
+
+fn verdict(is_ok: bool) -> &'static str {
+    if is_ok { "ok" } else { "FAIL" }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let states = self.images.iter().map(|row| row.state.chars().count());
         let width = states.max().unwrap_or(0).max(5);
-        let verdict = |is_ok| if is_ok { "ok" } else { "FAIL" };
 
         writeln!(
             out,
@@ -188,23 +230,8 @@ impl fmt::Display for Report {
             let decrypted = row.found.decrypted;
             writeln!(out, "  {decrypted:>9}  {}", verdict(row.is_recovered_ok()))?;
         }
-        let keys = self
-            .images
-            .iter()
-            .filter_map(|row| Some((&row.state, row.disk_key?)));
-        for (index, (state, key)) in keys.enumerate() {
-            if index == 0 {
-                writeln!(out, "\n{:width$}     Disk's key     Expected", "Image")?;
-            }
-            let word = |is_found| if is_found { "found" } else { "not found" };
-            let (found, expected) = (word(key.found), key.expected.map_or("either", word));
-            writeln!(
-                out,
-                "{state:width$}  {found:>13}  {expected:>11}{:13}{}",
-                "",
-                verdict(key.is_ok())
-            )?;
-        }
+        self.write_key(out, ("Disk's key", width), |row| row.disk_key)?;
+        self.write_key(out, ("Keyring's key", width), |row| row.keyring_key)?;
         writeln!(
             out,
             "\nA pattern page is at least half pattern; a fragment is a page with less.\n\

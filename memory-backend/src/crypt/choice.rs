@@ -99,14 +99,29 @@ impl KeyRoot {
     }
 }
 
-#[derive(Default, Deserialize)]
+/// What [`HOST_FILE`] says.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(
     deny_unknown_fields,
     expecting = "an object such as {\"key_root\": \"tpm\"}"
 )]
-struct HostFile {
-    key_root: Option<String>,
-    tpm: Option<PathBuf>,
+pub struct HostFile {
+    /// The name of the root.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key_root: Option<String>,
+    /// The TPM, if it is not the usual one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tpm: Option<PathBuf>,
+    /// The period of the dead man's lock of the whole host, such as `10m`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lock_unless_pinged: Option<String>,
+}
+
+impl HostFile {
+    /// Reads it. One that is absent or empty chooses nothing.
+    pub fn read() -> Result<Self, SetupError> {
+        read(HOST_FILE.as_ref()).map_err(|problem| refusal(HOST_FILE, problem))
+    }
 }
 
 fn chosen_by(

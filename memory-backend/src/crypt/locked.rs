@@ -1,8 +1,8 @@
 //! What a locked memory keeps besides Crypt: Clear, the vault and the caller's own state, sealed
 //! under the key of the lock.
 //!
-//! Clear does not go to the arena. So a lock needs neither the TPM nor the arena's disk, and after
-//! it the working set is back at once.
+//! Clear does not go to the arena. So a lock needs no section's key and no disk, and after it the
+//! working set is back at once.
 
 use super::key::{ExpandedKey, LockKey, Seal};
 use super::keys::Keys;
@@ -11,7 +11,7 @@ use super::pages::Unmapped;
 use crate::sys::mapping::Mapping;
 use crate::sys::scrub::Scrubbed;
 use crate::units::is_zero;
-use crate::{Fatal, PAGE_SIZE};
+use crate::{ActionError, Fatal, PAGE_SIZE};
 
 /// What a part holds. It is the part's associated data.
 #[derive(Clone, Copy)]
@@ -106,13 +106,12 @@ impl Locked {
         Some(key)
     }
 
-    /// Puts the vault back, with every key cold, and fills `state`.
-    pub(crate) fn open_keys_and_state(
+    /// Puts the vault back, with every key cold. The inner error leaves it locked, for want of a root.
+    pub(crate) fn open_keys(
         &self,
         key: &ExpandedKey<'_>,
         keys: &Keys,
-        state: &mut [u8],
-    ) -> Result<(), Fatal> {
+    ) -> Result<Result<(), ActionError>, Fatal> {
         keys.mark_all_cold();
         let mut scratch = [0; PAGE_SIZE];
         for part in &self.parts {
@@ -121,10 +120,10 @@ impl Locked {
                 keys.vault.write(page * PAGE_SIZE, &scratch);
             }
         }
-        self.open_state(key, state)
+        Ok(keys.join_root(key.stack))
     }
 
-    /// Fills only `state`.
+    /// Fills `state`.
     pub(crate) fn open_state(&self, key: &ExpandedKey<'_>, state: &mut [u8]) -> Result<(), Fatal> {
         self.parts.iter().try_for_each(|part| match part.label {
             Label::State(offset) => part.open(key, &mut state[offset..]),
@@ -207,6 +206,7 @@ impl<'s> Locking<'s> {
     pub(crate) fn seal_keys_and_state(&mut self, keys: &Keys, state: &[u8]) -> Result<(), Fatal> {
         keys.drop_all();
         keys.forget_snapshot_key();
+        keys.leave_root(self.key.stack);
         let mut scratch = [0; PAGE_SIZE];
         for page in keys.vault.all() {
             keys.vault.read(page * PAGE_SIZE, &mut scratch);

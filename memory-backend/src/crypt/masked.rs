@@ -3,9 +3,9 @@
 /// The real secrets of a memory. Each is under [`mask`], so that these are no copies of them.
 #[derive(Default)]
 pub struct Secrets {
-    /// The root. A TPM never tells that, so there it is the value that the TPM derived it from.
+    /// The memory's key, from which the sections' keys are derived.
     pub root: Vec<u8>,
-    /// The start of the prekey, or the TPM's authorisation secret.
+    /// The start of the prekey, or the secret that the TPM or the CPU wants to see.
     pub root_secret: Vec<u8>,
     /// The salt of each section that has a key.
     pub salts: Vec<Vec<u8>>,

@@ -277,7 +277,7 @@ impl EncryptedMemory {
         Ok(self.engine.rekeyer.rekey_all()?)
     }
 
-    /// Seals Clear, the salts, the root's secret and the caller's `state` under `key`, and destroys
+    /// Seals Clear, the salts, the memory's key and the caller's `state` under `key`, and destroys
     /// that and every other key. Until [`Self::unlock`], faults wait and the accessor fails.
     ///
     /// A [`Buffer`](crate::Buffer) that is still out half a second later is wiped under its holder,
@@ -286,7 +286,8 @@ impl EncryptedMemory {
         self.engine.locker.lock(key, state)
     }
 
-    /// Undoes [`Self::lock`], given the bytes of its key, and returns the `state`.
+    /// Undoes [`Self::lock`], given the bytes of its key, and returns the `state`. The root may be a
+    /// new one by now: another master, or a TPM that has been reset. With none it stays locked.
     pub fn unlock(&self, key: &[u8]) -> Result<Secret, ActionError> {
         self.engine.locker.unlock(key)
     }

@@ -14,9 +14,9 @@ use crate::crypt::locked::{Locked, Locking};
 use crate::crypt::pages::{Batch, Unmapped};
 use crate::crypt::public::{Origin, PublicBytes};
 use crate::memory::bounce::{BounceReserve, Recall};
-use crate::sys::registers;
 use crate::sys::scrub::Scrubbed;
 use crate::sys::sync::{AtomicUsize, Mutex};
+use crate::sys::{key_device, registers};
 use crate::{ActionError, Fatal, LockKey, PAGE_SIZE, Secret, Stats};
 
 pub(super) struct Locker {
@@ -101,6 +101,8 @@ impl Locker {
                 _ if self.steps.gate.is_shut() => return Err(ActionError::Wiped),
                 locked => locked.ok_or(ActionError::NotLocked)?,
             };
+            // First, so that the module holds this stack. If it is needed, its lack shows below.
+            let _ = key_device::come_back();
             let state = Scrubbed::deeply(|stack| {
                 let key = locked.key(stack, key).ok_or(ActionError::WrongKey)?;
                 self.open(&key, locked)
@@ -112,13 +114,22 @@ impl Locker {
 
     fn open(&self, key: &ExpandedKey<'_>, locked: &Locked) -> Result<Secret, ActionError> {
         let mut state = Secret::new(locked.state_len).map_err(|_| ActionError::NoMemory)?;
-        self.steps.run_alone(Mode::Locked, Mode::Open, |gated| {
+        let mut has_root = Ok(());
+        let opened = self.steps.run_alone(Mode::Locked, Mode::Open, |gated| {
             self.turns.fetch_add(1, SeqCst);
+            has_root = match self.clear.pool.hold_again(&self.bounce.frames) {
+                Ok(()) => locked.open_keys(key, &self.crypt.keys)?,
+                Err(_) => Err(ActionError::NoKeyModule),
+            };
+            if has_root.is_err() {
+                self.turns.fetch_add(1, SeqCst);
+                return Ok(None);
+            }
             self.bounce.lend_again();
-            locked.open_keys_and_state(key, &self.crypt.keys, &mut state)?;
+            locked.open_state(key, &mut state)?;
             self.unpack(gated, key, locked).map(Some)
-        })?;
-        Ok(state)
+        });
+        has_root.and(opened).map(|()| state)
     }
 
     fn unpack(

@@ -106,6 +106,12 @@ impl Frames {
         held.map_err(SetupError::during("hold a frame"))
     }
 
+    /// For an unlock, which needs the frames held that are there already.
+    pub(super) fn hold_again(&self) -> io::Result<()> {
+        self.holder.hold_again(&self.stack)?;
+        self.holder.hold_again(&self.scratch)
+    }
+
     /// Lets the kernel have the frames that have been given back, if the holder still keeps many.
     /// Of the program's pages, `clear` lists the `resident` ones.
     pub(super) fn renew_holds(&self, resident: usize, clear: impl FnOnce() -> Vec<usize>) {

@@ -7,7 +7,9 @@ use super::locked::{Latecomers, LockedKeys};
 use super::pager::Space;
 use super::paging::Fate;
 use crate::crypt::key::random;
+use crate::crypt::keys::Keys;
 use crate::crypt::locked::Locking;
+use crate::sys::key_device;
 use crate::sys::scrub::Scrubbed;
 use crate::{ActionError, Fatal, LockKey};
 
@@ -116,10 +118,20 @@ impl Space {
         Ok(())
     }
 
+    /// Undoes [`leave_key_module`](crate::host::leave_key_module). An unlock does so itself.
+    pub fn join_key_module(&self) -> Result<(), ActionError> {
+        // If the module is needed, its lack shows in the next step.
+        let _ = key_device::come_back();
+        (self.frames.hold_again()).map_err(|_| ActionError::NoKeyModule)
+    }
+
     /// Lets the program go on, given the key of the lock.
     pub fn unlock(&mut self, key: &[u8]) -> Result<Result<(), ActionError>, Fatal> {
         if !self.is_locked() {
             return Ok(Err(ActionError::NotLocked));
+        }
+        if let Err(refusal) = self.join_key_module() {
+            return Ok(Err(refusal));
         }
         let opened = Scrubbed::deeply(|stack| {
             let open = |locked: &LockedKeys| {
@@ -134,7 +146,10 @@ impl Space {
             }
             for (keys, locked) in self.store.keys().zip(&self.locked) {
                 let own = open(locked).map_err(|_| Fatal::Crypto("derive a key"))?;
-                locked.sealed.open_keys_and_state(&own, keys, &mut [])?;
+                if let Err(no_root) = locked.sealed.open_keys(&own, keys)? {
+                    self.store.keys().for_each(Keys::empty_vault);
+                    return Ok(Err(no_root));
+                }
             }
             self.open_latecomers(stack, key).map(Ok)
         })?;

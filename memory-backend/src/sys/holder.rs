@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::key_device::{HOLD_OWN, KeyDevice};
+use super::key_device::KeyDevice;
+use super::key_requests::HOLD_OWN;
 use super::mapping::Mapping;
 use super::pipes::Pipes;
 use super::wait_until;
@@ -65,6 +66,19 @@ impl Holder {
             });
             pipes.has_missed |= listed.is_err();
         }
+    }
+
+    /// After a lock, at which the module may have let go: holds every frame of `mapping` again.
+    pub(crate) fn hold_again(&self, mapping: &Mapping) -> io::Result<()> {
+        let mut held = Ok(());
+        if self.is_the_module() {
+            mapping.for_each_present(|page| {
+                if held.is_ok() {
+                    held = self.hold(mapping, page..page + 1);
+                }
+            })?;
+        }
+        held
     }
 
     /// Gives `pages` frames of zeros if they have none, and holds them.

@@ -1,34 +1,45 @@
 //! The device of the kernel module that keeps a master in the CPUs' debug registers.
+//!
+//! A process has one descriptor of it. Once all of its memories are locked it can *leave* the
+//! module, which may then lose its master or be replaced. The next use comes back.
 
 use std::fs::File;
 use std::io;
-use std::io::ErrorKind::{NotFound, PermissionDenied};
+use std::io::ErrorKind::{NotFound, PermissionDenied, ResourceBusy};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
 use std::path::Path;
-use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::SeqCst};
-use std::sync::{Arc, Once, Weak};
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::check;
+use super::key_requests::{self, HOLD_NOTHING, WrappedKey};
 use super::pathless::Family;
-use crate::PAGE_SIZE;
+use super::{own, wait_until};
 use crate::error::{KEY_DEVICE, NoKeyDevice};
 
-/// The `ioctl` on [`KEY_DEVICE`] that derives a key, which a sandbox must allow.
-pub const KEY_DEVICE_IOCTL: u32 = 0xC050_C701;
-/// The only other one, which has the module hold frames. A sandbox must allow it too.
-pub const HOLD_IOCTL: u32 = 0xC020_C702;
-/// The pages are given frames, and nobody needs them once this process has ended.
-pub(super) const HOLD_OWN: u64 = 1;
-/// The calling thread's saved registers are wiped once it has ended.
-pub(super) const HOLD_THREAD: u64 = 2;
-
 const NONE: i32 = -1;
-static HANDED_IN: AtomicI32 = AtomicI32::new(NONE);
-static OPENED: Mutex<Weak<File>> = Mutex::new(Weak::new());
+static DESCRIPTOR: AtomicI32 = AtomicI32::new(NONE);
+static IS_HANDED_IN: AtomicBool = AtomicBool::new(false);
+static HAS_LEFT: AtomicBool = AtomicBool::new(false);
 static EPOCH: AtomicU32 = AtomicU32::new(0);
+/// The memories that are not locked, whatever their root.
+pub(crate) static UNLOCKED: AtomicUsize = AtomicUsize::new(0);
+static STATE: Mutex<State> = Mutex::new(State {
+    opened: None,
+    shares: 0,
+    for_keys: Vec::new(),
+});
+
+struct State {
+    /// The device, if it was not handed in.
+    opened: Option<File>,
+    shares: usize,
+    /// The addresses that are held for as long as they are mapped.
+    for_keys: Vec<(Range<usize>, KeyDevice)>,
+}
 
 /// It changes when the module may no longer hold a thread's stack: the device is new, or a `fork`
 /// has made the next write take another frame.
@@ -44,8 +55,7 @@ extern "C" fn begin_epoch() {
 fn has_key_module() -> bool {
     // A jail has no /sys. Elsewhere that spares the kernel a search for a module of the family's name.
     let modules = Path::new("/sys/module");
-    HANDED_IN.load(SeqCst) != NONE
-        || OPENED.lock().strong_count() > 0
+    DESCRIPTOR.load(SeqCst) != NONE
         || modules.join("cryptvmm_key").exists()
         || (!modules.exists() && Family::find().is_ok())
 }
@@ -65,7 +75,8 @@ pub fn open_key_device() -> Result<File, NoKeyDevice> {
 ///
 /// Without this, the thread that makes a memory opens the device, and the memory's threads must
 /// share that thread's descriptors. With it, the CPU root needs no path and no privilege, and no
-/// system call but `ioctl` with [`KEY_DEVICE_IOCTL`] and [`HOLD_IOCTL`]:
+/// system call but `ioctl` with [`KEY_DEVICE_IOCTL`](super::key_requests::KEY_DEVICE_IOCTL) and
+/// [`HOLD_IOCTL`](super::key_requests::HOLD_IOCTL):
 ///
 /// 1. Call [`open_key_device`], before any `chroot`, sandbox or change of user.
 /// 2. Call this before the first memory or space is made. Only the descriptor's number is kept, so
@@ -77,71 +88,135 @@ pub fn open_key_device() -> Result<File, NoKeyDevice> {
 ///
 /// It takes no lock and makes no system call: neither `device` nor an earlier one is ever closed.
 pub fn use_key_device(device: OwnedFd) {
-    HANDED_IN.store(device.into_raw_fd(), SeqCst);
+    IS_HANDED_IN.store(true, SeqCst);
+    DESCRIPTOR.store(device.into_raw_fd(), SeqCst);
     begin_epoch();
 }
 
-/// `struct cryptvmm_key_request`
-#[repr(C)]
-#[derive(Default)]
-struct Request {
-    secret: [u8; 32],
-    salt: [u8; 16],
-    key: [u8; 32],
+/// After [`leave_key_module`]: returns the device that was handed in, so that it can be closed.
+/// The unlock then needs another, from any user.
+pub fn take_back_key_device() -> Option<OwnedFd> {
+    let _state = STATE.lock();
+    let may_go = IS_HANDED_IN.load(SeqCst) && HAS_LEFT.load(SeqCst);
+    let descriptor = may_go.then(|| DESCRIPTOR.swap(NONE, SeqCst))?;
+    // SAFETY: `use_key_device` has left it open, and nothing else has its number now.
+    (descriptor != NONE).then(|| unsafe { own(descriptor) }.ok().map(OwnedFd::from))?
 }
 
-/// `struct cryptvmm_hold_request`
-#[repr(C)]
-struct HoldRequest {
-    address: usize,
-    pages: usize,
-    flags: u64,
-    room: usize,
+/// Tells the key module that this process has no secret left, unless one of its memories is not
+/// locked. The host can then sleep, and the module can be replaced if the device can be opened again.
+///
+/// Call it only after a lock that has left nothing, and while no memory is being made.
+pub fn leave_key_module() {
+    let state = &mut *STATE.lock();
+    if UNLOCKED.load(SeqCst) == 0 && DESCRIPTOR.load(SeqCst) != NONE {
+        give_up();
+        if state.opened.is_some() && !IS_HANDED_IN.load(SeqCst) && open_key_device().is_ok() {
+            state.close();
+        }
+    }
 }
 
-/// A share in the process's one descriptor, which is closed with the last.
-pub(crate) struct KeyDevice(Option<Arc<File>>);
+/// If it fails, the module still lists this process, and refuses to sleep.
+fn give_up() {
+    HAS_LEFT.store(true, SeqCst);
+    wait_until(Duration::from_secs(1), || {
+        let outcome = key_requests::hold(DESCRIPTOR.load(SeqCst), 0..0, HOLD_NOTHING);
+        !outcome.is_err_and(|error| error.kind() == ResourceBusy)
+    });
+}
+
+/// Undoes [`leave_key_module`], but for the frames of each memory.
+pub(crate) fn come_back() -> Result<(), NoKeyDevice> {
+    if !HAS_LEFT.load(SeqCst) {
+        return Ok(());
+    }
+    let state = &mut *STATE.lock();
+    match state.shares {
+        0 => Ok(()),
+        _ => state.connect(),
+    }
+}
+
+/// Has the module, if there is one, hold the frames at `addresses` until [`forget_keys`]. Returns
+/// whether it does.
+pub(super) fn hold_keys(addresses: Range<usize>) -> bool {
+    let device = KeyDevice::open().ok();
+    let device = device.filter(|device| device.hold(addresses.clone(), 0).is_ok());
+    let keep = |device| STATE.lock().for_keys.push((addresses, device));
+    device.map(keep).is_some()
+}
+
+pub(super) fn forget_keys(start: usize) {
+    let mut state = STATE.lock();
+    let place = state.for_keys.iter().rposition(|it| it.0.start == start);
+    let forgotten = place.map(|place| state.for_keys.swap_remove(place));
+    // Its share takes the lock.
+    drop(state);
+    drop(forgotten);
+}
+
+impl State {
+    fn connect(&mut self) -> Result<(), NoKeyDevice> {
+        static FORKS: Once = Once::new();
+        if DESCRIPTOR.load(SeqCst) == NONE {
+            if IS_HANDED_IN.load(SeqCst) {
+                return Err(NoKeyDevice::NotLoaded);
+            }
+            let device = open_key_device()?;
+            key_requests::check_release(device.as_raw_fd())?;
+            DESCRIPTOR.store(self.opened.insert(device).as_raw_fd(), SeqCst);
+            begin_epoch();
+            FORKS.call_once(|| {
+                // SAFETY: the handler only adds to a counter.
+                unsafe { libc::pthread_atfork(None, Some(begin_epoch), Some(begin_epoch)) };
+            });
+        } else if IS_HANDED_IN.load(SeqCst) {
+            key_requests::check_release(DESCRIPTOR.load(SeqCst))?;
+        }
+        if HAS_LEFT.load(SeqCst) {
+            for (addresses, _) in &self.for_keys {
+                // After a `fork` some are no longer mapped.
+                let _ = key_requests::hold(DESCRIPTOR.load(SeqCst), addresses.clone(), 0);
+            }
+            HAS_LEFT.store(false, SeqCst);
+            begin_epoch();
+        }
+        Ok(())
+    }
+
+    fn close(&mut self) {
+        if !IS_HANDED_IN.load(SeqCst) {
+            DESCRIPTOR.store(NONE, SeqCst);
+        }
+        self.opened = None;
+    }
+}
+
+/// A share in the process's one descriptor. With the last, the process leaves the module.
+pub(crate) struct KeyDevice(());
 
 impl KeyDevice {
-    /// A device that has just answered.
+    /// A device that has answered.
     pub(crate) fn open() -> Result<Self, NoKeyDevice> {
-        static FORKS: Once = Once::new();
-        let tried = |device: Self| match device.derive(&[0; 32], &[0; 16]).and(device.room()) {
-            Ok(_) => Ok(device),
-            Err(cause) if cause.raw_os_error() == Some(libc::ENOTTY) => Err(NoKeyDevice::Outdated),
-            Err(cause) => Err(NoKeyDevice::Failed(cause)),
-        };
-        if HANDED_IN.load(SeqCst) != NONE {
-            return tried(Self(None));
-        }
-        // One whose master is lost stays so, but a new one gets a new master.
-        let opened = OPENED.lock().upgrade();
-        if let Some(Ok(device)) = opened.map(|file| tried(Self(Some(file)))) {
-            return Ok(device);
-        }
-        let file = Arc::new(open_key_device()?);
-        *OPENED.lock() = Arc::downgrade(&file);
-        begin_epoch();
-        FORKS.call_once(|| {
-            // SAFETY: the handler only adds to a counter.
-            unsafe { libc::pthread_atfork(None, Some(begin_epoch), Some(begin_epoch)) };
-        });
-        tried(Self(Some(file)))
+        let state = &mut *STATE.lock();
+        state.connect()?;
+        state.shares += 1;
+        Ok(Self(()))
     }
 
-    /// The device that this process has already, if any.
-    pub(super) fn current() -> Option<Self> {
-        match HANDED_IN.load(SeqCst) {
-            NONE => OPENED.lock().upgrade().map(|file| Self(Some(file))),
-            _ => Some(Self(None)),
+    /// Has the module hold the frames behind these addresses, if this process is using it.
+    pub(super) fn hold_if_in_use(addresses: Range<usize>, flags: u64) {
+        let _state = STATE.lock();
+        let descriptor = DESCRIPTOR.load(SeqCst);
+        if descriptor != NONE && !HAS_LEFT.load(SeqCst) {
+            let _ = key_requests::hold(descriptor, addresses, flags);
         }
     }
 
-    fn descriptor(&self) -> i32 {
-        match (HANDED_IN.load(SeqCst), &self.0) {
-            (NONE, Some(file)) => file.as_raw_fd(),
-            (handed_in, _) => handed_in,
-        }
+    fn descriptor(&self) -> io::Result<i32> {
+        come_back().map_err(io::Error::other)?;
+        Ok(DESCRIPTOR.load(SeqCst))
     }
 
     /// The most pages that the module would hold for this process.
@@ -151,31 +226,29 @@ impl KeyDevice {
 
     /// Has the module hold the frames behind these addresses, and returns the [room](Self::room).
     pub(super) fn hold(&self, addresses: Range<usize>, flags: u64) -> io::Result<usize> {
-        let first = addresses.start / PAGE_SIZE;
-        let mut request = HoldRequest {
-            address: first * PAGE_SIZE,
-            pages: addresses.end.div_ceil(PAGE_SIZE) - first,
-            flags,
-            room: 0,
-        };
-        loop {
-            // SAFETY: the request has the module's layout. No frame changes while it is in use.
-            let result =
-                unsafe { libc::ioctl(self.descriptor(), HOLD_IOCTL.into(), &raw mut request) };
-            match check(result) {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                result => return result.map(|_| request.room),
-            }
-        }
+        key_requests::hold(self.descriptor()?, addresses, flags)
     }
 
-    /// It leaves the secret and the key on the stack.
-    pub(crate) fn derive(&self, secret: &[u8; 32], salt: &[u8; 16]) -> io::Result<[u8; 32]> {
-        let fd = self.descriptor();
-        let mut request = Request::default();
-        (request.secret, request.salt) = (*secret, *salt);
-        // SAFETY: the call reads and writes only the request, which has the module's layout.
-        check(unsafe { libc::ioctl(fd, KEY_DEVICE_IOCTL.into(), &raw mut request) })?;
-        Ok(request.key)
+    /// Wraps `key` if it names no master, and otherwise unwraps it. It leaves copies on the stack.
+    pub(crate) fn apply_pad(&self, key: &mut WrappedKey) -> io::Result<()> {
+        key_requests::apply_pad(self.descriptor()?, key)
+    }
+
+    /// A section's key. It leaves copies on the stack.
+    pub(crate) fn derive(&self, key: &WrappedKey, salt: &[u8; 16]) -> io::Result<[u8; 32]> {
+        key_requests::derive(self.descriptor()?, key, salt)
+    }
+}
+
+impl Drop for KeyDevice {
+    fn drop(&mut self) {
+        let state = &mut *STATE.lock();
+        state.shares -= 1;
+        if state.shares == 0 && state.opened.is_some() {
+            if !IS_HANDED_IN.load(SeqCst) {
+                give_up();
+            }
+            state.close();
+        }
     }
 }

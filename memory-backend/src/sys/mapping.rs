@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::ptr;
 
-use super::key_device::KeyDevice;
+use super::key_device::{forget_keys, hold_keys};
 use super::{check, file, numa, own, scrub};
 use crate::PAGE_SIZE;
 
@@ -18,6 +18,8 @@ use crate::PAGE_SIZE;
 pub(crate) struct Mapping {
     base: *mut u8,
     pages: usize,
+    /// Whether the key module holds all of it.
+    is_held: bool,
 }
 
 // SAFETY: the pointer is owned and never changes, and no safe method lends out the bytes.
@@ -61,6 +63,7 @@ impl Mapping {
         Self {
             base: ptr::dangling_mut(),
             pages: 0,
+            is_held: false,
         }
     }
 
@@ -70,6 +73,7 @@ impl Mapping {
     /// Their owner must have handed them over for whatever is done with the result.
     pub(super) unsafe fn foreign(pages: Range<usize>) -> ManuallyDrop<Self> {
         ManuallyDrop::new(Self {
+            is_held: false,
             base: ptr::with_exposed_provenance_mut(pages.start * PAGE_SIZE),
             pages: pages.len(),
         })
@@ -99,13 +103,10 @@ impl Mapping {
 
     /// Locks it, and has the module, if there is one, hold it. `memfd_secret` memory needs neither: the
     /// kernel itself neither moves that nor frees it unwiped.
-    pub(super) fn fit_for_keys(self) -> Self {
+    pub(super) fn fit_for_keys(mut self) -> Self {
         // A limit too low for this is too low for the memory, where it is reported.
         let _ = self.lock();
-        if let Ok(device) = KeyDevice::open() {
-            let held = self.populate(self.all());
-            let _ = held.and_then(|()| device.hold(self.addresses(self.all()), 0));
-        }
+        self.is_held = self.populate(self.all()).is_ok() && hold_keys(self.addresses(self.all()));
         self
     }
 
@@ -131,7 +132,12 @@ impl Mapping {
             return Err(io::Error::last_os_error());
         }
         let base = base.cast();
-        Ok(Self { base, pages })
+        let is_held = false;
+        Ok(Self {
+            base,
+            pages,
+            is_held,
+        })
     }
 
     fn keep_to_this_process(self) -> io::Result<Self> {
@@ -321,6 +327,9 @@ pub fn can_lock_any_size() -> bool {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        if self.is_held {
+            forget_keys(self.base.addr());
+        }
         // SAFETY: the range is this mapping, and no borrow outlives it.
         unsafe { libc::munmap(self.base.cast(), self.len()) };
     }

@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::OnceLock;
 
 use netlink_packet_core::{
     DefaultNla, Emitable, NLM_F_REQUEST, NLMSG_ERROR, NetlinkBuffer, NetlinkHeader, NlasIterator,
@@ -22,6 +23,18 @@ const GENL_ID_CTRL: u16 = 16;
 const CTRL_CMD_GETFAMILY: u8 = 3;
 const CTRL_ATTR_FAMILY_ID: u16 = 1;
 const CTRL_ATTR_FAMILY_NAME: u16 = 2;
+
+static KVM: OnceLock<File> = OnceLock::new();
+
+fn open_kvm() -> io::Result<File> {
+    File::options().read(true).write(true).open("/dev/kvm")
+}
+
+/// Keeps `/dev/kvm` open, for a process that is about to lose access to the host's devices. With that
+/// it can open the key module's device again after a lock.
+pub fn keep_way_to_key_module() -> io::Result<()> {
+    open_kvm().map(|kvm| _ = KVM.set(kvm))
+}
 
 /// A connection to a key module that is loaded.
 pub(super) struct Family {
@@ -46,7 +59,7 @@ impl Family {
 
     /// The module gives its device to whoever can open `/dev/kvm`.
     pub(super) fn open_device(&self) -> io::Result<File> {
-        let kvm = File::options().read(true).write(true).open("/dev/kvm")?;
+        let kvm = KVM.get().map_or_else(open_kvm, File::try_clone)?;
         let proof = kvm.as_raw_fd().to_ne_bytes();
         let device = self.ask(OPEN, (DESCRIPTOR, &proof), DESCRIPTOR)?;
         // SAFETY: the module has just made this descriptor for the caller.

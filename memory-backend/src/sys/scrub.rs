@@ -7,7 +7,8 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::sync::LazyLock;
 
-use super::key_device::{self, HOLD_OWN, HOLD_THREAD, KeyDevice};
+use super::key_device::{self, KeyDevice};
+use super::key_requests::{HOLD_OWN, HOLD_THREAD};
 use super::registers::{self, InUse};
 
 /// How much stack below its caller [`scrubbed`] overwrites. A test in `cipher` checks that it is
@@ -106,9 +107,7 @@ fn lock_once(start: usize, len: usize) {
         unsafe { libc::mlock(low as *const _, high - low) };
         // The module holds the stack, and wipes this thread's saved registers. A refusal is harmless
         // until the process is killed in the middle of the cipher.
-        if let Some(device) = KeyDevice::current() {
-            let _ = device.hold(low..high, HOLD_OWN | HOLD_THREAD);
-        }
+        KeyDevice::hold_if_in_use(low..high, HOLD_OWN | HOLD_THREAD);
     }
 }
 

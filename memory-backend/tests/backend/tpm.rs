@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use lab::Swtpm;
-use memory_backend::{EncryptedMemory, KeyRoot, SetupError};
+use memory_backend::{ActionError, EncryptedMemory, KeyRoot, SetupError};
 
 use crate::{assert_filled, config, eventually, fill, lock, rerun};
 
@@ -63,6 +63,29 @@ fn a_lock_needs_no_answer_from_the_tpm() {
     assert_eq!(memory.stats().resident, 0);
 }
 
+#[test]
+fn a_locked_memory_outlives_a_reset_and_waits_for_a_tpm_that_is_gone() {
+    let (first, folder) = (Swtpm::start().unwrap(), tempfile::tempdir().unwrap());
+    let path = folder.path().join("tpm");
+    std::os::unix::fs::symlink(first.socket(), &path).unwrap();
+    let memory = rooted_in(&path).unwrap();
+    fill(&memory);
+    let key = lock(&memory, &[]);
+    first.reset().unwrap();
+    memory.unlock(&key).unwrap();
+    assert_filled(&memory);
+
+    let key = lock(&memory, &[]);
+    drop(first);
+    assert_eq!(memory.unlock(&key).err(), Some(ActionError::NoTpm));
+    assert!(memory.stats().is_locked);
+    let second = Swtpm::start().unwrap();
+    std::fs::remove_file(&path).unwrap();
+    std::os::unix::fs::symlink(second.socket(), &path).unwrap();
+    memory.unlock(&key).unwrap();
+    assert_filled(&memory);
+}
+
 /// The attacker of a cold boot has all that is in RAM, as this process has, and a TPM that was reset.
 #[test]
 fn after_a_reset_of_the_tpm_no_cold_section_opens() {
@@ -71,10 +94,7 @@ fn after_a_reset_of_the_tpm_no_cold_section_opens() {
         let memory = rooted_in(&tpm.socket()).unwrap();
         fill(&memory);
         if role == "reset" {
-            // swtpm's CMD_INIT is the TPM's power going off and on.
-            let mut control = UnixStream::connect(tpm.control_socket()).unwrap();
-            control.write_all(&[0, 0, 0, 2, 0, 0, 0, 0]).unwrap();
-            control.read_exact(&mut [0; 4]).unwrap();
+            tpm.reset().unwrap();
         }
         return assert_filled(&memory);
     }

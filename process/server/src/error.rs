@@ -18,11 +18,14 @@ pub enum Error {
     #[error(transparent)]
     Socket(#[from] SocketError),
     /// The socket for pagers cannot be made.
-    #[error("cannot listen for the program's processes in {folder}: {0}", folder = std::env::temp_dir().display())]
+    #[error("cannot listen for the program's processes: {0}")]
     Listen(io::Error),
     /// A lock would have nobody to wrap its key to.
     #[error("--lock-to: {0}")]
     Recipients(#[from] control::WrapError),
+    /// The host's recipients cannot be read.
+    #[error(transparent)]
+    Host(#[from] control::LifecycleError),
     /// The server that has the socket would not do as this command asks.
     #[error("the server on this socket has other settings for the root or the lock")]
     OtherSettings,
@@ -41,8 +44,6 @@ pub(crate) enum ActionError {
     Memory(#[from] memory_backend::ActionError),
     #[error(transparent)]
     Advice(#[from] memory_backend::AdviceError),
-    #[error("the program was started without --lock-to")]
-    NoKeyPage,
     #[error("it has ended, but a wiper has not finished: Clear and the keys may still be in RAM")]
     WiperIsStuck,
     #[error("{result}, for {}", list(missed))]

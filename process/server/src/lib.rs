@@ -1,4 +1,4 @@
-//! The server behind `cryptvmm exec --api-sock`. It answers for all the processes of a program,
+//! The server behind the socket of `cryptvmm exec`. It answers for all the processes of a program,
 //! and ends after the last.
 //!
 //! It trusts no process to announce itself. The kernel says which processes there are (`census`)
@@ -25,20 +25,26 @@ use std::sync::Arc;
 
 pub use actions::check_size;
 use api::{Api, JOIN};
+use control::host::{Kind, enrol};
 use control::{Client, Lifecycle, LockSettings, Recipients, Server, Signals, Socket};
 pub use error::Error;
 use program::Program;
 pub use program::{Admission, Application};
 
-/// Serves `api_sock` for the process that made the `application` and for all that it starts. Once
+/// Serves the host's socket, and any `api_sock`, for the process that made the `application` and for all that it starts. Once
 /// it listens, it calls `admit`. Call it before any thread starts, since it takes SIGUSR1 and SIGUSR2.
 pub fn serve(
-    api_sock: &Path,
+    api_sock: Option<&Path>,
     application: &Application,
     admit: impl FnOnce(&Admission) -> io::Result<()>,
 ) -> Result<(), Error> {
     let signals = Signals::block_lock_and_wipe()?;
-    let socket = Socket::bind(api_sock)?;
+    let named = api_sock.map(Socket::bind).transpose()?;
+    let sockets = Vec::from_iter(
+        named
+            .into_iter()
+            .chain(enrol(Kind::Program, &application.name)),
+    );
     let settings = LockSettings {
         recipients: Recipients::parse_any(&application.lock_to)?,
         ping_period: application.lock_unless_pinged,
@@ -46,17 +52,18 @@ pub fn serve(
     };
     let program = Arc::new(Program::new(application)?);
     let life = Lifecycle::new(program.clone(), settings);
+    life.follow_host()?;
     let api = Api {
         program: program.clone(),
         life: life.clone(),
     };
-    let _server = Server::serve(&socket, Arc::new(api))?;
+    let _server = Server::serve_all(&sockets, Arc::new(api))?;
     admit(&program.admission())?;
     let _dead_man = life.watch_for_pings()?;
     signals.obey(&life)?;
     let result = program.wait_for_the_end();
     drop(program.wiping.lock());
-    socket.unlink();
+    sockets.iter().for_each(Socket::unlink);
     program.links.remove_socket();
     Ok(result?)
 }

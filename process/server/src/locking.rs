@@ -5,6 +5,7 @@ use std::io;
 
 use control::{Attempt, Failure};
 use memory_backend::Secret;
+use memory_backend::host::open_key_device;
 use process::launch::link::{Answer, Task};
 
 use crate::census::Process;
@@ -24,11 +25,10 @@ struct Reached {
 
 impl Program {
     /// `work` gets the number under which the pagers find `key`.
-    fn offer<T>(&self, key: &[u8], work: impl FnOnce(u64) -> T) -> Result<T, ActionError> {
-        let offers = self.key_page.as_ref().ok_or(ActionError::NoKeyPage)?;
-        let (page, last) = &mut *offers.lock();
+    fn offer<T>(&self, key: &[u8], work: impl FnOnce(u64) -> T) -> T {
+        let (page, last) = &mut *self.key_page.lock();
         *last += 1;
-        Ok(page.offer(*last, key, || work(*last)))
+        page.offer(*last, key, || work(*last))
     }
 
     pub(crate) fn is_known_to_be_locked(&self, process: &Process) -> bool {
@@ -70,7 +70,7 @@ impl Program {
                 let reached = attempt.seal(|key| {
                     self.locked.lock().get_or_insert_default();
                     self.links.hold_newcomers(true);
-                    Ok(self.offer(key.expose(), |it| self.reach_all(Task::Lock(it)))?)
+                    Ok(self.offer(key.expose(), |it| self.reach_all(Task::Lock(it))))
                 })?;
                 let Reached { links, missed } = reached.map_err(ActionError::from)?;
                 self.locked.lock().get_or_insert_default().extend(links);
@@ -120,10 +120,14 @@ impl Program {
         *self.locked.lock() = Some(HashSet::new());
         self.links.hold_newcomers(false);
         let mut processes = self.linked_processes()?;
+        // A pager has closed the key module's device, and its sandbox may let it open none.
+        let _lent = self
+            .links
+            .lend_with_unlocks(open_key_device().ok().map(Into::into));
 
         let (mut missed, mut refusers) = (Vec::new(), Vec::new());
         for key in keys {
-            let all = self.offer(key, |it| self.ask(processes, Task::Unlock(it)))?;
+            let all = self.offer(key, |it| self.ask(processes, Task::Unlock(it)));
             let has_answered = |(_, miss): &(Process, Miss)| matches!(miss, Miss::Failed(_));
             let unreached: Vec<_>;
             (refusers, unreached) = all.into_iter().partition(has_answered);

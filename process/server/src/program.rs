@@ -23,6 +23,8 @@ use crate::links::Links;
 pub struct Application {
     /// Its id.
     pub process: u32,
+    /// What the host's status calls it.
+    pub name: String,
     /// The size of Clear for every process.
     pub clear_pages: ClearRange,
     /// Where its processes are to keep their roots.
@@ -39,11 +41,17 @@ impl Application {
         let process = std::process::id();
         Self {
             process,
+            name: String::new(),
             clear_pages,
             key_root: KeyRoot::Memory,
             lock_to: Vec::new(),
             lock_unless_pinged: None,
         }
+    }
+
+    /// Whether it has asked for no lock but the host's.
+    pub fn has_usual_lock(&self) -> bool {
+        self.lock_to.is_empty() && self.lock_unless_pinged.is_none()
     }
 
     pub(crate) fn keys(&self) -> impl PartialEq {
@@ -78,7 +86,7 @@ pub(crate) struct Program {
     /// Held by a wipe, so that the server does not end before it has answered.
     pub(crate) wiping: Mutex<()>,
     /// Where the pagers find a key, and the number of the last one.
-    pub(crate) key_page: Option<Mutex<(KeyPage, u64)>>,
+    pub(crate) key_page: Mutex<(KeyPage, u64)>,
     /// The links of the pagers that are known to be locked. It is there from before the first process
     /// is locked until the last is unlocked.
     pub(crate) locked: Mutex<Option<HashSet<u64>>>,
@@ -87,8 +95,8 @@ pub(crate) struct Program {
 
 impl Program {
     pub(crate) fn new(application: &Application) -> Result<Self, Error> {
-        let key_page = (!application.lock_to.is_empty()).then(KeyPage::new);
-        let (key_page, file) = key_page.transpose()?.unzip();
+        // Also with no recipient, since the host may give it one later.
+        let (key_page, file) = KeyPage::new()?;
         let links = Links::start(application.clear_pages, file);
         Ok(Self {
             links: links.map_err(Error::Listen)?,
@@ -97,7 +105,7 @@ impl Program {
             resizing: Mutex::new(()),
             watching: Mutex::new(()),
             wiping: Mutex::new(()),
-            key_page: key_page.map(|page| Mutex::new((page, 0))),
+            key_page: Mutex::new((key_page, 0)),
             locked: Mutex::default(),
             first: application.clone(),
         })

@@ -62,7 +62,10 @@ impl Program {
         let mut stats = link::combine(all_stats);
         let range = self.links.clear_pages();
         stats.pages = stats.pages.max(range.least());
+        // A nested `cryptvmm exec` has a size of its own.
+        let most = stats.most_pages;
         range.count_into(&mut stats);
+        stats.most_pages = stats.most_pages.max(most);
         Ok((stats, status))
     }
 

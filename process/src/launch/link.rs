@@ -54,7 +54,8 @@ pub enum Task {
     FinishLock,
     /// Do not let the program start before an unlock. It comes with the key page, or not at all.
     Hold,
-    /// Unlock in the same way as [`Self::Lock`]. It is done if there is no lock.
+    /// Unlock in the same way as [`Self::Lock`]. It is done if there is no lock. The key module's
+    /// device may come with it.
     Unlock(u64),
     /// Wipe, and end the process.
     Wipe,
@@ -133,7 +134,7 @@ pub fn combine(all: impl IntoIterator<Item = Stats>) -> Stats {
         };
     }
     for one in all {
-        fold!(one, max: pages, resident, peak, frames);
+        fold!(one, max: pages, most_pages, resident, peak, frames);
         fold!(one, saturating_add: crypt, warm_keys, exposed, metadata_bytes);
         fold!(one, saturating_add: faults, prefetched, fault_nanoseconds, evictions, rekeys);
     }

@@ -39,8 +39,10 @@ pub struct Settings {
     /// How keys are kept.
     #[serde(skip)]
     pub protection: Protection,
-    /// Whether the server has a key page for each pager.
+    /// Whether the user expects a lock to reach the program, and so is told if none can any more.
     pub can_lock: bool,
+    /// Whether it shares the server of an outer `cryptvmm exec`, and does not start with that one's size.
+    pub is_nested: bool,
 }
 
 /// In hex, since a variable cannot hold every byte.
@@ -146,6 +148,7 @@ mod tests {
         let settings = Settings {
             protection,
             can_lock: true,
+            is_nested: true,
             allow_unprotected: true,
             stderr: FileId::of(std::fs::File::open("/").unwrap()).unwrap(),
             stderr_path: path.clone(),

@@ -4,6 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use control::host::{self, Keyring, KeyringError};
 use control::{Identity, IdentityError, IdentityFile, read_passphrase};
 use memory_backend::{Secret, scrubbed_deeply};
 use parking_lot::Mutex;
@@ -13,7 +14,7 @@ use parking_lot::Mutex;
 /// Each is read when a disk first needs it, and forgotten once the VM has been built.
 #[derive(Clone, Default)]
 pub struct DiskKeys {
-    /// An age identity file, for disks that have a token of ours.
+    /// An age identity file, for disks that have a token of ours. With none, the host's keyring is asked.
     pub identity: Option<PathBuf>,
     /// The passphrase of that file, if it has one.
     pub passphrase_file: Option<PathBuf>,
@@ -36,6 +37,9 @@ pub enum UnwrapError {
     /// There is nothing to try.
     #[error("it is encrypted. Give --identity FILE.")]
     NoIdentity,
+    /// There is only the host's keyring, which gives nothing.
+    #[error("it is encrypted, and {0}. --identity FILE opens it without the keyring.")]
+    Keyring(#[from] KeyringError),
     /// The identity cannot be read.
     #[error(transparent)]
     Identity(#[from] IdentityError),
@@ -50,7 +54,10 @@ pub enum UnwrapError {
 impl DiskKeys {
     /// Decrypts an armoured age file that holds a key, as a token or a snapshot has.
     pub fn unwrap(&self, wrapped: &str) -> Result<Secret, UnwrapError> {
-        let path = self.identity.clone().ok_or(UnwrapError::NoIdentity)?;
+        let path = match self.identity.clone() {
+            None if host::is_set_up() => return Ok(Keyring::unwrap(wrapped)?),
+            path => path.ok_or(UnwrapError::NoIdentity)?,
+        };
         let passphrase = || match (&self.passphrase_file, self.ask_for_passphrase) {
             (Some(path), _) => read_passphrase(path),
             (None, Some(ask)) => ask(),

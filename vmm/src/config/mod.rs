@@ -368,6 +368,7 @@ impl VmConfig {
     pub(crate) fn recipients(&self) -> Result<Option<Recipients>, ConfigError> {
         match (self.lock_to.is_empty(), self.lock_unless_pinged) {
             (true, None) => Ok(None),
+            (true, Some(_)) if self.encryption && control::host::is_set_up() => Ok(None),
             (true, Some(_)) => Err(ConfigError::Needs("--lock-unless-pinged", "--lock-to")),
             _ if !self.encryption => Err(ConfigError::Needs("--lock-to", "--encryption on")),
             _ => Ok(Some(Recipients::parse(&self.lock_to)?)),

@@ -88,7 +88,7 @@ pub(super) fn find(
     find().map_err(|problem| {
         let is_of_a_file = matches!(
             problem,
-            Problem::Io(_) | Problem::Unwrap(UnwrapError::Identity(_))
+            Problem::Io(_) | Problem::Unwrap(UnwrapError::Identity(_) | UnwrapError::Keyring(_))
         );
         let way = match vm.dialect {
             _ if is_of_a_file || config.must_be_encrypted => None,

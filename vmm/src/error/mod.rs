@@ -44,6 +44,9 @@ pub enum Error {
     /// The API's or vsock's socket cannot be made.
     #[error(transparent)]
     Socket(#[from] ::control::SocketError),
+    /// The host's recipients cannot be read.
+    #[error(transparent)]
+    Host(#[from] ::control::LifecycleError),
     /// KVM is not to be had.
     #[error(transparent)]
     Kvm(#[from] KvmError),

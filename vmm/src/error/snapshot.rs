@@ -12,7 +12,7 @@ pub enum SnapshotError {
     /// Nobody could load it.
     #[error(
         "a snapshot needs an age recipient to be encrypted to, and this VM was started without \
-         one. Give it --lock-to, CRYPTVMM_LOCK_TO or cryptvmm.lock_to= in boot_args."
+         one. Run `cryptvmm setup`, or give it --lock-to, CRYPTVMM_LOCK_TO or cryptvmm.lock_to= in boot_args."
     )]
     NoRecipient,
     /// A restored guest would miss what it had on that disk.

@@ -40,7 +40,7 @@ pub struct Controller {
 
 impl Controller {
     /// Locks and unlocks the VM. A lock pauses it, and seals its RAM, its registers and its keys under
-    /// a key that only [`VmConfig::lock_to`] can unwrap.
+    /// a key that only [`VmConfig::lock_to`], or else the host's recipients, can unwrap.
     pub fn lifecycle(&self) -> &Lifecycle {
         &self.life
     }
@@ -95,7 +95,7 @@ impl Controller {
         let is_lasting = |disk: &DiskConfig| disk.medium == Medium::Path;
         if !self.config.lock().encryption {
             return Err(SnapshotError::NotEncrypted.into());
-        } else if self.life.recipients().is_none() {
+        } else if self.life.snapshot_recipients().is_none() {
             return Err(SnapshotError::NoRecipient.into());
         } else if !self.config.lock().disks.iter().all(is_lasting) {
             return Err(SnapshotError::Scratch.into());

@@ -179,7 +179,7 @@ impl Supervisor<'_> {
             .encrypted
             .clone()
             .ok_or(SnapshotError::NotEncrypted)?;
-        let recipients = self.controller.life.recipients();
+        let recipients = self.controller.life.snapshot_recipients();
         let recipients = recipients.ok_or(SnapshotError::NoRecipient)?;
         self.settle(vcpus)?;
         let mut config = self.controller.config.lock().clone();

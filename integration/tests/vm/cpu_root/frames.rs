@@ -44,13 +44,13 @@ fn inside() {
         request_image(&format!("{letter} alive")).unwrap();
         holder.child.kill().unwrap();
         holder.child.wait().unwrap();
-        lab::wait_for_the_key_module(0).unwrap();
+        lab::wait_for_the_key_module().unwrap();
         request_image(&format!("{letter} killed")).unwrap();
     }
 
     sh("echo 0 >/sys/module/cryptvmm_key/parameters/allowance_percent");
     assert_eq!(sh("./holder"), "passed\n");
-    lab::wait_for_the_key_module(0).unwrap();
+    lab::wait_for_the_key_module().unwrap();
 
     std::fs::write("/run/tiny", integration::tiny::kernel()).unwrap();
     std::fs::copy(&built().binary, "/run/cryptvmm").unwrap();

@@ -1,6 +1,5 @@
 //! Other monitors' guests beside the master.
 
-use std::fs::File;
 use std::io::Write;
 use std::process::Stdio;
 
@@ -11,9 +10,8 @@ use lab::Cpu;
 use nix::sys::signal::Signal;
 
 use super::kvm::Vendor;
-use super::module::{LOST, derive, key_user, on_cpu};
+use super::module::{LOST, User, key_user, on_cpu};
 use super::neighbour::{Debugger, Neighbour};
-use super::open_device;
 use super::outside::{equip, in_watched_lab, registers, words_in_ram};
 
 const DAMAGE: &str = "were overwritten";
@@ -25,22 +23,22 @@ fn cpus() -> std::ops::Range<u8> {
     0..sh("nproc").trim_end().parse().unwrap()
 }
 
-/// Holds the device open, so that the module logs any damage, even if it can repair it.
+/// Uses the module, so that the module logs any damage, even if it can repair it.
 struct Master {
-    device: File,
+    user: User,
     key: String,
 }
 
 impl Master {
     fn open() -> Self {
-        let device = open_device();
-        let key = derive(0, &device);
+        let user = User::join();
+        let key = user.derive(0);
         assert_eq!(key.len(), 64);
-        Self { device, key }
+        Self { user, key }
     }
 
     fn is_unharmed(&self) -> bool {
-        cpus().all(|cpu| derive(cpu, &self.device) == self.key) && !sh("dmesg").contains(DAMAGE)
+        cpus().all(|cpu| self.user.derive(cpu) == self.key) && !sh("dmesg").contains(DAMAGE)
     }
 }
 
@@ -158,7 +156,7 @@ fn unguarded_the_same_guest_does_harm(vendor: Vendor) {
     let _neighbour = Neighbour::start();
     assert!(!master.is_unharmed());
     if cpus().len() == 1 {
-        assert_eq!(derive(0, &master.device), LOST);
+        assert_eq!(master.user.derive(0), LOST);
     }
     assert_eq!(on_cpu(0, "armed"), ARMED);
 }

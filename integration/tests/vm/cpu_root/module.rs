@@ -2,12 +2,12 @@
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read};
-use std::process::{Child, Command};
+use std::process::{Child, Command, Stdio};
 use std::thread;
 
 use images::Linux;
 use integration::signer::Daemon;
-use integration::{cryptvmm, eventually, lab_for, sh, stdout_of};
+use integration::{Stream, cryptvmm, eventually, lab_for, sh, stdout_of};
 
 use super::kvm::Vendor;
 use super::outside::{in_watched_lab, registers, reveal, words_in_log, words_in_ram};
@@ -26,8 +26,38 @@ pub fn key_user(cpu: u8, arguments: &[&str]) -> Command {
     command
 }
 
-pub fn derive(cpu: u8, device: &File) -> String {
+fn derive(cpu: u8, device: &File) -> String {
     stdout_of(key_user(cpu, &["derive", "7"]).stdin(device.try_clone().unwrap()))
+}
+
+/// A process that the module counts as a user, for as long as this lives.
+pub struct User {
+    process: Child,
+    master: String,
+}
+
+impl User {
+    pub fn join() -> Self {
+        let mut user = key_user(0, &["join"]);
+        let mut process = user
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let master = Stream::collect(process.stdout.take().unwrap()).until("\n");
+        Self { process, master }
+    }
+
+    /// Under the master that it has found.
+    pub fn derive(&self, cpu: u8) -> String {
+        stdout_of(key_user(cpu, &["derive", "7", &self.master]).stdin(open_device()))
+    }
+}
+
+impl Drop for User {
+    fn drop(&mut self) {
+        self.process.wait().unwrap();
+    }
 }
 
 pub fn on_cpu(cpu: u8, action: &str) -> String {
@@ -87,13 +117,13 @@ fn an_unknown_hypervisors_guest_is_repaired_after() {
         on_cpu(1, "guest");
         (registers() == "Ax").then_some(())
     });
-    let device = open_device();
+    let user = User::join();
     assert_eq!(registers(), "AA");
     for cpu in [0, 1] {
         on_cpu(cpu, "guest");
         eventually("a repair, unasked", || (registers() == "AA").then_some(()));
         on_cpu(cpu, "guest");
-        assert_eq!(derive(cpu, &device), key);
+        assert_eq!(user.derive(cpu), key);
     }
 }
 
@@ -119,14 +149,21 @@ fn no_word_is_in_ram_or_the_log_under_load() {
 fn sleep_is_refused_while_the_master_is_in_use() {
     // The kernel then turns back once it has frozen all processes.
     sh("echo freezer >/sys/power/pm_test; echo 0 >/sys/module/suspend/parameters/pm_test_delay");
-    let device = open_device();
-    let key = derive(0, &device);
+    let user = User::join();
+    let key = user.derive(0);
+    assert_eq!(
+        sh("cat /proc/cryptvmm-key"),
+        format!("{}\n", user.process.id())
+    );
+    assert_eq!(sh("setpriv --reuid=65534 cat /proc/cryptvmm-key"), "");
     let refusal = fs::write("/sys/power/state", "freeze").unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::ResourceBusy);
     assert!(sh("dmesg").contains("refusing to sleep"));
-    assert_eq!(derive(0, &device), key);
+    assert_eq!(user.derive(0), key);
 
-    drop(device);
+    // An open device alone keeps nothing awake.
+    let _device = open_device();
+    drop(user);
     fs::write("/sys/power/state", "freeze").unwrap();
     assert_eq!(registers(), "00");
     assert_ne!(derive(0, &open_device()), key);
@@ -134,17 +171,17 @@ fn sleep_is_refused_while_the_master_is_in_use() {
 }
 
 fn a_lost_master_gives_errors_and_never_another_key() {
-    let old = open_device();
-    let key = derive(0, &old);
+    let old = User::join();
+    let key = old.derive(0);
     set_online(false);
     on_cpu(0, "guest");
-    assert_eq!(derive(0, &old), LOST);
+    assert_eq!(old.derive(0), LOST);
     assert!(sh("dmesg").contains("the master is lost"));
     set_online(true);
     let new_key = derive(1, &open_device());
     assert!(new_key.len() == 64 && new_key != key);
     assert_eq!(registers(), "CC");
-    assert_eq!(derive(0, &old), LOST);
+    assert_eq!(old.derive(0), LOST);
 }
 
 fn no_switch_lets_the_master_into_the_log() {
@@ -173,7 +210,7 @@ fn unloading_clears_the_registers_and_gives_all_back() {
     crate::root::unload_the_module();
     assert_eq!(registers(), "00");
     let report = stdout_of(&mut cryptvmm(&["doctor", "--fixes"]));
-    assert!(report.contains("key-module --install"), "{report}");
+    assert!(report.contains("setup --minimal"), "{report}");
     assert_eq!(on_cpu(1, "watch"), "set set");
     assert!(idle_limit() > 1_000_000);
     let mut busy = Command::new("taskset");
@@ -192,6 +229,14 @@ fn it_does_not_load_without_its_hooks() {
     fs::write(FTRACE_SWITCH, "1").unwrap();
 }
 
+fn kdf(key: &str, label: &str, context: &str) -> String {
+    let derived = sh(&format!(
+        "openssl kdf -binary -keylen 32 -kdfopt mac:CMAC -kdfopt cipher:AES-256-CBC \
+         -kdfopt hexkey:{key} -kdfopt salt:{label} -kdfopt hexinfo:{context} KBKDF | od -vAn -tx1"
+    ));
+    derived.replace([' ', '\n'], "")
+}
+
 fn keys_are_openssls_for_each_user_and_secret() {
     // Each build has passed NIST's vector by the time that it is loaded.
     sh("dmesg -c; /run/lab/bin/insmod test.ko; dmesg | grep 'WARNING.*cryptvmm_key'");
@@ -200,16 +245,15 @@ fn keys_are_openssls_for_each_user_and_secret() {
     sh(&format!("chmod 666 {DEVICE}; cp key_user /dev/shm"));
     let rising = |count: u8| hex::encode(Vec::from_iter(0..count));
     for (user, byte) in [(0_u32, 0_u8), (0, 201), (65534, 201)] {
-        let context = format!("{user:08x}{}{}", hex::encode([byte; 32]), rising(16));
-        let expected = sh(&format!(
-            "openssl kdf -binary -keylen 32 -kdfopt mac:CMAC -kdfopt cipher:AES-256-CBC \
-             -kdfopt hexkey:{} -kdfopt salt:key -kdfopt hexinfo:{context} KBKDF | od -vAn -tx1",
-            rising(32)
-        ));
+        let zeros = |count| "00".repeat(count);
+        let context = format!("{user:08x}{}{}", hex::encode([byte; 32]), zeros(16));
+        let pad = kdf(&rising(32), "pad", &context);
+        let unwrapped = Vec::from_iter(hex::decode(pad).unwrap().iter().map(|byte| !byte));
+        let expected = kdf(&hex::encode(unwrapped), "key", &(zeros(36) + &rising(16)));
         let key = sh(&format!(
             "setpriv --reuid={user} sh -c '/dev/shm/key_user derive {byte} <{DEVICE}'"
         ));
-        assert_eq!(key, expected.replace([' ', '\n'], ""));
+        assert_eq!(key, expected);
     }
     let after_dropping = format!("setpriv --reuid=65534 /dev/shm/key_user derive 7 <{DEVICE}");
     assert_eq!(sh(&after_dropping), derive(0, &open_device()));

@@ -264,7 +264,7 @@ fn flags_that_cannot_be_followed_are_refused() {
             assert_refused(
                 &mut under(&["--key-root=cpu"], "true"),
                 1,
-                &["cryptvmm key-module --install"],
+                &["cryptvmm setup"],
             );
         }
     });

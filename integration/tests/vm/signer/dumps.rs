@@ -164,7 +164,7 @@ fn be_killed() {
     });
     cgroup.kill().unwrap();
     cgroup.wait_until_empty().unwrap();
-    lab::wait_for_the_key_module(0).unwrap();
+    lab::wait_for_the_key_module().unwrap();
     request_image("killed").unwrap();
 }
 

@@ -53,34 +53,43 @@ impl<F: Read + Seek> Attack<F> {
     /// The number of sealed pages that open with what the image holds, and are then at least half
     /// `pattern`.
     pub fn decrypt(self, pattern: &[u8]) -> io::Result<usize> {
-        self.open_all(pattern, None).map(|(pages, _)| pages)
+        self.open_all(pattern, &[]).map(|(pages, _)| pages)
     }
 
-    /// The same, and whether the image gives up `disk_key`: any 16 bytes of it that an AES key schedule
-    /// would hold, or a sealed page with it that opens.
-    pub fn decrypt_and_seek(self, pattern: &[u8], disk_key: &[u8]) -> io::Result<(usize, bool)> {
-        let mut is_plain = false;
-        for part in disk_key.chunks(16) {
-            let mut file = self.ram.file.borrow_mut();
-            file.rewind()?;
-            is_plain |= crate::scan(&mut *file, part)? != crate::Found::default();
+    /// The same, and whether the image gives up each of `secrets`: any 16 bytes of it that an AES key
+    /// schedule would hold, or a sealed page with it that opens.
+    pub fn decrypt_and_seek(
+        self,
+        pattern: &[u8],
+        secrets: &[&[u8]],
+    ) -> io::Result<(usize, Vec<bool>)> {
+        let (pages, mut found) = self.open_all(pattern, secrets)?;
+        for (secret, is_found) in secrets.iter().zip(&mut found) {
+            for part in secret.chunks(16) {
+                let mut file = self.ram.file.borrow_mut();
+                file.rewind()?;
+                *is_found = *is_found || crate::scan(&mut *file, part)? != crate::Found::default();
+            }
         }
-        let (pages, is_sealed) = self.open_all(pattern, Some(disk_key))?;
-        Ok((pages, is_plain || is_sealed))
+        Ok((pages, found))
     }
 
-    fn open_all(&self, pattern: &[u8], secret: Option<&[u8]>) -> io::Result<(usize, bool)> {
+    fn open_all(&self, pattern: &[u8], secrets: &[&[u8]]) -> io::Result<(usize, Vec<bool>)> {
         crate::scan::check_pattern(pattern)?;
         let (ram, disks) = (&self.ram, &self.disks);
         let mut opener = Opener::new(ram, disks, pattern);
-        opener.sought = secret.map(|secret| (secret, false));
+        opener.sought = secrets.iter().map(|&secret| (secret, false)).collect();
         let tables = tables::PageTables::new(&ram.survey.entries, self.frames_below_4_gib);
         keys::from_prekeys(ram, &tables, &mut opener)?;
         keys::from_warm_tables(ram, &tables, &mut opener)?;
         opener.try_keys(&ram.survey.expanded_keys)?;
         Ok((
             opener.opened(),
-            opener.sought.is_some_and(|(_, is_found)| is_found),
+            opener
+                .sought
+                .iter()
+                .map(|&(_, is_found)| is_found)
+                .collect(),
         ))
     }
 }

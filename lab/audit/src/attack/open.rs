@@ -31,8 +31,8 @@ pub(super) struct Opener<'a, F> {
     /// Whether each fitted a page.
     tried: HashMap<Key, bool>,
     opened: usize,
-    /// A secret to look for in what opens, and whether it was there.
-    pub(super) sought: Option<(&'a [u8], bool)>,
+    /// The secrets to look for in what opens, and whether each was there.
+    pub(super) sought: Vec<(&'a [u8], bool)>,
 }
 
 impl<'a, F: Read + Seek> Opener<'a, F> {
@@ -53,7 +53,7 @@ impl<'a, F: Read + Seek> Opener<'a, F> {
             stride: count.div_ceil(EXHAUSTIVE).clamp(1, LONGEST_STRIDE),
             tried: HashMap::new(),
             opened: 0,
-            sought: None,
+            sought: Vec::new(),
         }
     }
 
@@ -114,7 +114,7 @@ impl<'a, F: Read + Seek> Opener<'a, F> {
             let mut page = image.read(frame)?;
             let stream = key_stream(cipher, (0..PAGE_SIZE).step_by(BLOCK).map(|at| (nonce, at)));
             (page.iter_mut().zip(stream)).for_each(|(byte, mask)| *byte ^= mask);
-            if let Some((secret, is_found)) = &mut self.sought {
+            for (secret, is_found) in &mut self.sought {
                 *is_found |= memchr::memmem::find(&page, secret).is_some();
             }
             self.opened += scan(&page[..], self.pattern)?.pages;

@@ -1,7 +1,7 @@
 //! Tells tests the real secrets, so that they can search a dump for them.
 
 use super::Keys;
-use super::root::{Root, unshield};
+use super::root::{Root, read_wrapped, unshield};
 use crate::crypt::masked::{Secrets, mask};
 use crate::sys::scrub::scrubbed;
 
@@ -14,9 +14,12 @@ impl Keys {
             let mut secrets = Secrets {
                 root: match &self.root {
                     Root::Shielded => mask(unshield(&self.vault).as_ref()),
-                    Root::Tpm(tpm) => tpm.lock().masked_unique.clone(),
-                    // Nothing here can know the master, so the secret stands in for it.
-                    Root::Cpu(_) => mask(&start),
+                    Root::Tpm(tpm) | Root::Borrowed(tpm) => tpm.lock().masked_key.clone(),
+                    Root::Cpu(device) => {
+                        let mut key = read_wrapped(stack, &self.vault);
+                        device.apply_pad(&mut key).expect("the master");
+                        mask(&key.bytes)
+                    }
                 },
                 root_secret: mask(&start),
                 ..Secrets::default()

@@ -7,8 +7,8 @@
 //!            last page leaves Crypt     idle, or over the bound
 //! ```
 //!
-//! A cold key is only a random salt; a warm one has been derived from that and the root, and is in
-//! RAM. With a bound of no warm keys, a key is only ever on the stack of a thread that is using it.
+//! A cold key is only a random salt; a warm one has been derived from that and the memory's key,
+//! and is in RAM. With a bound of no warm keys, a key is only ever on the stack of a thread that is using it.
 
 mod fork;
 mod fork_copy;
@@ -30,9 +30,9 @@ use crate::sys::mapping::Mapping;
 use crate::sys::scrub::{Scrubbed, scrubbed};
 use crate::sys::sync::Mutex;
 use crate::units::SECTION_PAGES;
-use crate::{Fatal, PAGE_SIZE, Protection, SetupError};
+use crate::{ActionError, Fatal, PAGE_SIZE, Protection, SetupError};
 use fork_copy::ForkCopy;
-use root::{Root, SALT_BYTES, SECRET_BYTES};
+use root::{Root, SALT_BYTES, SECRET_BYTES, Unlocked};
 use warm_table::Warm;
 
 pub(crate) struct Keys {
@@ -41,6 +41,7 @@ pub(crate) struct Keys {
     /// Present while a `fork` is under way.
     fork_copy: Option<ForkCopy>,
     root: Root,
+    unlocked: Unlocked,
     warm: Warm,
     /// The memory's `own` sections and then, after a restore, as many that are inherited.
     sections: Box<[Mutex<Section>]>,
@@ -90,6 +91,7 @@ impl Keys {
         let no_room = SetupError::during("map the keys");
         let vault = Mapping::for_secret(bytes.div_ceil(PAGE_SIZE)).map_err(&no_room)?;
         Ok(Self {
+            unlocked: Unlocked::new(),
             root: scrubbed(|stack| Root::new(stack, &protection.key_root, &vault))?,
             vault,
             fork_copy: None,
@@ -265,6 +267,25 @@ impl Keys {
         let mut salt = [0; SALT_BYTES];
         self.vault.read(salt_at(index), &mut salt);
         self.root.derive(stack, &self.vault, &salt)
+    }
+
+    /// For a lock: afterwards the vault is all that the keys depend on.
+    pub(super) fn leave_root(&self, stack: Scrubbed<'_>) {
+        self.root.take_key(stack, &self.vault);
+        self.unlocked.set(false);
+    }
+
+    /// For an unlock, once the vault is back. If it fails, the vault is empty again.
+    pub(super) fn join_root(&self, stack: Scrubbed<'_>) -> Result<(), ActionError> {
+        self.unlocked.set(true);
+        let joined = self.root.give_key(stack, &self.vault);
+        joined.inspect_err(|_| self.empty_vault())
+    }
+
+    /// Undoes the start of an unlock.
+    pub(crate) fn empty_vault(&self) {
+        self.vault.wipe(self.vault.all());
+        self.unlocked.set(false);
     }
 
     /// Takes no lock, so that it works after a panic.

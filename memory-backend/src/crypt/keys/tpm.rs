@@ -1,19 +1,22 @@
 //! The few TPM 2.0 commands that a root needs (TPM 2.0 Library, part 3), with no TPM library.
 //!
-//! The root is a primary HMAC key in the null hierarchy. The TPM derives it from that hierarchy's
-//! seed, which a reset replaces, and from a random `unique` value that is not kept. Commands and
+//! The memory's key is in the TPM twice, as primary objects of the null hierarchy, which a reset
+//! destroys. One is an HMAC key, which derives the sections' keys. The other is sealed data, from which a
+//! lock gets the key back. Only one is loaded at a time, since a TPM has room for few. Commands and
 //! replies lie on the caller's stack, which must be scrubbed.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::mem::{forget, replace};
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
+use ring::hmac;
 
 use crate::crypt::key::{KEY_BYTES, Key};
 
@@ -22,6 +25,7 @@ const SESSIONS: u16 = 0x8002;
 const CREATE_PRIMARY: u32 = 0x131;
 const STARTUP: u32 = 0x144;
 const HMAC: u32 = 0x155;
+const UNSEAL: u32 = 0x15E;
 const CONTEXT_LOAD: u32 = 0x161;
 const CONTEXT_SAVE: u32 = 0x162;
 const FLUSH_CONTEXT: u32 = 0x165;
@@ -30,11 +34,14 @@ const PASSWORD_SESSION: u32 = 0x4000_0009;
 const ALG_HMAC: u16 = 0x05;
 const ALG_KEYED_HASH: u16 = 0x08;
 const ALG_SHA256: u16 = 0x0B;
+const ALG_NULL: u16 = 0x10;
 /// A saved copy of the key, such as `/dev/tpmrm0` keeps in RAM, does not load after a TPM *Restart*.
 /// That is what a cold boot of a sleeping host is, and it keeps the null hierarchy's seed.
 const ST_CLEAR: u32 = 1 << 2;
-/// Besides that: fixedTPM, fixedParent, sensitiveDataOrigin, userWithAuth, noDA and sign.
-const ROOT_ATTRIBUTES: u32 = ST_CLEAR | 1 << 1 | 1 << 4 | 1 << 5 | 1 << 6 | 1 << 10 | 1 << 18;
+/// Besides that: fixedTPM, fixedParent, userWithAuth and noDA.
+const SEALED_DATA: u32 = ST_CLEAR | 1 << 1 | 1 << 4 | 1 << 6 | 1 << 10;
+const SIGN: u32 = 1 << 18;
+const HMAC_KEY: u32 = SEALED_DATA | SIGN;
 const NOT_STARTED: u32 = 0x100;
 const NO_ROOM: u32 = 0x902;
 /// Yielded, testing, and retry.
@@ -49,80 +56,122 @@ const MAX_SAVED: usize = 4096;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) struct Tpm {
+    pub(super) path: PathBuf,
     link: File,
     is_device: bool,
-    root: Option<u32>,
+    /// The handle of the object that is loaded.
+    loaded: Option<u32>,
+    /// The two objects, encrypted by the TPM for itself. They are of no use after a reset, or without
+    /// the authorisation secret.
+    saved_key: Vec<u8>,
+    saved_data: Vec<u8>,
     #[cfg(feature = "test-hooks")]
-    pub(super) masked_unique: Vec<u8>,
+    pub(super) masked_key: Vec<u8>,
 }
 
 impl Tpm {
-    pub(super) fn create_root(path: &Path, auth: &Key<'_>, unique: &Key<'_>) -> io::Result<Self> {
+    pub(super) fn with_key(path: &Path, auth: &Key<'_>, key: &Key<'_>) -> io::Result<Self> {
         let mut tpm = Self::connect(path)?;
-        tpm.create(ROOT_ATTRIBUTES, auth, unique)?;
-        // Not every chip has this command, and the first seal is too late to learn that.
-        tpm.hmac(auth, &[b"trial"]).map_err(|error| {
-            io::Error::other(format!("TPM2_HMAC, which derives the keys, fails: {error}"))
-        })?;
-        Ok(tpm)
+        tpm.store(auth, key).map(|()| tpm)
     }
 
-    fn create(&mut self, attributes: u32, auth: &Key<'_>, unique: &Key<'_>) -> io::Result<()> {
+    fn store(&mut self, auth: &Key<'_>, key: &Key<'_>) -> io::Result<()> {
         #[cfg(feature = "test-hooks")]
-        self.masked_unique
-            .extend(crate::crypt::masked::mask(unique.expose()));
-        let sensitive = Wire::default().sized(auth.expose()).sized(&[]);
-        let public = (Wire::default().short(ALG_KEYED_HASH).short(ALG_SHA256))
-            .long(attributes)
-            .sized(&[])
-            .short(ALG_HMAC)
-            .short(ALG_SHA256)
-            .sized(unique.expose());
+        crate::crypt::masked::mask(key.expose()).clone_into(&mut self.masked_key);
+        self.create(SEALED_DATA, auth, key)?;
+        self.saved_data = self.save()?;
+        self.create(HMAC_KEY, auth, key)?;
+        self.saved_key = self.save()?;
+        // Not every chip has this command, and the first seal is too late to learn that.
+        let trial = self.hmac(auth, &[b"trial"]).map_err(|error| {
+            io::Error::other(format!("TPM2_HMAC, which derives the keys, fails: {error}"))
+        })?;
+        // Nor may it be the first unlock that finds other keys.
+        let ours = hmac::Key::new(hmac::HMAC_SHA256, key.expose());
+        hmac::verify(&ours, b"trial", &trial)
+            .map_err(|_| io::Error::other("it does not use the HMAC key that it was given"))
+    }
+
+    /// Leaves nothing of the key in the TPM, unless it fails.
+    pub(super) fn take_key(&mut self, auth: &Key<'_>) -> io::Result<[u8; KEY_BYTES]> {
+        let key = self.load(&self.saved_data.clone()).and_then(|data| {
+            let body = Wire::authorised(data, auth.expose());
+            key_in(&self.call(SESSIONS, UNSEAL, &body)?)
+        });
+        if key.is_ok() {
+            self.unload();
+            self.saved_key.fill(0);
+            self.saved_data.fill(0);
+        } else {
+            self.load(&self.saved_key.clone())?;
+        }
+        key
+    }
+
+    /// Undoes [`Self::take_key`]. The TPM may have been reset since, and a simulator restarted.
+    pub(super) fn give_key(&mut self, auth: &Key<'_>, key: &Key<'_>) -> io::Result<()> {
+        self.store(auth, key).or_else(|_| {
+            self.unload();
+            (self.link, self.is_device) = open(&self.path)?;
+            self.store(auth, key)
+        })
+    }
+
+    fn create(&mut self, attributes: u32, auth: &Key<'_>, key: &Key<'_>) -> io::Result<()> {
+        self.unload();
+        let sensitive = Wire::default().sized(auth.expose()).sized(key.expose());
+        let public = Wire::default().short(ALG_KEYED_HASH).short(ALG_SHA256);
+        let public = public.long(attributes).sized(&[]);
+        let public = match attributes & SIGN {
+            0 => public.short(ALG_NULL),
+            _ => public.short(ALG_HMAC).short(ALG_SHA256),
+        };
         let body = Wire::authorised(NULL_HIERARCHY, &[]).sized(&sensitive.0);
-        // No outside information, and no PCRs.
-        let body = body.sized(&public.0).sized(&[]).long(0);
+        // No unique value, no outside information, and no PCRs.
+        let body = body.sized(&public.sized(&[]).0).sized(&[]).long(0);
         let reply = self.call(SESSIONS, CREATE_PRIMARY, &body)?;
-        self.root = Some(u32::from_be_bytes(field(&reply, HEADER)?));
+        self.loaded = Some(u32::from_be_bytes(field(&reply, HEADER)?));
         Ok(())
     }
 
     fn connect(path: &Path) -> io::Result<Self> {
         let (link, is_device) = open(path)?;
         Ok(Self {
+            path: path.into(),
             link,
             is_device,
-            root: None,
+            loaded: None,
+            saved_key: Vec::new(),
+            saved_data: Vec::new(),
             #[cfg(feature = "test-hooks")]
-            masked_unique: Vec::new(),
+            masked_key: Vec::new(),
         })
     }
 
-    /// HMAC-SHA256 of `parts`, under the root.
+    /// HMAC-SHA256 of `parts`, under the memory's key.
     pub(super) fn hmac(&mut self, auth: &Key<'_>, parts: &[&[u8]]) -> io::Result<[u8; KEY_BYTES]> {
-        let root = self.root.ok_or(io::ErrorKind::NotConnected)?;
+        let key = self.loaded.ok_or(io::ErrorKind::NotConnected)?;
         let message = parts.iter().fold(Wire::default(), |all, p| all.bytes(p));
-        let body = Wire::authorised(root, auth.expose()).sized(&message.0);
-        let reply = self.call(SESSIONS, HMAC, &body.short(ALG_SHA256))?;
-        // After the size of the parameters comes that of the digest.
-        if field(&reply, HEADER + 4)? != [0, 32] {
-            return Err(garbled());
-        }
-        field(&reply, HEADER + 6)
+        let body = Wire::authorised(key, auth.expose()).sized(&message.0);
+        key_in(&self.call(SESSIONS, HMAC, &body.short(ALG_SHA256))?)
     }
 
-    /// The root, encrypted by the TPM for itself. It is of no use after a reset, or without the
-    /// authorisation secret.
-    pub(super) fn save(&mut self) -> io::Result<Vec<u8>> {
-        let root = self.root.ok_or(io::ErrorKind::NotConnected)?;
-        self.call_at_length(CONTEXT_SAVE, &root.to_be_bytes())
+    fn save(&mut self) -> io::Result<Vec<u8>> {
+        let loaded = self.loaded.ok_or(io::ErrorKind::NotConnected)?;
+        self.call_at_length(CONTEXT_SAVE, &loaded.to_be_bytes())
     }
 
-    /// A new connection, with the root that [`Self::save`] gave.
-    pub(super) fn load(path: &Path, saved: &[u8]) -> io::Result<Self> {
-        let mut tpm = Self::connect(path)?;
-        let handle = tpm.call_at_length(CONTEXT_LOAD, saved)?;
-        tpm.root = Some(u32::from_be_bytes(field(&handle, 0)?));
-        Ok(tpm)
+    fn load(&mut self, saved: &[u8]) -> io::Result<u32> {
+        self.unload();
+        let reply = self.call_at_length(CONTEXT_LOAD, saved)?;
+        Ok(*self.loaded.insert(u32::from_be_bytes(field(&reply, 0)?)))
+    }
+
+    /// A child needs a connection of its own. The parent's descriptor is not here to be closed.
+    pub(super) fn connect_after_fork(&mut self) -> io::Result<()> {
+        forget(replace(&mut self.link, open(&self.path)?.0));
+        self.loaded = None;
+        self.load(&self.saved_key.clone()).map(drop)
     }
 
     /// For long messages that hold no secret. Returns the reply's body.
@@ -140,9 +189,9 @@ impl Tpm {
     }
 
     pub(super) fn unload(&mut self) {
-        if let Some(root) = self.root.take() {
+        if let Some(handle) = self.loaded.take() {
             // Closing the kernel's resource manager does the same.
-            let _ = self.call(NO_SESSIONS, FLUSH_CONTEXT, &Wire::default().long(root));
+            let _ = self.call(NO_SESSIONS, FLUSH_CONTEXT, &Wire::default().long(handle));
         }
     }
 
@@ -256,6 +305,14 @@ fn field<const N: usize>(reply: &[u8], offset: usize) -> io::Result<[u8; N]> {
     bytes.copied().ok_or_else(garbled)
 }
 
+/// In a reply whose one parameter is a key. That has its size, after the size of all parameters.
+fn key_in(reply: &[u8]) -> io::Result<[u8; KEY_BYTES]> {
+    match field(reply, HEADER + 4)? {
+        [0, 32] => field(reply, HEADER + 6),
+        _ => Err(garbled()),
+    }
+}
+
 fn garbled() -> io::Error {
     io::Error::other("its reply is cut short, or is not that of a TPM 2.0")
 }
@@ -316,15 +373,12 @@ mod tests {
         let simulator = lab::Swtpm::start().unwrap();
         let mut tpm = Tpm::connect(&simulator.socket()).unwrap();
         scrubbed(|stack| tpm.create(attributes, &Key::zeros(stack), &Key::zeros(stack))).unwrap();
-        let root = tpm.root.take().unwrap();
+        let root = tpm.loaded.take().unwrap();
         let (status, saved) = send(&mut tpm, CONTEXT_SAVE, &root.to_be_bytes());
         assert_eq!(status, 0);
         assert_eq!(send(&mut tpm, SHUTDOWN, &STATE.to_be_bytes()).0, 0);
 
-        // swtpm's CMD_INIT.
-        let mut control = UnixStream::connect(simulator.control_socket()).unwrap();
-        control.write_all(&[0, 0, 0, 2, 0, 0, 0, 0]).unwrap();
-        control.read_exact(&mut [0; 4]).unwrap();
+        simulator.reset().unwrap();
         assert_eq!(send(&mut tpm, STARTUP, &startup.to_be_bytes()).0, 0);
         send(&mut tpm, CONTEXT_LOAD, &saved).0 == 0
     }
@@ -334,9 +388,9 @@ mod tests {
 
     #[test]
     fn the_root_outlives_a_sleep_but_not_a_cold_boot_from_one() {
-        assert!(saved_root_loads(ROOT_ATTRIBUTES, STATE));
-        assert!(!saved_root_loads(ROOT_ATTRIBUTES, CLEAR));
-        let without = ROOT_ATTRIBUTES & !ST_CLEAR;
+        assert!(saved_root_loads(HMAC_KEY, STATE));
+        assert!(!saved_root_loads(HMAC_KEY, CLEAR));
+        let without = HMAC_KEY & !ST_CLEAR;
         assert!(saved_root_loads(without, CLEAR), "the control");
     }
 

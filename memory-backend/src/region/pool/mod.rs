@@ -343,6 +343,13 @@ impl Pool {
         self.mover.holder()
     }
 
+    /// For an unlock: has the frames held that are there already. No page is Clear.
+    pub(super) fn hold_again(&self, bounce: &Mapping) -> io::Result<()> {
+        let mappings = self.mover.mappings().into_iter().chain([bounce]);
+        let mut spare = mappings.filter(|&it| !std::ptr::eq(it, self.mover.own_view()));
+        spare.try_for_each(|mapping| self.holder().hold_again(mapping))
+    }
+
     /// Lets the kernel have the frames that the pool has given back, if the holder still keeps many.
     pub(super) fn renew_holds(&self, bounce: &Mapping) {
         let holder = self.holder();

@@ -29,7 +29,7 @@ pub struct Link(OwnedFd);
 
 impl Link {
     /// A process that cannot connect is found by the server all the same, and named.
-    pub fn connect(address: &LinkAddress, can_lock: bool) -> Option<Self> {
+    pub fn connect(address: &LinkAddress) -> Option<Self> {
         let connect = |name: Result<SocketAddrUnix, Errno>| {
             let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
             let socket = net::socket_with(family, kind, SocketFlags::NONBLOCK, None).ok()?;
@@ -41,7 +41,7 @@ impl Link {
         let name = address.path.as_bytes();
         let socket = connect(SocketAddrUnix::new(&address.path))
             .or_else(|| connect(SocketAddrUnix::new_abstract_name(name)).filter(is_the_server))?;
-        let wants_key_page = can_lock && KEY_PAGE.get().is_none();
+        let wants_key_page = KEY_PAGE.get().is_none();
         let link = Self(socket);
         link.send(&Message::Greeting {
             password: address.password,
@@ -61,25 +61,25 @@ impl Link {
             tv_nsec: 0,
         };
         poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&PATIENCE)).ok()?;
+        let (_, task, page) = self.receive()?;
+        IS_HELD.store(task == Task::Hold, SeqCst);
+        KeyPage::map(page?).ok()
+    }
+
+    /// The next task, after its serial number and before any descriptor that came with it. It is
+    /// `None` if the server has gone.
+    pub fn receive(&self) -> Option<(u64, Task, Option<OwnedFd>)> {
         let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut extras = RecvAncillaryBuffer::new(&mut room);
         let mut bytes = [0; MAX_BYTES];
         let (parts, flags) = (&mut [IoSliceMut::new(&mut bytes)], RecvFlags::empty());
         let received = net::recvmsg(&self.0, parts, &mut extras, flags).ok()?;
-        let first = Message::decode(&bytes[..received.bytes]);
-        IS_HELD.store(matches!(first, Some(Message::Task(_, Task::Hold))), SeqCst);
-        match extras.drain().next()? {
-            RecvAncillaryMessage::ScmRights(mut files) => KeyPage::map(files.next()?).ok(),
+        let file = extras.drain().find_map(|extra| match extra {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
             _ => None,
-        }
-    }
-
-    /// The next task and its serial number, or `None` if the server has gone.
-    pub fn receive(&self) -> Option<(u64, Task)> {
-        let mut bytes = [0; MAX_BYTES];
-        let len = io::read(&self.0, &mut bytes).ok()?;
-        match Message::decode(&bytes[..len])? {
-            Message::Task(serial, task) => Some((serial, task)),
+        });
+        match Message::decode(&bytes[..received.bytes])? {
+            Message::Task(serial, task) => Some((serial, task, file)),
             _ => None,
         }
     }

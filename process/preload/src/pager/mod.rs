@@ -114,8 +114,7 @@ fn set_up(pager: &mut Pager) -> Result<(Option<Link>, Watch, Wiper), Fatal> {
     }
     mailbox.request_page.set(pager.space());
     mailbox.owner.store(sys::process_id(), SeqCst);
-    let connect = |address| Link::connect(address, start.settings.can_lock);
-    let (link, watch) = (start.link.as_ref().and_then(connect), Watch::new());
+    let (link, watch) = (start.link.as_ref().and_then(Link::connect), Watch::new());
     report::open(&start.settings, pager.stderr.take());
 
     let failed = |action| move |cause| Fatal::System { action, cause };
@@ -189,13 +188,20 @@ fn serve(
                 }
             }
             Wake::Readable => match link.as_ref().and_then(|link| Some((link, link.receive()?))) {
-                Some((link, (serial, Task::Wipe))) => {
+                Some((link, (serial, Task::Wipe, _))) => {
                     pager.space().wipe();
                     link.send(&Message::Answer(serial, Ok(Answer::Done)));
                     requests::end(pager.space(), wiper, 1);
                 }
-                Some((link, (serial, task))) => {
+                Some((_, (0, Task::Resize(_), _))) if shared().start.settings.is_nested => {}
+                Some((link, (serial, task, device))) => {
+                    if let Task::Unlock(_) = task {
+                        root::come_back(device, shared().start.link.as_ref());
+                    }
                     let outcome = requests::obey(pager.space(), task)?;
+                    if outcome == Ok(Answer::IsLocked) {
+                        root::leave();
+                    }
                     link.send(&Message::Answer(serial, outcome));
                 }
                 None if pager.space().is_locked() || IS_HELD.load(SeqCst) => {

@@ -98,8 +98,8 @@ pub fn obey(space: &mut Space, task: Task) -> Result<Outcome, Fatal> {
         // It has no page yet, so it needs no key.
         Task::Lock(_) | Task::FinishLock if IS_HELD.load(SeqCst) => Ok(Answer::IsLocked),
         Task::Unlock(_) if IS_HELD.load(SeqCst) => {
-            let_the_program_go_on();
-            Ok(Answer::Done)
+            let joined = space.join_key_module();
+            outcome(joined.map(|()| let_the_program_go_on()), Answer::Done)
         }
         Task::Lock(_) | Task::FinishLock if space.is_locked() => {
             outcome(space.finish_lock()?, Answer::IsLocked)

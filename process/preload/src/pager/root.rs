@@ -8,12 +8,16 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::SeqCst};
 
 use memory_backend::{KeyRoot, NoKeyDevice, SetupError, host};
-use process::launch::Settings;
-use rustix::process::{PidfdFlags, PidfdGetfdFlags, geteuid, pidfd_getfd, pidfd_open};
+use process::launch::{LinkAddress, Settings};
+use rustix::process::{
+    PidfdFlags, PidfdGetfdFlags, Resource, geteuid, getrlimit, pidfd_getfd, pidfd_open,
+};
 
 use crate::sys;
 
 const NONE: c_int = -1;
+/// For the time of a lock.
+const CLOSED: c_int = -2;
 /// From Linux 6.9.
 const PIDFD_THREAD: PidfdFlags = PidfdFlags::from_bits_retain(libc::O_EXCL.cast_unsigned());
 
@@ -37,6 +41,29 @@ pub fn prepare(settings: &Settings) -> Result<(), SetupError> {
     match settings.protection.key_root {
         KeyRoot::Cpu => open(),
         _ => Ok(()),
+    }
+}
+
+/// After a lock that has left nothing. The device is closed too, so that the module can be replaced,
+/// unless the program has left no room for another.
+pub fn leave() {
+    host::leave_key_module();
+    let (device, limit) = (DEVICE.load(SeqCst), getrlimit(Resource::Nofile).current);
+    let has_room = u64::try_from(device).is_ok_and(|it| limit.is_none_or(|limit| it < limit));
+    if has_room && host::take_back_key_device().is_some() {
+        DEVICE.store(CLOSED, SeqCst);
+    }
+}
+
+/// Before an unlock. If it cannot open the device itself, it takes the one that the `server` has `sent`.
+pub fn come_back(sent: Option<OwnedFd>, server: Option<&LinkAddress>) {
+    if DEVICE.load(SeqCst) != CLOSED {
+        return;
+    }
+    let is_own = open().is_ok();
+    if let Some((sent, server)) = sent.zip(server).filter(|_| !is_own) {
+        hand_in(sent);
+        OPENER.store(server.user, SeqCst);
     }
 }
 

@@ -49,6 +49,7 @@ const ALLOWED: &[c_long] = &[
     libc::SYS_pread64,
     libc::SYS_pselect6,
     libc::SYS_read,
+    libc::SYS_recvmsg,
     libc::SYS_restart_syscall,
     libc::SYS_rt_sigprocmask,
     libc::SYS_sysinfo,

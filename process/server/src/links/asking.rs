@@ -41,7 +41,9 @@ impl Links {
                 for (id, Pending { sent_to, .. }) in &mut pending {
                     let key = state.latest.get(id).copied();
                     if let Some(key) = key.filter(|&key| sent_to.replace(key) != Some(key)) {
-                        state.links[&key].send(serial, task);
+                        let device = state.device.as_ref();
+                        let device = device.filter(|_| matches!(task, Task::Unlock(_)));
+                        state.links[&key].send(serial, task, device);
                     }
                 }
                 next_glance = Instant::now() + GLANCE;

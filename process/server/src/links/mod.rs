@@ -58,11 +58,12 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 pub(crate) struct Links {
     pub(crate) address: LinkAddress,
-    folder: TempDir,
-    listeners: [OwnedFd; 2],
+    /// Where there can be none, there is only the abstract name.
+    folder: Option<TempDir>,
+    listeners: Vec<OwnedFd>,
     epoll: OwnedFd,
     most: usize,
-    key_page: Option<OwnedFd>,
+    key_page: OwnedFd,
     state: Mutex<State>,
     has_news: Condvar,
 }
@@ -82,6 +83,8 @@ struct State {
     clear_pages: ClearRange,
     /// Whether a program that starts now must wait for an unlock.
     is_holding: bool,
+    /// The key module's device, which goes with each [`Task::Unlock`].
+    device: Option<OwnedFd>,
 }
 
 struct Link {
@@ -92,25 +95,17 @@ struct Link {
 
 impl Link {
     /// A task that does not fit is not answered, and so missed.
-    fn send(&self, serial: u64, task: Task) {
-        self.send_with(serial, task, &mut SendAncillaryBuffer::default());
-    }
-
-    fn send_with(&self, serial: u64, task: Task, extras: &mut SendAncillaryBuffer) {
-        if let Some(bytes) = Message::Task(serial, task).encode(&mut [0; MAX_BYTES]) {
-            let bytes = [IoSlice::new(bytes)];
-            let _ = net::sendmsg(&self.socket, &bytes, extras, SendFlags::NOSIGNAL);
-        }
-    }
-
-    fn send_key_page(&self, page: Option<&OwnedFd>, must_wait: bool) {
-        let files = Vec::from_iter(page.map(OwnedFd::as_fd));
+    fn send(&self, serial: u64, task: Task, file: Option<&OwnedFd>) {
+        let files = Vec::from_iter(file.map(OwnedFd::as_fd));
         let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut extras = SendAncillaryBuffer::new(&mut room);
-        extras.push(SendAncillaryMessage::ScmRights(&files));
-        // Either task does nothing if the pager has stopped waiting.
-        let task = if must_wait { Task::Hold } else { Task::Status };
-        self.send_with(0, task, &mut extras);
+        if file.is_some() {
+            extras.push(SendAncillaryMessage::ScmRights(&files));
+        }
+        if let Some(bytes) = Message::Task(serial, task).encode(&mut [0; MAX_BYTES]) {
+            let bytes = [IoSlice::new(bytes)];
+            let _ = net::sendmsg(&self.socket, &bytes, &mut extras, SendFlags::NOSIGNAL);
+        }
     }
 }
 
@@ -129,22 +124,29 @@ fn listen(name: &SocketAddrUnix, epoll: &OwnedFd) -> io::Result<OwnedFd> {
 
 impl Links {
     /// Listens, on a thread of its own. Each new pager is resized to `clear_pages`.
-    pub(crate) fn start(
-        clear_pages: ClearRange,
-        key_page: Option<OwnedFd>,
-    ) -> io::Result<Arc<Self>> {
+    pub(crate) fn start(clear_pages: ClearRange, key_page: OwnedFd) -> io::Result<Arc<Self>> {
         let mut limit = getrlimit(Resource::Nofile);
         limit.current = limit.maximum;
         setrlimit(Resource::Nofile, limit)?;
         let descriptors = limit.maximum.unwrap_or(u64::MAX);
         let most = descriptors.saturating_sub(SPARE_DESCRIPTORS);
-        let folder = tempfile::Builder::new().prefix("cryptvmm-exec").tempdir()?;
-        let path = std::path::absolute(folder.path().join("pagers"))?.into_os_string();
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let listeners = [
-            listen(&SocketAddrUnix::new(&path)?, &epoll)?,
-            listen(&SocketAddrUnix::new_abstract_name(path.as_bytes())?, &epoll)?,
-        ];
+        let in_a_folder = || -> io::Result<_> {
+            let folder = tempfile::Builder::new().prefix("cryptvmm-exec").tempdir()?;
+            let path = std::path::absolute(folder.path().join("pagers"))?.into_os_string();
+            Ok((
+                vec![listen(&SocketAddrUnix::new(&path)?, &epoll)?],
+                path,
+                Some(folder),
+            ))
+        };
+        let nowhere = format!("/dev/null/cryptvmm-exec{:x}", getrandom::u64()?);
+        let (mut listeners, path, folder) =
+            in_a_folder().unwrap_or((Vec::new(), nowhere.into(), None));
+        listeners.push(listen(
+            &SocketAddrUnix::new_abstract_name(path.as_bytes())?,
+            &epoll,
+        )?);
         let links = Arc::new(Self {
             address: LinkAddress {
                 path,
@@ -178,7 +180,7 @@ impl Links {
     }
 
     pub(crate) fn remove_socket(&self) {
-        let _ = std::fs::remove_dir_all(self.folder.path());
+        drop(self.folder.as_ref().map(std::fs::remove_dir_all));
     }
 
     /// Handles all that has arrived.
@@ -244,9 +246,15 @@ impl Links {
                 && password == self.address.password
             {
                 if wants_key_page {
-                    link.send_key_page(self.key_page.as_ref(), state.is_holding);
+                    // Either task does nothing if the pager has stopped waiting.
+                    let task = if state.is_holding {
+                        Task::Hold
+                    } else {
+                        Task::Status
+                    };
+                    link.send(0, task, Some(&self.key_page));
                 }
-                link.send(0, Task::Resize(state.clear_pages));
+                link.send(0, Task::Resize(state.clear_pages), None);
                 state.latest.insert(link.process, key);
             } else {
                 state.remove(key);
@@ -270,6 +278,18 @@ impl Links {
     /// It tells a process's pager from the one that it had before an `exec`.
     pub(crate) fn key_of(&self, process: u32) -> Option<u64> {
         self.state.lock().latest.get(&process).copied()
+    }
+
+    /// Sends `device` with each [`Task::Unlock`], until the result is dropped.
+    pub(crate) fn lend_with_unlocks(&self, device: Option<OwnedFd>) -> impl Drop {
+        struct Lent<'links>(&'links Links);
+        impl Drop for Lent<'_> {
+            fn drop(&mut self) {
+                self.0.state.lock().device = None;
+            }
+        }
+        self.state.lock().device = device;
+        Lent(self)
     }
 
     /// While this is on, a program that starts waits for an unlock before it runs.
@@ -301,7 +321,7 @@ impl Links {
     pub(crate) fn tell_all(&self, task: Task) {
         let state = self.state.lock();
         for key in state.latest.values() {
-            state.links[key].send(0, task);
+            state.links[key].send(0, task, None);
         }
     }
 }

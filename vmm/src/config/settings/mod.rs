@@ -121,7 +121,7 @@ pub struct MemorySettings {
     #[arg(long, value_name = "N", help_heading = "Keys")]
     pub rekey_after_seals: Option<NonZero<u32>>,
 
-    /// An age recipient (age1…) who can unlock the VM; repeat for more
+    /// An age recipient (age1…) who can unlock the VM; repeat for more [default: the host's]
     #[arg(long, value_name = "RECIPIENT", help_heading = "Locking")]
     pub lock_to: Option<Vec<String>>,
     /// Lock the VM when this long passes with no `cryptvmm ctl ping`

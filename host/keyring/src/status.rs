@@ -1,0 +1,221 @@
+//! What runs on the host, and what an image of its RAM would give.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use control::host::{Keyring, KeyringError, is_set_up};
+use control::{ClearStatus, ClientError, Report, fan_out};
+use memory_backend::KeyRoot;
+use serde::Serialize;
+
+use crate::members::{Member, members, module_users, server_of};
+
+/// The caller's members, or for root all.
+#[derive(Debug, Serialize)]
+pub struct HostStatus {
+    /// Whether disks can be opened.
+    pub keyring: KeyringState,
+    /// The seconds until the dead man's lock, if the host has one.
+    pub locks_in_seconds: Option<u64>,
+    /// By kind and name.
+    pub members: Vec<MemberStatus>,
+    /// The other processes for which the key module holds something.
+    pub unlisted: Vec<String>,
+    /// What an image of RAM would give now.
+    pub image: String,
+}
+
+/// How the keyring stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum KeyringState {
+    /// The host is not set up.
+    None,
+    /// It is not running, so the host is locked.
+    Stopped,
+    /// It has no key.
+    Locked,
+    /// It opens disks.
+    Unlocked,
+    /// It does not answer, or not to this user.
+    Unknown,
+}
+
+/// One member.
+#[derive(Debug, Serialize)]
+pub struct MemberStatus {
+    /// Which.
+    #[serde(flatten)]
+    pub member: Member,
+    /// `running`, `locked` or `unknown`.
+    pub state: &'static str,
+    /// All its pages that are plaintext, but for public ones.
+    pub plaintext_pages: Option<usize>,
+    /// Its reply to `GET /clear`.
+    pub clear: Option<Report>,
+    /// Why there is none.
+    pub trouble: Option<String>,
+}
+
+impl MemberStatus {
+    fn new(member: Member, report: Result<Report, String>) -> Self {
+        let plaintext = |report: &Report| match &report.program {
+            Some(program) => program.resident_total + program.unprotected,
+            None => report.clear.resident,
+        };
+        Self {
+            member,
+            state: match &report {
+                Ok(report) if report.clear.locked => "locked",
+                Ok(_) => "running",
+                Err(_) => "unknown",
+            },
+            plaintext_pages: report.as_ref().ok().map(plaintext),
+            trouble: report.as_ref().err().cloned(),
+            clear: report.ok(),
+        }
+    }
+
+    fn processes(&self) -> impl Iterator<Item = u32> {
+        let program = self.clear.iter().filter_map(|it| it.program.as_ref());
+        program
+            .flat_map(|it| &it.processes)
+            .map(|it| it.pid)
+            .chain([self.member.pid])
+    }
+}
+
+/// Asks all at once.
+pub fn status(patience: Duration) -> HostStatus {
+    let (all, mut found) = (members(), Vec::new());
+    let ask = |member: Member| match member.client().report() {
+        Err(ClientError::Unreachable { .. } | ClientError::BadReply) if member.has_ended() => None,
+        report => Some(report.map_err(|error| error.to_string())),
+    };
+    fan_out(all.clone(), patience, ask, |place, report| {
+        let report = report.unwrap_or_else(|silence| Some(Err(silence.to_string())));
+        found.extend(report.map(|it| (place, MemberStatus::new(all[place].clone(), it))));
+    });
+    found.sort_by_key(|(place, _)| *place);
+    let members = Vec::from_iter(found.into_iter().map(|(_, status)| status));
+
+    let reply = is_set_up().then(Keyring::status);
+    let keyring = match &reply {
+        None => KeyringState::None,
+        Some(Ok(status)) if status.memory.is_some() => KeyringState::Unlocked,
+        Some(Ok(_)) => KeyringState::Locked,
+        Some(Err(KeyringError::Locked)) => KeyringState::Stopped,
+        Some(Err(_)) => KeyringState::Unknown,
+    };
+    let reply = reply.and_then(Result::ok);
+    let mut known = HashSet::<u32>::from_iter(members.iter().flat_map(MemberStatus::processes));
+    known.extend(server_of(Keyring::SOCKET.as_ref()).map(|it| it.pid.as_raw_pid().cast_unsigned()));
+    let unlisted = module_users(|id| known.contains(&id));
+    let memory = reply.as_ref().and_then(|it| it.memory.as_ref());
+    HostStatus {
+        image: in_an_image(&members, (keyring, memory), unlisted.len()),
+        locks_in_seconds: reply.and_then(|it| it.locks_in_seconds),
+        keyring,
+        members,
+        unlisted,
+    }
+}
+
+fn in_an_image(
+    members: &[MemberStatus],
+    (keyring, memory): (KeyringState, Option<&ClearStatus>),
+    unlisted: usize,
+) -> String {
+    let reports = || {
+        members
+            .iter()
+            .filter_map(|it| Some((it, &it.clear.as_ref()?.clear)))
+    };
+    let pages: usize = reports()
+        .map(|(it, clear)| it.plaintext_pages.unwrap_or(0) + clear.exposed)
+        .sum();
+    let names = |is_meant: &dyn Fn(&ClearStatus) -> bool| {
+        let meant = reports().filter(|(_, clear)| is_meant(clear));
+        let mut names = Vec::from_iter(meant.map(|(it, _)| it.member.to_string()));
+        names.extend(
+            memory
+                .filter(|it| is_meant(it))
+                .map(|_| "the host's disks".into()),
+        );
+        (!names.is_empty()).then(|| names.join(", "))
+    };
+    let has_registers = |(it, clear): (&MemberStatus, &ClearStatus)| {
+        !clear.locked || it.clear.as_ref().is_some_and(|it| it.program.is_some())
+    };
+    let is_in_use = memory.is_some() || reports().any(|(_, it)| !it.locked || it.stuck_thread);
+    let unknown = members.len() - reports().count()
+        + unlisted
+        + usize::from(keyring == KeyringState::Unknown);
+    let parts = [
+        (pages > 0).then(|| format!("{pages} pages")),
+        reports().any(has_registers).then(|| "registers".into()),
+        is_in_use.then(|| "what any key opens that is in use at that instant".into()),
+        names(&|it| it.exposed_disk_keys > 0).map(|names| format!("the disks of {names}")),
+        names(&|it| !it.locked && it.key_root == KeyRoot::Memory)
+            .map(|names| format!("all of {names}")),
+        names(&|it| !it.locked && matches!(it.key_root, KeyRoot::Tpm(_)))
+            .map(|names| format!("with access to the TPM all of {names}")),
+        names(&|it| it.disk_key_file)
+            .map(|names| format!("with the key file on this host the disks of {names}")),
+        (unknown > 0).then(|| format!("whatever the {unknown} of unknown state hold")),
+    ];
+    match Vec::from_iter(parts.into_iter().flatten()) {
+        parts if parts.is_empty() => "no page and no key".into(),
+        parts => parts.join("; "),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use control::host::Kind;
+
+    use super::*;
+
+    fn vm(name: &str, root: KeyRoot, change: impl FnOnce(&mut ClearStatus)) -> MemberStatus {
+        let mut report = Report::new(Default::default(), root, Default::default());
+        change(&mut report.clear);
+        let (kind, name, socket) = (Kind::Vm, name.into(), "".into());
+        MemberStatus::new(
+            Member {
+                kind,
+                name,
+                pid: 1,
+                user: 0,
+                socket,
+            },
+            Ok(report),
+        )
+    }
+
+    #[test]
+    fn the_line_on_an_image_leaves_nothing_out() {
+        let locked = || vm("a", KeyRoot::Memory, |it| it.locked = true);
+        let line = |members: &[_], memory, unlisted| {
+            in_an_image(members, (KeyringState::Locked, memory), unlisted)
+        };
+        assert_eq!(line(&[locked()], None, 0), "no page and no key");
+        assert!(line(&[locked()], None, 2).contains("the 2 of unknown state"));
+        let weak = vm("b", KeyRoot::Memory, |it| {
+            (it.resident, it.exposed) = (3, 4)
+        });
+        let memory = weak.clear.clone().unwrap().clear;
+        assert!(line(&[locked()], Some(&memory), 0).ends_with("all of the host's disks"));
+        let said = line(
+            &[locked(), weak, vm("c", KeyRoot::Cpu, |it| it.resident = 5)],
+            None,
+            0,
+        );
+        assert!(
+            said.starts_with("12 pages; registers") && said.ends_with("all of VM b"),
+            "{said}"
+        );
+        let mut silent = locked();
+        silent = MemberStatus::new(silent.member, Err("no answer".into()));
+        assert!(line(&[silent], None, 0).contains("unknown state"));
+    }
+}
