@@ -46,6 +46,7 @@ done
 put packaging/70-cryptvmm.rules usr/lib/udev/rules.d/70-cryptvmm.rules
 put packaging/cryptvmm.tmpfiles usr/lib/tmpfiles.d/cryptvmm.conf
 put packaging/debian/cryptvmm.sysusers usr/lib/sysusers.d/cryptvmm.conf
+put packaging/needrestart.conf etc/needrestart/conf.d/cryptvmm.conf
 put packaging/podman.conf etc/containers/containers.conf.d/cryptvmm.conf
 put packaging/containerd.toml etc/containerd/conf.d/cryptvmm.toml
 for file in README.md CHANGELOG.md docs/* packaging/*.rules packaging/*.yaml packaging/*.toml packaging/*.sh; do

@@ -22,7 +22,7 @@ if ! command -v dkms >/dev/null || [ ! -e "/lib/modules/$release/build" ]; then
     command -v apt-get >/dev/null || fail "Install DKMS and the headers of Linux $release first."
     # One broken source need not matter; a package that is missing fails the install.
     apt-get update || true
-    apt-get install -y dkms "linux-headers-$release" ||
+    apt-get install -y dkms "linux-headers-$release" openssl ||
         fail "The headers of Linux $release are not to be had. Boot the newest kernel, and try again."
 fi
 # DKMS would keep a build of older source.
@@ -37,6 +37,9 @@ if [ "$3" = stale ] && [ -d /sys/module/cryptvmm_key ]; then
 fi
 if ! modprobe cryptvmm_key; then
     takes_only_signed_modules || fail "The kernel refused the module. dmesg says why."
+    [ -n "$(modinfo -F signer cryptvmm_key)" ] ||
+        fail "This kernel loads only signed modules, as under Secure Boot, and DKMS has not signed ours." \
+            "Install openssl, run \`sudo dkms remove $module --all\`, and then \`sudo cryptvmm setup\` again."
     fail "This kernel loads only modules that are signed with a key that it trusts, as under Secure Boot." \
         "DKMS has signed ours with a key of this host's, which you must enrol once:" \
         "  1. sudo mokutil --import /var/lib/dkms/mok.pub    (it asks you to choose a password)" \

@@ -11,6 +11,7 @@ use age::armor::{ArmoredReader, ArmoredWriter, Format};
 use age::secrecy::{ExposeSecret, SecretString};
 use age::{DecryptError, Decryptor, Encryptor, IdentityFile};
 use memory_backend::{Secret, scrubbed_deeply};
+use ring::hkdf::{HKDF_SHA256, Salt};
 use zeroize::Zeroizing;
 
 const KEY_BYTES: usize = 32;
@@ -169,6 +170,24 @@ impl Identity {
         let identity = age::pq::Identity::generate();
         let recipient = identity.to_public().to_string();
         (Self(vec![Box::new(identity)]), recipient)
+    }
+
+    /// The one whose seed is HKDF-SHA256 of a random `key`, and its recipient. Call it on scrubbed stack.
+    pub(crate) fn derived_from(key: &[u8]) -> Result<(Self, String), WrapError> {
+        let derive = || {
+            let (secret, mut seed) = (Salt::new(HKDF_SHA256, &[]).extract(key), [0; KEY_BYTES]);
+            secret
+                .expand(&[b"cryptvmm spare identity"], HKDF_SHA256)
+                .ok()?
+                .fill(&mut seed)
+                .ok()?;
+            let prefix = bech32::Hrp::parse("AGE-SECRET-KEY-PQ-").ok()?;
+            let text = bech32::encode_upper::<bech32::Bech32>(prefix, &seed).ok()?;
+            Zeroizing::new(text).parse::<age::pq::Identity>().ok()
+        };
+        let identity = derive().ok_or(WrapError::NotAnIdentity)?;
+        let recipient = identity.to_public().to_string();
+        Ok((Self(vec![Box::new(identity)]), recipient))
     }
 
     /// The contents of a new identity file, and its recipient.

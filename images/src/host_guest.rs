@@ -34,7 +34,9 @@ pub(crate) fn newest(
     claim.lock().at(home)?;
     let apt = Apt::new(home)?;
     let recipe = recipe(&apt)?;
-    if fs::read_to_string(link.join(RECIPE)).is_ok_and(|made_from| made_from == recipe) {
+    if fs::read_to_string(link.join(RECIPE))
+        .is_ok_and(|made_from| !is_an_update(&made_from, &recipe))
+    {
         return found();
     }
     let draft = tempfile::Builder::new()
@@ -73,4 +75,35 @@ pub(crate) fn newest(
     publish().at(home)?;
     drop(draft.keep());
     found()
+}
+
+/// If the source of Debian's security updates cannot be reached, apt offers an older kernel.
+fn is_an_update(made_from: &str, recipe: &str) -> bool {
+    let kernel = |recipe: &str| {
+        let line = recipe
+            .lines()
+            .find(|line| line.contains("linux-image-"))
+            .unwrap_or_default();
+        let numbers = line.split(|c: char| !c.is_ascii_digit());
+        Vec::<u32>::from_iter(numbers.filter_map(|number| number.parse().ok()))
+    };
+    recipe != made_from && kernel(recipe) >= kernel(made_from)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_change_is_an_update_but_to_an_older_kernel() {
+        let recipe = |libc, kernel| {
+            format!("Version: {libc}\nPackage: linux-image-6.12.{kernel}+deb13-cloud-amd64\n")
+        };
+        let updates =
+            [(1, 100), (2, 100), (1, 101), (2, 99)].map(|(libc, kernel)| recipe(libc, kernel));
+        assert_eq!(
+            updates.map(|it| is_an_update(&recipe(1, 100), &it)),
+            [false, true, true, false]
+        );
+    }
 }

@@ -28,7 +28,7 @@ inside apt-get update -qq
 inside apt-get install -qq --no-install-recommends initramfs-tools
 printf '%s\n' virtio_pci virtio_blk ext4 crc32c_generic >>root/etc/initramfs-tools/modules
 inside apt-get install -qq --no-install-recommends "linux-image-$release" "linux-headers-$release" dkms \
-    systemd-sysv udev dbus libpam-systemd openssh-server sudo iproute2 procps curl jq apt-utils \
+    systemd-sysv udev dbus libpam-systemd openssh-server sudo iproute2 procps curl openssl apt-utils \
     podman crun netavark aardvark-dns iptables
 
 kernels() {

@@ -60,13 +60,18 @@ fn is_paged() -> bool {
 pub fn lock(args: &Patience) -> Result<ExitCode> {
     let mut tally = Tally::default();
     keyring::lock(args.timeout, is_paged(), |outcome| tally.add(outcome));
-    tally.finish("this user has nothing to lock")
+    if !nix::unistd::geteuid().is_root() {
+        tracing::info!(
+            "this reaches only what is yours. `sudo cryptvmm lock` locks the whole host."
+        );
+    }
+    tally.finish("there is nothing to lock")
 }
 
 pub fn wipe(args: &Patience) -> Result<ExitCode> {
     let mut tally = Tally::default();
     keyring::wipe(args.timeout, is_paged(), |outcome| tally.add(outcome));
-    tally.finish("this user has nothing to wipe")
+    tally.finish("there is nothing of this user's to wipe")
 }
 
 pub fn ping() -> Result<ExitCode> {

@@ -70,7 +70,10 @@ fn table(members: &[MemberStatus]) -> Vec<String> {
 
 fn describe(status: &HostStatus) -> String {
     let mut lines = match status.members.is_empty() {
-        true => vec!["No VM, container, program or signer is running.".into()],
+        true if geteuid().is_root() => {
+            vec!["No VM, container, program or signer is running.".into()]
+        }
+        true => vec!["This user has no VM, program or signer running.".into()],
         false => table(&status.members),
     };
     let unlisted = |name| {

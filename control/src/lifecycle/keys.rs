@@ -1,23 +1,17 @@
 //! The keys of a lock that takes more than one attempt, behind the one key that unlocks it.
 //!
 //! The first attempt's key must leave RAM at once, so a later attempt needs a key of its own. Each
-//! later key is wrapped to a spare identity, which is kept only under the first key:
+//! later key is wrapped to a spare identity, which is derived from the first key:
 //!
 //! ```text
-//!   a --lock-to identity --opens--> the first key --opens--> the spare identity --opens--> later keys
+//!   a --lock-to identity --opens--> the first key --gives--> the spare identity --opens--> later keys
 //! ```
-
-use std::io;
 
 use memory_backend::{LockKey, Secret, scrubbed_deeply};
 use parking_lot::Mutex;
-use zeroize::Zeroizing;
 
 use super::error::{Failure, LifecycleError};
 use crate::wrap::{Identity, Recipients, WrapError};
-
-/// The least cost of scrypt. The passphrase is a random key, which needs no stretching.
-const WORK: u8 = 1;
 
 /// One try at a lock.
 pub struct Attempt<'lock> {
@@ -55,7 +49,6 @@ pub(super) struct LockKeys {
     pub(super) first: String,
     /// If not, it only opens the others.
     first_has_sealed: bool,
-    spare_identity: Vec<u8>,
     spare_recipient: String,
     later: Vec<String>,
 }
@@ -63,15 +56,10 @@ pub(super) struct LockKeys {
 impl LockKeys {
     fn new(first: &LockKey, recipients: &Recipients) -> Result<Self, WrapError> {
         scrubbed_deeply(|| {
-            let (identity, spare_recipient) = Identity::generate_file();
-            let identity = Zeroizing::new(identity);
-            let mut under_first = age::scrypt::Recipient::new(hex::encode(first.expose()).into());
-            under_first.set_work_factor(WORK);
+            let (_, spare_recipient) = Identity::derived_from(first.expose())?;
             Ok(Self {
                 first: recipients.wrap_lock(first.expose())?,
                 first_has_sealed: true,
-                spare_identity: age::encrypt(&under_first, identity.as_bytes())
-                    .map_err(|error| WrapError::Encrypt(error.to_string()))?,
                 spare_recipient,
                 later: Vec::new(),
             })
@@ -96,8 +84,8 @@ impl LockKeys {
     /// The key of each seal, the oldest first, or `None` if `first` is not the first.
     pub(super) fn open(&self, first: &[u8]) -> Option<Vec<Secret>> {
         scrubbed_deeply(|| {
-            let passphrase = || io::Result::Ok(hex::encode(first));
-            let spare = Identity::parse(&self.spare_identity, passphrase).ok()?;
+            let spare = Identity::derived_from(first).ok();
+            let (spare, _) = spare.filter(|(_, recipient)| *recipient == self.spare_recipient)?;
             let mut copy = Secret::new(first.len()).ok()?;
             copy.copy_from_slice(first);
             let later = self.later.iter().map(|key| spare.unwrap(key).ok());

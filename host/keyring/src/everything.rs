@@ -1,5 +1,6 @@
 //! Locks or wipes all of the caller's members at once, and for root the keyring too.
 
+use std::cell::RefCell;
 use std::collections::HashSet;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -79,14 +80,14 @@ fn lock_one(member: &Member) -> Result<&'static str, Error> {
     Ok(locked.map(|()| "locked")?)
 }
 
-fn has_this_process(member: &Member) -> bool {
+/// Those of a program. Any other member is one process.
+fn processes(member: &Member) -> Vec<u32> {
     let report = (member.kind == Kind::Program).then(|| member.client().report().ok());
-    let processes = report
+    let program = report
         .flatten()
         .and_then(|it| it.program)
-        .unwrap_or_default()
-        .processes;
-    processes.iter().any(|it| it.pid == std::process::id())
+        .unwrap_or_default();
+    program.processes.iter().map(|it| it.pid).collect()
 }
 
 fn reach_all(
@@ -95,11 +96,20 @@ fn reach_all(
     work: fn(&Member) -> Result<&'static str, Error>,
     mut report: impl FnMut(Outcome),
 ) {
-    let (mut search, mut named, mut own) = (Search::default(), HashSet::new(), Vec::new());
+    // The processes of the members that have been named as missed.
+    let (mut search, named, mut own) =
+        (Search::default(), RefCell::new(HashSet::new()), Vec::new());
+    let unnamed = || module_users(|id| named.borrow().contains(&id));
     let mut reach = |mut members: Vec<Member>, report: &mut dyn FnMut(Outcome)| {
-        own.extend(members.extract_if(.., |it| is_paged && has_this_process(it)));
+        own.extend(members.extract_if(.., |it| {
+            is_paged && processes(it).contains(&std::process::id())
+        }));
         on_each(members, patience, work, |member, outcome| {
+            let mut named = named.borrow_mut();
             named.extend(outcome.result.is_err().then_some(member.pid));
+            if let Err(Error::Member(ClientError::Refused(_))) = outcome.result {
+                named.extend(processes(member));
+            }
             report(outcome);
         });
     };
@@ -122,7 +132,7 @@ fn reach_all(
         if !late.is_empty() {
             rounds += 1;
             reach(late, &mut report);
-        } else if is_paged || start.elapsed() > STRAGGLERS || module_users(|_| false).is_empty() {
+        } else if is_paged || start.elapsed() > STRAGGLERS || unnamed().is_empty() {
             break;
         } else {
             thread::sleep(GLANCE);
@@ -133,10 +143,14 @@ fn reach_all(
         let (name, result) = (member.to_string(), Err(cause.into()));
         report(Outcome { name, result });
     }
-    on_each(own, patience, work, |_, outcome| report(outcome));
-    // A caller that is paged gets here only after the unlock.
-    for name in module_users(|id| is_paged || named.contains(&id)) {
+    // The last look comes before the caller's own program, after which it runs only once all is unlocked.
+    named.borrow_mut().extend(
+        own.iter()
+            .flat_map(|it| processes(it).into_iter().chain([it.pid])),
+    );
+    for name in unnamed() {
         let result = Err(Error::Unlisted);
         report(Outcome { name, result });
     }
+    on_each(own, patience, work, |_, outcome| report(outcome));
 }

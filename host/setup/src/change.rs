@@ -146,10 +146,9 @@ fn run(script: &str, what: &str) -> Result<(), Error> {
         .args(["-c", script, "setup"])
         .status();
     let status = status.map_err(|cause| Error::File("/bin/sh".into(), cause))?;
-    status
-        .success()
-        .then_some(())
-        .ok_or(Error::Failed(what.into()))
+    status.success().then_some(()).ok_or(Error::Failed(
+        what.split(". ").next().unwrap_or(what).into(),
+    ))
 }
 
 /// Each script that undoes, in the order to run them, after its path and its change's line.

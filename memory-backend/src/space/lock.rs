@@ -118,8 +118,14 @@ impl Space {
         Ok(())
     }
 
-    /// Undoes [`leave_key_module`](crate::host::leave_key_module). An unlock does so itself.
-    pub fn join_key_module(&self) -> Result<(), ActionError> {
+    /// For a space that was made during a lock, and has no page yet: takes whatever root there now is.
+    pub fn start_after_lock(&self) -> Result<(), ActionError> {
+        self.join_key_module()?;
+        self.store.renew_unused_root()
+    }
+
+    /// Undoes [`leave_key_module`](crate::host::leave_key_module).
+    fn join_key_module(&self) -> Result<(), ActionError> {
         // If the module is needed, its lack shows in the next step.
         let _ = key_device::come_back();
         (self.frames.hold_again()).map_err(|_| ActionError::NoKeyModule)

@@ -19,7 +19,7 @@ use crate::crypt::keys::{Keys, shared_root::SharedRoot};
 use crate::crypt::pages::PageTable;
 use crate::units::is_zero;
 use crate::units::{MAX_RUN, SECTION_PAGES};
-use crate::{Fatal, KeyRoot, PAGE_SIZE, Protection, SetupError, Stats};
+use crate::{ActionError, Fatal, KeyRoot, PAGE_SIZE, Protection, SetupError, Stats};
 
 /// The slots of the first shard: 16 MiB. Each further one doubles the store.
 const FIRST_SHARD: usize = 1 << 12;
@@ -315,6 +315,12 @@ impl Store {
     pub(super) fn keys(&self) -> impl Iterator<Item = &Keys> {
         let root = self.root.iter().map(|root| &root.keys);
         self.all().map(|shard| &shard.crypt.keys).chain(root)
+    }
+
+    /// See [`SharedRoot::renew`]. It does nothing once there is a shard.
+    pub(super) fn renew_unused_root(&self) -> Result<(), ActionError> {
+        let unused = self.root.as_ref().filter(|_| self.all().next().is_none());
+        unused.map_or(Ok(()), SharedRoot::renew)
     }
 
     /// In the child, first of all.

@@ -6,10 +6,12 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fmt::{self, Display};
+use std::os::unix::fs::DirEntryExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use control::text::OneLine;
+use parking_lot::Mutex;
 use process::launch::{PAGER_NAME, WIPER_NAME};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
@@ -172,25 +174,63 @@ pub(crate) fn has_wipers(tag: u64) -> io::Result<bool> {
     Ok(all.any(|process| process.lives() && process.is_ours() && process.has_tag(tag)))
 }
 
-/// The processes that have the `tag` or are `known`, and their descendants, by rising id.
-pub(crate) fn take(tag: u64, known: &HashSet<u32>) -> io::Result<Vec<Process>> {
-    let all = numbered("/proc")?.filter_map(|folder| Process::at(&folder));
-    let all = all.filter(|process| process.lives() && !process.is_ours());
-    let (mut members, mut children) = (Vec::new(), HashMap::<_, Vec<_>>::new());
-    for process in all {
-        if known.contains(&process.id) || process.has_tag(tag) {
-            members.push(process);
-        } else {
-            children.entry(process.parent).or_default().push(process);
+/// Takes the census of one program. Most processes of a host are not the program's, and never will
+/// be, so each of those is read only once.
+#[derive(Default)]
+pub(crate) struct Census {
+    /// By id, and by the inode of its folder, which a later process with that id does not share.
+    outsiders: Mutex<HashSet<(u32, u64)>>,
+}
+
+impl Census {
+    /// The processes that have the `tag` or are `known`, and their descendants, by rising id.
+    pub(crate) fn take(&self, tag: u64, known: &HashSet<u32>) -> io::Result<Vec<Process>> {
+        let earlier = self.outsiders.lock().clone();
+        let (mut outsiders, mut members) = (HashSet::with_capacity(earlier.len()), Vec::new());
+        let mut children = HashMap::<_, Vec<_>>::new();
+        for entry in fs::read_dir("/proc")?.flatten() {
+            let Some(id) = entry.file_name().to_str().and_then(|it| it.parse().ok()) else {
+                continue;
+            };
+            if earlier.contains(&(id, entry.ino())) && !known.contains(&id) {
+                outsiders.insert((id, entry.ino()));
+                continue;
+            }
+            match Process::with_id(id) {
+                // A wiper may have a pager's name for a moment, but keeps its own.
+                Some(process)
+                    if process.command.as_bytes() == WIPER_NAME.to_bytes()
+                        && process.threads == 1 =>
+                {
+                    outsiders.insert((id, entry.ino()));
+                }
+                Some(process) if process.is_ours() => {}
+                Some(process) if known.contains(&id) || process.has_tag(tag) => {
+                    members.push(process)
+                }
+                Some(process) => children
+                    .entry(process.parent)
+                    .or_default()
+                    .push((process, entry.ino())),
+                None => {}
+            }
         }
+        let mut next = 0;
+        while let Some(parent) = members.get(next) {
+            let below = children.remove(&parent.id).into_iter().flatten();
+            members.extend(below.map(|(process, _)| process));
+            next += 1;
+        }
+        outsiders.extend(
+            children
+                .into_values()
+                .flatten()
+                .map(|(it, inode)| (it.id, inode)),
+        );
+        *self.outsiders.lock() = outsiders;
+        members.sort_by_key(|process| process.id);
+        Ok(members)
     }
-    let mut next = 0;
-    while let Some(parent) = members.get(next) {
-        members.extend(children.remove(&parent.id).into_iter().flatten());
-        next += 1;
-    }
-    members.sort_by_key(|process| process.id);
-    Ok(members)
 }
 
 #[cfg(test)]

@@ -9,14 +9,20 @@ use std::time::Duration;
 use memory_backend::{ClearRange, KeyPage, KeyRoot};
 use parking_lot::Mutex;
 use process::launch::limits;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
 
-use crate::census::{self, Process};
+use crate::census::{self, Census, Process};
 use crate::error::Error;
 use crate::links::Links;
+
+/// How often a census is taken unasked, so that that of a lock has few new processes to read.
+const REFRESH: Timespec = Timespec {
+    tv_sec: 60,
+    tv_nsec: 0,
+};
 
 /// What a process that is about to become a program tells the server.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -77,6 +83,7 @@ impl Admission {
 pub(crate) struct Program {
     pub(crate) links: Arc<Links>,
     tag: u64,
+    census: Census,
     /// The latest `cryptvmm exec`, unless the server is ending.
     pub(crate) command: Mutex<Option<Process>>,
     /// Held by a resize, so that two do not undo each other.
@@ -101,6 +108,7 @@ impl Program {
         Ok(Self {
             links: links.map_err(Error::Listen)?,
             tag: limits::new_tag(),
+            census: Census::default(),
             command: Mutex::new(Process::with_id(application.process)),
             resizing: Mutex::new(()),
             watching: Mutex::new(()),
@@ -142,7 +150,7 @@ impl Program {
                 .filter(|command| command.is_still_there())
                 .map(|command| command.id),
         );
-        census::take(self.tag, &known)
+        self.census.take(self.tag, &known)
     }
 
     pub(crate) fn has_wipers(&self) -> io::Result<bool> {
@@ -162,17 +170,22 @@ impl Program {
                 return Ok(());
             }
             drop(command);
-            processes.iter().try_for_each(wait_for)?;
+            for process in &processes {
+                while !has_ended_within(process, REFRESH)? {
+                    drop(self.processes());
+                }
+            }
         }
     }
 }
 
-fn wait_for(process: &Process) -> io::Result<()> {
+fn has_ended_within(process: &Process, patience: Timespec) -> io::Result<bool> {
     let id = Pid::from_raw(process.id.cast_signed()).ok_or(io::ErrorKind::InvalidData)?;
     let handle = pidfd_open(id, PidfdFlags::empty());
-    if process.is_still_there() {
-        let handle = handle?;
-        retry_on_intr(|| poll(&mut [PollFd::new(&handle, PollFlags::IN)], None))?;
+    if !process.is_still_there() {
+        return Ok(true);
     }
-    Ok(())
+    let handle = handle?;
+    let wait = || poll(&mut [PollFd::new(&handle, PollFlags::IN)], Some(&patience));
+    Ok(retry_on_intr(wait)? > 0)
 }

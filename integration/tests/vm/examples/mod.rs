@@ -9,19 +9,19 @@ use integration::{built, cryptvmm, in_lab, role, run_in_lab, stdout_of, tiny};
 
 /// The blocks that need more than a script can set up, each with the tests that do the same.
 const ELSEWHERE: &[(&str, &[usize], &str)] = &[
-    ("README", &[1, 2], "install, unprivileged and audit"),
+    ("README", &[1, 2, 3], "host::package, install and audit"),
     ("architecture", &[1], "memory-backend's own"),
     ("audit", &[1], "audit"),
     ("containers", &[1, 2, 3], "containers"),
-    ("cpu-root", &[1], "root"),
     ("debian", &[1], "debian"),
     ("devices", &[1, 2], "devices"),
     ("keys", &[2], "lock"),
     ("lab", &[1], "lab_command"),
+    ("laptop", &[1, 2, 3], "host"),
     ("mmds", &[2], "metadata"),
     ("programs", &[2], "exec::qemu"),
+    ("server", &[1, 2, 3, 4, 5, 6], "host"),
     ("sizing", &[1], "sizing"),
-    ("usage", &[1], "unprivileged"),
 ];
 
 fn in_project(path: &str) -> PathBuf {

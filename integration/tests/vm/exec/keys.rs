@@ -242,14 +242,8 @@ fn time_seals_idle_pages_and_locks_when_no_ping_comes() {
 #[test]
 fn flags_that_cannot_be_followed_are_refused() {
     on_a_fit_host(|_| {
-        let lock_to = format!("--lock-to={}", Identity::generate().1);
         for (flags, status, words) in [
-            (&[&*lock_to][..], 2, "needs --api-sock"),
-            (
-                &["--lock-to=x", "--api-sock=sock"],
-                2,
-                "not an age recipient",
-            ),
+            (&["--lock-to=x"][..], 2, "not an age recipient"),
             (&["--lock-unless-pinged=1s"], 2, "needs --lock-to"),
             (&["--clear-pages=10%"], 2, "only a VM"),
             (&["--arena-file=x"], 2, "only for VMs"),

@@ -141,6 +141,33 @@ fn one_that_is_missed_is_named(program: &mut Program) {
 }
 
 #[test]
+#[ignore = "test-full"]
+fn a_program_that_keeps_starting_others_lets_go_of_the_module_at_each_lock() {
+    in_lab(|| {
+        prepare();
+        sh("cryptvmm setup --to $(age-keygen -y /run/key)");
+        let mut shell = Command::new("cryptvmm");
+        shell.args([
+            "exec",
+            "--",
+            "sh",
+            "-ec",
+            "until [ -e /run/enough ]; do /bin/echo x | cat >&2; done",
+        ]);
+        let mut shell = Daemon::start(&mut shell);
+        for _ in 0..25 {
+            shell.messages.until("x\n");
+            sh(&format!(
+                "cryptvmm lock; /run/lab/busybox rmmod cryptvmm_key; {LOAD}; {UNLOCK}"
+            ));
+        }
+        fs::write("/run/enough", "").unwrap();
+        assert!(shell.child.wait().unwrap().success());
+        assert_eq!(shell.messages.text().replace("x\n", ""), "");
+    });
+}
+
+#[test]
 #[ignore = "test-lab"]
 fn frames_are_held_again_after_an_unlock() {
     let pattern = integration::tiny::PATTERN.to_le_bytes().repeat(2);

@@ -155,16 +155,24 @@ fn a_debian_host_goes_through_its_whole_life() {
     host.boot(&kernel);
     the_data_is_there_after_an_unlock(&host);
     follow_an_update_of_the_containers_kernel(&host);
+    add_a_service(&host);
     let second = install_a_second_kernel(&host);
     host.boot(&second);
+    host.until("sudo journalctl -b -u cryptvmm@web | grep -q 'this host is locked'");
     the_data_is_there_after_an_unlock(&host);
+    host.sh(&format!(
+        "{PAGE}; sudo cryptvmm status | grep '^web '; sudo systemctl disable --now cryptvmm@web"
+    ));
+    host.sh("sudo rm -r /var/lib/cryptvmm/web /etc/cryptvmm/web.conf");
     secure_boot_is_explained(&host);
     purge(&host);
 }
 
 fn install_and_set_up(host: &mut Host, package: &Path) {
     host.put(package, "cryptvmm.deb");
-    host.sh("sudo apt-get install -y ./cryptvmm.deb; sudo dkms status | grep installed");
+    host.sh(
+        "sudo apt-get install -y ./cryptvmm.deb; sudo modinfo -F signer cryptvmm_key | grep DKMS",
+    );
     let recipient = host.beside("age-keygen -o identity; age-keygen -y identity");
     let setup = format!("sudo cryptvmm setup --to {}", recipient.trim());
     let said = host.sh(&setup);
@@ -267,7 +275,7 @@ fn upgrade_under_the_vm(host: &Host, package: &Path) {
 fn the_data_is_there_after_an_unlock(host: &Host) {
     let read = format!("{CONTAINER} busybox cat /data/note");
     assert_has(
-        &host.sh("sudo cryptvmm status; ls /sys/class/net/tap0"),
+        &host.sh("sudo cryptvmm status; ls -d /sys/class/net/tap0"),
         &["The host is locked: no disk"],
     );
     host.fails(&read, &["this host is locked"]);
@@ -290,6 +298,15 @@ fn follow_an_update_of_the_containers_kernel(host: &Host) {
             .to_owned()
     };
     assert_ne!(kernel(&host.sh(refresh)), kernel(&before));
+}
+
+/// As the unit's comment says.
+fn add_a_service(host: &Host) {
+    host.sh("sudo mkdir -p /var/lib/cryptvmm/web; sudo cp bzImage initrd /var/lib/cryptvmm/web
+        sudo cryptvmm disk create /var/lib/cryptvmm/web/root.luks --size 1M
+        echo 'OPTIONS=--disk root.luks --tap tap0 --clear-pages 16384' | sudo tee /etc/cryptvmm/web.conf
+        sudo sed -i \"s/user [0-9]*/user $(id -u cryptvmm)/\" /etc/systemd/system/cryptvmm-tap0.service
+        sudo chown -R cryptvmm /var/lib/cryptvmm/web; sudo systemctl enable cryptvmm@web");
 }
 
 fn install_a_second_kernel(host: &Host) -> Image {
@@ -319,7 +336,7 @@ fn purge(host: &Host) {
         &host.sh("sudo apt-get purge -y cryptvmm"),
         &["identity is kept"],
     );
-    let left = host.sh("sudo find /etc /usr /var /sys/class/net -xdev -path '*cryptvmm*' ! -type d -o -name tap0 | sort; groups alice");
+    let left = host.sh("sudo find /etc /usr /var /sys/class/net -xdev -path '*cryptvmm*' ! -path '/var/lib/containers/*' ! -type d -o -name tap0 | sort; groups alice");
     assert_eq!(
         left,
         "/var/lib/cryptvmm/identity.age.old\n/var/lib/cryptvmm/volumes/db.img\nalice : alice\n"

@@ -6,7 +6,7 @@ use super::Keys;
 use super::root::{Root, SECRET_BYTES};
 use crate::crypt::key::Key;
 use crate::sys::scrub::scrubbed;
-use crate::{KeyRoot, Protection, SetupError};
+use crate::{ActionError, KeyRoot, Protection, SetupError};
 
 pub(crate) struct SharedRoot {
     /// They have no page. They hold the authorisation secret, through a `fork` and a lock too.
@@ -30,6 +30,21 @@ impl SharedRoot {
                     .write(0, Key::read(stack, &self.keys.vault, 0).expose())
             });
         }
+    }
+
+    /// Puts a new key into the TPM, which may have been reset. Nothing may have been sealed yet.
+    pub(crate) fn renew(&self) -> Result<(), ActionError> {
+        let Root::Tpm(tpm) = &self.keys.root else {
+            return Ok(());
+        };
+        let given = scrubbed(|stack| {
+            let (auth, key) = (
+                Key::read(stack, &self.keys.vault, 0),
+                Key::random(stack).ok()?,
+            );
+            tpm.lock().give_key(&auth, &key).ok()
+        });
+        given.ok_or(ActionError::NoTpm)
     }
 
     /// In a child of `fork`.

@@ -98,7 +98,7 @@ pub fn obey(space: &mut Space, task: Task) -> Result<Outcome, Fatal> {
         // It has no page yet, so it needs no key.
         Task::Lock(_) | Task::FinishLock if IS_HELD.load(SeqCst) => Ok(Answer::IsLocked),
         Task::Unlock(_) if IS_HELD.load(SeqCst) => {
-            let joined = space.join_key_module();
+            let joined = space.start_after_lock();
             outcome(joined.map(|()| let_the_program_go_on()), Answer::Done)
         }
         Task::Lock(_) | Task::FinishLock if space.is_locked() => {
