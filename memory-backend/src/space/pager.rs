@@ -132,7 +132,10 @@ impl Space {
             match self.wait(other, timeout).map_err(&failed)? {
                 [_, true] => return Ok(Wake::Readable),
                 [true, _] if self.take_faults()? => return Ok(Wake::Request),
-                [false, _] if !has_work => self.frames.flush(),
+                [false, _] if !has_work && self.frames.needs_flush() => {
+                    self.frames.flush();
+                    self.store.populate_ahead(self.pages.resident());
+                }
                 _ => {}
             }
             if !self.is_locked()

@@ -295,6 +295,22 @@ impl Store {
         Ok(())
     }
 
+    /// Gets the memory for the next `count` pages ahead, as far as there is a shard for them. Memory that
+    /// a hypervisor has yet to back would take most of a lock's time.
+    pub(super) fn populate_ahead(&self, count: usize) {
+        if let Some(fresh) = self.fresh.last() {
+            let count = count
+                .saturating_sub(self.free.len())
+                .min(fresh.len())
+                .min(FIRST_SHARD);
+            let first = within(fresh.start);
+            self.shard(fresh.start)
+                .crypt
+                .arena
+                .populate(first..first + count);
+        }
+    }
+
     /// Leaves the keys where a child of `fork` will find them.
     pub(super) fn copy_keys_for_child(&mut self) -> io::Result<()> {
         self.keys_mut().try_for_each(Keys::copy_for_child)

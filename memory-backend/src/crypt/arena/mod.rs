@@ -77,6 +77,13 @@ impl Arena {
         }
     }
 
+    /// Gets the frames for the ciphertext of `pages` now. A failure is left to the first write.
+    pub(crate) fn populate(&self, pages: Range<usize>) {
+        if let Store::Memory(mapping) = &self.store {
+            let _ = mapping.populate(pages);
+        }
+    }
+
     /// Frees the ciphertext of `pages`, none of which is in Crypt.
     pub(crate) fn release(&self, pages: Range<usize>) -> io::Result<()> {
         match &self.store {
