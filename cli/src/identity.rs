@@ -72,7 +72,7 @@ pub fn new_passphrase(file: Option<&Path>, what: &str) -> Result<String> {
 /// It reads on a thread that can be left behind, since a blocked signal would not end its read.
 pub fn ask(prompt: String, flag: &str) -> io::Result<String> {
     let terminal = File::open("/dev/tty")
-        .map_err(|error| io::Error::other(format!("{error}. With no terminal, use {flag}.")))?;
+        .map_err(|_| io::Error::other(format!("there is no terminal to ask on. Use {flag}.")))?;
     let (before, (answered, asking)) = (tcgetattr(&terminal)?, io::pipe()?);
     let thread = thread::Builder::new().name("prompt".into());
     let thread = thread.spawn(move || {

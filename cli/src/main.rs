@@ -76,13 +76,13 @@ enum Command {
     Setup(host::setup::Args),
     /// List your VMs, containers, programs and signers, or as root all, and say what an image of RAM would give
     Status(host::status::Args),
-    /// Lock all of those, and as root the host: no page and no key is left in RAM. It needs no secret
+    /// Lock all of those, and as root the host. It needs no secret, and a VM then leaves no page and no key in RAM
     Lock(host::Patience),
     /// Undo a lock, or unlock the host after a boot; also from another machine
     Unlock(host::unlock::Args),
     /// Destroy the keys and Clear of all of those, and end them. Disks stay as they are
     Wipe(host::Patience),
-    /// Put off the lock of `setup --lock-unless-pinged`
+    /// As root, put off the lock of `setup --lock-unless-pinged`
     Ping,
     #[command(hide = true)]
     Keyring,

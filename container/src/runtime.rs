@@ -300,7 +300,7 @@ fn create_in(folder: &mut Folder, plan: &Plan, bundle: PathBuf, handover: &Hando
     let image = match &plan.guest {
         _ if plan.is_sandbox => None,
         Some(chosen) => Some(Image::in_folder(chosen)),
-        None => Some(images::container_guest(false).during("get the guest's kernel")?),
+        None => Some(images::guest_for_the_engines(false).during("get the guest's kernel")?),
     };
     if let Some(cgroup) = &plan.cgroup {
         cgroup.make(&plan.on_host)?;

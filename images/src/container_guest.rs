@@ -23,16 +23,20 @@ const MODULES: &[&str] = &[
 /// Those that have bytes in the guest, beside its kernel.
 const PACKAGES: [&str; 3] = ["busybox-static", "e2fsprogs", "libc6"];
 
-/// The kernel for containers, and an initrd that lacks only `/init`. They are the host's if it is set
-/// up and `CRYPTVMM_CACHE` is not set, and otherwise the cache's. With `refresh` they are built again
-/// from the newest packages.
+/// The kernel for containers, and an initrd that lacks only `/init`, from the cache if they are
+/// there. With `refresh` they are built again from the newest packages.
 pub fn container_guest(refresh: bool) -> Result<Image, Error> {
-    let home = Path::new(HOST_GUEST);
-    if home.is_dir() && std::env::var_os("CRYPTVMM_CACHE").is_none_or(|it| it.is_empty()) {
-        return host_guest::newest(home, refresh, recipe, build);
-    }
     let build = |folder: &Path| build(&Apt::new(folder)?, &Image::in_folder(folder));
     cache::entry("container-guest", MODULES, refresh, build).map(Image::in_folder)
+}
+
+/// The same from the host's own folder, if it is set up and `CRYPTVMM_CACHE` names no other.
+pub fn guest_for_the_engines(refresh: bool) -> Result<Image, Error> {
+    let home = Path::new(HOST_GUEST);
+    match home.is_dir() && std::env::var_os("CRYPTVMM_CACHE").is_none_or(|it| it.is_empty()) {
+        true => host_guest::newest(home, refresh, recipe, build),
+        false => container_guest(refresh),
+    }
 }
 
 fn recipe(apt: &Apt) -> Result<String, Error> {

@@ -21,7 +21,7 @@ mod sys;
 pub mod tool;
 
 pub use cache::Image;
-pub use container_guest::container_guest;
+pub use container_guest::{container_guest, guest_for_the_engines};
 pub use error::{At, Error};
 pub use guest::{GUEST_ADDRESS, HOST_ADDRESS, demo_guest};
 pub use host_guest::HOST_GUEST;

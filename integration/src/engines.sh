@@ -15,6 +15,8 @@ for folder in /var/lib/containers /var/lib/containerd /var/lib/cryptvmm /var/tmp
 done
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 
+# The outer machine may be set up, and its keyring is not here.
+rm -f /etc/cryptvmm/identity.age /etc/cryptvmm/recipients.json
 mkdir -p /etc/containers/containers.conf.d /etc/cryptvmm /var/lib/cryptvmm/volumes
 cat >/etc/containers/containers.conf <<END
 [containers]

@@ -108,7 +108,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             IDENTITY_FILES[0]
         ))?;
     }
-    if let Err(error) = images::container_guest(false) {
+    if let Err(error) = images::guest_for_the_engines(false) {
         tracing::warn!(
             "the containers' kernel was not fetched, so the first container will try: {error}"
         );
@@ -201,17 +201,25 @@ impl Args {
         let Some(HostRecipients { operators, .. }) = HostRecipients::read()? else {
             return Ok(ForIdentity::Create);
         };
-        let wants_a_passphrase =
-            self.passphrase || self.passphrase_file.is_some() && !operators.is_empty();
-        if !wants_a_passphrase && (recipients.is_empty() || recipients == operators) {
+        let is_lost = keyring::is_identity_lost();
+        let is_same = recipients.is_empty() || recipients == operators && !is_lost;
+        let unlocked = Keyring::check_unlocked();
+        if is_lost && (unlocked.is_err() || is_same && !self.passphrase) {
+            return Err(keyring::Error::NoIdentity.into());
+        }
+        if is_same && !self.passphrase {
             if self.passphrase_file.is_some() {
+                ensure!(
+                    operators.is_empty(),
+                    "this host has recipients. Add --passphrase if a passphrase is to replace them."
+                );
                 tracing::info!(
                     "the host keeps the passphrase that it has. Add --passphrase to replace it."
                 );
             }
             return Ok(ForIdentity::Keep);
         }
-        Keyring::check_unlocked().context("the recipients cannot be changed now")?;
+        unlocked.context("the recipients cannot be changed now")?;
         if geteuid().is_root()
             && let Some(record) = container::LockRecord::all()?.first()
         {

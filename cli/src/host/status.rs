@@ -30,13 +30,14 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn cells(status: &MemberStatus) -> [String; 6] {
+fn cells(status: &MemberStatus) -> [String; 7] {
     let (member, clear) = (&status.member, status.clear.as_ref().map(|it| &it.clear));
     let user = User::from_uid(member.user.into()).ok().flatten();
     let in_mib = |pages| format!("{:.1} MiB", (pages * PAGE_SIZE) as f64 / f64::from(1 << 20));
     [
         OneLine(&member.name).to_string(),
         member.kind.word().into(),
+        status.processes().next().unwrap_or_default().to_string(),
         user.map_or_else(|| member.user.to_string(), |it| it.name),
         clear.map_or("-", |it| it.key_root.clone().into()).into(),
         status.plaintext_pages.map_or("-".into(), in_mib),
@@ -51,7 +52,7 @@ fn cells(status: &MemberStatus) -> [String; 6] {
 }
 
 fn table(members: &[MemberStatus]) -> Vec<String> {
-    let heading = ["NAME", "KIND", "USER", "ROOT", "PLAINTEXT", "STATE"].map(String::from);
+    let heading = ["NAME", "KIND", "PID", "USER", "ROOT", "PLAINTEXT", "STATE"].map(String::from);
     let rows = Vec::from_iter([heading].into_iter().chain(members.iter().map(cells)));
     let width = |column: usize| {
         rows.iter()
@@ -59,10 +60,10 @@ fn table(members: &[MemberStatus]) -> Vec<String> {
             .max()
             .unwrap_or(0)
     };
-    let [names, kinds, users, roots, sizes] = [0, 1, 2, 3, 4].map(width);
-    let line = |[name, kind, user, root, size, state]: &[String; 6]| {
+    let [names, kinds, ids, users, roots, sizes] = [0, 1, 2, 3, 4, 5].map(width);
+    let line = |[name, kind, id, user, root, size, state]: &[String; 7]| {
         format!(
-            "{name:names$}  {kind:kinds$}  {user:users$}  {root:roots$}  {size:>sizes$}  {state}"
+            "{name:names$}  {kind:kinds$}  {id:>ids$}  {user:users$}  {root:roots$}  {size:>sizes$}  {state}"
         )
     };
     rows.iter().map(line).collect()
@@ -89,8 +90,14 @@ fn describe(status: &HostStatus) -> String {
         KeyringState::Stopped => "The host is locked, and its keyring is not running. `sudo cryptvmm unlock` starts it.",
         KeyringState::Locked => "The host is locked: no disk opens and no container starts until `sudo cryptvmm unlock`.",
         KeyringState::Unlocked => "The host is unlocked: its keyring opens disks.",
-        KeyringState::Unknown => "The host's keyring does not answer this user.",
+        KeyringState::Hidden => "Only root and the group kvm can see whether the host is locked.",
+        KeyringState::Unknown => "The host's keyring does not answer.",
     }.into());
+    lines.extend(
+        status
+            .is_identity_lost
+            .then(|| format!("But {}", keyring::Error::NoIdentity)),
+    );
     lines.extend(status.locks_in_seconds.map(|left| match left {
         0 => "The time for a ping has run out.".into(),
         _ => format!(

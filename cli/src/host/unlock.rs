@@ -6,7 +6,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use container::LockRecord;
 use keyring::{Challenge, Outcome, Unlocking};
 use memory_backend::scrubbed_deeply;
@@ -101,9 +101,13 @@ fn on_this_host(
         }
     }
     if !nix::unistd::geteuid().is_root() && control::host::Keyring::check_unlocked().is_err() {
+        ensure!(
+            tally.all > 0 && !args.for_ssh,
+            "only root can unlock the host. Use sudo, or with --ssh add --sudo."
+        );
         tracing::info!("the host's keyring is not unlocked by this. Only root can do that.");
     }
-    tally.finish("nothing of this user's is locked")
+    tally.finish("there is nothing to unlock")
 }
 
 fn ask_the_other_end(challenge: &Challenge) -> Result<String> {
@@ -112,7 +116,7 @@ fn ask_the_other_end(challenge: &Challenge) -> Result<String> {
     io::stdin().lock().take(LONGEST).read_line(&mut line)?;
     serde_json::from_str(&line)
         .ok()
-        .context("the other machine has sent no answer")
+        .context("the host stays locked, since it has been sent no key")
 }
 
 fn through_ssh(

@@ -233,7 +233,9 @@ fn run(runtime: &Runtime, action: Action) -> Result<ExitCode> {
         Action::List { format, quiet } => output::list(&runtime.list()?, format, quiet)?,
         Action::Ps { format, id } => output::processes(runtime, &id, format)?,
         Action::Features => print(serde_json::to_string_pretty(&container::features())?)?,
-        Action::Guest { refresh } => print(images::container_guest(refresh)?.folder().display())?,
+        Action::Guest { refresh } => {
+            print(images::guest_for_the_engines(refresh)?.folder().display())?
+        }
         Action::Update { .. } => anyhow::bail!(
             "update, checkpoint, restore and events are not available: a container's VM keeps the \
              size that it starts with. `cryptvmm ctl --container ID` shows and resizes its Clear."

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
-use control::host::{Keyring, KeyringStatus, Unwrap, Unwrapped};
+use control::host::{Keyring, KeyringError, KeyringStatus, Unwrap, Unwrapped};
 use control::{Deadline, Failure, Lifecycle, Reply, Routes, Server, Signals, Socket, read_body};
 use memory_backend::host::HostFile;
 use parking_lot::Mutex;
@@ -163,7 +163,8 @@ impl Daemon {
     fn ping(&self) -> Result<(), Error> {
         let mut dead_man = self.dead_man.lock();
         let dead_man = dead_man.as_mut().ok_or(Error::NoDeadline)?;
-        dead_man.deadline.ping().ok_or(Error::LatePing)
+        dead_man.deadline.ping().ok_or(Error::LatePing)?;
+        Ok(self.store.status().map(drop).ok_or(KeyringError::Locked)?)
     }
 }
 

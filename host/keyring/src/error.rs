@@ -22,8 +22,15 @@ pub enum Error {
     #[error("the host's identity stays closed: {0}")]
     Closed(String),
     /// Neither copy can be read.
-    #[error("the host's identity is lost. Restore {} from its backup.", IDENTITY_FILES[0])]
+    #[error(
+        "the host's identity is lost. Restore {} from its backup. While the host is still \
+         unlocked, `cryptvmm setup` with --to or --passphrase also saves its keys.",
+        IDENTITY_FILES[0]
+    )]
     NoIdentity,
+    /// It has never had one.
+    #[error("this host is not set up. Run `sudo cryptvmm setup`.")]
+    NotSetUp,
     /// The identity has no room for more keys.
     #[error("the host's identity is too large: its recipients have been changed too often")]
     TooLarge,

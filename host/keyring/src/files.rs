@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
-use control::host::{HostRecipients, IDENTITY_FILES, RECIPIENTS_FILE};
+use control::host::{HostRecipients, IDENTITY_FILES, RECIPIENTS_FILE, is_set_up};
 use nix::unistd::{Group, geteuid};
 use tempfile::NamedTempFile;
 
@@ -58,6 +58,12 @@ impl Files {
 
     pub(crate) fn read_recipients(&self) -> Option<HostRecipients> {
         control::read_json_file(&self.recipients).ok()
+    }
+
+    /// Whether all are there and agree, as far as that shows with no key.
+    pub(crate) fn look_whole(&self) -> bool {
+        let [first, second, previous] = self.read();
+        first.is_some() && first == second && previous.is_none() && self.read_recipients().is_some()
     }
 
     /// A new identity, which is `file`. The one that it replaces stays until [`Self::drop_previous`].
@@ -128,6 +134,12 @@ impl Files {
         }
         drafts.publish().map(|()| said)
     }
+}
+
+/// Whether the host is set up, and both copies of its identity are gone.
+pub fn is_identity_lost() -> bool {
+    let is_gone = |copy: &&str| Path::new(copy).try_exists().is_ok_and(|exists| !exists);
+    is_set_up() && IDENTITY_FILES.iter().all(is_gone)
 }
 
 impl Drafts {

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use control::host::KeyringError;
+use control::host::{KeyringError, is_set_up};
 use control::{Client, Identity, Recipients};
 use memory_backend::host::KEY_ROOT_VARIABLE;
 use rustix::process::{Signal, kill_process};
@@ -56,8 +56,9 @@ pub(crate) fn export() -> Result<Zeroizing<String>, Error> {
     Ok(String::from_utf8_lossy(&text).into_owned().into())
 }
 
-/// Puts off the dead man's lock of the host.
+/// Puts off the dead man's lock of the host. It fails on a host that is locked.
 pub fn ping() -> Result<(), Error> {
+    is_set_up().then_some(()).ok_or(Error::NotSetUp)?;
     Ok(call("PUT", "/keyring/ping", "", PATIENCE).map(drop)?)
 }
 

@@ -26,6 +26,7 @@ mod unlock;
 pub use daemon::serve;
 pub use error::Error;
 pub use everything::{Outcome, lock, wipe};
+pub use files::is_identity_lost;
 pub use handle::{ping, reload};
 pub use members::{Member, members};
 pub use operators::{

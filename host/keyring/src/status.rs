@@ -3,10 +3,11 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use control::host::{Keyring, KeyringError, is_set_up};
-use control::{ClearStatus, ClientError, Report, fan_out};
+use control::host::{Keyring, KeyringError, Kind, is_set_up};
+use control::{ClearStatus, ClientError, NoOutcome, Report, fan_out};
 use memory_backend::KeyRoot;
 use serde::Serialize;
+use serde_json::Value;
 
 use crate::members::{Member, members, module_users, server_of};
 
@@ -15,6 +16,8 @@ use crate::members::{Member, members, module_users, server_of};
 pub struct HostStatus {
     /// Whether disks can be opened.
     pub keyring: KeyringState,
+    /// Whether both copies of the host's identity are gone.
+    pub is_identity_lost: bool,
     /// The seconds until the dead man's lock, if the host has one.
     pub locks_in_seconds: Option<u64>,
     /// By kind and name.
@@ -37,7 +40,9 @@ pub enum KeyringState {
     Locked,
     /// It opens disks.
     Unlocked,
-    /// It does not answer, or not to this user.
+    /// This user may not ask it.
+    Hidden,
+    /// It does not answer.
     Unknown,
 }
 
@@ -47,7 +52,7 @@ pub struct MemberStatus {
     /// Which.
     #[serde(flatten)]
     pub member: Member,
-    /// `running`, `locked` or `unknown`.
+    /// `running`, `paused`, `stopped` (by a signal), `locked` or `unknown`.
     pub state: &'static str,
     /// All its pages that are plaintext, but for public ones.
     pub plaintext_pages: Option<usize>,
@@ -76,7 +81,30 @@ impl MemberStatus {
         }
     }
 
-    fn processes(&self) -> impl Iterator<Item = u32> {
+    /// `None` if the member has ended.
+    fn ask(member: Member) -> Option<Self> {
+        let client = member.client();
+        let mut status = match client.report() {
+            Err(ClientError::Unreachable { .. } | ClientError::BadReply) if member.has_ended() => {
+                return None;
+            }
+            report => Self::new(member, report.map_err(|error| error.to_string())),
+        };
+        let is_paused = || {
+            client
+                .get::<Value>("/")
+                .is_ok_and(|it| it["state"] == "Paused")
+        };
+        status.state = match (status.state, status.member.kind) {
+            ("running", Kind::Program) if status.processes().any(is_stopped) => "stopped",
+            ("running", Kind::Vm | Kind::Container) if is_paused() => "paused",
+            (state, _) => state,
+        };
+        Some(status)
+    }
+
+    /// A program's own come before the one that serves its socket.
+    pub fn processes(&self) -> impl Iterator<Item = u32> {
         let program = self.clear.iter().filter_map(|it| it.program.as_ref());
         program
             .flat_map(|it| &it.processes)
@@ -85,16 +113,18 @@ impl MemberStatus {
     }
 }
 
+fn is_stopped(process: u32) -> bool {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status"));
+    status.is_ok_and(|it| it.contains("\nState:\tT"))
+}
+
 /// Asks all at once.
 pub fn status(patience: Duration) -> HostStatus {
     let (all, mut found) = (members(), Vec::new());
-    let ask = |member: Member| match member.client().report() {
-        Err(ClientError::Unreachable { .. } | ClientError::BadReply) if member.has_ended() => None,
-        report => Some(report.map_err(|error| error.to_string())),
-    };
-    fan_out(all.clone(), patience, ask, |place, report| {
-        let report = report.unwrap_or_else(|silence| Some(Err(silence.to_string())));
-        found.extend(report.map(|it| (place, MemberStatus::new(all[place].clone(), it))));
+    fan_out(all.clone(), patience, MemberStatus::ask, |place, status| {
+        let silent =
+            |why: NoOutcome| Some(MemberStatus::new(all[place].clone(), Err(why.to_string())));
+        found.extend(status.unwrap_or_else(silent).map(|it| (place, it)));
     });
     found.sort_by_key(|(place, _)| *place);
     let members = Vec::from_iter(found.into_iter().map(|(_, status)| status));
@@ -105,6 +135,7 @@ pub fn status(patience: Duration) -> HostStatus {
         Some(Ok(status)) if status.memory.is_some() => KeyringState::Unlocked,
         Some(Ok(_)) => KeyringState::Locked,
         Some(Err(KeyringError::Locked)) => KeyringState::Stopped,
+        Some(Err(KeyringError::Forbidden)) => KeyringState::Hidden,
         Some(Err(_)) => KeyringState::Unknown,
     };
     let reply = reply.and_then(Result::ok);
@@ -115,6 +146,7 @@ pub fn status(patience: Duration) -> HostStatus {
     HostStatus {
         image: in_an_image(&members, (keyring, memory), unlisted.len()),
         locks_in_seconds: reply.and_then(|it| it.locks_in_seconds),
+        is_identity_lost: crate::is_identity_lost(),
         keyring,
         members,
         unlisted,
@@ -152,9 +184,9 @@ fn in_an_image(
         + unlisted
         + usize::from(keyring == KeyringState::Unknown);
     let parts = [
-        (pages > 0).then(|| format!("{pages} pages")),
+        (pages > 0 || is_in_use).then(|| format!("{pages} pages")),
         reports().any(has_registers).then(|| "registers".into()),
-        is_in_use.then(|| "what any key opens that is in use at that instant".into()),
+        is_in_use.then(|| "a key only if it is in use at that instant".into()),
         names(&|it| it.exposed_disk_keys > 0).map(|names| format!("the disks of {names}")),
         names(&|it| !it.locked && it.key_root == KeyRoot::Memory)
             .map(|names| format!("all of {names}")),
@@ -172,8 +204,6 @@ fn in_an_image(
 
 #[cfg(test)]
 mod tests {
-    use control::host::Kind;
-
     use super::*;
 
     fn vm(name: &str, root: KeyRoot, change: impl FnOnce(&mut ClearStatus)) -> MemberStatus {

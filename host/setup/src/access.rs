@@ -23,7 +23,7 @@ pub(crate) fn before_modules(choices: &Choices) -> Vec<Change> {
     let make_group = Change::new("10-group", "make the group kvm");
     let make_group = group("kvm")
         .is_none()
-        .then(|| make_group.run("groupadd --system --force kvm", ""));
+        .then(|| make_group.run("groupadd --system --force kvm", "groupdel kvm || true"));
     let rules = Change::new("11-rules", "give the group kvm its devices at every boot");
     let is_packaged = Path::new("/lib/udev/rules.d/70-cryptvmm.rules").exists();
     let rules = (!is_packaged).then(|| rules.write("/etc/udev/rules.d/70-cryptvmm.rules", RULES));

@@ -31,7 +31,7 @@ pub(crate) fn note(choices: &Choices) -> Option<String> {
 
 fn host_file(wanted: &HostFile) -> Option<Change> {
     let json = serde_json::json!(wanted);
-    let change = Change::new("20-choices", format!("write {json} to {HOST_FILE}"));
+    let change = Change::new("20-choices", format!("keep your choices in {HOST_FILE}"));
     let is_new = HostFile::read().ok().as_ref() != Some(wanted);
     is_new.then(|| change.write(HOST_FILE, &format!("{json:#}\n")))
 }

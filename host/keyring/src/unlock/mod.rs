@@ -11,7 +11,7 @@ use std::io;
 use std::sync::mpsc::channel;
 use std::time::Duration;
 
-use control::host::{HostRecipients, is_set_up};
+use control::host::{HostRecipients, Keyring, is_set_up};
 use control::{ClientError, Identity, Recipients, WrapError};
 use memory_backend::scrubbed_deeply;
 use rustix::process::geteuid;
@@ -211,10 +211,11 @@ impl Unlocking {
         }));
         let (files, (identity, recipient)) =
             (Files::of_the_host(), scrubbed_deeply(Identity::generate));
+        let is_in_order = Keyring::check_unlocked().is_ok() && files.look_whole();
         let challenge = Challenge {
             copies: files.read(),
             recipients: files.read_recipients(),
-            wants_storage: geteuid().is_root() && is_set_up(),
+            wants_storage: geteuid().is_root() && is_set_up() && !is_in_order,
             locks,
             recipient,
         };

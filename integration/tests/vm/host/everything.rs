@@ -48,12 +48,15 @@ fn all_is_locked_by_one_command_and_outlives_a_sleep_and_a_new_module() {
         works(
             "cryptvmm status",
             &[
-                "web    VM       root  cpu",
-                "sh     program  bob",
+                &format!("{}  bob   cpu", bobs.daemon.child.id()),
+                "web    VM ",
                 "would now give",
             ],
         );
         assert!(sleep().is_err());
+        sh("cryptvmm ctl --name web pause");
+        assert!(states().contains("web=paused"));
+        sh("cryptvmm ctl --name web resume");
 
         assert_eq!(
             sh(&format!("{AS_BOB} cryptvmm lock")),
@@ -121,7 +124,7 @@ fn one_that_is_missed_is_named(program: &mut Program) {
             "VM web: locked",
         ],
     );
-    assert!(sleep().is_err());
+    assert!(sleep().is_err() && states().contains("early=stopped"));
     program.daemon.signal(Signal::SIGCONT);
     sh(&format!("cryptvmm lock; {UNLOCK}"));
     program.assert_intact();

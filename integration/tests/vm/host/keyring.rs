@@ -39,6 +39,8 @@ fn a_locked_host_opens_no_disk_and_no_mishap_loses_a_key() {
         fails(USE_DISK, &["this host is locked", "cryptvmm unlock"]);
         works(TO_KEY, &["nothing to change", "set up, and locked"]);
         fails("cryptvmm unlock", &["--ssh HOST --identity FILE"]);
+        let as_bob = "setpriv --reuid=bob --regid=bob --init-groups cryptvmm unlock";
+        fails(as_bob, &["only root can unlock the host", "--sudo"]);
         // The operator's own identity opens it anywhere.
         sh(&format!(
             "{USE_DISK} --identity /run/key; {UNLOCK}; {USE_DISK}"
@@ -103,6 +105,11 @@ fn setup_says_what_it_does_and_can_be_run_twice() {
         &format!("{TO_KEY} --user bob"),
         &["nothing to change", "and unlocked"],
     );
+    works("cryptvmm unlock", &["nothing to unlock"]);
+    fails(
+        "echo word | cryptvmm setup --passphrase-file -",
+        &["this host has recipients"],
+    );
     assert_eq!(sh("cat /etc/cryptvmm/identity.age"), identity);
 }
 
@@ -118,6 +125,12 @@ fn damage_is_repaired() {
         &["identity.age was written again", "VM web: unlocked"],
     );
     sh("cmp /var/lib/cryptvmm/identity.age /etc/cryptvmm/identity.age; cryptvmm exec true");
+
+    // The keyring then has the only copy of the key for disks.
+    sh("rm /var/lib/cryptvmm/identity.age /etc/cryptvmm/identity.age");
+    works("cryptvmm status", &["identity is lost"]);
+    fails("cryptvmm setup", &["identity is lost"]);
+    sh(&format!("{TO_KEY}; cryptvmm lock; {UNLOCK}"));
 }
 
 fn the_recipients_change_on_what_runs() {
@@ -155,6 +168,7 @@ fn the_recipients_change_on_what_runs() {
 fn the_dead_man_locks_the_host_and_a_waiting_vm_starts_at_the_unlock() {
     in_lab(|| {
         prepare_with_a_kernel();
+        fails("cryptvmm ping", &["not set up"]);
         sh(&format!("{TO_KEY}; cryptvmm disk create disk --size 1M"));
         fails("cryptvmm ping", &["needs no pings"]);
         let mut program = Program::start("cryptvmm exec --");
@@ -163,7 +177,10 @@ fn the_dead_man_locks_the_host_and_a_waiting_vm_starts_at_the_unlock() {
             &["With no ping it locks in"],
         );
         assert_eq!(states(), "keyring=unlocked sh=running");
-        sh("cryptvmm setup --lock-unless-pinged 1ms");
+        fails("cryptvmm lock; cryptvmm ping", &["this host is locked"]);
+        sh(&format!(
+            "{UNLOCK}; cryptvmm setup --lock-unless-pinged 1ms"
+        ));
         eventually("the lock", || {
             (states() == "keyring=locked sh=locked").then_some(())
         });

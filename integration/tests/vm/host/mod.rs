@@ -23,7 +23,7 @@ fn prepare() {
     symlink("/run/cryptvmm-program", "/usr/bin/cryptvmm").unwrap();
     // With no apt, the containers' kernel is given up on at once.
     sh(
-        "rm /usr/bin/apt-get; useradd --no-log-init bob; age-keygen -o /run/key; age-keygen -o /run/other",
+        "rm -rf /usr/bin/apt-get /etc/cryptvmm /var/lib/cryptvmm; useradd --no-log-init bob; age-keygen -o /run/key; age-keygen -o /run/other",
     );
     std::env::set_current_dir("/run").unwrap();
 }

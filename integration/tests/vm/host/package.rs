@@ -106,10 +106,6 @@ impl Drop for Host {
                 "{}",
                 fs::read_to_string(self.0.console()).unwrap_or_default()
             );
-            if std::env::var_os("PAUSE").is_some() {
-                eprintln!("PAUSED {:?}", self.0.ssh());
-                std::thread::sleep(std::time::Duration::from_secs(9999));
-            }
         }
     }
 }
