@@ -94,7 +94,8 @@ int main(int count, char **arguments) {
     CHECK(file[1] == 'E' && hold(file, 1, 0) == EINVAL);
     CHECK(hold(file, 1, CRYPTVMM_HOLD_OWN) == EFAULT);
     CHECK(hold(NULL, 1, CRYPTVMM_HOLD_OWN) == EFAULT && hold(map(1), 1, 0) == EFAULT);
-    CHECK(hold(file + 1, 1, 0) == EINVAL && hold(NULL, 0, 4) == EINVAL);
+    CHECK(hold(file + 1, 1, 0) == EINVAL && hold(NULL, 0, 8) == EINVAL);
+    CHECK(hold(map(1), 1, CRYPTVMM_HOLD_NOTHING) == EINVAL);
 
     CHECK(pipe(ends) == 0);
     in_a_child(hold_and_fork);

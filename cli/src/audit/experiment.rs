@@ -94,11 +94,12 @@ pub fn run(subject: Subject, settings: &Settings, clear_pages: usize) -> Result<
 
     let mut control = settings.clone();
     if control.clear.key_root.replace(KeyRoot::Memory) != Some(KeyRoot::Memory) {
-        host::unlock(&KeyRoot::Memory)?;
+        // The keyring takes its root when it is unlocked.
+        host::lock().and_then(|()| host::unlock(&KeyRoot::Memory))?;
         let filled = Filled::encrypted(subject, &control, ENCRYPTED_DISK)?;
         request_image(ROOT_CONTROL)?;
         filled.power_off()?;
-        host::unlock(&root)?;
+        host::lock().and_then(|()| host::unlock(&root))?;
     }
 
     compact_and_kill(subject, settings)?;

@@ -128,7 +128,7 @@ fn only_the_right_identity_unlocks_however_it_is_given() {
         for (arguments, words) in [
             (
                 &["--identity=stranger"][..],
-                "not the identity of any recipient that --lock-to named",
+                "not the identity of any recipient that --lock-to or",
             ),
             (&["--identity=passphrase"], "not an age identity"),
             (&["--identity=missing"], "identity missing: No such file"),
