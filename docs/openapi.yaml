@@ -162,7 +162,7 @@ paths:
     put:
       operationId: putRecipients
       summary: Gives the host's recipients to one that has none of its own. Only root may, as `cryptvmm setup` does
-      x-when: unlocked
+      x-when: after boot
       requestBody:
         required: true
         content:
@@ -170,6 +170,7 @@ paths:
             schema:
               type: object
               description: As in /etc/cryptvmm/recipients.json
+              required: [operators, for_locks, for_storage]
               properties:
                 operators: {type: array, items: {type: string}}
                 for_locks: {type: string}

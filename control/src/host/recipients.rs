@@ -25,6 +25,7 @@ pub struct HostError(String);
 
 /// Those who can open what is made on this host, unless a flag names others.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct HostRecipients {
     /// Those of `cryptvmm setup --to`. There is none if the host's identity has a passphrase.
     pub operators: Vec<String>,
