@@ -11,10 +11,12 @@ use std::process::Stdio;
 use images::{Linux, PatternGuest};
 use integration::containers::{image, with_images};
 use integration::signer::Daemon;
-use integration::{Stream, built, cryptvmm, eventually, observe_in_lab, role, sh};
+use integration::{Stream, built, cryptvmm, eventually, observe_in_lab, role, sh, stdout_of};
 use lab::{Cgroup, Lab, request_image};
 use memory_backend::WipedBy;
 use nix::sys::signal::Signal;
+
+use crate::snapshots::make_identity;
 
 const CLEAR: usize = 512;
 const RUNNING: RangeInclusive<usize> = CLEAR / 4..=CLEAR;
@@ -125,6 +127,13 @@ fn live_and_die((index, &(words, fate, _)): (usize, &Case)) {
     let socket = format!("/run/{index}.sock");
     let mut command = cryptvmm(&Vec::from_iter(words.split(' ')));
     command.args([&format!("--clear-pages={CLEAR}"), "--api-sock", &socket]);
+    // A wiper spares a write to a plain disk, which may still be on its way there.
+    if words.starts_with("run --key-root") && fate == Sigkill {
+        let (to, disk) = (make_identity(), format!("{index}/disk"));
+        fs::remove_file(&disk).unwrap();
+        stdout_of(cryptvmm(&["disk", "create", &disk, "--size=1M"]).args(["--to", &to]));
+        command.arg("--identity=../identity");
+    }
     match words.starts_with("run") {
         true => command.args(["--kernel=kernel", "--disk=disk", "--memory=16M"]),
         false => command
@@ -223,7 +232,7 @@ fn the_module_leaves_no_page_of_a_container_which_needs_a_root_too() {
     create.stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut container = cgroup.around(|| Daemon::start(&mut create)).unwrap();
     assert!(container.child.wait().unwrap().success());
-    integration::stdout_of(&mut cryptvmm(&["oci", "start", "box"]));
+    stdout_of(&mut cryptvmm(&["oci", "start", "box"]));
     Stream::collect(container.child.stdout.take().unwrap()).until("ready");
     try_to_move(&cgroup);
     request_image("moved").unwrap();
