@@ -71,9 +71,10 @@ soak:
 # Each writes JSON to $RESULTS, which is bench/ in the target folder by default.
 bench: bench-memeater bench-faults bench-placement bench-disk bench-keys bench-lock bench-host bench-guest bench-startup bench-signer bench-exec bench-container bench-servers bench-idle
 
+# PARTS="start fio tree" chooses the parts.
 bench-container:
-	$(NEED) qemu-system-x86
-	cargo bench --locked --package benches --bench container
+	$(NEED) qemu-system-x86 age e2fsprogs fio
+	cargo bench --locked --package benches --bench container -- $(PARTS)
 
 # PARTS="nginx redis postgres" chooses the servers.
 bench-servers:

@@ -1,85 +1,222 @@
-//! How long `podman run` takes to give a container's first output, with crun and with cryptvmm.
-//! It runs in the lab, on the instruction clock.
+//! What containers cost beside crun, in the lab, on the instruction clock. Arguments choose the parts:
+//! `start`, `fio` and `tree`.
 
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader, stderr, stdout};
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
+use benches::guest::tools::{RUN as TOOL, gather};
 use benches::{Cell, Samples, Table, result_path};
-use integration::containers::{import, install_engines, set_operators_file, with_engines};
-use integration::{built, lab_for, role};
-use serde_json::json;
+use integration::containers::{RUN, image, import, install_engines};
+use integration::containers::{set_operators_file, set_up_host, with_engines};
+use integration::{Guest, built, lab_for, role, sh};
+use serde_json::{Value, json};
 
 /// The variable that gives the number of rounds, in place of three.
 const ROUNDS: &str = "ROUNDS";
+const PARTS: [(&str, fn()); 3] = [("start", start), ("fio", fio), ("tree", tree)];
+const OURS: &str = "cryptvmm-oci";
+const LAB: &str = "in the lab: EMULATED, on the instruction clock";
 
 fn main() {
     if role().is_some() {
         return measure();
     }
-    let mut lab = lab_for(
-        vec![std::env::current_exe().expect("own path").into()],
-        "bench",
-    );
+    let own = std::env::current_exe().expect("own path");
+    let command = [own.into()].into_iter().chain(std::env::args_os().skip(1));
+    let mut lab = lab_for(command.collect(), "bench");
     with_engines(&mut lab);
+    lab.modules.extend(["ext4", "loop"].map(String::from));
     (lab.clock, lab.folder) = (lab::Clock::Instructions, result_path(""));
+    lab.memory_mib = 6144;
     lab.environment
         .push(("RESULTS".into(), result_path("").into()));
     let rounds = std::env::var_os(ROUNDS).map(|count| (ROUNDS.into(), count));
     lab.environment.extend(rounds);
+    gather(&result_path("fio"), "fio", &lab.folder);
     assert_eq!(lab.run(&mut stdout(), &mut stderr()).expect("the lab"), 0);
 }
 
-fn seconds_to_first_output(runtime: &str, flags: &[&str]) -> f64 {
+fn rounds() -> usize {
+    std::env::var(ROUNDS).map_or(3, |count| count.parse().expect("ROUNDS is a number"))
+}
+
+fn measure() {
+    install_engines();
+    set_up_host();
+    set_operators_file(json!({"allow": ["encryption"]}));
+    import("busybox", &[]);
+    // The lab reads each program from the outer machine once.
+    let guest = images::container_guest(false).expect("the guest");
+    for file in [&guest.kernel(), &guest.initrd(), &built().binary] {
+        fs::read(file).expect("a file of the runtime");
+    }
+    first_output("crun", "--rm busybox");
+    let is_named = |name: &str| std::env::args().any(|word| word == name);
+    let is_any_named = PARTS.iter().any(|(name, _)| is_named(name));
+    PARTS
+        .iter()
+        .filter(|(name, _)| is_named(name) || !is_any_named)
+        .for_each(|(_, part)| part());
+}
+
+/// The seconds to a container's first output, and the most MiB that its VM's process has had by then.
+/// `words` are the flags of `podman run`, and the image.
+fn first_output(runtime: &str, words: &str) -> (f64, f64) {
     let mut podman = Command::new("podman");
     podman
-        .args(["--runtime", runtime, "run", "--rm"])
-        .args(flags);
+        .args(["--runtime", runtime, "run", "-i"])
+        .args(words.split(' '));
     podman
-        .args(["busybox", "echo", "up"])
+        .args(["/bin/sh", "-c", "echo up; cat"])
+        .stdin(Stdio::piped())
         .stdout(Stdio::piped());
     let (start, mut line) = (Instant::now(), String::new());
     let mut podman = podman.spawn().expect("podman");
     let mut output = BufReader::new(podman.stdout.take().expect("its output"));
     output.read_line(&mut line).expect("a line");
     let seconds = start.elapsed().as_secs_f64();
+    let status: Value = serde_json::from_str(&sh("cryptvmm status --json")).expect("a status");
+    let peak = status["members"][0]["pid"].as_u64().map(|pid| {
+        sh(&format!(
+            "awk '/^VmHWM/ {{print $2 / 1024}}' /proc/{pid}/status"
+        ))
+    });
     assert!(podman.wait().expect("its end").success() && line == "up\n");
-    seconds
+    sh("podman rm --all; podman volume rm --all");
+    (
+        seconds,
+        peak.map_or(0.0, |mib| mib.trim().parse().expect("a number")),
+    )
 }
 
-fn measure() {
-    install_engines();
-    set_operators_file(json!({"allow": ["encryption"]}));
-    import("busybox", &[]);
-    let cases: [(&str, &str, &[&str]); 3] = [
-        ("crun", "crun", &[]),
+fn start() {
+    let cases = [
         (
-            "cryptvmm, encryption off",
-            "cryptvmm-oci",
-            &["--annotation=cryptvmm.encryption=off"],
+            "--rm, encryption off",
+            "--rm --annotation=cryptvmm.encryption=off",
         ),
-        ("cryptvmm, the default Clear", "cryptvmm-oci", &[]),
+        ("--rm", "--rm"),
+        ("A new layer", "--name=kept"),
+        ("A new layer and a new volume", "-v=db:/data"),
+        ("--rm and a read-only folder", "--rm -v=/run/lab:/lab:ro"),
     ];
-    // The lab reads each program from the outer machine once.
-    let guest = images::container_guest(false).expect("the guest");
-    for file in [&guest.kernel(), &guest.initrd(), &built().binary] {
-        std::fs::read(file).expect("a file of the runtime");
-    }
-    seconds_to_first_output("crun", &[]);
-    let round = |_| cases.map(|(_, runtime, flags)| seconds_to_first_output(runtime, flags));
-    let count = std::env::var(ROUNDS).map_or(3, |count| count.parse().expect("ROUNDS is a number"));
-    let rounds: Vec<_> = (0..count).map(round).collect();
-    let method = format!(
-        "podman run busybox echo, {count} rounds, in the lab: EMULATED, on the instruction clock"
-    );
+    let method = format!("podman run busybox, {} rounds, {LAB}", rounds());
     let mut table = Table::new(
         "container",
         &method,
-        &["Runtime", "First output, s", "Against crun"],
+        &["With", "crun, s", "Ours, s", "Ratio"],
     );
-    for (index, (name, ..)) in cases.into_iter().enumerate() {
-        let seconds: Samples = rounds.iter().map(|round| round[index]).collect();
-        let ratios: Samples = rounds.iter().map(|round| round[index] / round[0]).collect();
-        table.row([Cell::from(name), seconds.into(), ratios.into()]);
+    for (name, flags) in cases {
+        let time = |runtime| first_output(runtime, &format!("{flags} busybox")).0;
+        let [theirs, ours, ratio] =
+            Samples::paired(rounds(), || (time("crun"), time(OURS))).map(Cell::from);
+        table.row([name.into(), theirs, ours, ratio]);
+    }
+}
+
+fn fio() {
+    sh("cp -r fio /run/fio; cd /run; truncate -s 2G host; mkfs.ext4 -q host; mkdir disk; mount -o loop host disk
+        cd disk; mkdir volume crun; truncate -s 1G plain; mkfs.ext4 -q -E lazy_itable_init=0 plain");
+    let mount = "-d --network none -v /run/fio:/opt:ro";
+    sh(&format!(
+        "podman run {mount} --name crun -v /run/disk/crun:/data busybox sleep 99999
+        {RUN} {mount} --name ours -v /run/disk/volume:/data busybox sleep 99999"
+    ));
+    let flags = [
+        "--memory=1G",
+        "--clear-pages=1024..16384",
+        "--disk=/run/disk/plain",
+        "--share=/run/fio,ro",
+    ];
+    let mut plain = Guest::linux(&flags).start().booted();
+    plain.shell("mkdir -p /opt /data; mount -t virtiofs share0 /opt; mount /dev/vda /data");
+
+    let method = format!(
+        "fio with direct I/O on a file of 64 MiB, {} rounds, {LAB}",
+        rounds()
+    );
+    let columns = [
+        "Work",
+        "crun, ms",
+        "Our plain disk, ms",
+        "A volume, ms",
+        "Ratio",
+    ];
+    let mut table = Table::new("container-fio", &method, &columns);
+    for (name, job) in [
+        ("Writes of 1 MiB", "--rw=write --bs=1M --end_fsync=1"),
+        ("Reads of 1 MiB", "--rw=read --bs=1M"),
+        (
+            "Random reads of 4 KiB, 32 at once",
+            "--rw=randread --bs=4k --iodepth=32",
+        ),
+        (
+            "Random writes of 4 KiB, 32 at once",
+            "--rw=randwrite --bs=4k --iodepth=32",
+        ),
+        (
+            "Random writes of 8 KiB, each synced",
+            "--rw=randwrite --bs=8k --fdatasync=1 --io_size=8M",
+        ),
+    ] {
+        // The fields are the times of the reads and of the writes.
+        let script = format!(
+            "{TOOL}fio --name=a --filename=/data/a --size=64M --direct=1 --ioengine=libaio {job} --minimal | cut -d\\; -f9,50"
+        );
+        let time = |output: String| {
+            output
+                .trim()
+                .split(';')
+                .map(|it| it.parse::<f64>().expect(&output))
+                .sum::<f64>()
+        };
+        let inside = |name| time(sh(&format!("podman exec {name} sh -c '{script}'")));
+        let mut round = || (time(plain.shell(&script)), inside("ours"));
+        // The first lets Clear grow.
+        round();
+        let [base, ours, ratio] = Samples::paired(rounds(), round).map(Cell::from);
+        let theirs: Samples = (0..rounds()).map(|_| inside("crun")).collect();
+        table.row([name.into(), theirs.into(), base, ours, ratio]);
+    }
+    sh("podman rm --all --force --time 0");
+}
+
+fn tree() {
+    sh(&format!(
+        "mkdir /run/tree; mount -t tmpfs -o nr_inodes=0 tmpfs /run/tree; cp -a {:?}/. /run/tree",
+        image("busybox")
+    ));
+    let columns = [
+        "Files",
+        "As",
+        "crun, s",
+        "Ours, s",
+        "Our process at its peak, MiB",
+    ];
+    let (mut table, mut made) = (
+        Table::new("container-tree", &format!("one round, {LAB}"), &columns),
+        0,
+    );
+    for count in [0, 100_000, 1_000_000] {
+        for number in made..count {
+            let folder = format!("/run/tree/files/{}", number / 1000);
+            (number % 1000 == 0).then(|| fs::create_dir_all(&folder).expect("a folder"));
+            File::create(format!("{folder}/{number}"))
+                .and_then(|it| it.set_len(1))
+                .expect("a file");
+        }
+        made = count;
+        for (role, words) in [
+            ("The image", "--rm --rootfs /run/tree"),
+            ("A read-only mount", "--rm -v=/run/tree:/tree:ro busybox"),
+        ] {
+            let ((theirs, _), (ours, peak)) =
+                (first_output("crun", words), first_output(OURS, words));
+            let [theirs, ours, peak] =
+                [theirs, ours, peak].map(|it| Samples::from_iter([it]).into());
+            table.row([count.into(), role.into(), theirs, ours, peak]);
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! The block device, natively: random reads beside `fio`, and an encrypted disk beside a plain one.
+//! The block device, natively: random reads beside `fio`, and an encrypted disk and a volume beside a plain one.
 
 use std::io::Write;
 use std::path::Path;
@@ -26,22 +26,39 @@ fn filled_file() -> tempfile::TempPath {
     file.into_temp_path()
 }
 
-fn attach(path: &Path, is_encrypted: bool) -> Driver {
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Plain,
+    Encrypted,
+    /// A container's, which grows.
+    Volume,
+}
+
+fn attach(path: &Path, kind: Kind) -> Driver {
     let mut config = Config::new(RAM);
     config.key_sections = 1;
     let memory = Arc::new(EncryptedMemory::new(config).expect("encrypted memory"));
     let mut disk = Disk::open(path, false).expect("a disk");
-    if is_encrypted {
+    if kind != Kind::Plain {
         let key: Vec<_> = (0..luks::KEY_BYTES).map(|_| fastrand::u8(..)).collect();
         let page = key_section(RAM, 0).start;
         memory.write(page * PAGE_SIZE, &key).expect("a write");
         let layout = luks::Layout {
-            offset: 0,
+            offset: if kind == Kind::Volume {
+                luks::DATA_OFFSET
+            } else {
+                0
+            },
             len: None,
-            sector: PAGE_SIZE,
+            sector: if kind == Kind::Volume { 512 } else { PAGE_SIZE },
             first_tweak: 0,
         };
-        disk = disk.encrypted(Encryption::new(layout, page, memory.clone()));
+        let encryption = Encryption::new(layout, page, memory.clone());
+        disk = disk.encrypted(if kind == Kind::Volume {
+            encryption.growing()
+        } else {
+            encryption
+        });
     }
     Driver::new(Device::block(disk), memory)
 }
@@ -58,7 +75,10 @@ fn fio(path: &Path) -> f64 {
 
 fn main() {
     let files = [(); 2].map(|()| filled_file());
-    let (mut plain, mut encrypted) = (attach(&files[0], false), attach(&files[1], true));
+    let (mut plain, mut encrypted) = (
+        attach(&files[0], Kind::Plain),
+        attach(&files[1], Kind::Encrypted),
+    );
     let method = format!("native, direct I/O on a file of 256 MiB, {ROUNDS} rounds");
 
     let columns = ["Work", "fio, each second", "Ours", "Ratio"];
@@ -85,6 +105,45 @@ fn main() {
         let time = |driver: &mut Driver| 1e3 * driver.run(load, (0..SIZE).step_by(len));
         let round = || (time(&mut plain), time(&mut encrypted));
         let [base, ours, ratio] = Samples::paired(ROUNDS, round).map(Cell::from);
+        table.row([name.into(), base, ours, ratio]);
+    }
+    compare_with_a_volume(&mut plain, &method);
+}
+
+/// The loads are those of fio's usual jobs. The first round writes all of the volume.
+fn compare_with_a_volume(plain: &mut Driver, method: &str) {
+    let file = tempfile::NamedTempFile::new_in(result_path("")).expect("a temporary file");
+    let mut volume = attach(file.path(), Kind::Volume);
+    let mut table = Table::new(
+        "disk-volume",
+        method,
+        &["Work", "Plain, ms", "A volume, ms", "Time"],
+    );
+    for (name, is_write, len, depth) in [
+        ("Writes of 1 MiB", true, MIB, 2),
+        ("Reads of 1 MiB", false, MIB, 2),
+        ("Random writes of 4 KiB, 32 at once", true, PAGE_SIZE, 32),
+        ("Random reads of 4 KiB, 32 at once", false, PAGE_SIZE, 32),
+        ("Random reads of 4 KiB, one at a time", false, PAGE_SIZE, 1),
+    ] {
+        let (load, count) = (
+            Load {
+                is_write,
+                len,
+                depth,
+            },
+            (SIZE / len).min(READS),
+        );
+        let place = |index| {
+            len * if len == MIB {
+                index
+            } else {
+                fastrand::usize(..SIZE / len)
+            }
+        };
+        let time = |driver: &mut Driver| 1e3 * driver.run(load, (0..count).map(place));
+        let [base, ours, ratio] =
+            Samples::paired(ROUNDS, || (time(plain), time(&mut volume))).map(Cell::from);
         table.row([name.into(), base, ours, ratio]);
     }
 }

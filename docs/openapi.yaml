@@ -571,6 +571,7 @@ components:
         disk_keys: {$ref: "#/components/schemas/Count"}
         exposed_disk_keys: {$ref: "#/components/schemas/Count"}
         disk_key_file: {type: boolean}
+        plaintext_folders: {type: array, items: {type: string}}
         rekeys: {$ref: "#/components/schemas/Count"}
         key_root: {type: string, enum: [memory, tpm, cpu]}
         custody:

@@ -13,8 +13,11 @@ use crate::messages::print;
 #[derive(clap::Args)]
 pub struct Args {
     /// The API socket of the VM or the program
-    #[arg(long, value_name = "PATH")]
-    api_sock: PathBuf,
+    #[arg(long, value_name = "PATH", required_unless_present = "container")]
+    api_sock: Option<PathBuf>,
+    /// A container's name or id, in place of a socket
+    #[arg(long, value_name = "NAME", conflicts_with = "api_sock")]
+    container: Option<String>,
     /// How long to watch: twice the longest cycle of the workload, or more. It is slower meanwhile
     /// [default: 10s, then 40s and 160s while it keeps using new pages or thrashes]
     #[arg(long, value_name = "TIME", value_parser = crate::settings::duration)]
@@ -25,7 +28,12 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let client = Client::new(&args.api_sock);
+    let of_container = args
+        .container
+        .as_deref()
+        .map(container::api_socket_of)
+        .transpose()?;
+    let client = Client::new(of_container.or(args.api_sock.clone()).unwrap_or_default());
     let announce = |period| tracing::info!("watching for up to {period:?}");
     let advice = match args.watch.inspect(|&period| announce(period)) {
         Some(period) => client.advise(period)?,
@@ -34,7 +42,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     if args.json {
         print(serde_json::to_string(&advice)?)?;
     } else {
-        print(table(&advice))?;
+        print(match args.container {
+            Some(_) => container::in_annotations(table(&advice)),
+            None => table(&advice),
+        })?;
         if let pages @ 1.. = client.status()?.public {
             print(format!(
                 "Another {pages} pages are public, and need no room in Clear."

@@ -4,17 +4,36 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use container::{LAYER_FILE, VOLUME_FILE};
 use control::Signals;
 use control::host::HostRecipients;
+use vmm::DiskKeys;
 use vmm::disk::{Canceller, CreateError, NewDisk};
 
 use crate::progress::Progress;
-use crate::{Usage, forbid_core_dumps};
+use crate::{Usage, forbid_core_dumps, identity};
 
 #[derive(clap::Subcommand)]
 pub enum Action {
     /// Make an encrypted disk: LUKS2 with AES-256-XTS
     Create(CreateArgs),
+    /// Let this host, or more recipients, open a disk or a volume
+    AddKey(AddKeyArgs),
+}
+
+#[derive(clap::Args)]
+pub struct AddKeyArgs {
+    /// The disk, or the folder of a volume. It must not be in use
+    file: PathBuf,
+    /// An age recipient (age1…) who is to open it too; repeat for more [default: the host's]
+    #[arg(long, value_name = "RECIPIENT")]
+    to: Vec<String>,
+    /// An age identity file that opens it now; - is stdin [default: the host's keyring]
+    #[arg(long, value_name = "FILE")]
+    identity: Option<PathBuf>,
+    /// Read its passphrase from this file, and do not ask on the terminal. With no --identity, it is the disk's
+    #[arg(long, value_name = "FILE")]
+    passphrase_file: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -35,8 +54,39 @@ pub struct CreateArgs {
     passphrase_file: Option<PathBuf>,
 }
 
-pub fn run(Action::Create(args): Action) -> Result<ExitCode> {
+pub fn run(action: Action) -> Result<ExitCode> {
     forbid_core_dumps()?;
+    let done = match action {
+        Action::Create(args) => create(args),
+        Action::AddKey(args) => add_key(args),
+    };
+    done.map(|()| ExitCode::SUCCESS)
+        .map_err(|error| match error.downcast_ref() {
+            Some(CreateError::Usage(_) | CreateError::Recipient(_)) => {
+                Usage(error.to_string()).into()
+            }
+            _ => error,
+        })
+}
+
+fn add_key(args: AddKeyArgs) -> Result<()> {
+    let no_recipient = || Usage("give --to RECIPIENT, or first run `cryptvmm setup`".into());
+    let recipients = match args.to.is_empty() {
+        true => HostRecipients::read()?
+            .ok_or_else(no_recipient)?
+            .of_storage(),
+        false => args.to,
+    };
+    let mut keys = DiskKeys::default();
+    identity::give_to_disks(&mut keys, args.identity, args.passphrase_file);
+    let mut inside = [LAYER_FILE, VOLUME_FILE]
+        .map(|name| args.file.join(name))
+        .into_iter();
+    let file = inside.find(|file| file.is_file()).unwrap_or(args.file);
+    Ok(vmm::disk::add_key(&file, &keys, &recipients)?)
+}
+
+fn create(args: CreateArgs) -> Result<()> {
     let passphrase = args
         .passphrase_file
         .as_deref()
@@ -53,16 +103,11 @@ pub fn run(Action::Create(args): Action) -> Result<ExitCode> {
     };
     remove_on_a_signal(disk.canceller.clone())?;
     let mut progress = Progress::of("encrypting");
-    match disk.create(&args.file, |done, all| progress.show(done, all)) {
-        Err(error @ (CreateError::Usage(_) | CreateError::Recipient(_))) => {
-            return Err(Usage(error.to_string()).into());
-        }
-        result => drop(result?),
-    }
+    disk.create(&args.file, |done, all| progress.show(done, all))?;
     if let Some(from) = &disk.from {
         tracing::info!("done. {} is still there, in plaintext.", from.display());
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 fn remove_on_a_signal(draft: Canceller) -> Result<()> {

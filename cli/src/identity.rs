@@ -48,6 +48,18 @@ pub fn give_to(keys: &mut DiskKeys, identity: Option<PathBuf>, passphrase_file: 
     keys.ask_for_passphrase = Some(|| passphrase(None, "Passphrase: "));
 }
 
+/// The same, but with no identity the passphrase is that of the disks.
+pub fn give_to_disks(
+    keys: &mut DiskKeys,
+    identity: Option<PathBuf>,
+    passphrase_file: Option<PathBuf>,
+) {
+    match identity {
+        None => keys.disk_passphrase_file = passphrase_file,
+        identity => give_to(keys, identity, passphrase_file),
+    }
+}
+
 /// The first line of `file` or, with none, what is typed at the `prompt`.
 pub fn passphrase(file: Option<&Path>, prompt: &str) -> io::Result<String> {
     match file {

@@ -14,6 +14,8 @@ mod disk;
 mod doctor;
 mod exec;
 #[forbid(unsafe_code)]
+mod files;
+#[forbid(unsafe_code)]
 mod firecracker;
 #[forbid(unsafe_code)]
 mod host;
@@ -88,13 +90,15 @@ enum Command {
     Keyring,
     /// Boot a Linux guest on encrypted RAM
     Run(Box<run::Args>),
-    /// Make an encrypted disk
+    /// Make an encrypted disk, or let more keys open one
     #[command(subcommand)]
     Disk(disk::Action),
     /// Run an ordinary program, QEMU for one, with its memory encrypted
     Exec(exec::Args),
     /// Run containers on encrypted RAM, as the runtime of podman or containerd
     Oci(oci::Args),
+    /// Reach the encrypted files of a container or a volume, or encrypt a folder as a volume
+    Files(files::Args),
     /// Install the C library with which a program encrypts only its secrets
     Library(library::Args),
     /// Look at a running VM, resize or seal its Clear, or pause, save, lock, wipe or shut it down
@@ -153,6 +157,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Disk(action) => disk::run(action),
         Command::Exec(args) => exec::run(&args),
         Command::Oci(args) => Ok(oci::main(args)),
+        Command::Files(args) => files::run(args),
         Command::Library(args) => library::run(&args),
         Command::Ctl(args) => ctl::run(&args),
         Command::Advise(args) => advise::run(&args),

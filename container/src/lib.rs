@@ -18,6 +18,9 @@ mod error;
 mod sys;
 
 #[forbid(unsafe_code)]
+mod words;
+
+#[forbid(unsafe_code)]
 mod log;
 
 #[forbid(unsafe_code)]
@@ -25,6 +28,9 @@ mod cgroup;
 
 #[forbid(unsafe_code)]
 mod store;
+
+#[forbid(unsafe_code)]
+mod kept;
 
 #[forbid(unsafe_code)]
 mod locks;
@@ -47,14 +53,20 @@ mod proxy;
 #[forbid(unsafe_code)]
 mod runtime;
 
+#[forbid(unsafe_code)]
+mod files;
+
 pub use config::{Changes, features, parse_signal};
-pub use container_protocol::Listed;
+pub use container_protocol::{Errand, Listed};
 pub use error::Error;
+pub use files::Target;
+pub use kept::{LAYER_FILE, VOLUME_FILE};
 pub use locks::LockRecord;
 pub use log::{Log, LogFormat};
 pub use runtime::{Handover, Runtime, api_socket_of};
 pub use served::ServedDisk;
 pub use store::{State, Status};
+pub use words::in_annotations;
 
 /// The version of the runtime specification that is followed.
 pub const OCI_VERSION: &str = store::OCI_VERSION;

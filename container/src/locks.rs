@@ -11,7 +11,6 @@ use std::path::{Path, PathBuf};
 
 use control::host::Keyring;
 use serde::{Deserialize, Serialize};
-use vmm::VmConfig;
 
 use crate::error::{During, Result, refuse};
 use crate::store::{self, Folder};
@@ -25,7 +24,9 @@ pub struct LockRecord {
     #[serde(skip)]
     file: PathBuf,
     id: String,
-    /// Each volume's file, and whether the container could write to it.
+    #[serde(default)]
+    name: Option<String>,
+    /// The file of each volume and of the layer, and whether the container could write to it.
     volumes: Vec<(PathBuf, bool)>,
     wrapped_key: String,
 }
@@ -47,9 +48,11 @@ impl LockRecord {
         &self.id
     }
 
-    /// The record of the locked container with this id, or of the only one whose id starts so.
+    /// The record of the locked container with this name or id, or of the only one whose id starts so.
     pub fn find(id: &str) -> Result<Option<Self>> {
-        let records = Self::all()?.into_iter().map(|it| (it.id.clone(), it));
+        let records = Self::all()?
+            .into_iter()
+            .map(|it| (it.id.clone(), it.name.clone(), it));
         store::only_match(id, records)
     }
 
@@ -106,16 +109,9 @@ fn remove(file: &Path) -> io::Result<()> {
     }
 }
 
-fn volumes_of(vm: &VmConfig) -> Vec<(PathBuf, bool)> {
-    let real = |disk: &vmm::DiskConfig| Some((fs::canonicalize(&disk.path).ok()?, !disk.read_only));
-    let volumes = vm.disks.iter().filter(|disk| disk.must_be_encrypted);
-    volumes.filter_map(real).collect()
-}
-
 /// Refuses a container on a locked host, one that was locked, and one with a volume of one that was.
-pub(crate) fn check_start(id: &str, vm: &VmConfig) -> Result<()> {
+pub(crate) fn check_start(id: &str, volumes: &[(PathBuf, bool)]) -> Result<()> {
     check_host()?;
-    let volumes = volumes_of(vm);
     for record in LockRecord::all()? {
         let is_its = |file| record.volumes.iter().any(|(its, _)| its == file);
         let what = match volumes.iter().find(|(file, _)| is_its(file)) {
@@ -142,8 +138,8 @@ pub(crate) fn check_signal(folder: &Folder) -> Result<()> {
     match read(&file_of(folder))? {
         Some(record) if record.volumes.iter().any(|(_, writes)| *writes) => refuse(format_args!(
             "container {} is locked, and to end it would lose what it has not yet written to its \
-             volumes. First: {}. `cryptvmm ctl wipe` ends it all the same.",
-            folder.id,
+             disks. First: {}. `cryptvmm ctl wipe` ends it all the same.",
+            record.name.as_ref().unwrap_or(&folder.id),
             record.way_out()
         )),
         _ => Ok(()),
@@ -151,16 +147,22 @@ pub(crate) fn check_signal(folder: &Folder) -> Result<()> {
 }
 
 /// Keeps the record of this container's VM. It fails now if there would be no place for one.
-pub(crate) fn recorder(folder: &Folder, vm: &VmConfig) -> Result<control::OnLock> {
-    if !vm.lock_to.is_empty() || control::host::is_set_up() {
+pub(crate) fn recorder(
+    folder: &Folder,
+    name: Option<String>,
+    volumes: Vec<(PathBuf, bool)>,
+    has_recipients: bool,
+) -> Result<control::OnLock> {
+    if has_recipients || control::host::is_set_up() {
         make_folder().during(format_args!("make {RECORDS}, for the records of locks"))?;
     }
-    let (file, id, volumes) = (file_of(folder), folder.id.clone(), volumes_of(vm));
+    let (file, id) = (file_of(folder), folder.id.clone());
     Ok(Box::new(move |wrapped_key| {
         let save = |wrapped_key: &str| {
             let record = LockRecord {
                 file: file.clone(),
                 id: id.clone(),
+                name: name.clone(),
                 volumes: volumes.clone(),
                 wrapped_key: wrapped_key.into(),
             };

@@ -13,6 +13,7 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::layer::{Context, Layer};
 
 use crate::error::{During, Result};
+use crate::words::in_annotations;
 
 /// The log of the one container that this process serves.
 static OWN: OnceLock<File> = OnceLock::new();
@@ -61,6 +62,9 @@ impl<S: Subscriber> Layer<S> for Log {
         };
         let mut message = String::new();
         event.record(&mut |_: &Field, value: &dyn fmt::Debug| _ = write!(message, "{value:?}"));
+        if event.metadata().target().starts_with("vmm") {
+            message = in_annotations(message);
+        }
         let message = control::text::OneLine(message).to_string();
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
         let line = |format| match format {

@@ -16,6 +16,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_s
 use crate::cgroup::Cgroup;
 use crate::config::{self, Changes, Plan};
 use crate::error::{During, Error, Result, printable, refuse};
+use crate::kept::{self, Claims};
 use crate::monitor::Monitor;
 use crate::proxy::session::{self, Session, ask_agent};
 use crate::proxy::{self, KILLED, Order, confine, terminal};
@@ -93,10 +94,10 @@ fn spawn<T>(
     proxy::hear(&link, name).map(|()| (pid, parents))
 }
 
-/// The API socket of the running container with this id, or of the only one whose id starts so.
+/// The API socket of the running container with this name or id, or of the only one whose id starts so.
 pub fn api_socket_of(id: &str) -> Result<PathBuf> {
-    if let Some(link) = store::link_of(id)? {
-        return Ok(link);
+    if let Some(folder) = store::find_running(id)? {
+        return Ok(folder.read_record()?.link);
     }
     match LockRecord::find(id)? {
         Some(record) => refuse(format_args!(
@@ -104,12 +105,15 @@ pub fn api_socket_of(id: &str) -> Result<PathBuf> {
             record.way_out()
         )),
         None => refuse(format_args!(
-            "no running container has an id that starts with {id:?}. Give its id, not its name."
+            "no running container has the name {id:?}, or an id that starts so. `cryptvmm status` lists them."
         )),
     }
 }
 
 impl Runtime {
+    /// Where the state is, unless an engine says otherwise.
+    pub const USUAL_ROOT: &str = "/run/cryptvmm-oci";
+
     /// With the state in `root`.
     pub fn new(root: impl Into<PathBuf>) -> Self {
         Self {
@@ -123,11 +127,10 @@ impl Runtime {
     pub fn create(&self, id: &str, bundle: &Path, handover: &Handover) -> Result<()> {
         let bundle = fs::canonicalize(bundle)
             .during(format_args!("find the bundle {}", bundle.display()))?;
-        let plan = Plan::new(&bundle, self.config.as_deref())?;
-        locks::check_start(id, &plan.vm)?;
-        check_root(&plan)?;
+        let (plan, claims) = Plan::new(&bundle, self.config.as_deref(), Claims::new(&self.root))?;
+        check_startable(id, &plan)?;
         let mut folder = Folder::create(&self.root, id)?;
-        create_in(&mut folder, &plan, bundle, handover).inspect_err(|_| {
+        create_in(&mut folder, (&plan, claims), bundle, handover).inspect_err(|_| {
             let _ = destroy(&folder);
             plan.cgroup.iter().for_each(Cgroup::remove);
         })
@@ -279,7 +282,9 @@ impl Runtime {
 }
 
 /// Before the container exists, since an engine does not recover well from a start that fails.
-fn check_root(plan: &Plan) -> Result<()> {
+pub(crate) fn check_startable(id: &str, plan: &Plan) -> Result<()> {
+    locks::check_start(id, &plan.disks())?;
+    kept::recipients(&plan.kept)?;
     if plan.is_sandbox || !plan.vm.encryption {
         return Ok(());
     }
@@ -295,17 +300,30 @@ fn check_root(plan: &Plan) -> Result<()> {
     }
 }
 
-fn create_in(folder: &mut Folder, plan: &Plan, bundle: PathBuf, handover: &Handover) -> Result<()> {
+pub(crate) fn guest_of(plan: &Plan) -> Result<Image> {
+    match &plan.guest {
+        Some(chosen) => Ok(Image::in_folder(chosen)),
+        None => images::guest_for_the_engines(false).during("get the guest's kernel"),
+    }
+}
+
+fn create_in(
+    folder: &mut Folder,
+    (plan, claims): (&Plan, Claims),
+    bundle: PathBuf,
+    handover: &Handover,
+) -> Result<()> {
     log::also_to(&folder.file(LOG))?;
-    let image = match &plan.guest {
-        _ if plan.is_sandbox => None,
-        Some(chosen) => Some(Image::in_folder(chosen)),
-        None => Some(images::guest_for_the_engines(false).during("get the guest's kernel")?),
-    };
+    let image = (!plan.is_sandbox).then(|| guest_of(plan)).transpose()?;
     if let Some(cgroup) = &plan.cgroup {
         cgroup.make(&plan.on_host)?;
     }
-    let pid = start_processes(folder, plan, image, handover.terminal(&plan.process)?)?;
+    let pid = start_processes(
+        folder,
+        (plan, claims),
+        image,
+        handover.terminal(&plan.process)?,
+    )?;
     let state = State {
         oci_version: store::OCI_VERSION.into(),
         id: folder.id.clone(),
@@ -321,6 +339,8 @@ fn create_in(folder: &mut Folder, plan: &Plan, bundle: PathBuf, handover: &Hando
         hooks: plan.hooks.clone(),
         link: folder.link(),
         cgroup: plan.cgroup.clone(),
+        name: plan.name.clone(),
+        disks: [plan.disks(), plan.shared_as_disks()].concat(),
     };
     folder
         .save(&record)
@@ -341,16 +361,16 @@ fn create_in(folder: &mut Folder, plan: &Plan, bundle: PathBuf, handover: &Hando
 /// The monitor is not the proxy's child, since all in the proxy's pid namespace die with it.
 fn start_processes(
     folder: &mut Folder,
-    plan: &Plan,
+    (plan, claims): (&Plan, Claims),
     image: Option<Image>,
     terminal: Option<OwnedFd>,
 ) -> Result<Pid> {
     let (to_monitor, to_proxy) = UnixStream::pair().during("make a socket")?;
     let to_monitor = image.is_some().then_some(to_monitor);
     let for_errors = terminal.as_ref().map(OwnedFd::try_clone).transpose();
-    let monitors = (to_proxy, for_errors.during("copy the terminal")?);
+    let monitors = (to_proxy, for_errors.during("copy the terminal")?, claims);
     let proxy = |creator| proxy::run(plan, folder, terminal, to_monitor, creator);
-    let (pid, (to_proxy, terminal)) =
+    let (pid, (to_proxy, terminal, claims)) =
         spawn(Place::Apart, "the container's process", monitors, proxy)?;
     let Some(image) = image else { return Ok(pid) };
     let started = spawn(Place::Beside, "the VM's process", (), |creator| {
@@ -358,7 +378,7 @@ fn start_processes(
         let ready = proxy
             .and_then(|proxy| confine::share_network(&proxy))
             .and_then(|()| proxy::take_oom_score(plan))
-            .and_then(|()| Monitor::new(folder, terminal));
+            .and_then(|()| Monitor::new(folder, terminal, claims));
         proxy::tell(Some(creator), &ready);
         ready.map_or(1, |monitor| monitor.run(plan, &image, folder, &to_proxy))
     });

@@ -87,6 +87,12 @@ pub(crate) struct Record {
     /// The link to its API socket.
     pub(crate) link: PathBuf,
     pub(crate) cgroup: Option<Cgroup>,
+    /// What its engine calls it.
+    #[serde(default)]
+    pub(crate) name: Option<String>,
+    /// The file of each disk that no other container may write to, and whether this one can.
+    #[serde(default)]
+    pub(crate) disks: Vec<(PathBuf, bool)>,
 }
 
 pub(crate) struct Folder {
@@ -171,15 +177,19 @@ impl Folder {
         replace(&self.file(RECORD), &json).during("save the state")
     }
 
-    /// The record, with the present status.
-    pub(crate) fn load(&self) -> Result<Record> {
+    pub(crate) fn read_record(&self) -> Result<Record> {
         let json = match fs::read(self.file(RECORD)) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 Err(Error::Missing(self.id.clone()))
             }
             read => read.during("read the state"),
         };
-        let mut record: Record = serde_json::from_slice(&json?).during("read the state")?;
+        serde_json::from_slice(&json?).during("read the state")
+    }
+
+    /// The record, with the present status.
+    pub(crate) fn load(&self) -> Result<Record> {
+        let mut record = self.read_record()?;
         if !self.is_held(PROXY_LOCK) {
             (record.state.status, record.state.pid) = (Status::Stopped, 0);
         } else if fs::metadata(self.file(PROXY_LOCK)).is_ok_and(|about| about.len() > 0) {
@@ -230,37 +240,60 @@ pub(crate) fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
     fs::write(&partial, contents).and_then(|()| fs::rename(&partial, path))
 }
 
-/// The link to the API socket of the running container whose id is `wanted`, or starts so.
-pub(crate) fn link_of(wanted: &str) -> Result<Option<PathBuf>> {
-    find_link(SOCKETS.as_ref(), wanted)
+/// The folders of the containers that have started, under any engine.
+fn linked(sockets: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(sockets).into_iter().flatten().flatten();
+    let links = entries.filter(|it| {
+        it.file_name()
+            .as_encoded_bytes()
+            .starts_with(LINK_PREFIX.as_bytes())
+    });
+    links.filter_map(|link| Some(fs::read_link(link.path()).ok()?.parent()?.into()))
 }
 
-fn find_link(folder: &Path, wanted: &str) -> Result<Option<PathBuf>> {
-    let with_id = |entry: fs::DirEntry| {
-        let name = entry.file_name().into_string().ok()?;
-        let (id, _) = name
-            .strip_prefix(LINK_PREFIX)?
-            .strip_suffix(".sock")?
-            .rsplit_once('.')?;
-        Some((id.to_owned(), entry.path()))
-    };
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let wanted = wanted.get(..ID_IN_LINK).unwrap_or(wanted);
-    only_match(wanted, entries.filter_map(with_id))
+fn with_record(path: PathBuf) -> Option<(Folder, Record)> {
+    let folder = Folder::open(path.parent()?, path.file_name()?.to_str()?).ok()?;
+    let record = folder.read_record().ok()?;
+    Some((folder, record))
 }
 
-/// What goes with the id `wanted`, or else with the only id that starts so.
+/// Those, and the containers whose state is in `root`. One may come twice. Its status is not the present one.
+pub(crate) fn all_known(root: &Path) -> impl Iterator<Item = (Folder, Record)> + use<> {
+    let own = fs::read_dir(root)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
+    own.chain(linked(SOCKETS.as_ref())).filter_map(with_record)
+}
+
+/// The container with a VM that has the name or the id `wanted`, or whose id starts so.
+pub(crate) fn find_running(wanted: &str) -> Result<Option<Folder>> {
+    let all = linked(SOCKETS.as_ref()).filter_map(with_record);
+    let running = all.filter(|(folder, _)| folder.is_held(MONITOR_LOCK));
+    only_match(
+        wanted,
+        running.map(|(folder, record)| (folder.id.clone(), record.name, folder)),
+    )
+}
+
+/// Each of `all` has an id, and may have a name. Gives what goes with the one that is `wanted`, or else
+/// with the only id that starts so.
 pub(crate) fn only_match<T>(
     wanted: &str,
-    all: impl Iterator<Item = (String, T)>,
+    all: impl Iterator<Item = (String, Option<String>, T)>,
 ) -> Result<Option<T>> {
-    let found = all.filter(|(id, _)| id.starts_with(wanted) && !wanted.is_empty());
-    let mut found: Vec<_> = found.collect();
-    if found.iter().any(|(id, _)| id == wanted) {
-        found.retain(|(id, _)| id == wanted);
+    let is_exact = |(id, name, _): &(String, Option<String>, T)| {
+        id == wanted || name.as_deref() == Some(wanted)
+    };
+    let mut found = Vec::from_iter(
+        all.filter(|it| is_exact(it) || it.0.starts_with(wanted) && !wanted.is_empty()),
+    );
+    if found.iter().any(is_exact) {
+        found.retain(is_exact);
     }
     match found.len() {
-        0 | 1 => Ok(found.pop().map(|(_, one)| one)),
+        0 | 1 => Ok(found.pop().map(|(.., one)| one)),
         count => refuse(format_args!(
             "{count} containers match {wanted:?}. Give more of the id, or its socket in {SOCKETS}."
         )),
@@ -274,30 +307,38 @@ mod tests {
     #[test]
     fn the_longest_id_has_a_link_that_can_be_connected_to() {
         let (root, id) = (tempfile::tempdir().unwrap(), "a".repeat(LONGEST_ID));
-        let link = Folder::create(root.path(), &id).unwrap().link();
-        assert!(std::os::unix::net::SocketAddr::from_pathname(&link).is_ok());
-        let copy = root.path().join(link.file_name().unwrap());
-        File::create(&copy).unwrap();
-        assert_eq!(find_link(root.path(), &id).unwrap(), Some(copy));
+        let folder = Folder::create(root.path(), &id).unwrap();
+        assert!(std::os::unix::net::SocketAddr::from_pathname(folder.link()).is_ok());
+        let copy = root.path().join(folder.link().file_name().unwrap());
+        symlink(folder.path.join(API_SOCKET), copy).unwrap();
+        assert_eq!(Vec::from_iter(linked(root.path())), [folder.path]);
     }
 
     #[test]
-    fn a_container_is_found_by_its_id_or_a_start_that_only_it_has() {
-        let folder = tempfile::tempdir().unwrap();
-        for name in [
-            "oci-web.1.sock",
-            "oci-web.2.2.sock",
-            "oci-db.3.sock",
-            "dx.sock",
-        ] {
-            File::create(folder.path().join(name)).unwrap();
-        }
-        let find = |id| find_link(folder.path(), id).map_err(|error| error.to_string());
-        let path = |id| find(id).unwrap().unwrap();
-        assert!(path("web").ends_with("oci-web.1.sock"));
-        assert!(path("web.2").ends_with("oci-web.2.2.sock"));
-        assert!(path("d").ends_with("oci-db.3.sock"));
+    fn a_container_is_found_by_its_name_its_id_or_a_start_that_only_it_has() {
+        let all = [
+            ("web", None),
+            ("web.2", None),
+            ("db01", None),
+            ("3f", Some("db")),
+        ];
+        let find = |wanted| {
+            let all = all.map(|(id, name)| (id.to_owned(), name.map(String::from), id));
+            only_match(wanted, all.into_iter()).map_err(|error| error.to_string())
+        };
+        let found = ["web", "web.2", "d", "db", "3", "", "x"].map(|wanted| find(wanted).unwrap());
+        assert_eq!(
+            found,
+            [
+                Some("web"),
+                Some("web.2"),
+                Some("db01"),
+                Some("3f"),
+                Some("3f"),
+                None,
+                None
+            ]
+        );
         assert!(find("w").unwrap_err().contains("2 containers"));
-        assert_eq!([find(""), find("x")], [Ok(None), Ok(None)]);
     }
 }

@@ -68,6 +68,9 @@ pub struct ClearStatus {
     pub exposed_disk_keys: usize,
     /// Whether the identity or passphrase file that opened those disks is still on the host.
     pub disk_key_file: bool,
+    /// The shared folders and files of the host that the guest can write to, in plaintext.
+    #[serde(default)]
+    pub plaintext_folders: Vec<String>,
     /// Section keys that have been replaced.
     pub rekeys: u64,
     /// Whether a lock would be accepted.
@@ -110,6 +113,7 @@ impl Report {
             disk_keys: stats.kept_keys,
             exposed_disk_keys: stats.exposed_keys,
             disk_key_file: false,
+            plaintext_folders: Vec::new(),
             rekeys: stats.rekeys,
             can_lock: false,
             locked: stats.is_locked,

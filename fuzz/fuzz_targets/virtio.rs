@@ -13,6 +13,7 @@ use memory_backend::{Memory, PlainMemory};
 use virtio_devices::balloon::{self, Balloon};
 use virtio_devices::block::Disk;
 use virtio_devices::net::Tap;
+use virtio_devices::share::{Export, Share};
 use virtio_devices::{Device, GuestRam, MAX_STATE_BYTES, MmioTransport, RateLimiter, Region};
 
 const RAM: usize = 128 << 10;
@@ -37,12 +38,26 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         free_page_reporting: true,
         ..Default::default()
     });
-    let kind = input.int_in_range(0..=5).unwrap_or(0);
+    let kind = input.int_in_range(0..=6).unwrap_or(0);
     let device = match kind {
         0 => Device::net(Tap::from_fd(tap.into()).expect("a tap"), [2; 6]),
         1 | 2 => Device::block(Disk::open(file.path(), kind == 2).expect("a disk")),
         3 => Device::entropy(RateLimiter::default()),
         4 => Device::balloon(&balloon, memory.clone()),
+        6 => {
+            let (name, path, read_only) = (None, folder.path().into(), true);
+            Device::share(
+                &Share::open(
+                    "tag",
+                    &[Export {
+                        name,
+                        path,
+                        read_only,
+                    }],
+                )
+                .expect("a share"),
+            )
+        }
         _ => Device::vsock(UnixListener::bind(&path).expect("a socket"), &path, CID)
             .expect("a device"),
     };

@@ -18,6 +18,7 @@ const MODULES: &[&str] = &[
     "vmw_vsock_virtio_transport",
     "erofs",
     "overlay",
+    "virtiofs",
 ];
 
 /// Those that have bytes in the guest, beside its kernel.
@@ -34,7 +35,10 @@ pub fn container_guest(refresh: bool) -> Result<Image, Error> {
 pub fn guest_for_the_engines(refresh: bool) -> Result<Image, Error> {
     let home = Path::new(HOST_GUEST);
     match home.is_dir() && std::env::var_os("CRYPTVMM_CACHE").is_none_or(|it| it.is_empty()) {
-        true => host_guest::newest(home, refresh, recipe, build),
+        true => {
+            let is_outdated = !host_guest::was_made_with(home, &list_of_modules());
+            host_guest::newest(home, refresh || is_outdated, recipe, build)
+        }
         false => container_guest(refresh),
     }
 }
@@ -42,7 +46,11 @@ pub fn guest_for_the_engines(refresh: bool) -> Result<Image, Error> {
 fn recipe(apt: &Apt) -> Result<String, Error> {
     let kernel = Linux::newest_package(apt, linux::GUEST_FLAVOUR)?;
     let versions = apt.versions(PACKAGES.into_iter().chain([&*kernel]))?;
-    Ok(format!("{versions}Modules: {}\n", MODULES.join(" ")))
+    Ok(versions + &list_of_modules())
+}
+
+fn list_of_modules() -> String {
+    format!("Modules: {}\n", MODULES.join(" "))
 }
 
 fn build(apt: &Apt, image: &Image) -> Result<(), Error> {

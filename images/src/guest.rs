@@ -23,6 +23,7 @@ const MODULES: &[&str] = &[
     "virtio_balloon",
     "pvpanic_mmio",
     "vmw_vsock_virtio_transport",
+    "virtiofs",
 ];
 /// Each is the name of its package too.
 const PROGRAMS: &[&str] = &["nginx", "socat"];

@@ -77,6 +77,11 @@ pub(crate) fn newest(
     found()
 }
 
+/// Whether the recipe of the newest build in `home` has this `line`.
+pub(crate) fn was_made_with(home: &Path, line: &str) -> bool {
+    fs::read_to_string(home.join(NEWEST).join(RECIPE)).is_ok_and(|recipe| recipe.contains(line))
+}
+
 /// If the source of Debian's security updates cannot be reached, apt offers an older kernel.
 fn is_an_update(made_from: &str, recipe: &str) -> bool {
     let kernel = |recipe: &str| {

@@ -67,6 +67,32 @@ pub fn import(name: &str, instructions: &[&str]) {
     stdout_of(shell.args(["-", name]));
 }
 
+/// The same, once `script` has changed a copy of the image, which is its working directory.
+pub fn import_changed(name: &str, script: &str, instructions: &[&str]) {
+    let (copy, base) = (tempfile::tempdir_in("/run").expect("a folder"), image(name));
+    let script = format!(
+        r#"tar -C {base:?} --owner=0 --group=0 -c . | tar -x; {script}
+        tar --numeric-owner -c . | podman import -q "$@""#
+    );
+    let mut shell = Command::new("sh");
+    shell.args(["-ec", &script, "sh"]).current_dir(&copy);
+    shell.args(instructions.iter().map(|line| format!("--change={line}")));
+    stdout_of(shell.args(["-", name]));
+}
+
+/// Inside the lab: sets the host up, for the operator whose identity is `/run/key`.
+pub fn set_up_host() {
+    assert!(fs::exists("/run/lab").expect("/run"), "only for the lab");
+    // With no apt, the containers' kernel is given up on at once. The operator's file names one.
+    sh("rm -f /usr/bin/apt-get /run/key; age-keygen -o /run/key
+        cryptvmm setup --tap off --to $(age-keygen -y /run/key)");
+}
+
+/// Where podman keeps the volume `name`.
+pub fn folder_of(name: &str) -> String {
+    format!("/var/lib/containers/storage/volumes/{name}/_data")
+}
+
 /// Runs a script until it succeeds, while podman's container `name` runs, and returns its output.
 #[track_caller]
 pub fn once_up(name: &str, script: &str) -> String {

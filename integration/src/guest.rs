@@ -109,6 +109,13 @@ impl Stream {
         String::from_utf8_lossy(&self.bytes.lock()).into_owned()
     }
 
+    /// All of the text, once it has ended.
+    pub fn whole(mut self) -> String {
+        let ended = self.reader.take().map(JoinHandle::join);
+        assert!(ended.is_none_or(|it| it.is_ok()));
+        self.text()
+    }
+
     /// Waits for `marker`, and returns the new text before it.
     #[track_caller]
     pub fn until(&mut self, marker: &str) -> String {

@@ -16,12 +16,13 @@ const GROUPS: &str = "root:x:0:\nwww-data:x:33:\npostgres:x:70:\n";
 const NGINX_CONF: &str = "daemon off;\nuser www-data;\nerror_log stderr notice;\npid /tmp/nginx.pid;\n\
                           events {}\nhttp { access_log /dev/stdout;\n\
                           server { listen 80; listen [::]:80; root /srv; } }\n";
+const POSTGRES: [&str; 5] = ["postgres", "initdb", "psql", "pgbench", "pg_dump"];
 const PAGE: &str = "Served by nginx, in a container on encrypted RAM.\n";
 
 /// A folder with the root file systems `busybox`, `nginx`, `redis` and `postgres`. Each has
 /// busybox, and its own programs in `/bin`.
 pub fn container_images() -> Result<PathBuf, Error> {
-    let recipe = (USERS, GROUPS, NGINX_CONF, PAGE);
+    let recipe = (USERS, GROUPS, NGINX_CONF, POSTGRES, PAGE);
     cache::entry("container-images", recipe, false, |folder| {
         let apt = Apt::new(folder)?;
         let postgres = apt.search("^postgresql-[0-9]+$")?.into_iter().max();
@@ -44,7 +45,7 @@ pub fn container_images() -> Result<PathBuf, Error> {
         redis.add_program("redis-cli", "usr/bin/redis-cli")?;
 
         let (database, home) = (root("postgres")?, postgres.replace('-', "/"));
-        for name in ["postgres", "initdb", "psql"] {
+        for name in POSTGRES {
             database.add_program(name, &format!("usr/lib/{home}/bin/{name}"))?;
         }
         for library in ["plpgsql", "dict_snowball"] {

@@ -8,6 +8,7 @@ use crate::Counters;
 use crate::fault::Fault;
 use crate::link::Link;
 use crate::queue::Virtqueue;
+use crate::share::Share;
 
 /// A device, ready to be put behind an [`MmioTransport`](crate::MmioTransport).
 pub struct Device {
@@ -40,6 +41,11 @@ pub(crate) trait Handler: Send {
 
     /// Forgets the driver, which has reset the device or broken it.
     fn reset(&mut self) {}
+
+    /// The host's files that it opens, if it opens any.
+    fn share(&self) -> Option<&Share> {
+        None
+    }
 }
 
 /// One call of [`Handler::process`].

@@ -36,6 +36,8 @@ mod queue;
 #[forbid(unsafe_code)]
 mod ram;
 #[forbid(unsafe_code)]
+pub mod share;
+#[forbid(unsafe_code)]
 mod shared;
 #[forbid(unsafe_code)]
 mod snapshot;

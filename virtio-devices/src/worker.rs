@@ -10,6 +10,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
 use crate::device::{Handler, Turn};
 use crate::fault::Fault;
+use crate::share::Share;
 use crate::shared::Shared;
 use crate::sys::borrow_event;
 
@@ -36,6 +37,11 @@ impl Worker {
     /// Whether [`Self::run`] makes and accepts Unix sockets, and uses pipes and epoll.
     pub fn needs_sockets(&self) -> bool {
         self.kind == VIRTIO_ID_VSOCK
+    }
+
+    /// The only files that [`Self::run`] opens, if it opens any.
+    pub fn share(&self) -> Option<&Share> {
+        self.handler.share()
     }
 
     /// One turn of [`Self::run`], with no waiting, for a fuzzer that has no threads.

@@ -49,8 +49,8 @@ pub use arch::kvm;
 pub use config::settings::{self, OnPanic, OnReboot};
 pub use config::{
     BalloonConfig, CacheType, ClearSize, ConfigError, Dialect, DiskConfig, DiskKeys, EntropyConfig,
-    MAX_CPUS, Mac, MmdsConfig, NetConfig, NotACid, RateLimits, SizeError, TokenBucket, UnwrapError,
-    VmConfig, VsockConfig, parse_pages, parse_range, parse_size, validate_periods,
+    MAX_CPUS, Mac, MmdsConfig, NetConfig, NotACid, RateLimits, ShareConfig, SizeError, TokenBucket,
+    UnwrapError, VmConfig, VsockConfig, parse_pages, parse_range, parse_size, validate_periods,
 };
 pub use error::{ControlError, Error};
 pub use event::{Exit, Stopper};
@@ -59,4 +59,5 @@ pub use lifecycle::Controller;
 pub use mmds::{Document as Metadata, Version as MmdsVersion};
 pub use virtio_devices::block::Source as DiskSource;
 pub use virtio_devices::net::Publish;
+pub use virtio_devices::share::Export;
 pub use vm::{Host, Vm};

@@ -1,5 +1,6 @@
 //! Confines the threads that a guest can influence: seccomp for their system calls, and Landlock
-//! for files, ports and other processes. They work on descriptors that are open already.
+//! for files, ports and other processes. They work on descriptors that are open already, but for
+//! the thread of a shared folder, which opens files in that folder alone.
 //!
 //! A forbidden call fails with EPERM. Killing the process would leave Clear and the keys unwiped,
 //! whereas a thread that meets an error ends the VM in the orderly way.
@@ -8,7 +9,10 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Once;
 
-use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetStatus, Scope};
+use landlock::{
+    ABI, Access, AccessFs, AccessNet, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr,
+    RulesetError, RulesetStatus, Scope, make_bitflags,
+};
 use libc::c_long;
 use seccompiler::SeccompCmpArgLen::Dword;
 use seccompiler::SeccompCmpOp::{self, Eq, MaskedEq};
@@ -16,6 +20,7 @@ use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule,
     TargetArch,
 };
+use virtio_devices::share::Share;
 
 /// The allocator, locks, clocks, signals, the log, and a thread's end.
 const ANY_THREAD: &[c_long] = &[
@@ -66,6 +71,39 @@ const DISK: &[c_long] = &[
     libc::SYS_io_submit,
     libc::SYS_lseek,
 ];
+const READING_FILES: &[c_long] = &[
+    libc::SYS_dup,
+    libc::SYS_fdatasync,
+    libc::SYS_fstatfs,
+    libc::SYS_fsync,
+    libc::SYS_getdents64,
+    libc::SYS_getxattr,
+    libc::SYS_listxattr,
+    libc::SYS_lseek,
+    libc::SYS_newfstatat,
+    libc::SYS_openat,
+    libc::SYS_preadv,
+    libc::SYS_readlinkat,
+    libc::SYS_statx,
+    libc::SYS_umask,
+];
+const CHANGING_FILES: &[c_long] = &[
+    libc::SYS_fchmod,
+    libc::SYS_fchmodat,
+    libc::SYS_fchownat,
+    libc::SYS_ftruncate,
+    libc::SYS_linkat,
+    libc::SYS_mkdirat,
+    libc::SYS_mknodat,
+    libc::SYS_pwritev,
+    libc::SYS_removexattr,
+    libc::SYS_renameat2,
+    libc::SYS_setxattr,
+    libc::SYS_symlinkat,
+    libc::SYS_syncfs,
+    libc::SYS_unlinkat,
+    libc::SYS_utimensat,
+];
 const PASST: &[c_long] = &[libc::SYS_recvfrom];
 const SOCKETS: &[c_long] = &[
     libc::SYS_accept4,
@@ -92,12 +130,14 @@ const UFFDIO_WRITEPROTECT: u64 = 0xC018_AA06;
 const UFFDIO_CONTINUE: u64 = 0xC020_AA07;
 
 /// What a thread is for.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Role {
+#[derive(Clone, Copy)]
+pub(crate) enum Role<'a> {
     Vcpu,
     Device,
     /// A device that also connects to Unix sockets.
     Vsock,
+    /// A device that also opens the files of a share.
+    Share(&'a Share),
     /// The memory's own threads.
     Pager,
 }
@@ -110,9 +150,9 @@ pub(crate) struct Sandbox {
 
 impl Sandbox {
     /// Confines the calling thread, for good.
-    pub(crate) fn enter(self, role: Role) -> io::Result<()> {
+    pub(crate) fn enter(self, role: Role<'_>) -> io::Result<()> {
         static WARNING: Once = Once::new();
-        if self.landlock && !deny_everything()? {
+        if self.landlock && !deny_everything_but(role)? {
             WARNING.call_once(|| tracing::warn!("this kernel has no Landlock, so it is not used"));
         }
         if self.seccomp {
@@ -126,14 +166,33 @@ impl Sandbox {
 }
 
 /// Returns false if the kernel has no Landlock.
-fn deny_everything() -> io::Result<bool> {
+fn deny_everything_but(role: Role<'_>) -> io::Result<bool> {
     const KNOWN: ABI = ABI::V6;
+    let reading = make_bitflags!(AccessFs::{ReadFile | ReadDir});
+    let never = make_bitflags!(AccessFs::{Execute | IoctlDev | MakeBlock | MakeChar});
+    let share = match role {
+        Role::Share(share) => Some(share),
+        _ => None,
+    };
+    // For a file, the crate leaves out the rights that only a folder can have.
+    let places = share
+        .into_iter()
+        .flat_map(Share::places)
+        .map(|(place, read_only)| {
+            let rights = if read_only {
+                reading
+            } else {
+                AccessFs::from_all(KNOWN) & !never
+            };
+            Ok::<_, RulesetError>(PathBeneath::new(place, rights))
+        });
     let restrict = || {
         let rules = Ruleset::default().handle_access(AccessFs::from_all(KNOWN))?;
         let rules = rules.handle_access(AccessNet::from_all(KNOWN))?;
         rules
             .scope(Scope::from_all(KNOWN))?
             .create()?
+            .add_rules(places)?
             .restrict_self()
     };
     let status = restrict().map_err(|error| {
@@ -142,7 +201,14 @@ fn deny_everything() -> io::Result<bool> {
     Ok(status.ruleset != RulesetStatus::NotEnforced)
 }
 
-fn filter(role: Role) -> Result<BpfProgram, BackendError> {
+fn filter(role: Role<'_>) -> Result<BpfProgram, BackendError> {
+    let for_bouncing = &[
+        UFFDIO_MOVE,
+        UFFDIO_WAKE,
+        UFFDIO_WRITEPROTECT,
+        DERIVE_KEY,
+        HOLD_FRAMES,
+    ];
     let (calls, requests): (&[&[c_long]], &[u64]) = match role {
         Role::Vcpu => (&[ANY_THREAD], &[KVM_RUN]),
         // A device moves frames for a packet, and to wipe Clear if it finds a bad tag.
@@ -159,15 +225,13 @@ fn filter(role: Role) -> Result<BpfProgram, BackendError> {
                 TUNSETOFFLOAD,
             ],
         ),
-        Role::Vsock => (
-            &[ANY_THREAD, PAGING, SOCKETS],
-            &[
-                UFFDIO_MOVE,
-                UFFDIO_WAKE,
-                UFFDIO_WRITEPROTECT,
-                DERIVE_KEY,
-                HOLD_FRAMES,
-            ],
+        Role::Vsock => (&[ANY_THREAD, PAGING, SOCKETS], for_bouncing),
+        Role::Share(share) if share.places().all(|(_, read_only)| read_only) => {
+            (&[ANY_THREAD, PAGING, READING_FILES], for_bouncing)
+        }
+        Role::Share(_) => (
+            &[ANY_THREAD, PAGING, READING_FILES, CHANGING_FILES],
+            for_bouncing,
         ),
         Role::Pager => (
             &[ANY_THREAD, PAGING],
@@ -200,6 +264,10 @@ fn filter(role: Role) -> Result<BpfProgram, BackendError> {
         let unix = libc::AF_UNIX.cast_unsigned().into();
         rules.insert(libc::SYS_socket, vec![only_if(0, Eq, unix)?]);
     }
+    if let Role::Share(_) = role {
+        let own_umask = libc::CLONE_FS.cast_unsigned().into();
+        rules.insert(libc::SYS_unshare, vec![only_if(0, Eq, own_umask)?]);
+    }
     // A debug build asks whether a descriptor is open before it closes it. Pipes hold frames.
     let commands = [libc::F_GETFD, libc::F_SETPIPE_SZ].into_iter();
     let commands = commands.map(|command| only_if(1, Eq, command.cast_unsigned().into()));
@@ -219,7 +287,7 @@ mod tests {
 
     /// Whether a thread in `sandbox` can open a file, run a program, make a socket, use an ioctl
     /// and start a thread.
-    fn abilities(sandbox: Sandbox, role: Role) -> [bool; 5] {
+    fn abilities(sandbox: Sandbox, role: Role<'static>) -> [bool; 5] {
         let socket = UnixDatagram::unbound().unwrap();
         let attempt = move || {
             sandbox.enter(role).unwrap();
@@ -241,7 +309,7 @@ mod tests {
             landlock: false,
         };
         for role in [Role::Vcpu, Role::Device, Role::Pager] {
-            assert_eq!(abilities(with(true), role), [false; 5], "{role:?}");
+            assert_eq!(abilities(with(true), role), [false; 5]);
             assert_eq!(abilities(with(false), role), [true; 5], "the control");
         }
     }
@@ -264,12 +332,38 @@ mod tests {
     /// Not every kernel has Landlock, but a lab test shows that it is in force on Debian's.
     #[test]
     fn landlock_alone_denies_files_exactly_where_it_says_that_it_is_in_force() {
-        let is_in_force = std::thread::spawn(deny_everything).join().unwrap().unwrap();
+        let is_in_force = std::thread::spawn(|| deny_everything_but(Role::Device))
+            .join()
+            .unwrap()
+            .unwrap();
         println!("Landlock is in force: {is_in_force}");
         let sandbox = Sandbox {
             seccomp: false,
             landlock: true,
         };
         assert_eq!(abilities(sandbox, Role::Device)[..2], [!is_in_force; 2]);
+
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("file");
+        File::create(&file).unwrap();
+        for (path, read_only) in [(folder.path(), true), (folder.path(), false), (&file, true)] {
+            let (name, path) = (Some("a".into()), path.into());
+            let share = Share::open(
+                "tag",
+                &[crate::Export {
+                    name,
+                    path,
+                    read_only,
+                }],
+            )
+            .unwrap();
+            let attempt = || {
+                sandbox.enter(Role::Share(&share)).unwrap();
+                let outside = File::open("/etc/passwd");
+                [File::open(&file), File::create(&file), outside].map(|it| it.is_ok())
+            };
+            let can = std::thread::scope(|scope| scope.spawn(attempt).join().unwrap());
+            assert_eq!(can, [true, !(is_in_force && read_only), !is_in_force]);
+        }
     }
 }

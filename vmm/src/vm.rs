@@ -295,12 +295,12 @@ impl Vm {
             (self.bus.virtio.iter()).for_each(|device| _ = device.pause(Instant::now()));
         }
         for (index, worker) in self.workers.drain(..).enumerate() {
-            let role = if worker.needs_sockets() {
-                Role::Vsock
-            } else {
-                Role::Device
-            };
             let thread = stopper.spawn(format!("virtio{index}"), move || {
+                let role = match worker.share() {
+                    Some(share) => Role::Share(share),
+                    None if worker.needs_sockets() => Role::Vsock,
+                    None => Role::Device,
+                };
                 sandbox.enter(role).during("confine a device")?;
                 worker.run().during("wait for I/O").map(|()| None)
             });

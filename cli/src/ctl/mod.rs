@@ -13,9 +13,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use clap::{Arg, ArgAction, ArgMatches, FromArgMatches, Subcommand, value_parser};
-use control::Client;
+use control::host::Kind;
+use control::{Client, ClientError};
+use keyring::Member;
 
 use crate::Usage;
 use crate::messages::print;
@@ -47,9 +49,10 @@ impl clap::Args for Args {
             "The API socket of a VM, a program or a signer. For status, lock, unlock and wipe, \
              repeat it or name a folder of them",
         );
-        let container = Arg::new(CONTAINERS).long("container").value_name("ID");
+        let container = Arg::new(CONTAINERS).long("container").value_name("NAME");
         let container = container.action(ArgAction::Append);
-        let container = container.help("A container's id or the start of it, in place of a socket");
+        let container =
+            container.help("A container's name, its id or the start of that, in place of a socket");
         let name = Arg::new(NAMES)
             .long("name")
             .value_name("NAME")
@@ -97,11 +100,11 @@ impl FromArgMatches for Args {
     }
 }
 
-fn socket_named(name: &str) -> Result<PathBuf> {
+fn member_named(name: &str) -> Result<Member> {
     let mut found = keyring::members();
     found.retain(|member| member.name == name);
     match &found[..] {
-        [one] => Ok(one.socket.clone()),
+        [one] => Ok(one.clone()),
         [] => bail!("nothing of this user's has the name {name:?}. `cryptvmm status` lists them."),
         _ => bail!(
             "several have the name {name:?}. `cryptvmm status --json` gives each one's socket, for --api-sock."
@@ -110,10 +113,29 @@ fn socket_named(name: &str) -> Result<PathBuf> {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let mut sockets = args.sockets.clone();
-    for name in &args.names {
-        sockets.push(socket_named(name)?);
+    let named: Vec<_> = args
+        .names
+        .iter()
+        .map(|name| member_named(name))
+        .collect::<Result<_>>()?;
+    let sockets = args
+        .sockets
+        .iter()
+        .chain(named.iter().map(|it| &it.socket))
+        .cloned()
+        .collect();
+    if args.sockets.is_empty() && named.iter().all(|it| it.kind == Kind::Container) {
+        let reword = |error: anyhow::Error| match error.downcast_ref() {
+            Some(ClientError::Refused(_)) => anyhow!(container::in_annotations(error)),
+            _ => error,
+        };
+        return run_on(args, sockets, container::in_annotations).map_err(reword);
     }
+    run_on(args, sockets, |text| text)
+}
+
+/// `words` puts a status in the terms of whatever has the socket.
+fn run_on(args: &Args, mut sockets: Vec<PathBuf>, words: fn(String) -> String) -> Result<ExitCode> {
     for id in &args.containers {
         match (container::api_socket_of(id), &args.action) {
             (Err(not_running), Action::Unlock(args)) => match container::LockRecord::find(id)? {
@@ -127,7 +149,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         ([], _) if !args.containers.is_empty() => return Ok(ExitCode::SUCCESS),
         ([], _) => {
             let missing =
-                "ctl needs --name NAME, --container ID, or --api-sock PATH as given at the start";
+                "ctl needs --name NAME, --container NAME, or --api-sock PATH as given at the start";
             return Err(Usage(missing.into()).into());
         }
         ([socket], None) if !socket.is_dir() => Client::new(socket),
@@ -139,7 +161,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     };
     match &args.action {
         Action::Status { json: true } => print(serde_json::to_string(&client.report()?)?)?,
-        Action::Status { json: false } => print(describe(&client.report()?))?,
+        Action::Status { json: false } => print(words(describe(&client.report()?)))?,
         Action::Resize { pages } => client.resize(*pages)?,
         Action::Top { lines } => top::run(&client, *lines)?,
         Action::Seal => client.seal()?,

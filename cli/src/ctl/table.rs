@@ -23,8 +23,14 @@ pub fn table(status: &ClearStatus) -> String {
         0 => String::new(),
         pages => format!("\nIt would show {pages} pages of public files, which hold no secret."),
     };
+    let shared = |folder| {
+        format!(
+            "\nWhat the guest writes to {folder:?} is plaintext, there and in the host's cache."
+        )
+    };
+    let shared = String::from_iter(status.plaintext_folders.iter().map(shared));
     format!(
-        "{}\n\nAn image of RAM would now give {}.{public}{key_file}",
+        "{}\n\nAn image of RAM would now give {}.{public}{key_file}{shared}",
         counters(status, "leaves no page and no key"),
         in_an_image(status)
     )

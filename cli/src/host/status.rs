@@ -84,6 +84,12 @@ fn describe(status: &HostStatus) -> String {
         )
     };
     lines.extend(status.unlisted.iter().map(unlisted));
+    for MemberStatus { member, clear, .. } in &status.members {
+        let folders = clear.iter().flat_map(|it| &it.clear.plaintext_folders);
+        lines.extend(
+            folders.map(|it| format!("The {} writes plaintext to {it:?}.", OneLine(member))),
+        );
+    }
     lines.push(String::new());
     lines.push(match status.keyring {
         KeyringState::None => "This host is not set up: run `sudo cryptvmm setup`.",

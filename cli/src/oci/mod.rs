@@ -19,7 +19,7 @@ use output::Format;
 #[command(version = version(), disable_version_flag = true, arg_required_else_help = true)]
 pub struct Args {
     /// The folder for the containers' state
-    #[arg(long, value_name = "DIR", default_value = "/run/cryptvmm-oci")]
+    #[arg(long, value_name = "DIR", default_value = Runtime::USUAL_ROOT)]
     root: PathBuf,
     /// The operator's file [default: /etc/cryptvmm/oci.json, if it exists]
     #[arg(long, value_name = "FILE")]
@@ -238,7 +238,7 @@ fn run(runtime: &Runtime, action: Action) -> Result<ExitCode> {
         }
         Action::Update { .. } => anyhow::bail!(
             "update, checkpoint, restore and events are not available: a container's VM keeps the \
-             size that it starts with. `cryptvmm ctl --container ID` shows and resizes its Clear."
+             size that it starts with. `cryptvmm ctl --container NAME` shows and resizes its Clear."
         ),
     }
     Ok(ExitCode::SUCCESS)

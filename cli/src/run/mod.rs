@@ -16,7 +16,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use control::Signals;
 use control::host::{Keyring, KeyringError, Kind};
 use vmm::settings::Settings;
-use vmm::{DiskConfig, Exit, Host, Publish, Vm, VmConfig, VsockConfig};
+use vmm::{DiskConfig, Exit, Host, Publish, ShareConfig, Vm, VmConfig, VsockConfig};
 
 use crate::identity::{self, IdentityFile};
 use crate::settings::{GuestSize, name_of};
@@ -35,7 +35,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", required_unless_present = "restore")]
     kernel: Option<PathBuf>,
     /// Go on from this snapshot. --disk, --tap, --publish and --vsock replace those that it had
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["kernel", "initrd", "cmdline", "scratch", "entropy", "balloon", "memory", "cpus"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["kernel", "initrd", "cmdline", "scratch", "shares", "entropy", "balloon", "memory", "cpus"])]
     restore: Option<PathBuf>,
     /// The initial RAM disk
     #[arg(long, value_name = "FILE")]
@@ -53,6 +53,10 @@ pub struct Args {
     /// Where scratch disks are kept [default: /var/tmp]
     #[arg(long, value_name = "DIR", requires = "scratch")]
     scratch_folder: Option<PathBuf>,
+    /// Let the guest mount a folder of the host with virtiofs; repeat for more. What it writes there is plaintext
+    /// [default tag: share0, share1 and so on]
+    #[arg(long = "share", value_name = "DIR[,ro][,tag=NAME]")]
+    shares: Vec<PathBuf>,
     /// The age identity file that opens encrypted disks and snapshots; - is stdin [default: the host's keyring]
     #[arg(long, value_name = "FILE")]
     identity: Option<PathBuf>,
@@ -104,11 +108,13 @@ fn machine(args: Args) -> VmConfig {
         disk.id = format!("scratch{index}");
         config.disks.push(disk);
     }
+    config.shares = Vec::from_iter(
+        args.shares
+            .iter()
+            .map(|text| ShareConfig::from_argument(text)),
+    );
     config.scratch_folder = args.scratch_folder;
-    match args.identity {
-        None => config.disk_keys.disk_passphrase_file = args.passphrase_file,
-        identity => identity::give_to(&mut config.disk_keys, identity, args.passphrase_file),
-    }
+    identity::give_to_disks(&mut config.disk_keys, args.identity, args.passphrase_file);
     config.disk_keys_must_open = true;
     config.taps = args.taps;
     config.publish = args.publish;

@@ -35,7 +35,7 @@ pub fn attributes(from: &Path, to: &Path) -> io::Result<()> {
     Ok(utimensat(CWD, to, &times, AtFlags::SYMLINK_NOFOLLOW)?)
 }
 
-/// Copies all that is in the folder `from` into the folder `to`.
+/// Copies all that is in the folder `from` into the folder `to`. It replaces files that are there.
 pub fn contents(from: &Path, to: &Path) -> io::Result<()> {
     folder(from, to, &mut Copies::new())
 }
@@ -44,6 +44,10 @@ fn folder(from: &Path, to: &Path, copies: &mut Copies) -> io::Result<()> {
     for entry in fs::read_dir(from)? {
         let entry = entry?;
         let (from, to, about) = (entry.path(), to.join(entry.file_name()), entry.metadata()?);
+        match fs::symlink_metadata(&to) {
+            Ok(old) if !old.is_dir() || !about.is_dir() => fs::remove_file(&to)?,
+            _ => {}
+        }
         if about.nlink() > 1 && !about.is_dir() {
             let first = copies.entry((about.dev(), about.ino()));
             let first = first.or_insert_with(|| to.clone());
@@ -53,7 +57,9 @@ fn folder(from: &Path, to: &Path, copies: &mut Copies) -> io::Result<()> {
             }
         }
         match FileType::from_raw_mode(about.mode()) {
-            FileType::Directory => fs::create_dir(&to).and_then(|()| folder(&from, &to, copies))?,
+            FileType::Directory => {
+                fs::create_dir_all(&to).and_then(|()| folder(&from, &to, copies))?
+            }
             FileType::Symlink => symlink(fs::read_link(&from)?, &to)?,
             FileType::RegularFile => _ = fs::copy(&from, &to)?,
             kind => mknodat(CWD, &to, kind, Mode::empty(), about.rdev())?,

@@ -1,80 +1,128 @@
-//! The VM's disks: the served one, the scratch one and the volumes.
+//! Mounts what the VM is given: the served disk, the scratch one, the layer, the volumes and the share.
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::time::{Duration, Instant};
 
-use container_protocol::{Container, Mount, ROOT, Source};
-use rustix::mount::{MountFlags, UnmountFlags, unmount};
+use container_protocol::{BLANK, Container, Filling, Mount, ROOT, SCRATCH, SHARE, Source, Volume};
+use rustix::mount::MountFlags;
 
 use crate::copy;
 use crate::error::{Answer, During, Reason};
+use crate::ext4::Disk;
 use crate::files::{self, mount_new};
 
 const SERVED: &str = "/served";
-const SCRATCH: &str = "/scratch";
-/// The largest mounted file that is read at the start, since engines rewrite theirs.
+/// The scratch disk, or else a tmpfs.
+const STAGE: &str = "/stage";
+const LAYER: &str = "/layer";
+const SHARED: &str = "/shared";
+/// The largest served file that is read at the start, since engines rewrite theirs.
 const SMALL: u64 = 1 << 20;
+/// How long a stop may spend on giving back room.
+const TRIMMING: Duration = Duration::from_secs(5);
 
 /// Where the container's root is put together.
 pub fn root() -> PathBuf {
     staged(ROOT)
 }
 
-fn staged(name: &str) -> PathBuf {
-    Path::new(SCRATCH).join(name)
+/// The layers of that root, from the top down. The last is the image.
+pub fn layers_of_root(container: &Container) -> Vec<PathBuf> {
+    let is_kept = container.layer.as_ref().map(|layer| layer.takes_writes);
+    let scratch = (is_kept != Some(true)).then(|| root().with_extension("upper"));
+    let kept = is_kept.map(|_| Path::new(LAYER).join("upper"));
+    [scratch, kept, Some(served(ROOT))]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
-fn device(disk: u8) -> String {
-    format!("/dev/vd{}", char::from(b'a' + disk))
+fn staged(name: &str) -> PathBuf {
+    Path::new(STAGE).join(name)
+}
+
+fn served(name: &str) -> PathBuf {
+    Path::new(SERVED).join(name)
+}
+
+pub fn place_of_volume(disk: u8) -> PathBuf {
+    staged(&format!("volume{disk}"))
 }
 
 /// What to bind for `source`, once all is mounted.
 pub fn path_of(source: &Source) -> Option<PathBuf> {
     match source {
         Source::Kernel { .. } => None,
-        Source::Served(name) | Source::Ephemeral(name) => {
-            let paths = [staged(name), Path::new(SERVED).join(name)];
-            paths.into_iter().find(|path| path.exists())
-        }
-        Source::Volume(disk) => Some(staged(&format!("volume{disk}"))),
+        Source::Served(name) | Source::Ephemeral(name) => [staged(name), served(name)]
+            .into_iter()
+            .find(|path| path.exists()),
+        Source::Volume(disk) => Some(place_of_volume(*disk)),
+        Source::Shared(path) => Some(Path::new(SHARED).join(path)),
     }
 }
 
-fn format(device: &str, options: &[&str]) -> Answer<()> {
-    let mut mke2fs = Command::new("/bin/mke2fs");
-    mke2fs.args(["-q", "-F", "-t", "ext4", "-b", "4096", "-m", "0"]);
-    let output = mke2fs.args(options).arg(device).output();
-    let output = output.during("run mke2fs")?;
-    let said = String::from_utf8_lossy(&output.stderr);
-    let formatted = output.status.success().then_some(()).ok_or(said.trim());
-    formatted.during(format_args!("format {device}"))
-}
-
-/// Nothing on it outlasts the VM, so it has no journal and no spare superblocks.
-pub fn make_scratch() -> Answer<()> {
-    let features = "^has_journal,^resize_inode,sparse_super2";
-    let lazily = "nodiscard,lazy_itable_init=1,num_backup_sb=0";
-    format(&device(1), &["-O", features, "-E", lazily])?;
-    let options = "noinit_itable,nobarrier,no_prefetch_block_bitmaps";
-    mount_new("ext4", &device(1), SCRATCH, MountFlags::empty(), options)
+/// Formats the disks that hold nothing yet. It comes before Clear shrinks.
+pub fn format_new() -> Answer<()> {
+    let mut has_scratch = false;
+    for entry in fs::read_dir("/sys/block")
+        .during("list the disks")?
+        .flatten()
+    {
+        let disk = Disk(entry.file_name().to_string_lossy().into());
+        let serial = fs::read_to_string(entry.path().join("serial")).unwrap_or_default();
+        if serial == SCRATCH {
+            disk.make_scratch(STAGE)?;
+            has_scratch = true;
+        } else if serial.starts_with(BLANK) {
+            disk.format_to_grow()?;
+        }
+    }
+    match has_scratch {
+        true => Ok(()),
+        false => mount_new("tmpfs", "tmpfs", STAGE, MountFlags::empty(), ""),
+    }
 }
 
 pub fn mount_all(container: &Container) -> Answer<()> {
-    mount_new("erofs", &device(0), SERVED, MountFlags::RDONLY, "")?;
-    make_writable(ROOT)?;
+    mount_new(
+        "erofs",
+        &Disk::numbered(0).node(),
+        SERVED,
+        MountFlags::RDONLY,
+        "",
+    )?;
+    if let Some(layer) = &container.layer {
+        let mounted = Disk::numbered(layer.disk).mount(LAYER.as_ref(), false, true);
+        mounted.during("provide the container's layer")?;
+    }
+    overlay(&layers_of_root(container), &root())?;
+    if container.layer.as_ref().is_some_and(|layer| layer.is_new) {
+        sync(LAYER.as_ref()).during("write the container's layer")?;
+    }
+    for volume in &container.volumes {
+        mount_volume(volume).during(format_args!("provide {}", volume.place.display()))?;
+    }
+    if container
+        .mounts
+        .iter()
+        .any(|it| matches!(it.source, Source::Shared(_)))
+    {
+        mount_new("virtiofs", SHARE, SHARED, MountFlags::empty(), "").map_err(|error| {
+            Reason::new(format!(
+                "{error}. An older guest lacks it: `cryptvmm-oci guest --refresh`"
+            ))
+        })?;
+    }
     for mount in &container.mounts {
-        let is_small = |name| {
-            let about = fs::metadata(Path::new(SERVED).join(name));
-            about.is_ok_and(|about| about.is_file() && about.len() <= SMALL)
-        };
+        let is_small =
+            |name| fs::metadata(served(name)).is_ok_and(|it| it.is_file() && it.len() <= SMALL);
         match &mount.source {
             Source::Served(name) if is_small(name) || holds_another(container, mount) => {
                 make_writable(name)
             }
             Source::Ephemeral(name) => make_writable(name),
-            Source::Volume(disk) => mount_volume(*disk, mount),
             _ => Ok(()),
         }
         .during(format_args!("provide {}", mount.destination.display()))?;
@@ -88,85 +136,93 @@ pub fn holds_another(container: &Container, mount: &Mount) -> bool {
     places.any(|place| *place != mount.destination && place.starts_with(&mount.destination))
 }
 
-/// Copies a served file to the scratch disk, or lays that disk over a served folder.
+/// Copies a served file to the stage, or lays the stage over a served folder.
 fn make_writable(name: &str) -> Answer<()> {
-    let (lower, path) = (Path::new(SERVED).join(name), staged(name));
-    if !lower.is_dir() {
-        let copied = fs::copy(&lower, &path).and_then(|_| copy::attributes(&lower, &path));
-        return copied.during("copy it");
+    let (lower, path) = (served(name), staged(name));
+    if lower.is_dir() {
+        return overlay(&[path.with_extension("upper"), lower], &path);
     }
-    let [upper, work] = ["upper", "work"].map(|kind| path.with_extension(kind));
-    fs::create_dir(&work)
-        .and_then(|()| fs::create_dir(&upper))
-        .and_then(|()| copy::attributes(&lower, &upper))
-        .during("write to the scratch disk")?;
-    let [lower, upper, work] = [&lower, &upper, &work].map(|path| path.display());
-    let layers = format!("lowerdir={lower},upperdir={upper},workdir={work},redirect_dir=on");
-    mount_new("overlay", "overlay", path, MountFlags::empty(), &layers)
+    let copied = fs::copy(&lower, &path).and_then(|_| copy::attributes(&lower, &path));
+    copied.during("copy it")
 }
 
-/// A blank volume is formatted, and starts with what the image has at its place.
-fn mount_volume(disk: u8, mount: &Mount) -> Answer<()> {
-    let (device, path) = (device(disk), staged(&format!("volume{disk}")));
-    let flags = MountFlags::from_bits_retain(mount.flags) & MountFlags::RDONLY;
-    let start = start_of(&device).during("read the volume")?;
-    let is_new = start.iter().all(|&byte| byte == 0);
-    if !flags.is_empty() && (is_new || has_unwritten_journal(&start)) {
-        let state = match is_new {
-            true => "is blank",
-            false => "was not unmounted, and its journal has to be replayed",
-        };
-        return Err(Reason::new(format_args!(
-            "the volume {state}. Run a container with it once without :ro"
-        )));
-    } else if is_new {
-        format(&device, &["-E", "nodiscard"])?;
+/// The first of the `layers` takes the writes, and is made if it is missing.
+fn overlay(layers: &[PathBuf], path: &Path) -> Answer<()> {
+    let (upper, lowers) = (&layers[0], &layers[1..]);
+    let work = upper.with_extension("work");
+    if !upper.exists() {
+        fs::create_dir(&work)
+            .and_then(|()| fs::create_dir(upper))
+            .and_then(|()| copy::attributes(&lowers[0], upper))
+            .during("make a layer")?;
     }
-    mount_new("ext4", &device, &path, flags, "")
-        .map_err(|error| Reason::new(format!("{error}. A volume must be blank, or hold ext4")))?;
-    let fill = || -> io::Result<()> {
-        // Databases refuse a folder that is not empty.
-        fs::remove_dir(path.join("lost+found"))?;
-        let covered = files::resolve(&root(), &mount.destination)?;
-        if covered.is_dir() {
-            copy::contents(&covered, &path)?;
-            copy::attributes(&covered, &path)?;
+    let lowers = Vec::from_iter(lowers.iter().map(|it| it.to_string_lossy())).join(":");
+    let (upper, work) = (upper.display(), work.display());
+    let options = format!("lowerdir={lowers},upperdir={upper},workdir={work},redirect_dir=on");
+    mount_new("overlay", "overlay", path, MountFlags::empty(), &options)
+}
+
+fn mount_volume(volume: &Volume) -> Answer<()> {
+    let (disk, path) = (Disk::numbered(volume.disk), place_of_volume(volume.disk));
+    let is_blank = !volume.grows && disk.is_blank().during("read the volume")?;
+    if is_blank && volume.read_only {
+        return Err(Reason::new(
+            "the volume is blank. Run a container with it once without :ro",
+        ));
+    } else if is_blank {
+        disk.format(&["-E", "nodiscard"], None)?;
+    }
+    disk.mount(&path, volume.read_only, volume.grows)?;
+    let filling = is_blank.then_some(&Filling::Image {
+        folder: None,
+        keeps_owner: false,
+    });
+    match filling.or(volume.filling.as_ref()) {
+        Some(filling) => fill(&path, filling, &volume.place).during("fill the volume"),
+        None => Ok(()),
+    }
+}
+
+fn fill(path: &Path, filling: &Filling, place: &Path) -> io::Result<()> {
+    let (contents, attributes) = match filling {
+        Filling::Folder(name) => (Some(served(name)), Some(served(name))),
+        Filling::More(name) => (Some(served(name)), None),
+        Filling::Image {
+            folder,
+            keeps_owner,
+        } => {
+            let covered = Some(files::resolve(&root(), place)?).filter(|it| it.is_dir());
+            let of_image = covered.clone().filter(|_| !keeps_owner);
+            (covered, of_image.or(folder.as_deref().map(served)))
         }
-        Ok(rustix::fs::syncfs(File::open(&path)?)?)
     };
-    match is_new {
-        true => fill().during("fill the new volume"),
-        false => Ok(()),
-    }
+    contents.map_or(Ok(()), |from| copy::contents(&from, path))?;
+    // Databases refuse a folder that is not empty. One that has files stays.
+    let _ = fs::remove_dir(path.join("lost+found"));
+    attributes.map_or(Ok(()), |from| copy::attributes(&from, path))?;
+    sync(path)
 }
 
-/// The first MiB, where every file system and partition table leaves a mark.
-fn start_of(device: &str) -> io::Result<Vec<u8>> {
-    let mut start = Vec::new();
-    File::open(device)?.take(1 << 20).read_to_end(&mut start)?;
-    Ok(start)
+fn sync(path: &Path) -> io::Result<()> {
+    Ok(rustix::fs::syncfs(File::open(path)?)?)
 }
 
-/// To mount such an ext4 without its journal would hide writes that were synced.
-fn has_unwritten_journal(start: &[u8]) -> bool {
-    const MAGIC: usize = 0x438;
-    const FEATURES: usize = 0x460;
-    const NEEDS_RECOVERY: u8 = 4;
-    let features = start.get(FEATURES).copied().unwrap_or(0);
-    start.get(MAGIC..MAGIC + 2) == Some(&[0x53, 0xef]) && features & NEEDS_RECOVERY != 0
-}
-
-/// Writes out every volume, also after one has failed.
+/// Leaves every volume and the layer as if it had been unmounted, also after one has failed.
 pub fn write_out(container: &Container) -> Answer<()> {
-    let mut result = Ok(());
-    for mount in &container.mounts {
-        if let (Source::Volume(_), Some(path)) = (&mount.source, path_of(&mount.source)) {
-            let synced = File::open(&path).and_then(|folder| Ok(rustix::fs::syncfs(folder)?));
-            // If it is still busy, its journal is replayed at the next start.
-            let _ = unmount(path, UnmountFlags::empty());
-            let place = mount.destination.display();
-            result = result.and(synced.during(format_args!("write out the volume at {place}")));
-        }
+    let volumes = container.volumes.iter().filter(|it| !it.read_only);
+    let volumes = volumes.map(|it| (it.disk, place_of_volume(it.disk), it.grows, &*it.place));
+    let layer = container
+        .layer
+        .iter()
+        .map(|it| (it.disk, LAYER.into(), true, Path::new("/")));
+    let (all, mut result) = (Vec::from_iter(volumes.chain(layer)), Ok(()));
+    for (_, path, _, place) in &all {
+        result = result.and(sync(path).during(format_args!("write out {}", place.display())));
+    }
+    let deadline = Instant::now() + TRIMMING;
+    for (disk, path, grows, place) in &all {
+        let finished = Disk::numbered(*disk).finish(path, grows.then_some(deadline));
+        result = result.and(finished.during(format_args!("unmount {}", place.display())));
     }
     result
 }

@@ -1,7 +1,8 @@
 //! A copy of the agent, with one thread, that turns into a process of the container.
 //!
 //! Its stdin is a socket to the agent. It reads a [`Task`] there, and sends back one byte with the
-//! far ends of its streams. The socket then closes as the program starts, or says why it did not.
+//! far ends of its streams, and any file for its output. The socket then closes as the program starts,
+//! or says why it did not.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -41,7 +42,13 @@ pub fn run() {
         return;
     };
     let ends = enter(&process, &container, first)
-        .and_then(|()| open_streams(&process, first.is_none()).during("open stdio"));
+        .and_then(|()| open_streams(&process, first.is_none()).during("open stdio"))
+        .and_then(|mut ends| {
+            if let Some(path) = container.output.as_ref().filter(|_| first.is_none()) {
+                ends.push(open_output(path).during(format_args!("open {path:?} for the output"))?);
+            }
+            Ok(ends)
+        });
     let passed = pass(&agent, ends.as_deref().unwrap_or_default()).during("pass on stdio");
     // As in runc, the filter comes as late as it can. With new privileges allowed, it needs ours.
     let filter = |is_its_turn: bool| match is_its_turn && !container.seccomp.is_empty() {
@@ -109,9 +116,14 @@ fn open_streams(process: &Process, is_first: bool) -> io::Result<Vec<OwnedFd>> {
     Ok(far)
 }
 
+fn open_output(path: &Path) -> io::Result<OwnedFd> {
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    Ok(File::options().append(true).create(true).open(path)?.into())
+}
+
 fn pass(agent: &UnixStream, ends: &[OwnedFd]) -> rustix::io::Result<()> {
     let ends: Vec<_> = ends.iter().map(AsFd::as_fd).collect();
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
     let mut attached = SendAncillaryBuffer::new(&mut space);
     attached.push(SendAncillaryMessage::ScmRights(&ends));
     sendmsg(

@@ -56,15 +56,29 @@ fn boot() -> Answer<()> {
     let mut modules: Vec<_> = modules.flatten().map(|entry| entry.path()).collect();
     modules.sort();
     for path in modules {
+        let name = path.to_string_lossy();
+        let is_needless = ["fuse", "virtiofs"].iter().any(|it| name.contains(it)) && !has_a_share();
         let module = File::open(&path).during("open a module")?;
-        match system::finit_module(module, c"", 0) {
+        match if is_needless {
+            Ok(())
+        } else {
+            system::finit_module(module, c"", 0)
+        } {
             // It is for a CPU of another kind.
             Err(Errno::NODEV) => {}
             loaded => loaded.during(format_args!("load {}", path.display()))?,
         }
         fs::remove_file(path).during("free a module")?;
     }
-    disks::make_scratch()
+    disks::format_new()
+}
+
+fn has_a_share() -> bool {
+    let mut devices = fs::read_dir("/sys/bus/virtio/devices")
+        .into_iter()
+        .flatten()
+        .flatten();
+    devices.any(|it| fs::read(it.path().join("device")).is_ok_and(|kind| kind == b"0x001a\n"))
 }
 
 fn make(container: &Container) -> Answer<()> {
@@ -84,6 +98,7 @@ fn serve(processes: &Processes, connection: UnixStream) {
         Ok(Request::Run(process)) => processes.run(process, &connection),
         Ok(Request::Attach(number, stream)) => processes.attach(number, stream, connection),
         Ok(Request::List) => _ = send(&connection, &cgroup::list()),
+        Ok(Request::Errand(errand)) => processes.run_errand(&errand, &connection),
         Err(_) => {}
     }
 }

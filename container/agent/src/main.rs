@@ -2,7 +2,11 @@
 //! its processes. Started again by itself, it becomes one of them.
 
 #[forbid(unsafe_code)]
+mod archive;
+#[forbid(unsafe_code)]
 mod cgroup;
+#[forbid(unsafe_code)]
+mod changes;
 #[forbid(unsafe_code)]
 mod copy;
 #[forbid(unsafe_code)]
@@ -10,7 +14,11 @@ mod disks;
 #[forbid(unsafe_code)]
 mod enter;
 #[forbid(unsafe_code)]
+mod errands;
+#[forbid(unsafe_code)]
 mod error;
+#[forbid(unsafe_code)]
+mod ext4;
 #[forbid(unsafe_code)]
 mod files;
 #[forbid(unsafe_code)]

@@ -12,13 +12,15 @@ use std::process::{Child, Command};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread;
 
-use container_protocol::{Container, Control, Exited, Process, Reason, Started, receive, send};
+use container_protocol::{
+    Container, Control, Errand, Exited, Process, Reason, Started, receive, send,
+};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::thread::move_into_link_name_space;
 
 use crate::enter::{self, Task};
-use crate::{cgroup, streams, sys};
+use crate::{cgroup, errands, streams, sys};
 
 /// The far end of each stream that the host has yet to attach to, with its process's pidfd.
 type Waiting = HashMap<(u32, u8), (OwnedFd, Arc<OwnedFd>)>;
@@ -27,6 +29,8 @@ pub struct Processes {
     container: Container,
     /// The pid of the container's own process.
     first: OnceLock<i32>,
+    /// The file that gets that process's output, if the host does not.
+    output: OnceLock<(u32, File)>,
     waiting: Mutex<Waiting>,
 }
 
@@ -35,6 +39,7 @@ impl Processes {
         Self {
             container,
             first: OnceLock::new(),
+            output: OnceLock::new(),
             waiting: Mutex::default(),
         }
     }
@@ -72,7 +77,10 @@ impl Processes {
     ) -> io::Result<()> {
         let (number, pid) = (child.id(), Pid::from_child(child));
         let process = Arc::new(pidfd_open(pid, PidfdFlags::empty())?);
-        self.first.get_or_init(|| pid.as_raw_pid());
+        if self.first.set(pid.as_raw_pid()).is_ok() && self.container.output.is_some() {
+            let file = ends.pop().ok_or(io::ErrorKind::NotFound)?;
+            self.output.get_or_init(|| (number, file.into()));
+        }
         let terminal = match &ends[..] {
             [master] => Some(master.try_clone()?),
             _ => None,
@@ -102,10 +110,15 @@ impl Processes {
             return;
         };
         // Either side may close at any time. The other then sees the end of its stream.
-        let _ = match stream {
-            0 => streams::copy_input(host, end.into()),
-            _ => streams::copy_output(end.into(), &process, host),
+        let _ = match self.output.get().filter(|(owner, _)| *owner == number) {
+            _ if stream == 0 => streams::copy_input(host, end.into()),
+            Some((_, file)) => streams::copy_output(end.into(), &process, file),
+            None => streams::copy_output(end.into(), &process, host),
         };
+    }
+
+    pub fn run_errand(&self, errand: &Errand, host: &UnixStream) {
+        errands::run(errand, &self.container, self.first.get().copied(), host);
     }
 }
 
@@ -132,7 +145,7 @@ fn spawn(first: Option<i32>) -> io::Result<(Child, UnixStream)> {
 /// The far ends of the program's streams once it runs, or why it does not.
 fn await_program(link: &UnixStream, task: &Task) -> io::Result<Result<Vec<OwnedFd>, Started>> {
     send(link, task)?;
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
     let (mut attached, mut byte) = (RecvAncillaryBuffer::new(&mut space), [0]);
     let flags = RecvFlags::CMSG_CLOEXEC;
     if recvmsg(

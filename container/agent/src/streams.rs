@@ -33,7 +33,7 @@ pub fn copy_input(mut host: UnixStream, mut input: File) -> io::Result<()> {
 }
 
 /// Copies until `output` ends, or until `process` has ended and what it wrote has been sent.
-pub fn copy_output(mut output: File, process: &OwnedFd, mut host: UnixStream) -> io::Result<()> {
+pub fn copy_output(mut output: File, process: &OwnedFd, mut to: impl Write) -> io::Result<()> {
     let (mut buffer, mut left) = ([0; 16 << 10], LEFT_IN_A_PIPE);
     while left > 0 {
         let mut events =
@@ -47,7 +47,7 @@ pub fn copy_output(mut output: File, process: &OwnedFd, mut host: UnixStream) ->
         match output.read(&mut buffer) {
             Ok(0) => break,
             Ok(len) => {
-                host.write_all(&buffer[..len])?;
+                to.write_all(&buffer[..len])?;
                 left = left.saturating_sub(if has_ended { len } else { 0 });
             }
             Err(error) if error.kind() == ErrorKind::Interrupted => {}

@@ -1,6 +1,7 @@
 //! The system calls that `rustix` has no safe form of.
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -96,4 +97,34 @@ pub fn set_limit(resource: u32, soft: u64, hard: u64) -> io::Result<()> {
     };
     // SAFETY: the call reads one `rlimit`.
     checked(unsafe { libc::setrlimit(resource, &raw const limit) })
+}
+
+/// For the requests that take no more than three 64-bit numbers, by their address.
+fn control(file: &File, request: libc::c_ulong, mut numbers: [u64; 3]) -> io::Result<()> {
+    // SAFETY: each request below reads or writes only such numbers.
+    checked(unsafe { libc::ioctl(file.as_raw_fd(), request, numbers.as_mut_ptr()) })
+}
+
+/// Frees `len` bytes of a disk.
+pub fn discard(disk: &File, start: u64, len: u64) -> io::Result<()> {
+    const BLKDISCARD: libc::c_ulong = 0x1277;
+    control(disk, BLKDISCARD, [start, len, 0])
+}
+
+/// Frees those among `len` bytes of its disk that a file system does not use.
+pub fn trim(folder: &File, start: u64, len: u64) -> io::Result<()> {
+    const FITRIM: libc::c_ulong = 0xC018_5879;
+    control(folder, FITRIM, [start, len, 0])
+}
+
+/// Makes a mounted ext4 larger.
+pub fn resize(folder: &File, blocks: u64) -> io::Result<()> {
+    const EXT4_IOC_RESIZE_FS: libc::c_ulong = 0x4008_6610;
+    control(folder, EXT4_IOC_RESIZE_FS, [blocks, 0, 0])
+}
+
+/// Writes out a file system and its journal, and holds up all further writes.
+pub fn freeze(folder: &File) -> io::Result<()> {
+    const FIFREEZE: libc::c_ulong = 0xC004_5877;
+    control(folder, FIFREEZE, [0; 3])
 }

@@ -6,6 +6,7 @@
 //!     Run      Started, then Controls one way and Exited the other
 //!     Attach   the raw bytes of one of that process's streams
 //!     List     the processes
+//!     Errand   an archive one way, Pieces the other, and then an Answer
 //! ```
 //!
 //! Each stream has a connection of its own, so one that is full holds up neither another nor a signal.
@@ -14,11 +15,19 @@
 mod frame;
 mod messages;
 pub mod netlink;
+mod pieces;
 
 pub use frame::{receive, send};
 pub use messages::*;
+pub use pieces::{Pieces, copy_pieces};
 
 /// The vsock port of either side.
 pub const PORT: u32 = 1024;
 /// The folder of the served disk that has the image.
 pub const ROOT: &str = "root";
+/// The serial number of the scratch disk.
+pub const SCRATCH: &str = "scratch";
+/// How that of a new layer or volume starts.
+pub const BLANK: &str = "blank";
+/// The tag of the file system that has the shared folders.
+pub const SHARE: &str = "shared";

@@ -34,8 +34,14 @@ pub struct Container {
     pub domainname: Option<String>,
     /// Whether its root takes no writes.
     pub read_only: bool,
+    /// The disk that has the writes to its root, if they were or are to be kept.
+    pub layer: Option<Layer>,
+    /// The disks that its mounts name.
+    pub volumes: Vec<Volume>,
     /// In order.
     pub mounts: Vec<Mount>,
+    /// A file of its own that gets its output, in place of the engine.
+    pub output: Option<PathBuf>,
     /// Nodes for devices of the guest's own: the path, the major and the minor.
     pub devices: Vec<(PathBuf, u32, u32)>,
     /// Paths to hide.
@@ -50,6 +56,48 @@ pub struct Container {
     pub seccomp: Vec<Instruction>,
     /// In the order of the VM's network devices.
     pub interfaces: Vec<Interface>,
+}
+
+/// What a container has written over its image.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Layer {
+    /// Which disk of the VM, counting from 0.
+    pub disk: u8,
+    /// Whether it has just been made.
+    pub is_new: bool,
+    /// If not, it only lies between the image and the scratch disk.
+    pub takes_writes: bool,
+}
+
+/// A disk with a file system that lasts.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Volume {
+    /// Which disk of the VM, counting from 0.
+    pub disk: u8,
+    /// Where it is first mounted.
+    pub place: PathBuf,
+    /// Whether the disk takes no writes.
+    pub read_only: bool,
+    /// If not, it has a size, and is formatted and filled from the image if it is blank.
+    pub grows: bool,
+    /// What to copy into it.
+    pub filling: Option<Filling>,
+}
+
+/// What a volume is given. Each name is that of an entry of the served disk.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Filling {
+    /// What the image has at its place, with that folder's owner and mode.
+    Image {
+        /// The folder whose owner and mode it gets if the image has none there.
+        folder: Option<String>,
+        /// Whether it gets those in any case.
+        keeps_owner: bool,
+    },
+    /// The files of this folder, and its owner and mode.
+    Folder(String),
+    /// The files alone, beside those that it has.
+    More(String),
 }
 
 /// The fields of a `struct sock_filter`.
@@ -84,6 +132,8 @@ pub enum Source {
     Ephemeral(String),
     /// The volume that is this disk of the VM, counting from 0.
     Volume(u8),
+    /// This path among the shared folders.
+    Shared(PathBuf),
 }
 
 /// A network interface, with the bodies of the netlink messages that describe it on the host.
@@ -101,7 +151,7 @@ pub struct Interface {
     pub routes: Vec<Vec<u8>>,
 }
 
-/// The last message to the agent: end all processes, and write out the volumes.
+/// The last message to the agent: end all processes, and write out the layer and the volumes.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Stop;
 
@@ -162,6 +212,19 @@ pub enum Request {
     Attach(u32, u8),
     /// Asks for a [`Listed`] of each process.
     List,
+    /// Has the container's files read or written.
+    Errand(Errand),
+}
+
+/// Something to do with the container's files.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Errand {
+    /// Gives this folder or file as a tar archive.
+    Export(PathBuf),
+    /// Unpacks one into this folder.
+    Import(PathBuf),
+    /// Gives a line for each path that differs from the image.
+    Diff,
 }
 
 /// What came of [`Request::Run`].

@@ -1,7 +1,11 @@
-//! Turns a bundle and the operator's file into a [`Plan`], or refuses them. It changes nothing.
+//! Turns a bundle and the operator's file into a [`Plan`], or refuses them. It changes nothing,
+//! but claims the folders whose disks the plan counts on.
 
+mod binds;
+mod engines;
+mod fate;
 mod features;
-mod losses;
+mod for_files;
 mod machine;
 mod mounts;
 mod name;
@@ -11,25 +15,32 @@ mod process;
 mod resources;
 mod seccomp;
 mod sharing;
+mod storage;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use container_protocol::{Container, Process};
+use container_protocol::{Container, Mount, Process};
 use oci_spec::runtime::{Hooks, LinuxNamespaceType, Spec};
 use serde::de::DeserializeOwned;
 use vmm::VmConfig;
 
 use crate::cgroup::Cgroup;
 use crate::error::{Error, Result, refuse};
+use crate::kept::{Claims, Kept, VOLUME_FILE};
+use binds::Binder;
+use fate::Fate;
 pub use features::features;
-use losses::Writes;
+pub(crate) use for_files::Purpose;
+pub(crate) use mounts::MountPoint;
 use operator::Operator;
 use pod::Pod;
 pub(crate) use process::for_exec;
 pub use process::{Changes, parse_signal};
 pub(crate) use sharing::HOST_NETWORK;
 use sharing::namespace;
+use storage::Storage;
 
 /// All that is needed to run a container.
 pub(crate) struct Plan {
@@ -43,6 +54,11 @@ pub(crate) struct Plan {
     pub(crate) container: Container,
     /// The name on the served disk, and the host's path, of each mount that is there.
     pub(crate) served: Vec<(String, PathBuf)>,
+    /// The disks that outlast the VM.
+    pub(crate) kept: Arc<[Kept]>,
+    pub(crate) mount_points: Vec<MountPoint>,
+    /// Whether the VM takes over the interfaces that its process has.
+    pub(crate) has_network: bool,
     /// Without its kernel, its network and the served disk.
     pub(crate) vm: VmConfig,
     /// A folder with the guest's kernel and initrd, in place of the cache.
@@ -77,7 +93,11 @@ fn read_spec(bundle: &Path) -> Result<Spec> {
 
 impl Plan {
     /// `operator` is the operator's file, if it is not the usual one.
-    pub(crate) fn new(bundle: &Path, operator: Option<&Path>) -> Result<Self> {
+    pub(crate) fn new(
+        bundle: &Path,
+        operator: Option<&Path>,
+        claims: Claims,
+    ) -> Result<(Self, Claims)> {
         let (spec, operator) = (read_spec(bundle)?, Operator::load(operator)?);
         let (Some(root), Some(process), Some(linux)) = (spec.root(), spec.process(), spec.linux())
         else {
@@ -94,10 +114,50 @@ impl Plan {
         sharing::check_features(linux, &hooks)?;
 
         let choices = operator.settle(&annotations, &pod)?;
-        let wanted = spec.mounts().as_deref().filter(|_| !pod.is_sandbox);
-        let mounts = mounts::plan(wanted.unwrap_or_default(), bundle, &choices)?;
+        let (fate, read_only) = (
+            Fate::of(bundle, &annotations, &pod, &choices)?,
+            root.readonly().unwrap_or(false),
+        );
+        let (mut storage, process) = (Storage::new(claims), process::convert(process)?);
+        let (mut mounts, mut mount_points) = Default::default();
+        if !pod.is_sandbox {
+            let is_kept = !read_only && !fate.lets_go("/".as_ref(), None)?;
+            storage.needs_scratch = !read_only && !is_kept;
+            storage.add_layer(&rootfs, is_kept)?;
+            let asked = mounts::read(
+                spec.mounts().as_deref().unwrap_or_default(),
+                bundle,
+                &choices,
+            )?;
+            let written = mounts::written(&asked);
+            let binder = Binder {
+                rootfs: &rootfs,
+                user: process.uid,
+                choices: &choices,
+                fate: &fate,
+                written,
+            };
+            (mounts, mount_points) = mounts::plan(&asked, &binder, &mut storage)?;
+        }
+        if pod.is_kubernetes && storage.layer.is_some() {
+            // Whoever can make a pod could have the keyring open any disk that they have a copy of.
+            return refuse("the image has an encrypted layer, which a pod may not open");
+        }
+        let is_missing =
+            |place: &&PathBuf| mounts.iter().all(|it: &Mount| it.destination != **place);
+        let is_its_own = !pod.exists() && annotations.contains_key("cryptvmm.plaintext");
+        if let Some(place) = choices
+            .plaintext
+            .iter()
+            .find(is_missing)
+            .filter(|_| is_its_own)
+        {
+            return refuse(format_args!(
+                "cryptvmm.plaintext names {place:?}, where nothing is mounted"
+            ));
+        }
         let limits = resources::plan(linux.resources().as_ref())?;
-        let vm = machine::plan(&limits, &choices, &operator)?;
+        let vm = machine::plan(&limits, &choices, &operator, &storage)?;
         let cgroup = linux.cgroups_path().as_deref();
         let cgroup = cgroup.filter(|path| !path.as_os_str().is_empty());
         let filter = linux.seccomp().as_ref().map(seccomp::compile);
@@ -105,8 +165,11 @@ impl Plan {
         let container = Container {
             hostname: spec.hostname().clone().unwrap_or_default(),
             domainname: spec.domainname().clone(),
-            read_only: root.readonly().unwrap_or(false),
-            mounts: mounts.for_guest,
+            read_only,
+            layer: storage.layer,
+            volumes: storage.volumes,
+            mounts,
+            output: choices.output.clone(),
             devices: sharing::devices(linux)?,
             masked_paths: paths(linux.masked_paths()),
             read_only_paths: paths(linux.readonly_paths()),
@@ -115,30 +178,43 @@ impl Plan {
             seccomp: filter.transpose()?.unwrap_or_default(),
             interfaces: Vec::new(),
         };
-        let process = process::convert(process)?;
-        let writes = Writes {
-            bundle,
-            has_writable_root: !container.read_only && !pod.is_sandbox,
-            anonymous: &mounts.anonymous,
-        };
-        let runs_once = losses::check(&writes, &annotations, &pod, &choices)?;
-        Ok(Self {
+        let plan = Self {
             name: name::of(&annotations),
             rootfs,
             annotations,
             hooks,
             process,
             container,
-            served: mounts.served,
+            served: storage.served,
+            kept: storage.kept.into(),
+            mount_points,
+            has_network: true,
             vm,
             guest: operator.guest,
             network: namespace(linux, LinuxNamespaceType::Network).flatten(),
             uts: namespace(linux, LinuxNamespaceType::Uts).flatten(),
             cgroup: cgroup.map(Cgroup::parse).transpose()?,
             on_host: limits.on_host,
-            runs_once,
+            runs_once: fate.marker(),
             is_sandbox: pod.is_sandbox,
-        })
+        };
+        Ok((plan, storage.claims))
+    }
+
+    /// The file of each disk that outlasts the VM, and whether the container can write to it.
+    pub(crate) fn disks(&self) -> Vec<(PathBuf, bool)> {
+        self.kept
+            .iter()
+            .map(|it| (it.file.clone(), !it.read_only))
+            .collect()
+    }
+
+    /// Where the disk would be in each folder that it shares. A volume made there would show it ciphertext.
+    pub(crate) fn shared_as_disks(&self) -> Vec<(PathBuf, bool)> {
+        let exports = self.vm.shares.iter().flat_map(|share| &share.exports);
+        exports
+            .map(|it| (it.path.join(VOLUME_FILE), false))
+            .collect()
     }
 }
 

@@ -13,10 +13,12 @@ use crate::error::{Error, Result, refuse};
 
 const USUAL_FILE: &str = "/etc/cryptvmm/oci.json";
 const PREFIX: &str = "cryptvmm.";
+/// In `allow`, it stands for all that is usually allowed.
+const USUAL: &str = "usual";
 const VOLUME: &str = "volume.";
 /// What a container may set unless the operator says otherwise: nothing that names a host path, or
 /// turns off the encryption or the sandbox.
-const USUALLY_ALLOWED: [&str; 19] = [
+const USUALLY_ALLOWED: [&str; 20] = [
     "boot_clear_for",
     "boot_clear_pages",
     "clear_pages",
@@ -27,6 +29,7 @@ const USUALLY_ALLOWED: [&str; 19] = [
     "lock_to",
     "lock_unless_pinged",
     "memory",
+    "output",
     "paging",
     "policy",
     "public_pages",
@@ -49,6 +52,8 @@ enum Problem {
     VolumeName,
     #[error("it takes a folder of the container, such as /data or /data:ro")]
     Destination,
+    #[error("it takes a file of the container, such as /logs/output, or the word engine")]
+    Output,
     #[error("{} has no \"volumes\", which says where they are", .0.display())]
     NoVolumes(PathBuf),
 }
@@ -97,12 +102,20 @@ pub(super) struct Choices {
     pub(super) scratch_size: Option<usize>,
     /// The writable mounts whose writes need not last. `/` is the root's own.
     pub(super) ephemeral: Vec<PathBuf>,
+    /// Those whose writes reach the host as they are.
+    pub(super) plaintext: Vec<PathBuf>,
+    /// The container's file that gets its output.
+    pub(super) output: Option<PathBuf>,
     pub(super) volumes: Vec<Volume>,
 }
 
 impl Choices {
     pub(super) fn is_ephemeral(&self, mount: &Path) -> bool {
         self.ephemeral.iter().any(|chosen| chosen == mount)
+    }
+
+    pub(super) fn is_plaintext(&self, mount: &Path) -> bool {
+        self.plaintext.iter().any(|chosen| chosen == mount)
     }
 }
 
@@ -173,10 +186,11 @@ impl Operator {
 
     fn allows(&self, name: &str) -> bool {
         let matches = |pattern: &str| matches(&canonical(pattern), name);
-        match &self.allow {
-            Some(patterns) => patterns.iter().any(|pattern| matches(pattern)),
-            None => USUALLY_ALLOWED.into_iter().any(matches),
-        }
+        let is_usual = USUALLY_ALLOWED.into_iter().any(matches);
+        let admits = |pattern: &String| matches(pattern) || pattern == USUAL && is_usual;
+        self.allow
+            .as_ref()
+            .map_or(is_usual, |patterns| patterns.iter().any(admits))
     }
 
     /// Whoever can make a pod is not trusted with the host, so a pod has only the volumes given to it.
@@ -239,7 +253,8 @@ impl Operator {
                 }
                 None => {
                     return refuse(format_args!(
-                        "{place}: a container may not set this. The operator can add it to \"allow\" in {file}."
+                        "{place}: a container may not set this. The operator can allow it in {file}, as with \
+                         \"allow\": [{USUAL:?}, {name:?}]."
                     ));
                 }
             }
@@ -259,11 +274,16 @@ impl Operator {
 
     fn try_to_set(&self, choices: &mut Choices, name: &str, value: &str) -> Result<(), Problem> {
         let size = || vmm::parse_size(value).map_err(ValueError::from);
+        let places = || value.split([':', ',']).map(PathBuf::from).collect();
         match name {
             "memory" => choices.memory = Some(size()?),
             "scratch_size" => choices.scratch_size = Some(size()?),
             "cpus" => choices.cpus = Some(value.parse().map_err(|_| Problem::Number)?),
-            "ephemeral" => choices.ephemeral = value.split([':', ',']).map(Into::into).collect(),
+            "ephemeral" => choices.ephemeral = places(),
+            "plaintext" => choices.plaintext = places(),
+            "output" if value.starts_with('/') => choices.output = Some(value.into()),
+            "output" if value == "engine" => choices.output = None,
+            "output" => return Err(Problem::Output),
             _ if name.starts_with(VOLUME) => {
                 let volume = self.volume(&name[VOLUME.len()..], value)?;
                 choices.volumes.push(volume);
@@ -272,7 +292,10 @@ impl Operator {
                 let value = (!value.is_empty()).then_some(value.as_ref());
                 let mut set = choices.settings.set(name, value);
                 if let Err(ValueError::Unknown(names)) = &mut set {
-                    names.extend("memory cpus scratch_size ephemeral volume.NAME".split(' '));
+                    names.extend(
+                        "memory cpus scratch_size ephemeral plaintext output volume.NAME"
+                            .split(' '),
+                    );
                 }
                 set?;
             }

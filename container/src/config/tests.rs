@@ -1,17 +1,17 @@
 use std::fs;
 
-use container_protocol::Source;
+use container_protocol::{Filling, Source};
 use serde_json::{Value, json};
 
 use super::*;
 
 /// The plan for a small bundle with `changes`, each at its path, under an operator's file. `@` in
-/// any of them is a folder that has the file `v.img`.
+/// any of them is a folder that has the file `v.img`, the image, and folders of each kind to mount.
 fn plan(changes: &[(&str, Value)], operator: Value) -> Result<Plan, String> {
     let folder = tempfile::tempdir().unwrap();
     let mut spec = json!({
         "ociVersion": "1.0.2-dev",
-        "root": {"path": ".", "readonly": true},
+        "root": {"path": "image", "readonly": true},
         "process": {"args": ["x"], "cwd": "/", "user": {"uid": 0, "gid": 0}},
         "linux": {"namespaces": [{"type": "network"}, {"type": "pid"}, {"type": "ipc"}]},
     });
@@ -26,15 +26,28 @@ fn plan(changes: &[(&str, Value)], operator: Value) -> Result<Plan, String> {
         let text = format!("\u{feff}{json:#}\r\n").replace('@', folder.path().to_str().unwrap());
         fs::write(folder.path().join(name), text).unwrap();
     }
-    fs::create_dir_all(
-        folder
-            .path()
-            .join("volumes")
-            .join("0".repeat(64))
-            .join("_data"),
-    )
-    .unwrap();
-    Plan::new(folder.path(), Some(&folder.path().join("oci.json")))
+    let script = format!(
+        "mkdir -p empty image/data kept linked volumes/{}/_data volumes/db/_data volumes/used/_data own
+        for it in image/data volumes/db/_data volumes/used/_data own; do echo seed >$it/file; done
+        echo rows >volumes/used/_data/file; touch kept/cryptvmm.luks; ln -s ../v.img linked/cryptvmm.luks",
+        "0".repeat(64)
+    );
+    let mut shell = std::process::Command::new("sh");
+    assert!(
+        shell
+            .args(["-ec", &script])
+            .current_dir(&folder)
+            .status()
+            .unwrap()
+            .success()
+    );
+    let (operator, claims) = (
+        folder.path().join("oci.json"),
+        Claims::new(&folder.path().join("state")),
+    );
+    let planned = Plan::new(folder.path(), Some(&operator), claims);
+    planned
+        .map(|(plan, _)| plan)
         .map_err(|error| error.to_string())
 }
 
@@ -120,7 +133,42 @@ fn what_a_vm_cannot_give_is_refused_by_name() {
         (
             "mounts",
             json!([bind("/data", "@", "rw")]),
-            &["/data", "plaintext", "cryptvmm.volume"],
+            &["(:ro)", "cryptvmm files move", "cryptvmm.plaintext=/data"],
+        ),
+        (
+            "mounts",
+            json!([bind("/data", "own", "rw")]),
+            &["already has files"],
+        ),
+        (
+            "mounts",
+            json!([bind("/data", "volumes/used/_data", "rw")]),
+            &["already has files"],
+        ),
+        (
+            "mounts",
+            json!([bind("/other", "volumes/db/_data", "rw")]),
+            &["already has files"],
+        ),
+        (
+            "mounts",
+            json!([bind("/f", "v.img", "rw")]),
+            &["(:ro)", "cryptvmm.plaintext=/f"],
+        ),
+        (
+            "mounts",
+            json!([bind("/l", "linked", "ro")]),
+            &["plain file"],
+        ),
+        (
+            "annotations",
+            json!({"cryptvmm.output": "log"}),
+            &["/logs/output"],
+        ),
+        (
+            "annotations",
+            json!({"cryptvmm.cpus": "0"}),
+            &["cryptvmm.cpus=0 is out of range"],
         ),
         (
             "mounts",
@@ -149,94 +197,116 @@ fn what_a_vm_cannot_give_is_refused_by_name() {
 }
 
 #[test]
-fn each_mount_is_read_only_ephemeral_or_a_volume() {
-    let mounts = json!([
-        bind("/etc/hosts", "v.img", "rw"),
-        bind(
-            "/dev/shm",
-            &format!("@/volumes/{}/_data", "0".repeat(64)),
-            "rw"
-        ),
-        bind("/data", "@", "rw"),
-        bind("/data/conf", "@", "ro"),
-        bind("cache/", "@", "rw"),
-        bind(
-            "/anonymous",
-            &format!("@/volumes/{}/_data", "0".repeat(64)),
-            "rw"
-        ),
-    ]);
-    let annotations =
-        json!({"cryptvmm.volume.v": "/data/", "cryptvmm.ephemeral": "/x:/cache:/anonymous"});
-    let changes = [("mounts", mounts), ("annotations", annotations)];
-    let plan = plan(&changes, json!({"volumes": {"folder": "@"}})).unwrap();
-    let kinds = plan
-        .container
-        .mounts
-        .iter()
-        .map(|mount| match mount.source {
-            Source::Served(_) if mount.flags == 1 => "read-only",
-            Source::Kernel { .. } => "guest's",
-            Source::Ephemeral(_) => "ephemeral",
-            Source::Volume(2) => "volume",
-            _ => "wrong",
-        });
-    let expected = [
-        "read-only",
-        "guest's",
-        "volume",
-        "read-only",
-        "ephemeral",
-        "ephemeral",
+fn each_mount_is_live_ephemeral_plaintext_or_a_volume() {
+    let anonymous = format!("volumes/{}/_data", "0".repeat(64));
+    let cases = [
+        (bind("/etc/hosts", "v.img", "rw"), "live"),
+        (bind("/dev/shm", &anonymous, "rw"), "guest's"),
+        (bind("/named", "@", "rw"), "annotation's"),
+        (bind("/named/conf", "@", "ro"), "live"),
+        (bind("cache/", "@", "rw"), "ephemeral"),
+        (bind("/out", "own", "rw"), "plaintext"),
+        (bind("/anonymous", &anonymous, "rw"), "from the image"),
+        (bind("/empty", "empty", "rw"), "from the image"),
+        (bind("/data", "volumes/db/_data", "rw"), "from its folder"),
+        (bind("/kept", "kept", "ro"), "as it is"),
+        (bind("/again", "kept", "rw"), "as it is"),
     ];
-    assert_eq!(Vec::from_iter(kinds), expected);
-    assert!(plan.vm.disks[1].must_be_encrypted && plan.vm.disks[1].path.ends_with("v.img"));
+    let annotations = json!({
+        "cryptvmm.volume.v": "/named/", "cryptvmm.ephemeral": "/x:/cache", "cryptvmm.plaintext": "/out",
+    });
+    let changes = [
+        ("mounts", cases.iter().map(|it| it.0.clone()).collect()),
+        ("annotations", annotations),
+    ];
+    let plan = plan(
+        &changes,
+        json!({"volumes": {"folder": "@"}, "allow": ["usual", "plaintext"]}),
+    )
+    .unwrap();
+    let kind = |mount: &Mount| match mount.source {
+        Source::Shared(_) if mount.flags == 1 => "live",
+        Source::Shared(_) => "plaintext",
+        Source::Kernel { .. } => "guest's",
+        Source::Ephemeral(_) => "ephemeral",
+        Source::Served(_) => "as it was",
+        Source::Volume(disk) => match plan
+            .container
+            .volumes
+            .iter()
+            .find(|it| it.disk == disk)
+            .unwrap()
+        {
+            volume if !volume.grows => "annotation's",
+            volume => match volume.filling {
+                Some(Filling::Image { .. }) => "from the image",
+                Some(_) => "from its folder",
+                None => "as it is",
+            },
+        },
+    };
+    assert_eq!(
+        Vec::from_iter(plan.container.mounts.iter().map(kind)),
+        cases.map(|it| it.1)
+    );
+    let (kept, scratch) = plan.vm.disks.split_at(5);
+    assert!(kept.iter().all(|it| it.must_be_encrypted && !it.read_only) && scratch.len() == 1);
 }
 
 #[test]
-fn what_the_engine_would_keep_is_refused_unless_the_user_lets_it_go() {
-    let anonymous = format!("@/volumes/{}/_data", "0".repeat(64));
-    let with = |annotations: Value| {
+fn plaintext_needs_the_operators_leave_and_a_mount_that_is_no_volume() {
+    let with = |source, place, allow| {
         let changes = [
-            ("root/readonly", json!(false)),
-            ("mounts", json!([bind("/srv/data", &anonymous, "rw")])),
-            ("annotations", annotations),
+            ("mounts", json!([bind("/out", source, "rw")])),
+            ("annotations", json!({"cryptvmm.plaintext": place})),
         ];
-        plan(&changes, json!({"volumes": {"folder": "@"}}))
+        plan(&changes, json!({"allow": allow}))
     };
+    assert_refused(with("empty", "/out", json!(null)), &["may not set"]);
+    assert_refused(with("empty", "/out", json!(["usual"])), &["may not set"]);
+    assert_refused(
+        with("empty", "/ot", json!(["plaintext"])),
+        &["/ot", "nothing is mounted"],
+    );
+    assert_refused(
+        with("kept", "/out", json!(["plaintext"])),
+        &["holds an encrypted volume"],
+    );
+}
+
+#[test]
+fn what_the_engine_would_keep_is_kept_unless_the_user_lets_it_go() {
+    let anonymous = format!("@/volumes/{}/_data", "0".repeat(64));
     let (removed, pod) = (
         "io.podman.annotations.autoremove",
         "io.kubernetes.cri-o.ContainerType",
     );
-    for going in [
-        json!({removed: "TRUE"}),
-        json!({pod: "container"}),
-        json!({"cryptvmm.ephemeral": "/:/srv/data"}),
-        json!({"cryptvmm.ephemeral": "/", "cryptvmm.volume.v": "/srv/data"}),
-    ] {
-        assert_eq!(with(going).err(), None);
-    }
-    let both = r#"["/", "/srv/data"]"#;
-    for (kept, lost, way_out) in [
-        (json!({}), both, "=/:/srv/data"),
-        (json!({removed: "FALSE"}), both, "--rm"),
+    for (annotations, kept) in [
+        (json!({removed: "TRUE"}), "/empty"),
+        (json!({pod: "container"}), "/empty"),
+        (json!({"cryptvmm.ephemeral": "/:/srv/data:/empty"}), ""),
+        (json!({}), "/ /srv/data /empty"),
+        (json!({removed: "FALSE"}), "/ /srv/data /empty"),
         (
             json!({pod: "container", "io.container.manager": "libpod"}),
-            both,
-            "--rm",
+            "/ /srv/data /empty",
         ),
-        (
-            json!({"cryptvmm.ephemeral": "/"}),
-            r#"["/srv/data"]"#,
-            "=/:/srv/data",
-        ),
-        (
-            json!({removed: "TRUE", "cryptvmm.volume.v": "/srv"}),
-            r#"["/srv/data"]"#,
-            "=/srv/data",
-        ),
+        (json!({"cryptvmm.ephemeral": "/"}), "/srv/data /empty"),
     ] {
-        assert_refused(with(kept), &[lost, way_out]);
+        let changes = [
+            ("root/readonly", json!(false)),
+            (
+                "mounts",
+                json!([
+                    bind("/srv/data", &anonymous, "rw"),
+                    bind("/empty", "empty", "rw")
+                ]),
+            ),
+            ("annotations", annotations),
+        ];
+        let plan = plan(&changes, json!({})).unwrap();
+        let places = Vec::from_iter(plan.kept.iter().map(|it| it.place.to_str().unwrap()));
+        assert_eq!(places.join(" "), kept);
     }
 }
 

@@ -4,6 +4,7 @@
 //! made, and with an [`Ending`] when the VM is gone.
 
 mod boot;
+mod mount_points;
 mod network;
 
 use std::fs::{self, File};
@@ -15,7 +16,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use container_protocol::{Answer, Container, PORT, ROOT, Source, Stop, receive, send};
+use container_protocol::{Answer, Container, PORT, ROOT, Stop, receive, send};
 use control::host::Kind;
 use control::{End, Signals};
 use images::Image;
@@ -29,9 +30,11 @@ use vmm::{ControlError, Controller, DiskConfig, Exit, Host, Vm, VmConfig, VsockC
 use crate::cgroup::Cgroup;
 use crate::config::Plan;
 use crate::error::{During, Error, Result, printable};
+use crate::kept::{Claims, Drafts, Kept};
 use crate::locks;
 use crate::served::ServedDisk;
 use crate::store::{API_SOCKET, Folder, MONITOR_LOCK};
+use crate::words::in_annotations;
 use boot::BootConsole;
 use network::Network;
 
@@ -76,16 +79,16 @@ enum Unwritten {
 
 /// This process, once it is ready for the word to start. All signals are blocked.
 pub(crate) struct Monitor {
-    claim: UnixDatagram,
+    claims: (UnixDatagram, Claims),
     _lock: File,
 }
 
 impl Monitor {
     /// Its messages go to the container's `terminal`, if there is one.
-    pub(crate) fn new(folder: &Folder, terminal: Option<OwnedFd>) -> Result<Self> {
+    pub(crate) fn new(folder: &Folder, terminal: Option<OwnedFd>, claims: Claims) -> Result<Self> {
         detach(terminal)?;
         Ok(Self {
-            claim: network::claim()?,
+            claims: (network::claim()?, claims),
             _lock: folder.hold(MONITOR_LOCK)?,
         })
     }
@@ -97,7 +100,7 @@ impl Monitor {
             Err(_) => Ending::Stopped,
         };
         let _ = fs::remove_file(folder.link());
-        drop(self.claim);
+        drop(self.claims);
         let is_clean = matches!(ending, Ending::Stopped);
         if send(link, &Some(&ending)).is_err() && !is_clean {
             tracing::error!("{ending}");
@@ -128,22 +131,39 @@ fn detach(terminal: Option<OwnedFd>) -> Result<()> {
         .during("set up the VM's process")
 }
 
-fn run_vm(plan: &Plan, image: &Image, folder: &Folder, link: &UnixStream) -> Result<Ending> {
-    locks::check_start(&folder.id, &plan.vm)?;
-    let (mut network, mut container) = (Network::find()?, plan.container.clone());
-    container.interfaces = network.for_guest()?;
+/// Says on `link` when the container is made, and stops when that closes. All signals are blocked.
+pub(crate) fn run_vm(
+    plan: &Plan,
+    image: &Image,
+    folder: &Folder,
+    link: &UnixStream,
+) -> Result<Ending> {
+    locks::check_start(&folder.id, &plan.disks())?;
+    let _drafts = Drafts::make(&plan.kept)?;
+    plan.mount_points
+        .iter()
+        .for_each(|point| _ = mount_points::make(point));
+    let (mut network, mut container) = (
+        plan.has_network.then(Network::find).transpose()?,
+        plan.container.clone(),
+    );
+    container.interfaces = network
+        .as_ref()
+        .map_or(Ok(Vec::new()), Network::for_guest)?;
     container.hostname = rustix::system::uname().nodename().to_string_lossy().into();
     let (mut config, console) = (plan.vm.clone(), BootConsole::new());
     let (initrd, path) =
         boot::initrd(image).during(format_args!("read {}", image.initrd().display()))?;
     (config.kernel, config.initrd) = (image.kernel(), Some(path));
-    config.interfaces = network.devices();
+    config.interfaces = network.iter().flat_map(Network::devices).collect();
     config
         .disks
         .insert(0, DiskConfig::served(Arc::new(served_disk(plan)?)));
     config.vsock = Some(VsockConfig::new(folder.vsock(), 3));
     config.api_sock = Some(folder.file(API_SOCKET));
-    announce(&config);
+    if plan.has_network {
+        announce(&config);
+    }
     let final_clear = enlarge_for_boot(&mut config);
 
     let listener = UnixListener::bind(format!("{}_{PORT}", folder.vsock().display()))
@@ -156,12 +176,17 @@ fn run_vm(plan: &Plan, image: &Image, folder: &Folder, link: &UnixStream) -> Res
                 .clone()
                 .unwrap_or_else(|| format!("{:.12}", folder.id)),
         )),
-        on_lock: locks::recorder(folder, &plan.vm)?,
+        on_lock: locks::recorder(
+            folder,
+            plan.name.clone(),
+            plan.disks(),
+            !plan.vm.lock_to.is_empty(),
+        )?,
         on_fatal: Box::new(|fatal| tracing::error!("{fatal}. The VM was stopped, and wiped.")),
     };
     let vm = Vm::new(&config, host).map_err(|error| match doctor::quick_fix(&error) {
-        Some(fix) => Error::Failed(format!("{error} {fix}")),
-        None => Error::Failed(error.to_string()),
+        Some(fix) => Error::Failed(format!("{} {fix}", in_annotations(&error))),
+        None => Error::Failed(in_annotations(&error)),
     })?;
     drop(initrd);
     // A lock of the host that comes after this finds the VM's socket.
@@ -169,16 +194,13 @@ fn run_vm(plan: &Plan, image: &Image, folder: &Folder, link: &UnixStream) -> Res
     keep_way_to_key_module().during("open /dev/kvm")?;
     // Only now that the host's devices are open: a pod's cgroup may forbid them.
     plan.cgroup.iter().try_for_each(Cgroup::join)?;
-    network.join()?;
+    network.iter_mut().try_for_each(Network::join)?;
     folder.publish_api()?;
 
     let guest = Arc::new(Guest {
         vm: vm.controller(),
         console,
-        has_volumes: container
-            .mounts
-            .iter()
-            .any(|mount| matches!(mount.source, Source::Volume(_))),
+        kept: Arc::clone(&plan.kept),
         agent: Mutex::new(None),
         ending: Mutex::new(None),
     });
@@ -251,7 +273,7 @@ fn enlarge_for_boot(config: &mut VmConfig) -> Option<ClearRange> {
 struct Guest {
     vm: Controller,
     console: BootConsole,
-    has_volumes: bool,
+    kept: Arc<[Kept]>,
     /// The agent's connection, once the container is made. It is held while the guest stops.
     agent: Mutex<Option<UnixStream>>,
     /// Why this process has wiped the VM, if it has.
@@ -287,7 +309,10 @@ impl Guest {
             .and_then(|()| receive(&agent))
             .during("reach the agent")?;
         made.map_err(|reason| Error::Failed(printable(&reason)))?;
-        *self.agent.lock() = Some(agent);
+        // A stop waits, so that it leaves no plaintext half removed.
+        let mut place = self.agent.lock();
+        self.kept.iter().try_for_each(Kept::finish)?;
+        *place = Some(agent);
         Ok(())
     }
 
@@ -296,18 +321,18 @@ impl Guest {
         self.vm.wipe();
     }
 
-    /// Wipes, once any volumes have been written out.
+    /// Wipes, once the disks that are kept have been written out.
     fn stop(&self) {
         let mut agent = self.agent.lock();
-        let with_volumes = agent.take().filter(|_| self.has_volumes);
+        let with_volumes = agent
+            .take()
+            .filter(|_| self.kept.iter().any(|it| !it.read_only));
         let written = with_volumes.map_or(Ok(()), |agent| self.write_out(&agent));
         self.end_with(match written {
             Ok(()) => Ending::Stopped,
             // A wipe from outside has come first, and is why the guest is silent.
             Err(_) if matches!(self.vm.pause(), Err(ControlError::Ended)) => Ending::Wiped,
-            Err(why) => Ending::Failed(format!(
-                "writes to a volume that were not synced may be lost: {why}"
-            )),
+            Err(why) => Ending::Failed(format!("writes that were not synced may be lost: {why}")),
         });
     }
 

@@ -48,7 +48,7 @@ impl Extent {
     }
 }
 
-pub(super) fn lay_out(nodes: Vec<Node>) -> Fitted<Layout> {
+pub(super) fn lay_out(nodes: Vec<Node>, uuid: [u8; 16]) -> Fitted<Layout> {
     let (mut places, mut end) = (Vec::new(), BLOCK);
     for node in &nodes {
         places.push((end, type_code(node.mode)));
@@ -77,6 +77,8 @@ pub(super) fn lay_out(nodes: Vec<Node>) -> Fitted<Layout> {
         &(places.len() as u64).to_le_bytes(),
         &[0; 12],
         &u32::try_from(size >> BLOCK_BITS)?.to_le_bytes(),
+        &[0; 8],
+        &uuid,
     ];
     let superblock = superblock.concat();
     metadata[SUPERBLOCK..][..superblock.len()].copy_from_slice(&superblock);

@@ -16,6 +16,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::{fmt, thread};
 
 use parking_lot::Mutex;
+use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::error::{During, Result};
 use erofs::{Extent, Layout};
@@ -39,7 +40,11 @@ impl ServedDisk {
     /// `pinned` are those whose files the host may replace meanwhile; some hundreds stay readable.
     /// Only the files of the `entries` are public.
     pub fn new(entries: &[(&str, &Path)], pinned: &[(&str, &Path)]) -> Result<Self> {
-        let layout = erofs::lay_out(walk::walk(entries, pinned)?).during("lay out the image")?;
+        // A kept layer remembers the image's inodes by this and by their numbers, which may have changed.
+        let mut uuid = [0; 16];
+        getrandom(&mut uuid, GetRandomFlags::empty()).during("name the image")?;
+        let layout =
+            erofs::lay_out(walk::walk(entries, pinned)?, uuid).during("lay out the image")?;
         let ((requests, asked), (answer, replies)) = (channel::<Arc<HostFile>>(), channel());
         let open_each = move || asked.iter().try_for_each(|file| answer.send(file.open()));
         let thread = thread::Builder::new().name("opener".into());

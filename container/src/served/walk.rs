@@ -13,6 +13,7 @@ use std::sync::Arc;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2, readlinkat};
 
 use crate::error::{During, Result};
+use crate::kept;
 
 /// The most files that are kept open, well within the usual limit of 1024.
 const PINNED: usize = 512;
@@ -186,8 +187,10 @@ impl Walk {
             (node.links, node.entries) = (1, vec![(".".into(), index), ("..".into(), parent)]);
             let names = fs::read_dir(path_to(&handle))?.map(|entry| Ok(entry?.file_name()));
             for name in names.collect::<io::Result<Vec<_>>>()? {
-                let path = path.join(&name);
-                self.pending.push((index, name.into_vec(), path));
+                if parent != 0 || !kept::is_ours(name.as_encoded_bytes()) {
+                    let path = path.join(&name);
+                    self.pending.push((index, name.into_vec(), path));
+                }
             }
         } else if about.is_symlink() {
             let target = readlinkat(&handle, "", Vec::new())?;

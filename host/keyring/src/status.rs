@@ -194,6 +194,8 @@ fn in_an_image(
             .map(|names| format!("with access to the TPM all of {names}")),
         names(&|it| it.disk_key_file)
             .map(|names| format!("with the key file on this host the disks of {names}")),
+        names(&|it| !it.plaintext_folders.is_empty())
+            .map(|names| format!("what the host has cached of the shared folders of {names}")),
         (unknown > 0).then(|| format!("whatever the {unknown} of unknown state hold")),
     ];
     match Vec::from_iter(parts.into_iter().flatten()) {

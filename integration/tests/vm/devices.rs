@@ -27,6 +27,7 @@ fn linux_uses_each_device_and_shuts_down_when_asked() {
         let recipient = sh(&format!(
             "mkdir -m 777 /run/vm; cd /run/vm; cp '{}' '{}'/* .; : >empty; yes | head -c 1M >full
              chmod a+rwX * /dev/kvm /dev/userfaultfd; ip address add {OUTER}/32 dev lo
+             mkdir -m 777 shared fixed; echo old >fixed/file; ln -s /run/vm/key shared/link
              age-keygen -o key; age-keygen -y key",
             built().binary.display(),
             built().guest.folder().display(),
@@ -34,7 +35,8 @@ fn linux_uses_each_device_and_shuts_down_when_asked() {
         let mut command = Command::new("setpriv");
         let arguments = "--reuid=65534 --regid=65534 --clear-groups ./cryptvmm run --kernel=bzImage \
             --initrd=initrd --cmdline=quiet --clear-pages=65536 --drop-keys-after=1h --disk=empty \
-            --key-root=memory --publish=8080:80 --vsock=v.sock,cid=7 --entropy --balloon --lock-to";
+            --key-root=memory --publish=8080:80 --vsock=v.sock,cid=7 --entropy --balloon \
+            --share=shared --share=fixed,ro,tag=fixed --lock-to";
         command.args(arguments.split(' ')).arg(recipient.trim());
         command.current_dir("/run/vm");
         let mut guest = Launch::new(command).start().booted();
@@ -42,6 +44,7 @@ fn linux_uses_each_device_and_shuts_down_when_asked() {
         a_port_is_published_on_the_loopback_only();
         vsock_carries_streams_both_ways_and_through_a_lock(&mut guest);
         entropy_comes_from_the_host(&mut guest);
+        folders_are_shared_and_cannot_be_saved(&mut guest);
         an_empty_drive_gets_a_disk(&mut guest);
         freed_memory_loses_its_ciphertext_and_its_keys(&mut guest);
         the_balloon_follows_its_target(&mut guest);
@@ -54,6 +57,32 @@ fn linux_uses_each_device_and_shuts_down_when_asked() {
         assert!(!fs::exists("/run/vm/v.sock").unwrap());
         eventually("passt to end", || TcpListener::bind("127.0.0.1:8080").ok());
     });
+}
+
+fn folders_are_shared_and_cannot_be_saved(guest: &mut Guest) {
+    guest.shell("mkdir /a /b; mount -t virtiofs share0 /a; mount -t virtiofs fixed /b");
+    guest.shell(
+        "seq 99999 >/a/long; mkdir /a/folder; mv /a/long /a/folder; chmod 640 /a/folder/long",
+    );
+    let seen = sh("cd /run/vm/shared/folder; stat -c %u:%a long; md5sum <long");
+    assert_eq!(seen, format!("65534:640\n{}", sh("seq 99999 | md5sum")));
+    assert_eq!(
+        guest.shell("umount /b; mount -t virtiofs fixed /b; cat /b/file"),
+        "old"
+    );
+    assert!(guest.shell("touch /b/file").contains("Read-only"));
+    assert!(guest.shell("cat /a/link").contains("No such file"));
+    assert!(
+        stdout_of(&mut ctl(guest, &["status"]))
+            .contains("writes to \"/run/vm/shared\" is plaintext")
+    );
+    stdout_of(&mut ctl(guest, &["pause"]));
+    assert_refused(
+        &mut ctl(guest, &["snapshot", "/run/vm/saved"]),
+        1,
+        &["shared folder"],
+    );
+    stdout_of(&mut ctl(guest, &["resume"]));
 }
 
 /// The reply of whatever serves HTTP on the host's port 8080.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use memory_backend::{Secret, scrubbed_deeply};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::disk::{self, BINARY, HASH, MAGIC, MOST, SALT};
 use crate::header::set_checksum;
@@ -51,9 +51,7 @@ pub fn format(slots: &[NewSlot<'_>]) -> Result<(Vec<u8>, Layout, Secret), Error>
 fn start_of_disk(key: &Key, slots: &[NewSlot<'_>]) -> Result<Vec<u8>, Error> {
     let mut tokens = BTreeMap::new();
     for (number, slot) in slots.iter().enumerate() {
-        if let NewSlot::Token { wrapped, .. } = slot {
-            let slots = [number.to_string()];
-            let token = json!({"type": TOKEN_TYPE, "keyslots": slots, "wrapped": wrapped});
+        if let Some(token) = slot.token(&number.to_string()) {
             tokens.insert(tokens.len().to_string(), token);
         }
     }
@@ -106,7 +104,15 @@ fn start_of_disk(key: &Key, slots: &[NewSlot<'_>]) -> Result<Vec<u8>, Error> {
 }
 
 impl NewSlot<'_> {
-    fn with_kdf(&self, salt: Bytes) -> (&[u8], Kdf) {
+    /// Its token, if it is the slot with this `number`.
+    pub(crate) fn token(&self, number: &str) -> Option<Value> {
+        let Self::Token { wrapped, .. } = self else {
+            return None;
+        };
+        Some(json!({"type": TOKEN_TYPE, "keyslots": [number], "wrapped": wrapped}))
+    }
+
+    pub(crate) fn with_kdf(&self, salt: Bytes) -> (&[u8], Kdf) {
         match self {
             Self::Token { secret, .. } => {
                 let (hash, iterations) = ("sha256".into(), ROUNDS);
@@ -130,33 +136,44 @@ impl NewSlot<'_> {
     }
 }
 
-fn salt() -> Result<Bytes, Error> {
+pub(crate) fn salt() -> Result<Bytes, Error> {
     let mut salt = vec![0; 32];
     fill_randomly(&mut salt).map(|()| Bytes(salt))
 }
 
 pub(crate) fn both_copies(json: &[u8], size: usize) -> Result<Vec<u8>, Error> {
-    if BINARY + json.len() >= size {
-        return Err(Error::TooLarge);
-    }
-    let (mut both, mut random) = (vec![0; 2 * size], [0; 16]);
+    let (mut binary, mut random) = (vec![0; BINARY], [0; 16]);
     fill_randomly(&mut random)?;
     let uuid = uuid::Builder::from_random_bytes(random).into_uuid();
-    for ((copy, magic), offset) in both.chunks_mut(size).zip(MAGIC).zip([0, size]) {
-        fill_randomly(&mut copy[SALT])?;
-        for (at, bytes) in [
-            (0, &magic[..]),
-            (disk::SIZE_AT, &size.to_be_bytes()),
-            (disk::SEQUENCE_AT, &1_u64.to_be_bytes()),
-            (HASH.start, b"sha256"),
-            (disk::UUID_AT, uuid.to_string().as_bytes()),
-            (disk::SUBSYSTEM_AT, SUBSYSTEM),
-            (disk::OFFSET_AT, &offset.to_be_bytes()),
-            (BINARY, json),
-        ] {
-            copy[at..][..bytes.len()].copy_from_slice(bytes);
-        }
-        set_checksum(copy);
+    for (at, bytes) in [
+        (disk::SIZE_AT, &size.to_be_bytes()[..]),
+        (disk::SEQUENCE_AT, &1_u64.to_be_bytes()),
+        (HASH.start, b"sha256"),
+        (disk::UUID_AT, uuid.to_string().as_bytes()),
+        (disk::SUBSYSTEM_AT, SUBSYSTEM),
+    ] {
+        binary[at..][..bytes.len()].copy_from_slice(bytes);
     }
-    Ok(both)
+    let copy = |offset| copy_of_header(&binary, json, size, offset);
+    Ok([copy(0)?, copy(size as u64)?].concat())
+}
+
+/// The copy of `size` bytes that belongs at `offset`. `binary` has the fields that both copies share.
+pub(crate) fn copy_of_header(
+    binary: &[u8],
+    json: &[u8],
+    size: usize,
+    offset: u64,
+) -> Result<Vec<u8>, Error> {
+    let mut copy = [binary, json].concat();
+    if copy.len() >= size {
+        return Err(Error::TooLarge);
+    }
+    copy.resize(size, 0);
+    let magic = MAGIC[usize::from(offset > 0)];
+    copy[..magic.len()].copy_from_slice(magic);
+    copy[disk::OFFSET_AT..][..8].copy_from_slice(&offset.to_be_bytes());
+    fill_randomly(&mut copy[SALT])?;
+    set_checksum(&mut copy);
+    Ok(copy)
 }

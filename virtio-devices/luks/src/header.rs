@@ -21,9 +21,13 @@ const MOST_WRAPPED_BYTES: usize = 1 << 20;
 
 /// A header whose checksum holds.
 pub struct Header<'disk> {
-    disk: &'disk dyn ReadAt,
-    json: Value,
-    size: u64,
+    pub(crate) disk: &'disk dyn ReadAt,
+    pub(crate) json: Value,
+    pub(crate) size: u64,
+    /// The copy that the JSON is from, its offset, and the count of changes that it has.
+    pub(crate) newest: Vec<u8>,
+    pub(crate) newest_at: u64,
+    pub(crate) sequence: u64,
     pub(crate) allowance: Allowance,
     /// Whether the other copy is damaged. `cryptsetup repair` mends it.
     pub needs_repair: bool,
@@ -106,8 +110,8 @@ impl<'disk> Header<'disk> {
         for offset in [0].into_iter().chain(sizes()) {
             if let Some(copy) = Copy::read(disk, offset)? {
                 has_first |= offset == 0;
-                let (age, size) = (copy.number(SEQUENCE_AT), copy.number(SIZE_AT));
-                whole.extend(copy.json(offset)?.map(|json| (age, size, json)));
+                let sequence = copy.number(SEQUENCE_AT);
+                whole.extend(copy.json(offset)?.map(|json| (sequence, copy, json)));
                 if offset > 0 {
                     break;
                 }
@@ -115,7 +119,7 @@ impl<'disk> Header<'disk> {
         }
         let needs_repair = whole.len() < 2;
         let newest = whole.into_iter().rev().max_by_key(|(age, ..)| *age);
-        let (_, size, json) = newest.ok_or(Error::Damaged)?;
+        let (sequence, copy, json) = newest.ok_or(Error::Damaged)?;
         if !has_first {
             // A file system may have been made over it, which a write as LUKS would destroy.
             return Err(Error::OnlySecondHeader);
@@ -123,7 +127,10 @@ impl<'disk> Header<'disk> {
         Ok(Some(Self {
             disk,
             json,
-            size,
+            size: copy.number(SIZE_AT),
+            newest_at: copy.number(OFFSET_AT),
+            newest: copy.0,
+            sequence,
             allowance: Allowance(Allowance::WHOLE),
             needs_repair,
         }))

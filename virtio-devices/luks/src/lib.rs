@@ -6,12 +6,14 @@
 //! Keys pass through the heap, so the program's allocator should wipe what is freed.
 #![forbid(unsafe_code)]
 
+mod amend;
 mod create;
 mod disk;
 mod error;
 #[cfg(any(test, feature = "fuzzing"))]
 mod fuzzing;
 mod header;
+mod length;
 mod metadata;
 mod origin;
 mod slot;
@@ -25,6 +27,7 @@ pub use error::Error;
 #[cfg(feature = "fuzzing")]
 pub use fuzzing::fuzz_header;
 pub use header::{Header, Token};
+pub use length::{grows, record_of_length};
 pub use metadata::Layout;
 pub use origin::{Origin, UNFINISHED};
 pub use xts::{KEY_BYTES, Xts};

@@ -198,3 +198,32 @@ fn a_disk_of_the_first_release_with_no_token_is_ours_and_a_luks_partition_is_nob
     let partitioned = [vec![0; 1 << 20], disk].concat();
     assert_eq!(Origin::of(&partitioned).unwrap(), None);
 }
+
+#[test]
+fn a_disk_opens_wherever_the_adding_of_a_slot_stops() {
+    let ((mut disk, key), slot) = (
+        disk(),
+        NewSlot::Token {
+            secret: b"added",
+            wrapped: "other",
+        },
+    );
+    // The second time, the copy that is read is the only whole one.
+    for is_damaged in [false, true] {
+        disk[9000] ^= u8::from(is_damaged);
+        let writes = Header::find(&disk)
+            .unwrap()
+            .unwrap()
+            .with_slot(&key, &slot)
+            .unwrap();
+        for (offset, bytes) in writes {
+            for len in [4096, bytes.len()] {
+                disk[usize::try_from(offset).unwrap()..][..len].copy_from_slice(&bytes[..len]);
+                assert_eq!(open(&disk, b"fuzz").unwrap(), key);
+            }
+        }
+        let header = Header::find(&disk).unwrap().unwrap();
+        assert!(!header.needs_repair && header.tokens().len() == 2 + usize::from(is_damaged));
+        assert_eq!(open(&disk, b"added").unwrap(), key);
+    }
+}

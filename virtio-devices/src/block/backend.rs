@@ -9,7 +9,8 @@ use std::sync::Arc;
 use memory_backend::PAGE_SIZE;
 use memory_backend::host::OnDisk;
 
-use super::image::Image;
+use super::growth::Growth;
+use super::image::{Image, Staging};
 use super::problem::Problem;
 use super::{Encryption, SECTOR};
 use crate::sys::aio::{Aio, Transfer};
@@ -189,7 +190,7 @@ impl Disk {
         let (name, Some(image)) = (self.path.display(), self.image()) else {
             return;
         };
-        let tail = image.len % SECTOR;
+        let tail = image.len() % SECTOR;
         if self.is_claimed && tail != 0 {
             tracing::warn!(
                 "disk {name}: the guest will not see its last {tail} bytes, which are less than a sector"
@@ -238,13 +239,44 @@ impl Disk {
     /// Writes one likewise.
     pub(super) fn write(&self, buffer: &[u8], place: u64) -> io::Result<()> {
         let image = self.image().ok_or(io::ErrorKind::ReadOnlyFilesystem)?;
+        self.make_room(place + buffer.len() as u64)?;
         image.write(buffer, place)
     }
 
-    /// Does as many of `transfers` as it can at once. They lie inside the file.
+    /// Does as many of `transfers` as it can at once. They lie inside the disk.
     pub(super) fn transfer(&self, aio: &mut Aio, transfers: &mut [Transfer<'_>]) {
-        self.image()
-            .inspect(|image| aio.run(&image.file, transfers));
+        let writes = transfers.iter().filter(|it| it.is_write);
+        let end = writes.map(|it| it.offset + it.bytes.len() as u64).max();
+        if let (Some(image), Ok(())) = (self.image(), self.make_room(end.unwrap_or(0))) {
+            aio.run(&image.file, transfers);
+        }
+    }
+
+    fn growth(&self) -> Option<(&Growth, &Image)> {
+        let growth = self.encryption.as_ref()?.growth.as_ref();
+        growth.zip(self.image())
+    }
+
+    fn make_room(&self, end: u64) -> io::Result<()> {
+        let growth = self.growth();
+        growth.map_or(Ok(()), |(growth, image)| growth.make_room(image, end))
+    }
+
+    pub(super) fn takes_discards(&self) -> bool {
+        self.growth().is_some() && !self.read_only
+    }
+
+    /// Frees the whole blocks among these `bytes` of the guest's, if the disk grows.
+    pub(super) fn discard(&self, bytes: Range<u64>) -> io::Result<()> {
+        let start = bytes.start.next_multiple_of(self.alignment());
+        let end = bytes.end - bytes.end % self.alignment();
+        match self.growth() {
+            Some((growth, image)) if start < end => {
+                let places = self.place_of(start)..self.place_of(end);
+                growth.discard(image, places, self.place_of(SECTOR))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Whether [`Self::transfer`] would be any faster than one after another.
@@ -264,7 +296,7 @@ impl Disk {
 impl luks::ReadAt for Disk {
     fn size(&self) -> u64 {
         match &self.medium {
-            Medium::Image(image) => image.len,
+            Medium::Image(image) => image.len(),
             Medium::Source(source) => source.size(),
         }
     }
@@ -277,18 +309,5 @@ impl luks::ReadAt for Disk {
         self.read(room, offset - skipped as u64)?;
         buffer.copy_from_slice(&room[skipped..][..buffer.len()]);
         Ok(())
-    }
-}
-
-/// Room for what is no secret. It is made when first needed.
-#[derive(Default)]
-pub(super) struct Staging(Vec<u8>);
-
-impl Staging {
-    /// Aligned for direct I/O.
-    pub(super) fn room(&mut self, len: usize) -> &mut [u8] {
-        self.0.resize(self.0.len().max(len + PAGE_SIZE), 0);
-        let start = self.0.as_ptr().align_offset(PAGE_SIZE);
-        &mut self.0[start..][..len]
     }
 }

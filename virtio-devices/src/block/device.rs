@@ -6,12 +6,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use virtio_bindings::virtio_blk::{
-    VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX,
-    VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
+    VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO,
+    VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
 };
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
-use super::backend::Staging;
+use super::image::Staging;
 use super::request::{Failure, Request, Served};
 use super::{Cache, Disk, Drive, DriveOptions, batch};
 use crate::chain::Chain;
@@ -46,6 +46,7 @@ impl Device {
             kind: VIRTIO_ID_BLOCK,
             features: u64::from(can_flush) << VIRTIO_BLK_F_FLUSH
                 | 1 << VIRTIO_BLK_F_SEG_MAX
+                | u64::from(drive.disk().takes_discards()) << VIRTIO_BLK_F_DISCARD
                 | u64::from(drive.options.sector_size.is_some()) << VIRTIO_BLK_F_BLK_SIZE
                 | u64::from(drive.disk().read_only) << VIRTIO_BLK_F_RO,
             link: Arc::clone(&drive.link),

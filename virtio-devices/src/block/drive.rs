@@ -12,6 +12,9 @@ use crate::RateLimiter;
 use crate::link::Link;
 use crate::queue::QUEUE_SIZE;
 
+/// The offset of `max_discard_sectors` in the configuration space (5.2.4).
+const DISCARD_LIMITS: usize = 36;
+
 /// When the guest's writes are made durable.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Cache {
@@ -55,6 +58,15 @@ impl Drive {
         if let Some(size) = options.sector_size {
             let no_geometry = [0; 4];
             config.extend([no_geometry, size.to_le_bytes()].concat());
+        }
+        if disk.takes_discards() {
+            let (most_sectors, ranges, sectors_in_a_page) = (1_u32 << 22, 1, 8);
+            config.resize(DISCARD_LIMITS, 0);
+            config.extend(
+                [most_sectors, ranges, sectors_in_a_page]
+                    .map(u32::to_le_bytes)
+                    .concat(),
+            );
         }
         Self {
             disk: Arc::new(Mutex::new(Arc::new(disk))),

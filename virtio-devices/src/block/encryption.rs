@@ -10,6 +10,7 @@ use luks::{KEY_BYTES, Layout, Xts};
 use memory_backend::{AccessError, Buffer, PAGE_SIZE};
 
 use super::SECTOR;
+use super::growth::{GROWING_CAPACITY, Growth};
 use crate::balloon::Discard;
 
 /// How a disk is encrypted. Dropping it destroys its key.
@@ -18,6 +19,7 @@ pub struct Encryption {
     key_page: usize,
     memory: Arc<dyn Discard>,
     is_sparse: bool,
+    pub(super) growth: Option<Growth>,
 }
 
 /// Sectors in a buffer, and their offset as the guest sees it.
@@ -31,6 +33,7 @@ impl Encryption {
             key_page,
             memory,
             is_sparse: false,
+            growth: None,
         }
     }
 
@@ -40,8 +43,17 @@ impl Encryption {
         self
     }
 
+    /// Makes it sparse, and far larger than its file. That follows what the guest writes and discards.
+    pub fn growing(mut self) -> Self {
+        self.growth = Some(Growth::default());
+        self.sparse()
+    }
+
     /// The length of the data, in a file of `len` bytes.
     pub(super) fn len_in(&self, len: u64) -> u64 {
+        if self.growth.is_some() {
+            return GROWING_CAPACITY;
+        }
         let rest = len.saturating_sub(self.layout.offset);
         let len = self.layout.len.map_or(rest, |len| len.min(rest));
         len - len % self.layout.sector as u64

@@ -4,6 +4,7 @@ use std::fs::{File, Metadata};
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use memory_backend::PAGE_SIZE;
 use memory_backend::host::OnDisk;
@@ -32,7 +33,7 @@ const ZFS_MAGIC: i64 = 0x2FC1_2FC1;
 pub(super) struct Image {
     pub(super) file: File,
     /// In bytes, with any part of a sector at the end.
-    pub(super) len: u64,
+    len: AtomicU64,
     /// What direct I/O needs, if the file has that.
     pub(super) direct_alignment: Option<u64>,
 }
@@ -48,7 +49,7 @@ impl Image {
 
     pub(super) fn of(mut file: File) -> Result<Self, Problem> {
         let image = Self {
-            len: file.seek(SeekFrom::End(0))?,
+            len: file.seek(SeekFrom::End(0))?.into(),
             direct_alignment: bypass_page_cache(&file),
             file,
         };
@@ -70,6 +71,21 @@ impl Image {
         Self::of(self.file.try_clone()?)
     }
 
+    pub(super) fn len(&self) -> u64 {
+        self.len.load(Relaxed)
+    }
+
+    /// The file's length now, which another program may have changed.
+    pub(super) fn measure(&self) -> io::Result<u64> {
+        (&self.file).seek(SeekFrom::End(0))
+    }
+
+    pub(super) fn set_len(&self, len: u64) -> io::Result<()> {
+        self.file.set_len(len)?;
+        self.len.store(len, Relaxed);
+        Ok(())
+    }
+
     /// Whether the host keeps copies of what is read and written.
     pub(super) fn is_cached(&self) -> bool {
         // A device's node is on a tmpfs, and its data is not.
@@ -83,10 +99,10 @@ impl Image {
         identity(path.metadata()) == identity(self.file.metadata())
     }
 
-    /// Reads an aligned range, which may reach past the end of the file.
+    /// Reads an aligned range, which has zeros past the end of the file.
     pub(super) fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         let mut done = 0;
-        while done < buffer.len() && offset + (done as u64) < self.len {
+        while done < buffer.len() && offset + (done as u64) < self.len() {
             match OnDisk(&self.file).read_at(&mut buffer[done..], offset + done as u64) {
                 Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
                 Ok(count) => done += count,
@@ -94,6 +110,7 @@ impl Image {
                 Err(error) => return Err(error),
             }
         }
+        buffer[done..].fill(0);
         Ok(())
     }
 
@@ -101,9 +118,9 @@ impl Image {
     pub(super) fn write(&self, buffer: &[u8], offset: u64) -> io::Result<()> {
         let end = offset + buffer.len() as u64;
         // The file may have been made longer since it was measured, and must not be cut back.
-        let len = match end > self.len {
-            true => (&self.file).seek(SeekFrom::End(0))?,
-            false => self.len,
+        let len = match end > self.len() {
+            true => self.measure()?,
+            false => self.len(),
         };
         let overshoots = end > len;
         OnDisk(&self.file).write_all_at(buffer, offset)?;
@@ -126,4 +143,17 @@ fn bypass_page_cache(file: &File) -> Option<u64> {
     };
     let works = (1..=PAGE).contains(&alignment) && fcntl_setfl(file, OFlags::DIRECT).is_ok();
     works.then(|| alignment.max(SECTOR))
+}
+
+/// Room for what is no secret. It is made when first needed.
+#[derive(Default)]
+pub(super) struct Staging(Vec<u8>);
+
+impl Staging {
+    /// Aligned for direct I/O.
+    pub(super) fn room(&mut self, len: usize) -> &mut [u8] {
+        self.0.resize(self.0.len().max(len + PAGE_SIZE), 0);
+        let start = self.0.as_ptr().align_offset(PAGE_SIZE);
+        &mut self.0[start..][..len]
+    }
 }

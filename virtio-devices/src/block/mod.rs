@@ -6,6 +6,7 @@ mod claim;
 mod device;
 mod drive;
 mod encryption;
+mod growth;
 mod image;
 mod problem;
 mod request;
@@ -14,6 +15,7 @@ mod staging;
 pub use backend::{Disk, DiskError, Source};
 pub use drive::{Cache, Drive, DriveOptions};
 pub use encryption::Encryption;
+pub use growth::{GROWING_CAPACITY, GROWTH_STEP};
 
 /// The unit of the guest's requests.
 const SECTOR: u64 = 512;

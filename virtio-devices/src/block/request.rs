@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use memory_backend::{Buffer, Memory};
 use virtio_bindings::virtio_blk::{
-    VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_FLUSH,
-    VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
+    VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_DISCARD,
+    VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
 };
 
-use super::backend::Staging;
 use super::encryption::Sectors;
+use super::image::Staging;
 use super::{Disk, SECTOR};
 use crate::chain::{Chain, Segments};
 use crate::fault::Fault;
@@ -130,8 +130,25 @@ impl Request<'_> {
             VIRTIO_BLK_T_GET_ID if !self.serial.is_empty() => {
                 Ok(self.identify(&mut opened.chain.writable)?)
             }
+            VIRTIO_BLK_T_DISCARD if self.disk.takes_discards() => {
+                self.discard(&mut opened.chain.readable.clone())
+            }
             _ => Err(Failure::Unsupported),
         }
+    }
+
+    /// The data is one range: its first sector, the number of sectors, and flags that must be 0.
+    fn discard(&self, data: &mut Segments) -> Result<(), Failure> {
+        let mut range = self.memory.buffer(HEADER).map_err(Fault::from)?;
+        data.load(&mut range, 0..HEADER)?;
+        let word = |at: usize| u64::from_le_bytes(std::array::from_fn(|byte| range[at + byte]));
+        let (sector, sectors) = (word(0), u32::try_from(word(8)));
+        range.check().map_err(Fault::from)?;
+        drop(range);
+        let sectors = sectors.ok().filter(|_| data.len() == 0);
+        let len = sectors.ok_or(Failure::Unsupported)? as usize * 512;
+        let discarded = self.disk.discard(self.bytes_of(sector, len)?);
+        discarded.map_err(Failure::Host)
     }
 
     /// Makes the buffer what is to be on the disk. From then on no lock or wipe changes it, since

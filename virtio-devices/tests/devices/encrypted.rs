@@ -23,11 +23,11 @@ fn key() -> [u8; 64] {
     random_bytes(64, 64).try_into().unwrap()
 }
 
-fn key_page() -> usize {
+pub fn key_page() -> usize {
     key_section(RAM, 0).start
 }
 
-fn memory_with_key() -> Arc<EncryptedMemory> {
+pub fn memory_with_key() -> Arc<EncryptedMemory> {
     let mut config = Config::new(RAM);
     (config.clear_pages, config.key_sections) = (128, 1);
     let memory = EncryptedMemory::new(config).unwrap();
@@ -65,7 +65,7 @@ fn attach(file: &NamedTempFile, sector: usize) -> Driver {
 }
 
 /// Offers up to five requests of a kind, a sector and a length, all at once. Returns their statuses.
-fn together(driver: &mut Driver, requests: &[(u32, usize, usize)]) -> Vec<u8> {
+pub fn together(driver: &mut Driver, requests: &[(u32, usize, usize)]) -> Vec<u8> {
     assert!(driver.transport.pause(Instant::now() + PATIENCE));
     for (index, &(kind, sector, len)) in requests.iter().enumerate() {
         let (header, first) = (HEADER + 16 * index, 3 * index as u16);
@@ -99,7 +99,7 @@ fn together(driver: &mut Driver, requests: &[(u32, usize, usize)]) -> Vec<u8> {
     driver.read(STATUS_BYTE, requests.len())
 }
 
-fn place(index: usize) -> usize {
+pub fn place(index: usize) -> usize {
     PAYLOAD + index * (128 << 10) + 100
 }
 

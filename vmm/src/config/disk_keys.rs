@@ -16,6 +16,8 @@ use parking_lot::Mutex;
 pub struct DiskKeys {
     /// An age identity file, for disks that have a token of ours. With none, the host's keyring is asked.
     pub identity: Option<PathBuf>,
+    /// Whether the keyring is asked too, for a disk that is not that identity's.
+    pub or_keyring: bool,
     /// The passphrase of that file, if it has one.
     pub passphrase_file: Option<PathBuf>,
     /// Asks for that passphrase, if there is no such file.
@@ -58,6 +60,13 @@ impl DiskKeys {
             None if host::is_set_up() => return Ok(Keyring::unwrap(wrapped)?),
             path => path.ok_or(UnwrapError::NoIdentity)?,
         };
+        match self.unwrap_with(path, wrapped) {
+            Err(error) if self.or_keyring => Keyring::unwrap(wrapped).map_err(|_| error),
+            unwrapped => unwrapped,
+        }
+    }
+
+    fn unwrap_with(&self, path: PathBuf, wrapped: &str) -> Result<Secret, UnwrapError> {
         let passphrase = || match (&self.passphrase_file, self.ask_for_passphrase) {
             (Some(path), _) => read_passphrase(path),
             (None, Some(ask)) => ask(),

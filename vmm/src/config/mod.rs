@@ -8,6 +8,7 @@ pub(crate) mod json;
 mod metadata;
 mod sections;
 pub mod settings;
+mod shares;
 mod size;
 mod stamp;
 
@@ -17,6 +18,7 @@ use std::time::Duration;
 use control::{Recipients, WrapError};
 use memory_backend::{ClearRange, Policy, Protection, default_clear_pages, min_clear_pages};
 use virtio_devices::net::{Publish, PublishError, Tap, TapError};
+use virtio_devices::share::{Share, ShareError};
 use virtio_devices::vsock;
 
 use crate::layout::{LAST_PIC_IRQ, VIRTIO_IRQS};
@@ -36,6 +38,7 @@ pub use metadata::{DEFAULT_MMDS_LIMIT, MmdsConfig};
 pub(crate) use sections::{BootSource, MachineConfig, MetricsConfig};
 pub use sections::{Level, LoggerConfig};
 use settings::{OnPanic, OnReboot};
+pub use shares::ShareConfig;
 pub use size::{ClearSize, SizeError, parse_pages, parse_range, parse_size};
 pub(crate) use stamp::{FileStamp, Stamp};
 
@@ -72,6 +75,8 @@ pub struct VmConfig {
     pub plain_drives: Vec<String>,
     /// Where scratch disks are kept; by default `/var/tmp`.
     pub scratch_folder: Option<PathBuf>,
+    /// Folders of the host that the guest can mount.
+    pub shares: Vec<ShareConfig>,
     /// The taps behind the guest's `eth0`, `eth1` and so on.
     pub taps: Vec<String>,
     /// More network interfaces, after those.
@@ -189,6 +194,9 @@ pub enum ConfigError {
     /// The balloon would not fit.
     #[error("a balloon with an amount_mib of {0} is larger than the guest's memory")]
     Balloon(u32),
+    /// A shared folder's tag is impossible.
+    #[error(transparent)]
+    Tag(#[from] ShareError),
     /// A tap's name is impossible.
     #[error(transparent)]
     Tap(#[from] TapError),
@@ -237,6 +245,7 @@ impl VmConfig {
             disk_keys_must_open: false,
             plain_drives: Vec::new(),
             scratch_folder: None,
+            shares: Vec::new(),
             taps: Vec::new(),
             interfaces: Vec::new(),
             publish: Vec::new(),
@@ -306,9 +315,12 @@ impl VmConfig {
         let (disks, nets) = (|| self.disks.iter(), || self.interfaces.iter());
         nets().try_for_each(|net| Tap::check_name(&net.tap))?;
         Publish::check(&self.publish)?;
+        let tags = || self.shares.iter().map(|share| share.tag.clone());
+        tags().try_for_each(|tag| Share::check_tag(&tag))?;
         for (what, value) in [
             ("drive_id", repeated(disks().map(|disk| disk.id.clone()))),
             ("iface_id", repeated(nets().map(|net| net.id.clone()))),
+            ("tag", repeated(tags())),
             ("tap", repeated(nets().map(|net| net.tap.clone()))),
             (
                 "guest_mac",
@@ -347,6 +359,11 @@ impl VmConfig {
                 disk.id = format!("vd{letter}");
             }
         }
+        for (index, share) in config.shares.iter_mut().enumerate() {
+            if share.tag.is_empty() {
+                share.tag = format!("share{index}");
+            }
+        }
         let taps = (0..).zip(config.taps.drain(..));
         let taps = taps.map(|(index, tap)| NetConfig::new(format!("eth{index}"), tap));
         config.interfaces.splice(..0, taps);
@@ -362,7 +379,7 @@ impl VmConfig {
             self.balloon.is_some(),
         ];
         let single = single.into_iter().filter(|&is_there| is_there).count();
-        self.disks.len() + self.taps.len() + self.interfaces.len() + single
+        self.disks.len() + self.shares.len() + self.taps.len() + self.interfaces.len() + single
     }
 
     pub(crate) fn recipients(&self) -> Result<Option<Recipients>, ConfigError> {

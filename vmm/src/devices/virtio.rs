@@ -9,12 +9,13 @@ use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
 use mmds::{Endpoint, Store};
 use virtio_devices::balloon::{self, Balloon};
 use virtio_devices::net::Tap;
+use virtio_devices::share::Share;
 use virtio_devices::{
     Bucket, Counters, Device, GuestRam, MmioTransport, QUEUE_NOTIFY_OFFSET, RateLimiter, Worker,
 };
 
 use super::drives::DriveHandle;
-use crate::config::{RateLimits, TokenBucket, VmConfig};
+use crate::config::{RateLimits, ShareConfig, TokenBucket, VmConfig};
 use crate::disk::{self, KeyFile, Opened};
 use crate::error::{During, Error};
 use crate::layout;
@@ -31,6 +32,7 @@ pub(crate) struct Handles {
     pub(crate) drives: Vec<DriveHandle>,
     /// The limiters for receiving and sending.
     pub(crate) interfaces: Vec<[RateLimiter; 2]>,
+    pub(crate) shares: Vec<Share>,
     pub(crate) balloon: Option<Balloon>,
     pub(crate) metadata: Option<Arc<Store>>,
 }
@@ -63,7 +65,12 @@ impl Devices {
             (!config.publish.is_empty()).then(|| Tap::passt(&config.publish, PASST_GUEST_MAC));
         let passt = passt.transpose()?;
         let open = |disk| disk::open(disk, config, is_paused);
+        let share = |it: &ShareConfig| Share::open(&it.tag, &it.exports);
         Ok(Self {
+            handles: Handles {
+                shares: config.shares.iter().map(share).collect::<Result<_, _>>()?,
+                ..Handles::default()
+            },
             disks: config.disks.iter().map(open).collect::<Result<_, _>>()?,
             passt,
             ..Self::default()
@@ -141,6 +148,9 @@ impl Devices {
                 Device::balloon(&balloon, Arc::clone(&ram.discard)),
             );
             self.handles.balloon = Some(balloon);
+        }
+        for (share, settings) in self.handles.shares.clone().iter().zip(&config.shares) {
+            self.add("fs", Some(&settings.tag), Device::share(share));
         }
         Ok(())
     }

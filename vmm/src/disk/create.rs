@@ -10,7 +10,7 @@ use luks::{Layout, NewSlot, Origin, ReadAt, Xts};
 use memory_backend::{LockKey, Secret, scrubbed_deeply};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
-use virtio_devices::block::{Disk, DiskError};
+use virtio_devices::block::{Disk, DiskError, GROWTH_STEP};
 
 use super::CreateError;
 use super::draft::{Canceller, Draft};
@@ -67,6 +67,18 @@ impl NewDisk {
         Ok(key)
     }
 
+    /// Makes a disk that has no size, at once. Its file grows with what a guest writes.
+    pub fn create_growing(&self, path: &Path) -> Result<(), CreateError> {
+        let (mut header, layout, _) = self.header()?;
+        let len = layout.offset + GROWTH_STEP;
+        let (place, record) = luks::record_of_length(len);
+        header.truncate(usize::try_from(place).expect("it is in the header"));
+        header.extend(record);
+        let draft = Draft::new(path, &self.canceller)?;
+        let made = draft.file.set_len(len).and_then(|()| draft.finish(&header));
+        made.map_err(|error| CreateError::Write(path.into(), error))
+    }
+
     fn size_for(&self, source: Option<u64>) -> Result<u64, CreateError> {
         match (self.size, source) {
             (Some(size), Some(source)) if size < source => Err(CreateError::TooSmall(source)),
@@ -79,14 +91,9 @@ impl NewDisk {
     }
 
     fn header(&self) -> Result<(Vec<u8>, Layout, Secret), CreateError> {
-        let random = LockKey::generate().map_err(luks::Error::from)?;
-        let (secret, mut slots) = (hex::encode(random.expose()), Vec::new());
-        let wrap = || Recipients::parse(&self.recipients)?.wrap(random.expose());
-        let wrapped = (!self.recipients.is_empty()).then(wrap).transpose()?;
-        if let Some(wrapped) = &wrapped {
-            let secret = secret.as_bytes();
-            slots.push(NewSlot::Token { secret, wrapped });
-        }
+        let token = (!self.recipients.is_empty()).then(|| TokenSecret::new(&self.recipients));
+        let token = token.transpose()?;
+        let mut slots = Vec::from_iter(token.as_ref().map(TokenSecret::slot));
         match self.passphrase.as_deref() {
             Some("") => return Err(CreateError::Usage("the passphrase is empty")),
             Some(passphrase) => slots.push(NewSlot::Passphrase(passphrase.as_bytes())),
@@ -98,6 +105,27 @@ impl NewDisk {
             None => {}
         }
         Ok(luks::format(&slots)?)
+    }
+}
+
+/// The random passphrase of a key slot, and the same as an age file.
+pub(super) struct TokenSecret {
+    secret: String,
+    wrapped: String,
+}
+
+impl TokenSecret {
+    pub(super) fn new(recipients: &[String]) -> Result<Self, CreateError> {
+        let random = LockKey::generate().map_err(luks::Error::from)?;
+        Ok(Self {
+            secret: hex::encode(random.expose()),
+            wrapped: Recipients::parse(recipients)?.wrap(random.expose())?,
+        })
+    }
+
+    pub(super) fn slot(&self) -> NewSlot<'_> {
+        let (secret, wrapped) = (self.secret.as_bytes(), self.wrapped.as_str());
+        NewSlot::Token { secret, wrapped }
     }
 }
 

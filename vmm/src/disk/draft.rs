@@ -12,6 +12,8 @@ use tempfile::TempPath;
 
 use super::CreateError;
 
+const PIECE: usize = 64 << 10;
+
 /// Removes an unfinished disk from any thread, for a process that is about to end.
 #[derive(Clone, Default)]
 pub struct Canceller(Arc<Mutex<Option<TempPath>>>);
@@ -65,7 +67,13 @@ impl Draft {
 
     /// Puts `header` in place of the mark, and gives the file its name. Its data must be durable.
     pub(super) fn finish(self, header: &[u8]) -> io::Result<()> {
-        self.file.write_all_at(header, 0)?;
+        // Most of it is zeros, which take no room as long as they are not written.
+        let zeros = vec![0; PIECE];
+        for (index, piece) in header.chunks(PIECE).enumerate().rev() {
+            if *piece != zeros[..piece.len()] {
+                self.file.write_all_at(piece, (index * PIECE) as u64)?;
+            }
+        }
         self.file.sync_all()?;
         let mut name = self.name.0.lock();
         let path = name.take().ok_or(io::ErrorKind::Interrupted)?;

@@ -17,6 +17,8 @@ pub(super) struct Key {
     pub(super) bytes: Secret,
     /// Unless it is a scratch disk's.
     pub(super) from: Option<KeyFile>,
+    /// Whether the disk's file grows with its data.
+    pub(super) grows: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +85,7 @@ pub(super) fn find(
         Some(_) if (guest_has_it || config.stamp.is_some()) && !config.must_be_encrypted => {
             Err(Problem::WasPlain)
         }
-        Some(_) => open(disk, config, &vm.disk_keys).map(Some),
+        Some(_) => open(disk, &vm.disk_keys).map(Some),
     };
     find().map_err(|problem| {
         let is_of_a_file = matches!(
@@ -116,17 +118,28 @@ fn passes_as_it_is(
     !config.must_be_encrypted && (was_chosen || was_saved_so || is_the_guests)
 }
 
-fn open(disk: &Disk, config: &DiskConfig, keys: &DiskKeys) -> Result<Key, Problem> {
+/// The key of a disk that no guest is to have.
+pub(super) fn of(disk: &Disk, keys: &DiskKeys) -> Result<Key, DiskError> {
+    let find = || match Origin::of(disk)? {
+        None => Err(Problem::NotEncrypted),
+        Some(_) => open(disk, keys),
+    };
+    find().map_err(|problem| DiskError::new(disk.path(), problem))
+}
+
+fn open(disk: &Disk, keys: &DiskKeys) -> Result<Key, Problem> {
     let mut header = Header::find(disk)?.ok_or(luks::Error::Damaged)?;
+    let grows = luks::grows(disk)?;
     header.check()?;
     if header.needs_repair {
-        let name = config.path.display();
+        let name = disk.path().display();
         tracing::warn!("disk {name}: one copy of its header is damaged. Run `cryptsetup repair`.");
     }
     let key = |from, (layout, bytes)| Key {
         layout,
         bytes,
         from: Some(from),
+        grows,
     };
     let mut refusal: Option<Problem> = None;
     for token in header.tokens() {

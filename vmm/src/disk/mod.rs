@@ -1,5 +1,6 @@
 //! Disks: makes encrypted ones, and opens any for a VM.
 
+mod add_key;
 mod create;
 mod draft;
 mod error;
@@ -8,6 +9,7 @@ mod open;
 mod partitions;
 pub(crate) mod stamp;
 
+pub use add_key::add_key;
 pub use create::NewDisk;
 pub use draft::Canceller;
 pub use error::CreateError;

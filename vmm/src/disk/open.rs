@@ -85,6 +85,7 @@ fn scratch(folder: &Path, size: u64, name: &Path) -> Result<Opened, Box<dyn Erro
             layout,
             bytes,
             from: None,
+            grows: false,
         }),
         ..Opened::plain(Disk::in_file(file, name)?, name)
     })
@@ -142,6 +143,7 @@ impl Opened {
         let encryption = Encryption::new(key.layout, page, Arc::clone(discard));
         Ok(self.disk.encrypted(match key.from {
             None => encryption.sparse(),
+            Some(_) if key.grows => encryption.growing(),
             Some(_) => encryption,
         }))
     }

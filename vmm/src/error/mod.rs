@@ -26,6 +26,9 @@ pub enum Error {
     /// A disk that should be encrypted may not be.
     #[error(transparent)]
     UnusedKey(#[from] crate::disk::UnusedKey),
+    /// A folder cannot be shared.
+    #[error(transparent)]
+    Share(#[from] virtio_devices::share::ShareError),
     /// A tap cannot be used.
     #[error(transparent)]
     Tap(#[from] virtio_devices::net::TapError),

@@ -18,6 +18,9 @@ pub enum SnapshotError {
     /// A restored guest would miss what it had on that disk.
     #[error("a VM with a scratch disk cannot be saved, since that disk dies with the VM")]
     Scratch,
+    /// A restored guest would count on files that this process has open.
+    #[error("a VM with a shared folder cannot be saved, since its open files are the host's")]
+    Share,
     /// There is no ciphertext to save, or no place for it.
     #[error("snapshots are never plaintext, so there are none with --encryption off")]
     NotEncrypted,

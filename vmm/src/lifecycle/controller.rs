@@ -99,6 +99,8 @@ impl Controller {
             return Err(SnapshotError::NoRecipient.into());
         } else if !self.config.lock().disks.iter().all(is_lasting) {
             return Err(SnapshotError::Scratch.into());
+        } else if !self.config.lock().shares.is_empty() {
+            return Err(SnapshotError::Share.into());
         }
         let _changing = self.changing.lock();
         let start = Instant::now();

@@ -1,6 +1,6 @@
 //! What is particular to a VM in a lock, an unlock and a wipe.
 
-use std::path::Path;
+use std::path::{Path, absolute};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -26,12 +26,19 @@ pub(crate) struct Machine {
 impl Machine {
     /// After a lock or a wipe, which leave such a write whole.
     fn check_no_write_is_stuck(&self) -> Result<(), ControlError> {
-        let drives = self.devices.upgrade();
-        let mut drives = drives.iter().flat_map(|it| &it.drives);
-        match drives.find(|it| it.drive.is_writing_plaintext()) {
-            Some(stuck) => Err(ControlError::StuckWrite(stuck.drive.disk().path().into())),
-            None => Ok(()),
-        }
+        let Some(devices) = self.devices.upgrade() else {
+            return Ok(());
+        };
+        let mut drives = devices.drives.iter().map(|it| &it.drive);
+        let drive = drives.find(|it| it.is_writing_plaintext());
+        let share = || {
+            devices
+                .shares
+                .iter()
+                .find_map(|it| it.busy_at().map(Into::into))
+        };
+        let stuck = drive.map(|it| it.disk().path().into()).or_else(share);
+        stuck.map_or(Ok(()), |path| Err(ControlError::StuckWrite(path)))
     }
 
     /// Whether a file that opens its disks is still on the host. No lock removes that.
@@ -89,6 +96,12 @@ impl Subject for Machine {
     fn report(&self) -> Result<Report, Failure> {
         let mut report = Report::of(&*self.memory()?);
         report.clear.disk_key_file = self.has_key_file();
+        let config = self.config.lock();
+        let exports = config.shares.iter().flat_map(|share| &share.exports);
+        let writable = exports.filter(|export| !export.read_only);
+        report.clear.plaintext_folders = writable
+            .map(|it| absolute(&it.path).unwrap_or_default().display().to_string())
+            .collect();
         Ok(report)
     }
 }

@@ -143,7 +143,7 @@ fn a_static_go_program_has_its_terminal_and_signals_under_either_engine() {
         });
         assert!(outcome("ctr task rm three").2.contains("exit code 137"));
 
-        let mount = "--mount type=bind,src=/tmp,dst=/shared,options=rbind:rw";
+        let mount = "--mount type=bind,src=/etc,dst=/shared,options=rbind:rw";
         let (status, _, said) =
             outcome(&format!("{CTR_RUN} --rm {mount} localhost/go:latest four"));
         assert!(

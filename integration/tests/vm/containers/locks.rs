@@ -3,13 +3,7 @@
 use integration::containers::{RUN, import, once_up};
 use integration::sh;
 
-use super::{make_volume, outcome, with_engines_in_lab};
-
-#[track_caller]
-fn assert_fails(script: &str, words: &str) {
-    let (status, _, said) = outcome(script);
-    assert!(status != 0 && said.contains(words), "{status}: {said}");
-}
+use super::{assert_fails, make_volume, with_engines_in_lab};
 
 #[test]
 #[ignore = "test-full"]

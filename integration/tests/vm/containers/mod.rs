@@ -2,9 +2,12 @@
 
 mod command_line;
 mod containerd;
+mod crashes;
 mod differential;
 mod dumps;
 mod failures;
+mod guide;
+mod kept;
 mod lifecycle;
 mod locks;
 mod podman;
@@ -13,7 +16,7 @@ mod pods;
 use std::fs;
 use std::process::Command;
 
-use integration::containers::{install_engines, set_operators_file, with_engines};
+use integration::containers::{install_engines, set_operators_file, set_up_host, with_engines};
 use integration::{eventually, role, run_in_lab, sh};
 use serde_json::json;
 
@@ -25,6 +28,14 @@ fn with_engines_in_lab(body: impl FnOnce()) {
     install_engines();
     body();
     assert_nothing_is_left();
+}
+
+/// The same on a host that is set up and unlocked.
+fn on_a_set_up_host(body: impl FnOnce()) {
+    with_engines_in_lab(|| {
+        set_up_host();
+        body();
+    });
 }
 
 /// Makes the volume `data`, and returns the recipient of the identity `/run/key`, which opens it.
@@ -51,6 +62,12 @@ fn outcome(script: &str) -> (i32, String, String) {
     )
 }
 
+#[track_caller]
+fn assert_fails(script: &str, words: &str) {
+    let (status, _, said) = outcome(script);
+    assert!(status != 0 && said.contains(words), "{status}: {said}");
+}
+
 fn without_thrashing(text: &str) -> String {
     let lines = text.split_inclusive('\n');
     lines
@@ -62,7 +79,9 @@ fn without_thrashing(text: &str) -> String {
 fn our_processes() -> Vec<String> {
     let is_ours = |pid: &String| {
         let program = fs::read_link(format!("/proc/{pid}/exe"));
-        program.is_ok_and(|program| program.ends_with("cryptvmm"))
+        let is_keyring =
+            fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|it| it.ends_with(b"keyring\0"));
+        program.is_ok_and(|program| program.ends_with("cryptvmm")) && !is_keyring
     };
     let names = fs::read_dir("/proc").unwrap().flatten();
     names

@@ -43,7 +43,8 @@ fn nginx_serves_a_published_port_and_is_found_by_name() {
         sh("podman pause web; podman unpause web; podman stop --time 600 web");
         assert_eq!(sh("podman wait web; podman rm web"), "0\nweb\n");
         for (flags, words) in [
-            ("-v /tmp:/shared", "\"/shared\" is refused"),
+            ("-v /etc:/shared", "\"/shared\" is refused"),
+            ("-v named:/data", "until `cryptvmm setup`"),
             ("--network host", "host's network"),
             ("--annotation cryptvmm.trace=/x", "may not set"),
         ] {
@@ -120,7 +121,10 @@ fn postgresql_keeps_its_table_in_a_volume_that_outlives_it() {
         ));
         once_up("first", "podman logs first | grep done");
         let (status, _, said) = outcome(&format!("{run} --rm postgres true"));
-        assert!(status != 0 && said.contains("data.img"), "{said}");
+        assert!(
+            status != 0 && said.contains("data.img\" is in use by the container \"first\""),
+            "{said}"
+        );
         sh("podman kill first; podman rm --force first");
 
         let start = "[ -d $PGDATA ] || initdb --no-sync; exec postgres -k /tmp";

@@ -12,7 +12,8 @@ const ELSEWHERE: &[(&str, &[usize], &str)] = &[
     ("README", &[1, 2, 3], "host::package, install and audit"),
     ("architecture", &[1], "memory-backend's own"),
     ("audit", &[1], "audit"),
-    ("containers", &[1, 2, 3], "containers"),
+    ("containers", &[1, 2], "containers"),
+    ("database", &[1, 2, 3, 4, 5, 6, 7, 8], "containers::guide"),
     ("debian", &[1], "debian"),
     ("devices", &[1, 2], "devices"),
     ("keys", &[2], "lock"),
@@ -29,7 +30,7 @@ fn in_project(path: &str) -> PathBuf {
 }
 
 /// Each page's name, and its blocks of shell.
-fn pages() -> Vec<(String, Vec<String>)> {
+pub fn pages() -> Vec<(String, Vec<String>)> {
     let docs = fs::read_dir(in_project("docs")).unwrap();
     let docs = docs.map(|entry| entry.unwrap().path());
     let pages = docs.filter(|path| path.extension().is_some_and(|end| end == "md"));

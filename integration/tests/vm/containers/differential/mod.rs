@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use integration::containers::{image, install_engines, with_engines};
+use integration::containers::{image, install_engines, set_up_host, with_engines};
 use integration::exec::compile;
 use integration::{built, role, run_in_lab, sh, stdout_of};
 use serde_json::json;
@@ -19,7 +19,6 @@ const CALLS: &str = "/run/calls";
 const PRELUDE: &str = r#"set -e
 podman() { command podman --runtime "$RUNTIME" "$@"; }
 await() { until podman logs "$1" 2>&1 | grep -qx "$2"; do test "$(podman inspect -f '{{.State.Running}}' "$1")" = true; done; }
-EPHEMERAL="--annotation cryptvmm.ephemeral=/"
 "#;
 
 fn with_files_in_lab(body: impl FnOnce()) {
@@ -141,6 +140,7 @@ fn prepare_commands() {
 #[ignore = "test-full"]
 fn each_command_is_the_same_as_under_crun_or_refused_or_named_in_the_manual() {
     with_files_in_lab(|| {
+        set_up_host();
         prepare_commands();
         let rows: Vec<_> = rows(include_str!("commands.txt")).collect();
         let [theirs, ours] = RUNTIMES.map(|runtime| {

@@ -1,0 +1,55 @@
+//! Reads and writes the container's files for the operator. The image needs no tool for it.
+
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use container_protocol::{Container, Errand, Pieces, send};
+use rustix::thread::move_into_link_name_space;
+
+use crate::error::During;
+use crate::{archive, changes, disks, sys};
+
+const PIECE: usize = 64 << 10;
+
+/// It takes the calling thread into the container, for good. `first` is the container's own process.
+pub fn run(errand: &Errand, container: &Container, first: Option<i32>, host: &UnixStream) {
+    let mut output = BufWriter::with_capacity(PIECE, Pieces(host));
+    let done = match errand {
+        Errand::Export(path) => enter(container, first)
+            .and_then(|()| archive::pack(&Path::new("/").join(path), &mut output))
+            .during("export"),
+        Errand::Import(path) => enter(container, first)
+            .and_then(|()| {
+                archive::unpack(
+                    BufReader::with_capacity(PIECE, host),
+                    &Path::new("/").join(path),
+                )
+            })
+            .during("import"),
+        Errand::Diff => changes::list(container, &mut output).during("list the changes"),
+    };
+    let (pieces, _) = output.into_parts();
+    // The host may have stopped listening. If not, it may still be sending what follows an archive.
+    let _ = pieces
+        .end()
+        .and_then(|()| send(host, &done))
+        .and_then(|()| io::copy(&mut &*host, &mut io::sink()));
+}
+
+/// A VM with no process was started for its one volume, or else for its root.
+fn enter(container: &Container, first: Option<i32>) -> io::Result<()> {
+    sys::unshare(libc::CLONE_FS)?;
+    if let Some(first) = first {
+        let namespace = File::open(format!("/proc/{first}/ns/mnt"))?;
+        return Ok(move_into_link_name_space(namespace.as_fd(), None)?);
+    }
+    let volume = container
+        .volumes
+        .first()
+        .map(|it| disks::place_of_volume(it.disk));
+    rustix::process::chroot(volume.unwrap_or_else(disks::root))?;
+    Ok(rustix::process::chdir("/")?)
+}

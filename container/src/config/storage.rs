@@ -1,0 +1,212 @@
+//! Gathers what the VM is given of the host's files: its disks, and what is served or shared.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use container_protocol::{BLANK, Filling, Layer, SCRATCH, SHARE, Source, Volume};
+use vmm::{DiskConfig, Export, ShareConfig, VmConfig};
+
+use super::operator::{self, Choices};
+use crate::error::{During, Result, refuse};
+use crate::kept::{self, Claims, Kept, LAYER_FILE, Listing, VOLUME_FILE};
+
+const MIB: usize = 1 << 20;
+const DEFAULT_SCRATCH: usize = 16 << 30;
+const SMALLEST_SCRATCH: usize = 16 * MIB;
+
+/// The served disk is the VM's first. Those that are kept follow it, and any scratch disk is the last.
+pub(super) struct Storage {
+    pub(super) claims: Claims,
+    pub(super) kept: Vec<Kept>,
+    pub(super) layer: Option<Layer>,
+    pub(super) volumes: Vec<Volume>,
+    /// The name on the served disk, and the host's path, of each folder and file that is there.
+    pub(super) served: Vec<(String, PathBuf)>,
+    exports: Vec<Export>,
+    pub(super) needs_scratch: bool,
+}
+
+/// What is to become of the files that lie in a volume's folder.
+pub(super) enum Plaintext {
+    /// There are none. With this, a new volume has its folder's owner and mode, and not the image's.
+    None { keeps_owner: bool },
+    /// They are an engine's copy of the image's, which only a new volume needs.
+    OfTheImage(Listing),
+    /// They go into the volume.
+    ToMove(Listing),
+}
+
+impl Storage {
+    pub(super) fn new(claims: Claims) -> Self {
+        Self {
+            claims,
+            kept: Vec::new(),
+            layer: None,
+            volumes: Vec::new(),
+            served: Vec::new(),
+            exports: Vec::new(),
+            needs_scratch: false,
+        }
+    }
+
+    /// Returns the name under which the guest finds `path` as it is now.
+    pub(super) fn serve(&mut self, path: &Path) -> String {
+        let name = format!("mount{}", self.served.len());
+        self.served.push((name.clone(), path.into()));
+        name
+    }
+
+    /// Lets the guest see `path`, which has no link in it, as it changes.
+    pub(super) fn share(&mut self, path: &Path, read_only: bool) -> Source {
+        let name = format!("mount{}", self.exports.len());
+        let mut in_guest = PathBuf::from(&name);
+        in_guest.extend(path.file_name().filter(|_| !path.is_dir()));
+        self.exports.push(Export {
+            name: Some(name),
+            path: path.into(),
+            read_only,
+        });
+        Source::Shared(in_guest)
+    }
+
+    /// Returns its number among the VM's disks. So many that this overflows are refused later.
+    fn keep(&mut self, kept: Kept) -> u8 {
+        self.kept.push(kept);
+        self.kept.len().try_into().unwrap_or(u8::MAX)
+    }
+
+    /// Adds the layer in the folder `root`, if there is one or it is to take the writes.
+    pub(super) fn add_layer(&mut self, root: &Path, takes_writes: bool) -> Result<()> {
+        let root = fs::canonicalize(root).during(format_args!("find {root:?}"))?;
+        if takes_writes || kept::holds(&root, LAYER_FILE)? {
+            let file = root.join(LAYER_FILE);
+            self.claims.take(&file, false)?;
+            let is_new = !kept::holds(&root, LAYER_FILE)?;
+            // Even one that takes no writes may have a journal to replay.
+            let (place, read_only, plaintext) = ("/".into(), false, Listing::default());
+            let disk = self.keep(Kept {
+                file,
+                place,
+                read_only,
+                is_new,
+                plaintext,
+            });
+            self.layer = Some(Layer {
+                disk,
+                is_new,
+                takes_writes,
+            });
+        }
+        Ok(())
+    }
+
+    /// Adds the volume in `folder`, which has no link in it. `look` is called once that is claimed.
+    pub(super) fn add_volume(
+        &mut self,
+        (folder, place): (&Path, &Path),
+        read_only: bool,
+        look: impl FnOnce() -> Result<Plaintext>,
+    ) -> Result<Source> {
+        let file = folder.join(VOLUME_FILE);
+        let same = |it: &&Volume| self.kept[usize::from(it.disk) - 1].file == file;
+        if let Some(same) = self.volumes.iter().find(same) {
+            return Ok(Source::Volume(same.disk));
+        }
+        self.claims.take(&file, read_only)?;
+        let is_new = !kept::holds(folder, VOLUME_FILE)?;
+        let (filling, plaintext) = match (look()?, is_new) {
+            (Plaintext::None { keeps_owner }, true) => {
+                let folder = Some(self.serve(folder));
+                (
+                    Some(Filling::Image {
+                        folder,
+                        keeps_owner,
+                    }),
+                    Listing::default(),
+                )
+            }
+            (Plaintext::None { .. }, false) => (None, Listing::default()),
+            (Plaintext::OfTheImage(files), false) => (None, files),
+            (Plaintext::ToMove(files), false) => (Some(Filling::More(self.serve(folder))), files),
+            (Plaintext::OfTheImage(files) | Plaintext::ToMove(files), true) => {
+                (Some(Filling::Folder(self.serve(folder))), files)
+            }
+        };
+        let place = PathBuf::from(place);
+        let disk = self.keep(Kept {
+            file,
+            place: place.clone(),
+            read_only,
+            is_new,
+            plaintext,
+        });
+        self.volumes.push(Volume {
+            disk,
+            place,
+            read_only,
+            grows: true,
+            filling,
+        });
+        Ok(Source::Volume(disk))
+    }
+
+    /// Adds a volume that an annotation names.
+    pub(super) fn add_named(&mut self, volume: &operator::Volume) -> Result<Source> {
+        let (place, read_only) = (volume.destination.clone(), volume.read_only);
+        let Ok(file) = fs::canonicalize(&volume.file) else {
+            let whose = if control::host::is_set_up() {
+                ""
+            } else {
+                " --to RECIPIENT"
+            };
+            return refuse(format_args!(
+                "the volume for {place:?} is missing. Make it: cryptvmm disk create {} --size SIZE{whose}",
+                volume.file.display(),
+            ));
+        };
+        self.claims.check(&file, read_only)?;
+        let (is_new, plaintext) = (false, Listing::default());
+        let disk = self.keep(Kept {
+            file,
+            place: place.clone(),
+            read_only,
+            is_new,
+            plaintext,
+        });
+        self.volumes.push(Volume {
+            disk,
+            place,
+            read_only,
+            grows: false,
+            filling: None,
+        });
+        Ok(Source::Volume(disk))
+    }
+
+    /// Gives `vm` all but the served disk.
+    pub(super) fn add_to(&self, vm: &mut VmConfig, choices: &Choices) -> Result<()> {
+        for (index, kept) in self.kept.iter().enumerate() {
+            let mut disk = DiskConfig::new(kept.path(), kept.read_only);
+            disk.must_be_encrypted = true;
+            if kept.is_new {
+                disk.id = format!("{BLANK}{index}");
+            }
+            vm.disks.push(disk);
+        }
+        let scratch = choices.scratch_size.unwrap_or(DEFAULT_SCRATCH);
+        if scratch < SMALLEST_SCRATCH {
+            return refuse("cryptvmm.scratch_size is too small. Use at least 16M.");
+        } else if self.needs_scratch {
+            let mut disk = DiskConfig::scratch((scratch - scratch % MIB) as u64);
+            disk.id = SCRATCH.into();
+            vm.disks.push(disk);
+        }
+        if !self.exports.is_empty() {
+            vm.shares.push(ShareConfig {
+                tag: SHARE.into(),
+                exports: self.exports.clone(),
+            });
+        }
+        Ok(())
+    }
+}
