@@ -16,6 +16,22 @@ use serde_json::{Value, json};
 /// The variable that gives the number of rounds, in place of three.
 const ROUNDS: &str = "ROUNDS";
 const PARTS: [(&str, fn()); 3] = [("start", start), ("fio", fio), ("tree", tree)];
+const JOBS: [(&str, &str); 5] = [
+    ("Writes of 1 MiB", "--rw=write --bs=1M --end_fsync=1"),
+    ("Reads of 1 MiB", "--rw=read --bs=1M"),
+    (
+        "Random reads of 4 KiB, 32 at once",
+        "--rw=randread --bs=4k --iodepth=32",
+    ),
+    (
+        "Random writes of 4 KiB, 32 at once",
+        "--rw=randwrite --bs=4k --iodepth=32",
+    ),
+    (
+        "Random writes of 8 KiB, each synced",
+        "--rw=randwrite --bs=8k --fdatasync=1 --io_size=1M",
+    ),
+];
 const OURS: &str = "cryptvmm-oci";
 const LAB: &str = "in the lab: EMULATED, on the instruction clock";
 
@@ -133,8 +149,30 @@ fn fio() {
     let mut plain = Guest::linux(&flags).start().booted();
     plain.shell("mkdir -p /opt /data; mount -t virtiofs share0 /opt; mount /dev/vda /data");
 
+    // One fio does all, since its own start is slow here. The first round lets Clear grow.
+    let jobs = JOBS
+        .map(|(_, job)| format!(" --name=a --stonewall {job}"))
+        .concat();
+    let common = "--filename=/data/a --size=8M --direct=1 --ioengine=libaio --thread --minimal";
+    // The fields are the milliseconds of the reads and of the writes.
+    let script = format!(
+        "{TOOL}fio {common}{} | cut -d\\; -f9,50",
+        jobs.repeat(1 + rounds())
+    );
+    fs::write("/run/fio/jobs", script).expect("a file");
+    let inside = |name| sh(&format!("podman exec {name} sh /opt/jobs"));
+    let [theirs, base, ours] =
+        [inside("crun"), plain.shell("sh /opt/jobs"), inside("ours")].map(|output| {
+            let time = |line: &str| {
+                line.split(';')
+                    .map(|it| it.parse::<f64>().expect(&output))
+                    .sum::<f64>()
+            };
+            Vec::from_iter(output.lines().skip(JOBS.len()).map(time))
+        });
+
     let method = format!(
-        "fio with direct I/O on a file of 64 MiB, {} rounds, {LAB}",
+        "fio with direct I/O on a file of 8 MiB, {} rounds, {LAB}",
         rounds()
     );
     let columns = [
@@ -145,40 +183,13 @@ fn fio() {
         "Ratio",
     ];
     let mut table = Table::new("container-fio", &method, &columns);
-    for (name, job) in [
-        ("Writes of 1 MiB", "--rw=write --bs=1M --end_fsync=1"),
-        ("Reads of 1 MiB", "--rw=read --bs=1M"),
-        (
-            "Random reads of 4 KiB, 32 at once",
-            "--rw=randread --bs=4k --iodepth=32",
-        ),
-        (
-            "Random writes of 4 KiB, 32 at once",
-            "--rw=randwrite --bs=4k --iodepth=32",
-        ),
-        (
-            "Random writes of 8 KiB, each synced",
-            "--rw=randwrite --bs=8k --fdatasync=1 --io_size=8M",
-        ),
-    ] {
-        // The fields are the times of the reads and of the writes.
-        let script = format!(
-            "{TOOL}fio --name=a --filename=/data/a --size=64M --direct=1 --ioengine=libaio {job} --minimal | cut -d\\; -f9,50"
-        );
-        let time = |output: String| {
-            output
-                .trim()
-                .split(';')
-                .map(|it| it.parse::<f64>().expect(&output))
-                .sum::<f64>()
+    for (index, (name, _)) in JOBS.into_iter().enumerate() {
+        let of_job = |all: &Vec<f64>| {
+            Samples::from_iter(all.iter().skip(index).step_by(JOBS.len()).copied())
         };
-        let inside = |name| time(sh(&format!("podman exec {name} sh -c '{script}'")));
-        let mut round = || (time(plain.shell(&script)), inside("ours"));
-        // The first lets Clear grow.
-        round();
-        let [base, ours, ratio] = Samples::paired(rounds(), round).map(Cell::from);
-        let theirs: Samples = (0..rounds()).map(|_| inside("crun")).collect();
-        table.row([name.into(), theirs.into(), base, ours, ratio]);
+        let ratio = of_job(&ours).map(|time| time / of_job(&base).median());
+        let [theirs, base, ours] = [&theirs, &base, &ours].map(|all| of_job(all).into());
+        table.row([name.into(), theirs, base, ours, ratio.into()]);
     }
     sh("podman rm --all --force --time 0");
 }

@@ -27,14 +27,17 @@ enum Action {
     Import(Place),
     /// List what a container has added to its image (A), changed (C) and deleted (D)
     Diff(Whose),
-    /// Move the files in a folder of the host into an encrypted volume, in that same folder
-    Move { folder: PathBuf },
+    /// Move the files in a folder of the host into an encrypted volume in that same folder, and delete the plaintext
+    Move {
+        /// If it has a volume already, the files are added to that, and replace none
+        folder: PathBuf,
+    },
 }
 
 #[derive(clap::Args)]
 struct Whose {
-    /// A running container's name or id. With a / in it: a volume's folder, or the root folder of a
-    /// container that has stopped, as `podman mount` prints it
+    /// A running container's name or id. With a / in it: the root folder of one that has stopped, as
+    /// `podman mount` prints it, or for export and import a volume's folder
     #[arg(value_name = "CONTAINER|FOLDER")]
     target: PathBuf,
 }

@@ -108,8 +108,8 @@ impl Runtime {
 
 fn not_running(name: &str) -> Error {
     Error::Refused(format!(
-        "no container {name:?} is running on encrypted RAM. For one that has stopped, or for a volume, \
-         give its folder, with a / in the name."
+        "no container {name:?} is running on encrypted RAM. For one that has stopped, give the folder \
+         that `podman mount NAME` prints. For a volume, give its Mountpoint from `podman volume inspect`."
     ))
 }
 

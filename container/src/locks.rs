@@ -48,6 +48,11 @@ impl LockRecord {
         &self.id
     }
 
+    /// Its name, or else its id.
+    pub fn name(&self) -> &str {
+        self.name.as_ref().unwrap_or(&self.id)
+    }
+
     /// The record of the locked container with this name or id, or of the only one whose id starts so.
     pub fn find(id: &str) -> Result<Option<Self>> {
         let records = Self::all()?
@@ -68,10 +73,10 @@ impl LockRecord {
 
     /// The command that lifts it.
     pub(crate) fn way_out(&self) -> String {
-        let id = &self.id;
+        let name = self.name();
         match control::host::is_set_up() {
             true => "cryptvmm unlock".into(),
-            false => format!("cryptvmm ctl --container {id} unlock --identity FILE"),
+            false => format!("cryptvmm ctl --container {name} unlock --identity FILE"),
         }
     }
 }
@@ -139,7 +144,7 @@ pub(crate) fn check_signal(folder: &Folder) -> Result<()> {
         Some(record) if record.volumes.iter().any(|(_, writes)| *writes) => refuse(format_args!(
             "container {} is locked, and to end it would lose what it has not yet written to its \
              disks. First: {}. `cryptvmm ctl wipe` ends it all the same.",
-            record.name.as_ref().unwrap_or(&folder.id),
+            record.name(),
             record.way_out()
         )),
         _ => Ok(()),

@@ -340,7 +340,8 @@ fn create_in(
         link: folder.link(),
         cgroup: plan.cgroup.clone(),
         name: plan.name.clone(),
-        disks: [plan.disks(), plan.shared_as_disks()].concat(),
+        disks: plan.disks(),
+        shared: plan.shared(),
     };
     folder
         .save(&record)

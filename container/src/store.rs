@@ -90,7 +90,10 @@ pub(crate) struct Record {
     /// What its engine calls it.
     #[serde(default)]
     pub(crate) name: Option<String>,
-    /// The file of each disk that no other container may write to, and whether this one can.
+    /// The folders that it has as they are. A volume made in one would show it ciphertext.
+    #[serde(default)]
+    pub(crate) shared: Vec<PathBuf>,
+    /// The file of each disk that outlasts it, and whether it can write to that.
     #[serde(default)]
     pub(crate) disks: Vec<(PathBuf, bool)>,
 }

@@ -8,6 +8,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use control::host::Kind;
 use keyring::Outcome;
 use memory_backend::host::can_lock_any_size;
 use nix::sys::mman::{MlockAllFlags, mlockall};
@@ -37,7 +38,10 @@ impl Tally {
             Ok(what) => drop(print_line(format!("{name}: {what}"))),
             Err(error) => {
                 self.missed += 1;
-                tracing::error!("{name}: {error}");
+                match name.starts_with(Kind::Container.word()) {
+                    true => tracing::error!("{name}: {}", container::in_annotations(error)),
+                    false => tracing::error!("{name}: {error}"),
+                }
             }
         }
     }

@@ -225,7 +225,7 @@ impl Args {
         {
             anyhow::bail!(
                 "the recipients cannot be changed while container {} is locked",
-                record.id()
+                record.name()
             );
         }
         Ok(ForIdentity::Change)

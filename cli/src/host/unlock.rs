@@ -91,7 +91,7 @@ fn on_this_host(
         let answer = answer(&unlocking.challenge)?;
         let opened = unlocking.finish(&answer, |it| tally.add(it))?;
         for (record, is_opened) in records.into_iter().zip(opened) {
-            let name = format!("container {}", record.id());
+            let name = format!("container {}", record.name());
             let result = match is_opened {
                 true => record.lift().map_err(io::Error::other),
                 false => Err(io::Error::other("its lock is for other recipients")),

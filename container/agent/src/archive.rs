@@ -13,6 +13,8 @@ use rustix::fs::{
 };
 use tar::{Archive, Builder, EntryType, Header, HeaderMode};
 
+use crate::covered::Covered;
+
 /// Names the file in an error.
 fn at(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{path:?}: {error}"))
@@ -24,9 +26,15 @@ struct Packer<W: Write> {
     linked: HashMap<(u64, u64), PathBuf>,
 }
 
-/// A folder's contents, or a file under its own name. What is mounted inside is left out.
-pub fn pack(path: &Path, to: impl Write) -> io::Result<()> {
+/// A folder's contents, or a file under its own name. The root is packed without its mounts.
+/// `absent` are mounts that the container would have.
+pub fn pack(path: &Path, absent: &Covered, to: impl Write) -> io::Result<()> {
+    absent.check(path)?;
     let real = fs::canonicalize(path).map_err(at(path))?;
+    let is_root = real.parent().is_none();
+    if !is_root {
+        absent.check(&real).and(absent.check_inside(&real))?;
+    }
     let name = path
         .file_name()
         .filter(|_| !real.is_dir())
@@ -39,7 +47,7 @@ pub fn pack(path: &Path, to: impl Write) -> io::Result<()> {
     while let Some((path, name)) = pending.pop() {
         let mut add = || {
             let about = fs::symlink_metadata(&path)?;
-            let is_mounted = path != real && is_mount_point(&path)?;
+            let is_mounted = is_root && path != real && is_mount_point(&path)?;
             if about.is_dir() || !is_mounted {
                 packer.add(&path, &name, &about)?;
             }
@@ -112,9 +120,18 @@ impl<W: Write> Packer<W> {
     }
 }
 
-/// The folder is made if it is missing. Files that are in the way are replaced.
-pub fn unpack(from: impl Read, folder: &Path) -> io::Result<()> {
-    fs::create_dir_all(folder).map_err(at(folder))?;
+/// Files that are in the way are replaced. The folder keeps its owner and mode unless it is new.
+pub fn unpack(
+    from: impl Read,
+    (folder, is_new): (&Path, bool),
+    absent: &Covered,
+) -> io::Result<()> {
+    absent.check(folder)?;
+    let is_new = is_new || !folder.exists();
+    let may_write = || Ok(rustix::fs::access(folder, rustix::fs::Access::WRITE_OK)?);
+    fs::create_dir_all(folder)
+        .and_then(|()| may_write())
+        .map_err(at(folder))?;
     let mut archive = Archive::new(from);
     archive.set_preserve_ownerships(true);
     archive.set_preserve_permissions(true);
@@ -129,15 +146,16 @@ pub fn unpack(from: impl Read, folder: &Path) -> io::Result<()> {
             let is_top = name
                 .components()
                 .all(|part| matches!(part.as_os_str().as_bytes(), b"." | b"/"));
-            if is_top && entry.header().entry_type().is_dir() {
-                entry.unpack(folder)?;
-            } else if !entry.unpack_in(folder)? {
+            let path = folder.join(name.strip_prefix("/").unwrap_or(&name));
+            match entry.header().entry_type().is_dir() {
+                true if is_top && is_new => return entry.unpack(folder).map(drop),
+                true => {}
+                false => absent.check(&path)?,
+            }
+            if !entry.unpack_in(folder)? {
                 return Err(io::Error::other("it leads out of the folder"));
             }
-            make_special(
-                entry.header(),
-                &folder.join(name.strip_prefix("/").unwrap_or(&name)),
-            )
+            make_special(entry.header(), &path)
         };
         unpack().map_err(at(&name))?;
         count += 1;
@@ -192,11 +210,21 @@ mod tests {
             echo long >deep/$(printf %0200d 0); chmod 2750 deep; chmod 4711 'é x'; chmod 700 .",
             top,
         );
-        pack(&top.join("a"), File::create(top.join("a.tar")).unwrap()).unwrap();
+        pack(
+            &top.join("a"),
+            &Covered::default(),
+            File::create(top.join("a.tar")).unwrap(),
+        )
+        .unwrap();
         sh("tar -C gnu -xpf a.tar; tar -C a -cf gnu.tar .", top);
         for name in ["a", "gnu"] {
             let archive = File::open(top.join(name).with_extension("tar")).unwrap();
-            unpack(archive, &top.join(format!("from-{name}"))).unwrap();
+            unpack(
+                archive,
+                (&top.join(format!("from-{name}")), false),
+                &Covered::default(),
+            )
+            .unwrap();
         }
         let list = "find . -printf '%p %y %m %n %l\\n' | sort; cat deep/*";
         let lists = ["gnu", "from-a", "from-gnu"].map(|name| sh(list, &top.join(name)));
@@ -204,7 +232,7 @@ mod tests {
 
         let whole = fs::read(top.join("a.tar")).unwrap();
         for bad in [&whole[..20_000], &[], &[b's'; 2000]] {
-            let error = unpack(bad, &top.join("bad")).unwrap_err();
+            let error = unpack(bad, (&top.join("bad"), false), &Covered::default()).unwrap_err();
             assert!(!error.to_string().contains("sss"), "{error}");
         }
     }

@@ -8,32 +8,18 @@ use std::path::{Path, PathBuf};
 
 use container_protocol::Container;
 
+use crate::covered::Covered;
 use crate::disks;
 
-/// Engines mount something at these, which a VM that runs no container is not told.
-const OF_THE_ENGINE: [&str; 7] = [
-    "/dev",
-    "/etc/hostname",
-    "/etc/hosts",
-    "/etc/resolv.conf",
-    "/proc",
-    "/run/.containerenv",
-    "/sys",
-];
-
 /// Writes a line for each path: `A` if it was added, `C` if changed and `D` if deleted.
-pub fn list(container: &Container, mut to: impl Write) -> io::Result<()> {
+pub fn list(container: &Container, covered: &Covered, mut to: impl Write) -> io::Result<()> {
     let (mut layers, root) = (disks::layers_of_root(container), disks::root());
     let image = layers.pop().unwrap_or_default();
     // Each has the path, and whether the image has a folder above it.
     let mut pending = vec![(PathBuf::new(), true)];
     while let Some((path, image_has_parent)) = pending.pop() {
         let shown = Path::new("/").join(&path);
-        let mounted = container.mounts.iter().map(|mount| &*mount.destination);
-        if mounted
-            .chain(OF_THE_ENGINE.map(Path::new))
-            .any(|place| place == shown)
-        {
+        if covered.has(&shown) {
             continue;
         }
         let now = fs::symlink_metadata(root.join(&path)).ok();

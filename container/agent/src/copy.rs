@@ -1,9 +1,9 @@
 //! Copies that keep all that a file has.
 
 use std::collections::HashMap;
-use std::fs;
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, lchown, symlink};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::{FileExt, MetadataExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, mknodat, utimensat};
@@ -35,7 +35,7 @@ pub fn attributes(from: &Path, to: &Path) -> io::Result<()> {
     Ok(utimensat(CWD, to, &times, AtFlags::SYMLINK_NOFOLLOW)?)
 }
 
-/// Copies all that is in the folder `from` into the folder `to`. It replaces files that are there.
+/// Copies all that is in the folder `from` into the folder `to`.
 pub fn contents(from: &Path, to: &Path) -> io::Result<()> {
     folder(from, to, &mut Copies::new())
 }
@@ -44,10 +44,6 @@ fn folder(from: &Path, to: &Path, copies: &mut Copies) -> io::Result<()> {
     for entry in fs::read_dir(from)? {
         let entry = entry?;
         let (from, to, about) = (entry.path(), to.join(entry.file_name()), entry.metadata()?);
-        match fs::symlink_metadata(&to) {
-            Ok(old) if !old.is_dir() || !about.is_dir() => fs::remove_file(&to)?,
-            _ => {}
-        }
         if about.nlink() > 1 && !about.is_dir() {
             let first = copies.entry((about.dev(), about.ino()));
             let first = first.or_insert_with(|| to.clone());
@@ -61,10 +57,23 @@ fn folder(from: &Path, to: &Path, copies: &mut Copies) -> io::Result<()> {
                 fs::create_dir_all(&to).and_then(|()| folder(&from, &to, copies))?
             }
             FileType::Symlink => symlink(fs::read_link(&from)?, &to)?,
-            FileType::RegularFile => _ = fs::copy(&from, &to)?,
+            FileType::RegularFile => sparsely(&from, &to)?,
             kind => mknodat(CWD, &to, kind, Mode::empty(), about.rdev())?,
         }
         attributes(&from, &to)?;
     }
     Ok(())
+}
+
+/// The served disk has zeros for a file's holes.
+fn sparsely(from: &Path, to: &Path) -> io::Result<()> {
+    let (mut from, to) = (File::open(from)?, File::create(to)?);
+    let (mut buffer, mut offset) = ([0; 64 << 10], 0);
+    while let len @ 1.. = from.read(&mut buffer)? {
+        if buffer[..len].iter().any(|&byte| byte != 0) {
+            to.write_all_at(&buffer[..len], offset)?;
+        }
+        offset += len as u64;
+    }
+    to.set_len(offset)
 }

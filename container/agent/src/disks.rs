@@ -9,9 +9,11 @@ use container_protocol::{BLANK, Container, Filling, Mount, ROOT, SCRATCH, SHARE,
 use rustix::mount::MountFlags;
 
 use crate::copy;
+use crate::covered::Covered;
 use crate::error::{Answer, During, Reason};
 use crate::ext4::Disk;
 use crate::files::{self, mount_new};
+use crate::merge::merge;
 
 const SERVED: &str = "/served";
 /// The scratch disk, or else a tmpfs.
@@ -96,6 +98,9 @@ pub fn mount_all(container: &Container) -> Answer<()> {
     if let Some(layer) = &container.layer {
         let mounted = Disk::numbered(layer.disk).mount(LAYER.as_ref(), false, true);
         mounted.during("provide the container's layer")?;
+        Covered::by(container)
+            .save_in_layer()
+            .during("write the container's layer")?;
     }
     overlay(&layers_of_root(container), &root())?;
     if container.layer.as_ref().is_some_and(|layer| layer.is_new) {
@@ -186,7 +191,7 @@ fn mount_volume(volume: &Volume) -> Answer<()> {
 fn fill(path: &Path, filling: &Filling, place: &Path) -> io::Result<()> {
     let (contents, attributes) = match filling {
         Filling::Folder(name) => (Some(served(name)), Some(served(name))),
-        Filling::More(name) => (Some(served(name)), None),
+        Filling::More(name) => return merge(&served(name), path).and_then(|()| sync(path)),
         Filling::Image {
             folder,
             keeps_owner,

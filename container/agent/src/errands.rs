@@ -9,6 +9,7 @@ use std::path::Path;
 use container_protocol::{Container, Errand, Pieces, send};
 use rustix::thread::move_into_link_name_space;
 
+use crate::covered::Covered;
 use crate::error::During;
 use crate::{archive, changes, disks, sys};
 
@@ -17,19 +18,34 @@ const PIECE: usize = 64 << 10;
 /// It takes the calling thread into the container, for good. `first` is the container's own process.
 pub fn run(errand: &Errand, container: &Container, first: Option<i32>, host: &UnixStream) {
     let mut output = BufWriter::with_capacity(PIECE, Pieces(host));
+    // A container that runs has its mounts in place.
+    let absent = if first.is_some() {
+        Covered::default()
+    } else {
+        Covered::from_layer()
+    };
     let done = match errand {
         Errand::Export(path) => enter(container, first)
-            .and_then(|()| archive::pack(&Path::new("/").join(path), &mut output))
+            .and_then(|()| archive::pack(&Path::new("/").join(path), &absent, &mut output))
             .during("export"),
-        Errand::Import(path) => enter(container, first)
-            .and_then(|()| {
-                archive::unpack(
-                    BufReader::with_capacity(PIECE, host),
-                    &Path::new("/").join(path),
-                )
-            })
-            .during("import"),
-        Errand::Diff => changes::list(container, &mut output).during("list the changes"),
+        Errand::Import(path) => {
+            let is_new = first.is_none() && container.volumes.iter().any(|it| it.filling.is_some());
+            let (input, folder) = (
+                BufReader::with_capacity(PIECE, host),
+                Path::new("/").join(path),
+            );
+            enter(container, first)
+                .and_then(|()| archive::unpack(input, (&folder, is_new), &absent))
+                .during("import")
+        }
+        Errand::Diff => {
+            let covered = if first.is_some() {
+                Covered::by(container)
+            } else {
+                absent
+            };
+            changes::list(container, &covered, &mut output).during("list the changes")
+        }
     };
     let (pieces, _) = output.into_parts();
     // The host may have stopped listening. If not, it may still be sending what follows an archive.

@@ -10,6 +10,8 @@ mod changes;
 #[forbid(unsafe_code)]
 mod copy;
 #[forbid(unsafe_code)]
+mod covered;
+#[forbid(unsafe_code)]
 mod disks;
 #[forbid(unsafe_code)]
 mod enter;
@@ -23,6 +25,8 @@ mod ext4;
 mod files;
 #[forbid(unsafe_code)]
 mod machine;
+#[forbid(unsafe_code)]
+mod merge;
 #[forbid(unsafe_code)]
 mod network;
 #[forbid(unsafe_code)]

@@ -1,4 +1,5 @@
-//! What the OCI runtime and its agent in the guest share: their messages, and a little netlink.
+//! What the OCI runtime and its agent in the guest share: their messages, a little netlink, and a
+//! comparison of files.
 //!
 //! ```text
 //! agent ── connects to the host ──> VM's process    Container, then Stop
@@ -12,11 +13,13 @@
 //! Each stream has a connection of its own, so one that is full holds up neither another nor a signal.
 #![forbid(unsafe_code)]
 
+mod compare;
 mod frame;
 mod messages;
 pub mod netlink;
 mod pieces;
 
+pub use compare::have_same_content;
 pub use frame::{receive, send};
 pub use messages::*;
 pub use pieces::{Pieces, copy_pieces};

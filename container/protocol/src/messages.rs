@@ -96,7 +96,7 @@ pub enum Filling {
     },
     /// The files of this folder, and its owner and mode.
     Folder(String),
-    /// The files alone, beside those that it has.
+    /// The files alone, beside those that it has. One that it has with other content is refused.
     More(String),
 }
 

@@ -82,7 +82,7 @@ impl Binder<'_> {
         } else {
             refuse(format_args!(
                 "it is writable, and writes would reach the file {given:?} in plaintext. Mount it \
-                 read-only (:ro), or allow that with the annotation cryptvmm.plaintext={}",
+                 read-only (:ro), or, if the operator allows, use the annotation cryptvmm.plaintext={}",
                 place.display()
             ))
         }
@@ -96,7 +96,7 @@ impl Binder<'_> {
                 keeps_owner: is_users && self.user != 0,
             })
         } else if engines::is_volume(given) && Listing::is_from_image(folder, self.rootfs, place) {
-            Listing::of(folder).map(Plaintext::OfTheImage)
+            Listing::of(folder).map(Plaintext::ToMove)
         } else {
             let command = format!("cryptvmm files move {}", quoted(folder));
             refuse(match kept::holds(folder, VOLUME_FILE)? {
@@ -105,7 +105,7 @@ impl Binder<'_> {
                 ),
                 false => format!(
                     "it is writable, and {given:?} already has files, in plaintext. Mount it read-only \
-                     (:ro); or encrypt it in place, as a volume: {command}; or keep it plaintext with \
+                     (:ro); or encrypt it in place, as a volume: {command}; or, if the operator allows, keep it plaintext with \
                      the annotation cryptvmm.plaintext={}",
                     place.display()
                 ),

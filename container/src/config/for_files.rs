@@ -35,7 +35,11 @@ impl Plan {
     ) -> Result<(Self, Claims)> {
         let folder = &fs::canonicalize(folder).during(format_args!("find {folder:?}"))?;
         let (operator, mut storage) = (Operator::load(operator)?, Storage::new(claims));
-        let is_root = kept::holds(folder, LAYER_FILE)?;
+        // An engine mounts the root of a container that has yet to run, and so has no layer.
+        let is_overlay =
+            rustix::fs::statfs(folder).is_ok_and(|it| it.f_type == libc::OVERLAYFS_SUPER_MAGIC);
+        let is_fresh = purpose == Purpose::Write && is_overlay && folder.ends_with("merged");
+        let is_root = kept::holds(folder, LAYER_FILE)? || is_fresh;
         match purpose {
             _ if !folder.is_dir() => return refuse(format_args!("{folder:?} is not a folder")),
             Purpose::Move if is_root || folder.parent().is_none() => {

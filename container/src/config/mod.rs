@@ -28,13 +28,13 @@ use vmm::VmConfig;
 
 use crate::cgroup::Cgroup;
 use crate::error::{Error, Result, refuse};
-use crate::kept::{Claims, Kept, VOLUME_FILE};
+use crate::kept::{Claims, Kept};
 use binds::Binder;
 use fate::Fate;
 pub use features::features;
 pub(crate) use for_files::Purpose;
 pub(crate) use mounts::MountPoint;
-use operator::Operator;
+use operator::{Choices, Operator};
 use pod::Pod;
 pub(crate) use process::for_exec;
 pub use process::{Changes, parse_signal};
@@ -143,18 +143,8 @@ impl Plan {
             // Whoever can make a pod could have the keyring open any disk that they have a copy of.
             return refuse("the image has an encrypted layer, which a pod may not open");
         }
-        let is_missing =
-            |place: &&PathBuf| mounts.iter().all(|it: &Mount| it.destination != **place);
-        let is_its_own = !pod.exists() && annotations.contains_key("cryptvmm.plaintext");
-        if let Some(place) = choices
-            .plaintext
-            .iter()
-            .find(is_missing)
-            .filter(|_| is_its_own)
-        {
-            return refuse(format_args!(
-                "cryptvmm.plaintext names {place:?}, where nothing is mounted"
-            ));
+        if !pod.exists() {
+            check_places(&annotations, &choices, &mounts)?;
         }
         let limits = resources::plan(linux.resources().as_ref())?;
         let vm = machine::plan(&limits, &choices, &operator, &storage)?;
@@ -209,13 +199,31 @@ impl Plan {
             .collect()
     }
 
-    /// Where the disk would be in each folder that it shares. A volume made there would show it ciphertext.
-    pub(crate) fn shared_as_disks(&self) -> Vec<(PathBuf, bool)> {
+    pub(crate) fn shared(&self) -> Vec<PathBuf> {
         let exports = self.vm.shares.iter().flat_map(|share| &share.exports);
-        exports
-            .map(|it| (it.path.join(VOLUME_FILE), false))
-            .collect()
+        exports.map(|it| it.path.clone()).collect()
     }
+}
+
+/// Catches a misspelt place. A pod's annotations and the operator's defaults are for many containers.
+fn check_places(
+    annotations: &BTreeMap<String, String>,
+    choices: &Choices,
+    mounts: &[Mount],
+) -> Result<()> {
+    let misspelt = |name: &str, places: &[PathBuf]| {
+        let is_missing = |place: &&PathBuf| {
+            place.parent().is_some() && mounts.iter().all(|it| it.destination != **place)
+        };
+        let place = places
+            .iter()
+            .find(is_missing)
+            .filter(|_| annotations.contains_key(name))?;
+        Some(format!("{name} names {place:?}, where nothing is mounted"))
+    };
+    // An image may have lost a VOLUME since the command was written, and nothing is lost by it.
+    misspelt("cryptvmm.ephemeral", &choices.ephemeral).inspect(|words| tracing::warn!("{words}"));
+    misspelt("cryptvmm.plaintext", &choices.plaintext).map_or(Ok(()), refuse)
 }
 
 /// As in sysctl(8), dots separate the parts unless a slash comes first.

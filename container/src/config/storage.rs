@@ -26,12 +26,10 @@ pub(super) struct Storage {
     pub(super) needs_scratch: bool,
 }
 
-/// What is to become of the files that lie in a volume's folder.
+/// The files that lie in a volume's folder.
 pub(super) enum Plaintext {
-    /// There are none. With this, a new volume has its folder's owner and mode, and not the image's.
+    /// With this, a new volume has its folder's owner and mode, and not the image's.
     None { keeps_owner: bool },
-    /// They are an engine's copy of the image's, which only a new volume needs.
-    OfTheImage(Listing),
     /// They go into the volume.
     ToMove(Listing),
 }
@@ -126,11 +124,8 @@ impl Storage {
                 )
             }
             (Plaintext::None { .. }, false) => (None, Listing::default()),
-            (Plaintext::OfTheImage(files), false) => (None, files),
             (Plaintext::ToMove(files), false) => (Some(Filling::More(self.serve(folder))), files),
-            (Plaintext::OfTheImage(files) | Plaintext::ToMove(files), true) => {
-                (Some(Filling::Folder(self.serve(folder))), files)
-            }
+            (Plaintext::ToMove(files), true) => (Some(Filling::Folder(self.serve(folder))), files),
         };
         let place = PathBuf::from(place);
         let disk = self.keep(Kept {

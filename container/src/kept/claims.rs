@@ -3,6 +3,7 @@
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
+use super::VOLUME_FILE;
 use crate::error::{During, Result, refuse};
 use crate::store::{self, MONITOR_LOCK, PROXY_LOCK};
 
@@ -46,19 +47,25 @@ impl Claims {
     /// Refuses a disk that another container has. It waits for one that is only writing it out.
     pub(crate) fn check(&self, file: &Path, read_only: bool) -> Result<()> {
         for (other, record) in store::all_known(&self.root) {
+            let folder = record.shared.iter().find(|it| file == it.join(VOLUME_FILE));
             let mut its = record.disks.iter().filter(|(its, _)| its == file);
-            let Some((_, writes)) = its.find(|(_, writes)| *writes || !read_only) else {
-                continue;
+            let name = record.name.as_ref().unwrap_or(&other.id);
+            let refusal = match (folder, its.find(|(_, writes)| *writes || !read_only)) {
+                (_, Some((_, writes))) => format!(
+                    "{file:?} is in use by the container {name:?}, which {}. An encrypted volume has one \
+                     writer, or else only readers (:ro).",
+                    if *writes { "writes to it" } else { "reads it" },
+                ),
+                (Some(folder), _) if !read_only => format!(
+                    "{folder:?} cannot become a volume while the container {name:?} has it as an ordinary \
+                     folder. Stop that first."
+                ),
+                _ => continue,
             };
             if !other.is_held(PROXY_LOCK) {
                 other.await_release(MONITOR_LOCK);
             } else if other.is_held(MONITOR_LOCK) {
-                return refuse(format_args!(
-                    "{file:?} is in use by the container {:?}, which {}. An encrypted volume has one \
-                     writer, or else only readers (:ro).",
-                    record.name.unwrap_or(other.id),
-                    if *writes { "writes to it" } else { "reads it" },
-                ));
+                return refuse(refusal);
             }
         }
         Ok(())

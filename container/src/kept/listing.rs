@@ -2,12 +2,13 @@
 
 use std::collections::HashSet;
 use std::fs::{self, File, Metadata};
-use std::io::{self, BufRead, BufReader};
+use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use container_protocol::have_same_content;
 use rustix::fs::{
     AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags, openat2, unlinkat,
 };
@@ -91,18 +92,7 @@ impl Listing {
             return false;
         };
         let image = PathBuf::from(format!("/proc/self/fd/{}", covered.as_raw_fd()));
-        let is_same = |(path, about): (PathBuf, Metadata)| {
-            let (ours, theirs) = (folder.join(&path), image.join(&path));
-            let other = fs::symlink_metadata(&theirs)?;
-            Ok(match about.file_type() {
-                kind if kind != other.file_type() => false,
-                kind if kind.is_symlink() => fs::read_link(ours)? == fs::read_link(theirs)?,
-                kind if kind.is_file() => {
-                    about.len() == other.len() && have_same_bytes(&ours, &theirs)?
-                }
-                _ => true,
-            })
-        };
+        let is_same = |(path, _)| have_same_content(&folder.join(&path), &image.join(&path));
         walk(folder).all(|entry| entry.and_then(is_same).unwrap_or(false))
     }
 
@@ -161,22 +151,6 @@ impl Listing {
                 remove().during(format_args!("remove the plaintext {:?}", folder.join(path)))
             },
         )
-    }
-}
-
-fn have_same_bytes(one: &Path, other: &Path) -> io::Result<bool> {
-    let (mut one, mut other) = (
-        BufReader::new(File::open(one)?),
-        BufReader::new(File::open(other)?),
-    );
-    loop {
-        let (ours, theirs) = (one.fill_buf()?, other.fill_buf()?);
-        let len = ours.len().min(theirs.len());
-        if len == 0 || ours[..len] != theirs[..len] {
-            return Ok(ours.is_empty() && theirs.is_empty());
-        }
-        one.consume(len);
-        other.consume(len);
     }
 }
 

@@ -3,7 +3,8 @@
 
 use std::path::Path;
 
-use integration::{Guest, Launch, cryptvmm, in_lab, role, run_in_lab, sh};
+use integration::containers::with_images;
+use integration::{Guest, Launch, built, cryptvmm, in_lab, role, run_in_lab, sh};
 
 use crate::snapshots::assert_intact;
 
@@ -46,4 +47,22 @@ fn a_disk_with_a_token_opens() {
         let expected = sh("seq 9999 | head -c 8192 | md5sum");
         assert_eq!(guest.shell("md5sum </dev/vda"), expected.trim());
     });
+}
+
+/// From the commit that added it: the layer of a busybox container that has run `seq 9999 >/made; rm
+/// /etc/group`. A volume is the same kind of disk under another name.
+#[test]
+#[ignore = "test-lab"]
+fn a_containers_layer_opens() {
+    if role().is_none() {
+        return run_in_lab("lab", with_images);
+    }
+    unpack("layer-v1");
+    let binary = built().binary.display();
+    let files = sh(&format!(
+        r#"mkdir -p root/etc; touch root/etc/group root/etc/kept; mv layer-v1 root/cryptvmm-layer.luks
+        echo '{{"volumes": {{"identity": "/run/identity"}}}}' >oci.json
+        '{binary}' files --config oci.json export ./root >files.tar; tar -xOf files.tar made; tar -tf files.tar | grep -e group -e kept"#
+    ));
+    assert_eq!(files, sh("seq 9999; echo etc/kept"));
 }

@@ -7,9 +7,7 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use aho_corasick::AhoCorasick;
-use integration::containers::{
-    RUN, import_changed, install_engines, once_up, set_up_host, with_engines,
-};
+use integration::containers::{RUN, import_changed, install_engines, set_up_host, with_engines};
 use integration::{Stream, observe_in_lab, role, sh};
 use serde_json::Value;
 
@@ -27,6 +25,7 @@ struct Database {
     place: &'static str,
     serve: &'static str,
     /// It fails until the server is ready.
+    ask: &'static str,
     prepare: &'static str,
     /// It prints a line with only digits for each commit, for ever.
     load: &'static str,
@@ -38,8 +37,8 @@ const POSTGRES: Database = Database {
     image: "postgres",
     place: "/var/lib/postgresql/data",
     serve: "[ -e PG_VERSION ] || initdb .; exec postgres -D . -k /tmp",
-    prepare: r#"psql -c 'table pgbench_history limit 0' && exit
-        pgbench -i -I dtp; psql -v ON_ERROR_STOP=1 -c "
+    ask: "psql -c select",
+    prepare: r#"pgbench -i -I dtp; psql -v ON_ERROR_STOP=1 -c "
         insert into pgbench_branches values (1, 0);
         insert into pgbench_tellers select n, 1, 0 from generate_series(1, 10) n;
         insert into pgbench_accounts select n, 1, 0 from generate_series(1, 100) n;
@@ -55,7 +54,8 @@ const REDIS: Database = Database {
     image: "redis",
     place: "/data",
     serve: "exec redis-server --appendonly yes --appendfsync always",
-    prepare: "redis-cli -e dbsize",
+    ask: "redis-cli -e dbsize",
+    prepare: "",
     load: "redis-cli -r -1 rpush $1 $(printf $0 | md5sum | cut -c-32)",
     count: "for round in $(redis-cli keys '*'); do echo $round $(redis-cli llen $round); done",
 };
@@ -171,12 +171,13 @@ impl Database {
         self.once_up(name, self.prepare);
     }
 
+    /// Runs `script` once the server is ready. It fails if the container ends first.
     fn once_up(&self, name: &str, script: &str) -> String {
-        fs::write("/run/script", script).unwrap();
-        once_up(
-            name,
-            &format!("podman exec {name} sh -ec \"$(cat /run/script)\" {name}"),
-        )
+        let wait = format!("until {} >/dev/null 2>&1; do sleep 1; done", self.ask);
+        fs::write("/run/script", format!("{wait}\n{script}")).unwrap();
+        sh(&format!(
+            "podman exec {name} sh -ec \"$(cat /run/script)\" {name}"
+        ))
     }
 
     fn load(&self, name: &str, round: u64) -> (std::process::Child, Stream) {
@@ -202,10 +203,7 @@ impl Database {
     /// Starts the database if it has ended, and finds in it all that it has acknowledged.
     fn check(&self) {
         sh("podman start ours");
-        let counts = self.once_up(
-            "ours",
-            &format!("({}) >/dev/null\n{}", self.prepare, self.count),
-        );
+        let counts = self.once_up("ours", self.count);
         let pair = |line: &str| {
             line.split_once(' ')
                 .map(|(a, b)| (a.parse().unwrap(), b.parse().unwrap()))

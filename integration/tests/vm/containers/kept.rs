@@ -171,6 +171,13 @@ fn a_folder_with_files_is_refused_and_each_way_on_works() {
             "10000\n"
         );
 
+        sh("echo other >'/run/my data/late'");
+        assert_fails(
+            "cryptvmm files move '/run/my data'",
+            "already has another \"late\"",
+        );
+        assert_eq!(sh("cat '/run/my data/late'"), "other\n");
+
         let plain = format!(
             "{RUN} -d --name box --network none --user 33:7 -v /run/out:/out --annotation cryptvmm.plaintext=/out busybox {IDLE}"
         );
@@ -203,7 +210,13 @@ fn a_folder_with_files_is_refused_and_each_way_on_works() {
             "made\n"
         );
         let root = sh("podman mount box");
-        assert!(sh(&format!("cryptvmm files diff {root}")).contains("A /tmp/made\n"));
+        let changes = sh(&format!("cryptvmm files diff {root}"));
+        assert!(
+            changes.contains("A /tmp/made\n") && !changes.contains("/out"),
+            "{changes}"
+        );
+        let import = format!("tar -C /run -c out | cryptvmm files import {root}");
+        assert_fails(&import, "\"/out\" is a mount");
         sh(&format!(
             "cryptvmm files export {} | podman import -q - plain; podman rm box",
             root.trim()
@@ -240,7 +253,17 @@ fn a_second_reader_is_let_in_and_a_tree_of_many_files_needs_few_descriptors() {
             &format!("{RUN} --rm --network none -v db:/data busybox true"),
             "\"box\", which reads it",
         );
-        assert_fails("cryptvmm files move /run/tree", "\"box\", which reads it");
+        sh("podman --runtime cryptvmm-oci create --name fresh --network none busybox stat -c %a /tmp /tmp/file
+            mkdir -m 700 /run/given; install -m 640 /dev/null /run/given/file
+            tar -C /run/given -c . | cryptvmm files import $(podman mount fresh) /tmp");
+        assert_eq!(
+            sh("podman start -a fresh; podman rm fresh"),
+            "1777\n640\nfresh\n"
+        );
+        assert_fails(
+            "cryptvmm files move /run/tree",
+            "\"box\" has it as an ordinary folder",
+        );
         sh("podman rm -f -t 0 box");
     });
 }
