@@ -61,6 +61,12 @@ impl Cgroup {
         })
     }
 
+    /// One of its files, for writing. Only version 2 has them there.
+    pub(crate) fn open(&self, name: &str) -> io::Result<fs::File> {
+        let file = Path::new(MOUNTS).join(&self.0).join(name);
+        fs::File::options().write(true).open(file)
+    }
+
     /// One that another process is in stays.
     pub(crate) fn remove(&self) {
         let start = Instant::now();

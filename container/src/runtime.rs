@@ -224,7 +224,9 @@ impl Runtime {
                 .terminal
                 .and_then(|_| terminal::Raw::if_a_terminal());
             handover.write_pid(rustix::process::getpid())?;
-            return Ok(start(&folder.vsock())?.wait().unwrap_or(KILLED));
+            return Ok(start(&folder.vsock())?
+                .wait()
+                .map_or(KILLED, |it| it.status));
         }
         let terminal = handover.terminal(&process)?;
         let first = open_proxy(&folder, record.state.pid).ok_or(Error::Stopped(id.into()))?;
@@ -236,7 +238,10 @@ impl Runtime {
                 .and_then(|()| confine::leave_host(&mut folder))
                 .and_then(|()| start(VSOCK.as_ref()));
             proxy::tell(Some(parent), &session);
-            session.ok().and_then(Session::wait).unwrap_or(KILLED)
+            session
+                .ok()
+                .and_then(Session::wait)
+                .map_or(KILLED, |it| it.status)
         })?;
         handover
             .write_pid(pid)

@@ -8,6 +8,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -150,6 +151,12 @@ impl Folder {
 
     pub(crate) fn vsock(&self) -> PathBuf {
         self.file(GUEST_FOLDER).join(VSOCK)
+    }
+
+    /// Takes the guest's connections to this vsock port.
+    pub(crate) fn listen_to_guest(&self, port: u32) -> Result<UnixListener> {
+        UnixListener::bind(format!("{}_{port}", self.vsock().display()))
+            .during("listen for the guest")
     }
 
     /// Closes the folder, which leads to the rest of the host, and keeps `other` in its place.

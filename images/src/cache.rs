@@ -35,6 +35,11 @@ impl Image {
     pub fn initrd(&self) -> PathBuf {
         self.folder.join("initrd")
     }
+
+    /// The folder of the modules that the initrd lacks. Only the containers' guest has it.
+    pub fn on_demand(&self) -> PathBuf {
+        self.folder.join("on-demand")
+    }
 }
 
 /// The folder of the entry `name`, which `build` fills if there is none for this `recipe` or if

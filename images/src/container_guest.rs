@@ -7,7 +7,8 @@ use crate::apt::Apt;
 use crate::error::At;
 use crate::host_guest::{self, HOST_GUEST};
 use crate::linux::{self, Linux};
-use crate::{Error, Image, cache, linked};
+use crate::modules::Modules;
+use crate::{Error, Image, cache, linked, on_demand};
 
 const MODULES: &[&str] = &[
     "virtio_mmio",
@@ -28,7 +29,7 @@ const PACKAGES: [&str; 3] = ["busybox-static", "e2fsprogs", "libc6"];
 /// there. With `refresh` they are built again from the newest packages.
 pub fn container_guest(refresh: bool) -> Result<Image, Error> {
     let build = |folder: &Path| build(&Apt::new(folder)?, &Image::in_folder(folder));
-    cache::entry("container-guest", MODULES, refresh, build).map(Image::in_folder)
+    cache::entry("container-guest", list_of_modules(), refresh, build).map(Image::in_folder)
 }
 
 /// The same from the host's own folder, if it is set up and `CRYPTVMM_CACHE` names no other.
@@ -50,12 +51,14 @@ fn recipe(apt: &Apt) -> Result<String, Error> {
 }
 
 fn list_of_modules() -> String {
-    format!("Modules: {}\n", MODULES.join(" "))
+    let [first, later] = [MODULES, on_demand::WANTED].map(|list| list.join(" "));
+    format!("Modules: {first}; {later}\n")
 }
 
 fn build(apt: &Apt, image: &Image) -> Result<(), Error> {
     tracing::info!("building the containers' guest (about 40 MB to download)");
-    let (mut initramfs, _) = linux::for_a_guest(apt, image, MODULES)?;
+    let (mut initramfs, busybox) = linux::for_a_guest(apt, image, MODULES)?;
+    on_demand::gather(&Modules::under(&apt.tree, &busybox)?, &busybox, image)?;
     linked::unpack(apt, &["e2fsprogs"])?;
     let mke2fs = apt.find("mke2fs", |path| path.ends_with("sbin/mke2fs"))?;
     initramfs.copy_program("bin/mke2fs", &mke2fs)?;

@@ -7,6 +7,8 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
+use walkdir::WalkDir;
+
 use crate::apt::Apt;
 use crate::error::At;
 use crate::{Error, Image};
@@ -49,8 +51,8 @@ pub(crate) fn newest(
     let publish = || {
         fs::write(draft.path().join(RECIPE), recipe)?;
         fs::set_permissions(&draft, Permissions::from_mode(0o755))?;
-        for file in [image.kernel(), image.initrd(), draft.path().join(RECIPE)] {
-            File::open(file)?.sync_all()?;
+        for entry in WalkDir::new(&draft) {
+            File::open(entry?.path())?.sync_all()?;
         }
         let (earlier, name) = (
             fs::read_link(&link).ok(),

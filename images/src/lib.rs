@@ -14,6 +14,7 @@ pub mod kernel;
 pub mod linked;
 mod linux;
 pub mod modules;
+mod on_demand;
 mod pattern_guest;
 mod pattern_program;
 mod quote;

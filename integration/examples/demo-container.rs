@@ -1,10 +1,11 @@
-//! `make demo-container`: nginx under podman, on encrypted RAM, in the lab.
+//! `make demo-container`: nginx and PostgreSQL under Docker Compose, on encrypted RAM, in the lab.
 
 use std::io::{stderr, stdout};
 use std::process::{Command, ExitCode};
 
-use integration::containers::{RUN, import, install_engines, once_up, with_engines};
-use integration::{lab_for, role, sh};
+use integration::containers::{install_engines, set_up_host, with_engines};
+use integration::docker::{COMPOSE, Docker, STACK};
+use integration::{lab_for, role};
 
 fn main() -> ExitCode {
     if role().is_some() {
@@ -18,7 +19,7 @@ fn main() -> ExitCode {
     );
     lab.folder = folder.path().into();
     with_engines(&mut lab);
-    println!("Starting an emulated host with Debian's podman. Nothing is installed on this one.");
+    println!("Starting an emulated host with Debian's Docker. Nothing is installed on this one.");
     lab.run(&mut stdout(), &mut stderr())
         .expect("the lab")
         .into()
@@ -32,18 +33,21 @@ fn show(script: &str) {
 
 fn tour() {
     install_engines();
-    import("nginx", &["CMD [\"nginx\"]"]);
-    show(&format!(
-        "{RUN} -d --rm --name web -p 8080:80 --annotation cryptvmm.clear_pages=4096 nginx"
-    ));
-    let fetch = "curl -fsS http://localhost:8080/";
-    once_up("web", fetch);
-    show(fetch);
-    show("podman exec web ps");
-    let id = sh("podman inspect -f '{{.Id}}' web");
-    let ctl = format!("cryptvmm ctl --container {}", &id[..12]);
-    show(&format!("{ctl} resize 2048"));
-    show(fetch);
-    show(&format!("{ctl} status"));
-    show("podman stop --time 120 web");
+    set_up_host();
+    let docker = Docker::start();
+    docker.prepare_stack();
+    println!("\nThe stack's file:\n\n{STACK}");
+    let ask = |query| show(&format!("docker exec shop_db_1 psql -h db -c \"{query}\""));
+    show(&format!("{COMPOSE} up -d"));
+    show("curl -fsS --retry 100 --retry-delay 2 --retry-all-errors http://localhost:8080/");
+    ask("create table orders as select 'two pencils' as item");
+    show("cryptvmm status");
+    show(&format!("{COMPOSE} down"));
+    show("ls /var/lib/docker/volumes/shop_rows/_data");
+    show(&format!("{COMPOSE} up -d db"));
+    show(
+        "docker exec shop_db_1 sh -c 'until psql -h db -c select >/dev/null 2>&1; do sleep 1; done'",
+    );
+    ask("select * from orders");
+    show(&format!("{COMPOSE} down"));
 }

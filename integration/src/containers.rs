@@ -69,10 +69,14 @@ pub fn import(name: &str, instructions: &[&str]) {
 
 /// The same, once `script` has changed a copy of the image, which is its working directory.
 pub fn import_changed(name: &str, script: &str, instructions: &[&str]) {
+    import_into("podman", name, script, instructions);
+}
+
+pub(crate) fn import_into(engine: &str, name: &str, script: &str, instructions: &[&str]) {
     let (copy, base) = (tempfile::tempdir_in("/run").expect("a folder"), image(name));
     let script = format!(
         r#"tar -C {base:?} --owner=0 --group=0 -c . | tar -x; {script}
-        tar --numeric-owner -c . | podman import -q "$@""#
+        tar --numeric-owner -c . | {engine} import "$@""#
     );
     let mut shell = Command::new("sh");
     shell.args(["-ec", &script, "sh"]).current_dir(&copy);

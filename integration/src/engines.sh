@@ -1,5 +1,5 @@
 #!/bin/sh
-# Makes the lab a host with podman and containerd. Arguments: the engines' folder, and the binary.
+# Makes the lab a host with podman, containerd and Docker. Arguments: the engines' folder, and the binary.
 set -eu
 mkdir /run/layers
 mount -t tmpfs tmpfs /run/layers
@@ -9,7 +9,7 @@ for name in usr etc var; do
     [ ! -d "$1/$name" ] || lower=$lower:$1/$name
     mount -t overlay -o "lowerdir=$lower,upperdir=/run/layers/$name,workdir=/run/layers/$name.work" overlay "/$name"
 done
-for folder in /var/lib/containers /var/lib/containerd /var/lib/cryptvmm /var/tmp; do
+for folder in /var/lib/containers /var/lib/containerd /var/lib/docker /var/lib/cryptvmm /var/tmp; do
     mkdir -p "$folder"
     mount -t tmpfs tmpfs "$folder"
 done

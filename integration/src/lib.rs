@@ -4,6 +4,7 @@
 //! the lab.
 
 pub mod containers;
+pub mod docker;
 pub mod exec;
 mod guest;
 mod relaunch;

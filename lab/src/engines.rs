@@ -1,4 +1,4 @@
-//! Debian's podman and containerd, for the lab. To install them would also start them.
+//! Debian's podman, containerd and Docker, for the lab. To install them would also start them.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -20,12 +20,15 @@ const PACKAGES: &[&str] = &[
     "nftables",
     "containerd",
     "containernetworking-plugins",
+    "docker.io",
+    "docker-compose",
 ];
 
 /// The modules that the lab needs for the engines' networks, and to join a VM to one.
 pub const ENGINE_MODULES: &[&str] = &[
     "crc32c_generic",
     "bridge",
+    "br_netfilter",
     "veth",
     "nft_compat",
     "nft_chain_nat",
@@ -39,6 +42,7 @@ pub const ENGINE_MODULES: &[&str] = &[
     "xt_tcpudp",
     "sch_ingress",
     "cls_matchall",
+    "cls_u32",
     "act_mirred",
 ];
 

@@ -27,6 +27,12 @@ pub fn join() -> Answer<()> {
     set("cgroup.procs", "0")
 }
 
+pub fn has_run_out_of_memory() -> bool {
+    let events = fs::read_to_string(format!("{FOLDER}/memory.events")).unwrap_or_default();
+    let mut kills = events.lines().filter_map(|it| it.strip_prefix("oom_kill "));
+    kills.any(|count| count != "0")
+}
+
 fn members() -> Vec<i32> {
     let list = fs::read_to_string(format!("{FOLDER}/cgroup.procs")).unwrap_or_default();
     list.lines().filter_map(|pid| pid.parse().ok()).collect()

@@ -2,10 +2,14 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use container_protocol::{BLANK, Container, Filling, Mount, ROOT, SCRATCH, SHARE, Source, Volume};
+use container_protocol::{
+    BLANK, Container, Filling, Mount, ON_DEMAND, ROOT, SCRATCH, SHARE, Source, Volume,
+};
 use rustix::mount::MountFlags;
 
 use crate::copy;
@@ -87,7 +91,8 @@ pub fn format_new() -> Answer<()> {
     }
 }
 
-pub fn mount_all(container: &Container) -> Answer<()> {
+/// From then on, the kernel finds its modules.
+pub fn mount_served() -> Answer<()> {
     mount_new(
         "erofs",
         &Disk::numbered(0).node(),
@@ -95,6 +100,14 @@ pub fn mount_all(container: &Container) -> Answer<()> {
         MountFlags::RDONLY,
         "",
     )?;
+    let modprobe = served(ON_DEMAND).join("modprobe");
+    symlink(served(ON_DEMAND).join("lib/modules"), "/lib/modules")
+        .and_then(|()| fs::write("/proc/sys/kernel/modprobe", modprobe.as_os_str().as_bytes()))
+        .during("provide the modules")
+}
+
+/// All but the served disk.
+pub fn mount_all(container: &Container) -> Answer<()> {
     if let Some(layer) = &container.layer {
         let mounted = Disk::numbered(layer.disk).mount(LAYER.as_ref(), false, true);
         mounted.during("provide the container's layer")?;

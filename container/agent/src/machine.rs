@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::thread;
 
-use container_protocol::{Container, Request, Stop, receive, send};
+use container_protocol::{Container, PORT, Request, Stop, receive, send};
 use rustix::io::Errno;
 use rustix::mount::MountFlags;
 use rustix::system;
@@ -18,7 +18,7 @@ use crate::{cgroup, disks, files, network};
 pub fn run() -> Answer<()> {
     boot()?;
     let listener = Listener::bind().during("listen on vsock")?;
-    let host = sys::connect_to_host().during("reach the host")?;
+    let host = sys::connect_to_host(PORT).during("reach the host")?;
     let container: Container = receive(&host).during("hear from the host")?;
     let made = make(&container);
     send(&host, &made).during("answer the host")?;
@@ -85,7 +85,9 @@ fn make(container: &Container) -> Answer<()> {
     system::sethostname(container.hostname.as_bytes()).during("set the host name")?;
     let domain = container.domainname.as_deref().unwrap_or("(none)");
     system::setdomainname(domain.as_bytes()).during("set the domain name")?;
-    network::configure(&container.interfaces)?;
+    // What follows may need a module from there.
+    disks::mount_served()?;
+    network::configure(&container.network)?;
     for (name, value) in &container.sysctls {
         fs::write(format!("/proc/sys/{name}"), value).during(format_args!("set sysctl {name}"))?;
     }

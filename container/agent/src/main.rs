@@ -32,6 +32,8 @@ mod network;
 #[forbid(unsafe_code)]
 mod processes;
 #[forbid(unsafe_code)]
+mod resolver;
+#[forbid(unsafe_code)]
 mod root;
 #[forbid(unsafe_code)]
 mod streams;

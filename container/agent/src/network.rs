@@ -1,56 +1,39 @@
-//! Gives the guest's interfaces the names, addresses and routes of the engine's.
+//! Makes the guest's network the same as the engine's namespace.
 
 use std::{fs, io};
 
-use container_protocol::Interface;
 use container_protocol::netlink::Netlink;
-use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL, Parseable};
-use netlink_packet_route::address::AddressMessage;
-use netlink_packet_route::neighbour::NeighbourMessage;
-use netlink_packet_route::route::{RouteAttribute, RouteMessage};
+use container_protocol::{Interface, LOOPBACK, Network};
 
 use crate::error::{Answer, During};
+use crate::resolver;
 
-pub fn configure(interfaces: &[Interface]) -> Answer<()> {
+pub fn configure(network: &Network) -> Answer<()> {
     let netlink = Netlink::open().during("open netlink")?;
-    netlink.bring_up(1, 65536).during("bring up loopback")?;
+    let interfaces = || network.interfaces.iter();
     // One's present name may be the one that another should have.
-    let set_aside = |number| {
-        let index = fs::read_to_string(format!("/sys/class/net/eth{number}/ifindex"))?;
-        let index = index.trim().parse().map_err(io::Error::other)?;
-        netlink.rename(index, &format!("new{number}"))?;
-        Ok(index)
-    };
-    let indexes: io::Result<Vec<u32>> = (0..interfaces.len()).map(set_aside).collect();
-    for (interface, index) in interfaces.iter().zip(indexes.during("find an interface")?) {
-        let name = &interface.name;
-        copy(&netlink, interface, index).during(format_args!("set up the interface {name}"))?;
-    }
-    Ok(())
-}
-
-fn copy(netlink: &Netlink, interface: &Interface, index: u32) -> io::Result<()> {
-    netlink.rename(index, &interface.name)?;
-    netlink.bring_up(index, interface.mtu)?;
-    for bytes in &interface.addresses {
-        let mut address = AddressMessage::parse(bytes).map_err(io::Error::other)?;
-        address.header.index = index;
-        netlink.change(libc::RTM_NEWADDR, NLM_F_CREATE | NLM_F_EXCL, &address)?;
-    }
-    for bytes in &interface.neighbours {
-        let mut neighbour = NeighbourMessage::parse(bytes).map_err(io::Error::other)?;
-        neighbour.header.ifindex = index;
-        netlink.change(libc::RTM_NEWNEIGH, NLM_F_CREATE | NLM_F_EXCL, &neighbour)?;
-    }
-    for bytes in &interface.routes {
-        let mut route = RouteMessage::parse(bytes).map_err(io::Error::other)?;
-        route.attributes.push(RouteAttribute::Oif(index));
-        // Each network may bring a default route.
-        match netlink.change(libc::RTM_NEWROUTE, NLM_F_CREATE | NLM_F_APPEND, &route) {
-            // The kernel has made it, with the address.
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-            added => added?,
+    let set_aside = |it: &Interface| netlink.rename(it.index, &format!("new{}", it.index));
+    interfaces()
+        .try_for_each(set_aside)
+        .and_then(|()| interfaces().try_for_each(|it| netlink.rename(it.index, &it.name)))
+        .during("name the interfaces")?;
+    for (name, value) in &network.sysctls {
+        match fs::write(format!("/proc/sys/{name}"), value) {
+            // The host has another kernel.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            set => set.during(format_args!("copy the sysctl {name}"))?,
         }
     }
-    Ok(())
+    netlink
+        .bring_up(LOOPBACK, 65536)
+        .and_then(|()| interfaces().try_for_each(|it| netlink.bring_up(it.index, it.mtu)))
+        .during("bring up the interfaces")?;
+    let indexes = interfaces().map(|it| it.index).chain([LOOPBACK]);
+    (network.tables)
+        .write(&netlink, &indexes.map(|index| (index, index)).collect())
+        .during("copy the addresses and routes")?;
+    match network.has_resolver {
+        true => resolver::start().during("stand in for the engine's resolver"),
+        false => Ok(()),
+    }
 }

@@ -95,9 +95,16 @@ impl Processes {
             thread::Builder::new().spawn_scoped(scope, obeying)?;
             let ended = send(host, &Started::Running(number)).and_then(|()| child.wait());
             let told = ended.and_then(|status| {
+                // A shell passes on the fate of its child.
+                let is_killed =
+                    status.signal() == Some(libc::SIGKILL) || status.code() == Some(137);
                 let status = status.code().or(status.signal().map(|signal| 128 + signal));
                 let status = status.and_then(|status| status.try_into().ok());
-                send(host, &Exited(status.unwrap_or(u8::MAX)))
+                let exited = Exited {
+                    status: status.unwrap_or(u8::MAX),
+                    is_out_of_memory: is_killed && cgroup::has_run_out_of_memory(),
+                };
+                send(host, &exited)
             });
             told.inspect_err(|_| _ = host.shutdown(Shutdown::Both))
         });

@@ -18,26 +18,26 @@ fn checked(result: i32) -> io::Result<()> {
     }
 }
 
-fn vsock(cid: u32, bind_or_connect: Call) -> io::Result<OwnedFd> {
+fn vsock(cid: u32, port: u32, bind_or_connect: Call) -> io::Result<OwnedFd> {
     let family = AddressFamily::VSOCK;
     let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     // A `struct sockaddr_vm`.
-    let address = [family.as_raw().into(), PORT, cid, 0];
+    let address = [family.as_raw().into(), port, cid, 0];
     // SAFETY: either call reads the 16 bytes of `address`.
     checked(unsafe { bind_or_connect(socket.as_raw_fd(), address.as_ptr().cast(), 16) })?;
     Ok(socket)
 }
 
 /// A vsock stream, in the type that has the same calls.
-pub fn connect_to_host() -> io::Result<UnixStream> {
-    vsock(libc::VMADDR_CID_HOST, libc::connect).map(Into::into)
+pub fn connect_to_host(port: u32) -> io::Result<UnixStream> {
+    vsock(libc::VMADDR_CID_HOST, port, libc::connect).map(Into::into)
 }
 
 pub struct Listener(OwnedFd);
 
 impl Listener {
     pub fn bind() -> io::Result<Self> {
-        let socket = vsock(libc::VMADDR_CID_ANY, libc::bind)?;
+        let socket = vsock(libc::VMADDR_CID_ANY, PORT, libc::bind)?;
         net::listen(&socket, 1024)?;
         Ok(Self(socket))
     }

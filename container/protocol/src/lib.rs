@@ -1,5 +1,5 @@
-//! What the OCI runtime and its agent in the guest share: their messages, a little netlink, and a
-//! comparison of files.
+//! What the OCI runtime and its agent in the guest share: their messages, a little netlink, a
+//! relay for names, and a comparison of files.
 //!
 //! ```text
 //! agent ── connects to the host ──> VM's process    Container, then Stop
@@ -18,16 +18,23 @@ mod frame;
 mod messages;
 pub mod netlink;
 mod pieces;
+pub mod relay;
+mod tables;
 
 pub use compare::have_same_content;
 pub use frame::{receive, send};
 pub use messages::*;
 pub use pieces::{Pieces, copy_pieces};
+pub use tables::{Indexes, Tables};
 
 /// The vsock port of either side.
 pub const PORT: u32 = 1024;
 /// The folder of the served disk that has the image.
 pub const ROOT: &str = "root";
+/// The one that has the modules which the guest loads when it needs them.
+pub const ON_DEMAND: &str = "on-demand";
+/// The index of the loopback interface, in any network namespace.
+pub const LOOPBACK: u32 = 1;
 /// The serial number of the scratch disk.
 pub const SCRATCH: &str = "scratch";
 /// How that of a new layer or volume starts.

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Tables;
+
 /// A result, or why there is none.
 pub type Answer<T> = Result<T, Reason>;
 
@@ -54,8 +56,8 @@ pub struct Container {
     pub limits: Vec<(String, String)>,
     /// The filter of its system calls, unless this is empty.
     pub seccomp: Vec<Instruction>,
-    /// In the order of the VM's network devices.
-    pub interfaces: Vec<Interface>,
+    /// What its engine has set up for it.
+    pub network: Network,
 }
 
 /// What a container has written over its image.
@@ -136,19 +138,28 @@ pub enum Source {
     Shared(PathBuf),
 }
 
-/// A network interface, with the bodies of the netlink messages that describe it on the host.
+/// A network namespace of the host, as the guest is to copy it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Network {
+    /// One for each of the VM's network devices.
+    pub interfaces: Vec<Interface>,
+    /// With the guest's indexes.
+    pub tables: Tables,
+    /// Files under `/proc/sys`, and their values.
+    pub sysctls: Vec<(String, String)>,
+    /// Whether Docker's resolver is on its loopback.
+    pub has_resolver: bool,
+}
+
+/// A network interface.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Interface {
+    /// In the guest, whose kernel numbers the devices in order, after loopback.
+    pub index: u32,
     /// Its name.
     pub name: String,
     /// Its MTU.
     pub mtu: u32,
-    /// For `RTM_NEWADDR`.
-    pub addresses: Vec<Vec<u8>>,
-    /// For `RTM_NEWNEIGH`.
-    pub neighbours: Vec<Vec<u8>>,
-    /// For `RTM_NEWROUTE`, without the interface, in an order in which they can be added.
-    pub routes: Vec<Vec<u8>>,
 }
 
 /// The last message to the agent: end all processes, and write out the layer and the volumes.
@@ -249,9 +260,14 @@ pub enum Control {
     Resize(Size),
 }
 
-/// A process's exit status, or 128 plus the signal that ended it.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Exited(pub u8);
+/// How a process has ended.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Exited {
+    /// Its exit status, or 128 plus the signal that ended it.
+    pub status: u8,
+    /// Whether it was killed, in a container whose memory has run out.
+    pub is_out_of_memory: bool,
+}
 
 /// A process, as the container sees it.
 #[derive(Debug, Serialize, Deserialize)]

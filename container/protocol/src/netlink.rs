@@ -23,7 +23,11 @@ impl Netlink {
 
     /// Makes a change, and waits for the kernel's answer.
     pub fn change(&self, kind: u16, flags: u16, message: &impl Emitable) -> io::Result<()> {
-        self.ask(kind, flags | NLM_F_ACK, message, |_| Ok(()))
+        self.change_with(kind, flags, &bytes_of(message))
+    }
+
+    pub(crate) fn change_with(&self, kind: u16, flags: u16, body: &[u8]) -> io::Result<()> {
+        self.ask(kind, flags | NLM_F_ACK, body, |_| Ok(()))
             .map(drop)
     }
 
@@ -34,7 +38,7 @@ impl Netlink {
         header: &impl Emitable,
         parse: impl Fn(&[u8]) -> Result<T, DecodeError>,
     ) -> io::Result<Vec<T>> {
-        self.ask(kind, NLM_F_DUMP, header, parse)
+        self.ask(kind, NLM_F_DUMP, &bytes_of(header), parse)
     }
 
     /// Renames an interface that is down.
@@ -62,14 +66,14 @@ impl Netlink {
         &self,
         kind: u16,
         flags: u16,
-        message: &impl Emitable,
+        body: &[u8],
         parse: impl Fn(&[u8]) -> Result<T, DecodeError>,
     ) -> io::Result<Vec<T>> {
         let mut header = NetlinkHeader::default();
         (header.message_type, header.flags) = (kind, flags | NLM_F_REQUEST);
-        let len = header.buffer_len() + message.buffer_len();
+        let len = header.buffer_len() + body.len();
         header.length = len.try_into().map_err(io::Error::other)?;
-        let request = [bytes_of(&header), bytes_of(message)].concat();
+        let request = [&bytes_of(&header), body].concat();
         net::send(&self.0, &request, SendFlags::empty())?;
 
         let (mut all, mut buffer) = (Vec::new(), vec![0; 1 << 16]);
@@ -93,7 +97,7 @@ impl Netlink {
 }
 
 /// `message`, as the kernel takes it.
-pub fn bytes_of(message: &impl Emitable) -> Vec<u8> {
+pub(crate) fn bytes_of(message: &impl Emitable) -> Vec<u8> {
     let mut bytes = vec![0; message.buffer_len()];
     message.emit(&mut bytes);
     bytes

@@ -21,7 +21,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use container_protocol::{Container, Mount, Process};
+use container_protocol::{Container, Mount, Network, Process};
 use oci_spec::runtime::{Hooks, LinuxNamespaceType, Spec};
 use serde::de::DeserializeOwned;
 use vmm::VmConfig;
@@ -50,7 +50,7 @@ pub(crate) struct Plan {
     pub(crate) annotations: BTreeMap<String, String>,
     pub(crate) hooks: Hooks,
     pub(crate) process: Process,
-    /// Without its interfaces, which may come after `create`.
+    /// Without its network, which may come after `create`.
     pub(crate) container: Container,
     /// The name on the served disk, and the host's path, of each mount that is there.
     pub(crate) served: Vec<(String, PathBuf)>,
@@ -166,10 +166,10 @@ impl Plan {
             sysctls: linux.sysctl().iter().flatten().map(sysctl).collect(),
             limits: limits.in_guest,
             seccomp: filter.transpose()?.unwrap_or_default(),
-            interfaces: Vec::new(),
+            network: Network::default(),
         };
         let plan = Self {
-            name: name::of(&annotations),
+            name: name::of(&annotations, spec.mounts().as_deref().unwrap_or_default()),
             rootfs,
             annotations,
             hooks,

@@ -2,14 +2,27 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::process::parent_id;
+use std::path::Path;
 
-pub(super) fn of(annotations: &BTreeMap<String, String>) -> Option<String> {
+use oci_spec::runtime::Mount;
+use serde_json::Value;
+
+pub(super) fn of(annotations: &BTreeMap<String, String>, mounts: &[Mount]) -> Option<String> {
     let get = |name: &str| annotations.get(name).cloned();
     let in_a_pod = get("io.kubernetes.cri.sandbox-name");
-    in_a_pod.or_else(|| get("nerdctl/name")).or_else(|| {
+    let name = in_a_pod.or_else(|| get("nerdctl/name"));
+    name.or_else(|| from_docker(mounts)).or_else(|| {
         let parent = std::fs::read(format!("/proc/{}/cmdline", parent_id())).ok()?;
         from_conmon(&String::from_utf8_lossy(&parent))
     })
+}
+
+/// Docker keeps its record of a container beside the file with its host name.
+fn from_docker(mounts: &[Mount]) -> Option<String> {
+    let is_hostname = |it: &&Mount| it.destination() == Path::new("/etc/hostname");
+    let file = mounts.iter().find(is_hostname)?.source().as_ref()?;
+    let record: Value = super::read_json(&file.with_file_name("config.v2.json")).ok()?;
+    Some(record["Name"].as_str()?.trim_start_matches('/').into())
 }
 
 /// podman tells only conmon, which starts the runtime.

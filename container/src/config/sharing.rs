@@ -74,10 +74,10 @@ pub(super) fn devices(linux: &Linux) -> Result<Vec<(PathBuf, u32, u32)>> {
     for device in linux.devices().iter().flatten() {
         let number = |number: i64| u32::try_from(number).unwrap_or(u32::MAX);
         match (device.typ(), number(device.major()), number(device.minor())) {
-            // null, zero, full, the two of random, tty and fuse: the guest has its own.
+            // null, zero, full, the two of random, tty, tun and fuse: the guest has its own.
             (LinuxDeviceType::C, major @ 1, minor @ (3 | 5 | 7..=9))
             | (LinuxDeviceType::C, major @ 5, minor @ 0)
-            | (LinuxDeviceType::C, major @ 10, minor @ 229) => {
+            | (LinuxDeviceType::C, major @ 10, minor @ (200 | 229)) => {
                 all.push((device.path().clone(), major, minor));
             }
             _ => {

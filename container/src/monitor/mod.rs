@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use container_protocol::{Answer, Container, PORT, ROOT, Stop, receive, send};
+use container_protocol::{Answer, Container, ON_DEMAND, PORT, ROOT, Stop, receive, send};
 use control::host::Kind;
 use control::{End, Signals};
 use images::Image;
@@ -147,9 +147,9 @@ pub(crate) fn run_vm(
         plan.has_network.then(Network::find).transpose()?,
         plan.container.clone(),
     );
-    container.interfaces = network
-        .as_ref()
-        .map_or(Ok(Vec::new()), Network::for_guest)?;
+    if let Some(network) = &network {
+        container.network = network.for_guest()?;
+    }
     container.hostname = rustix::system::uname().nodename().to_string_lossy().into();
     let (mut config, console) = (plan.vm.clone(), BootConsole::new());
     let (initrd, path) =
@@ -158,7 +158,7 @@ pub(crate) fn run_vm(
     config.interfaces = network.iter().flat_map(Network::devices).collect();
     config
         .disks
-        .insert(0, DiskConfig::served(Arc::new(served_disk(plan)?)));
+        .insert(0, DiskConfig::served(Arc::new(served_disk(plan, image)?)));
     config.vsock = Some(VsockConfig::new(folder.vsock(), 3));
     config.api_sock = Some(folder.file(API_SOCKET));
     if plan.has_network {
@@ -166,8 +166,7 @@ pub(crate) fn run_vm(
     }
     let final_clear = enlarge_for_boot(&mut config);
 
-    let listener = UnixListener::bind(format!("{}_{PORT}", folder.vsock().display()))
-        .during("listen for the agent")?;
+    let listener = folder.listen_to_guest(PORT)?;
     let host = Host {
         console: Box::new(console.clone()),
         listed_as: Some((
@@ -235,15 +234,15 @@ pub(crate) fn run_vm(
     }
 }
 
-fn served_disk(plan: &Plan) -> Result<ServedDisk> {
+fn served_disk(plan: &Plan, image: &Image) -> Result<ServedDisk> {
     let mounts = plan
         .served
         .iter()
         .map(|(name, path)| (name.as_str(), path.as_path()));
-    ServedDisk::new(
-        &[(ROOT, Path::new(&plan.rootfs))],
-        &mounts.collect::<Vec<_>>(),
-    )
+    let modules = image.on_demand();
+    let mut public = vec![(ROOT, Path::new(&plan.rootfs))];
+    public.extend(modules.exists().then_some((ON_DEMAND, &*modules)));
+    ServedDisk::new(&public, &mounts.collect::<Vec<_>>())
 }
 
 fn announce(config: &VmConfig) {

@@ -46,6 +46,11 @@ pub(super) fn enter_network(plan: &Plan) -> Result<()> {
             None => unshare(kind).during("make a namespace, which needs root")?,
         }
     }
+    // The pod's containers find them there.
+    let for_the_pod = plan.container.sysctls.iter().filter(|_| plan.is_sandbox);
+    for (name, value) in for_the_pod.filter(|(name, _)| is_of_the_network(name)) {
+        fs::write(format!("/proc/sys/{name}"), value).during(format_args!("set sysctl {name}"))?;
+    }
     // A copy, so that a name of its own changes no other container's.
     let name = &plan.container.hostname;
     if !name.is_empty() {
@@ -54,6 +59,11 @@ pub(super) fn enter_network(plan: &Plan) -> Result<()> {
             .during(format_args!("set the host name {name:?}"))?;
     }
     Ok(())
+}
+
+/// Any other would be the whole host's.
+fn is_of_the_network(sysctl: &str) -> bool {
+    sysctl.starts_with("net/") && !sysctl.contains("..")
 }
 
 /// Takes those of the container's `proxy`, which is a pidfd.

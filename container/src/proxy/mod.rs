@@ -1,6 +1,8 @@
 //! The process that the engine takes for the container.
 
 pub(crate) mod confine;
+mod memory;
+mod resolver;
 pub(crate) mod session;
 pub(crate) mod terminal;
 
@@ -14,7 +16,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
 
-use container_protocol::{Answer, Control, Reason, receive, send};
+use container_protocol::relay::RESOLVER_PORT;
+use container_protocol::{Answer, Control, Exited, Reason, receive, send};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -23,7 +26,7 @@ use crate::config::Plan;
 use crate::error::{During, Error, Result, refuse};
 use crate::monitor::Ending;
 use crate::store::{Folder, PROXY_LOCK, PROXY_SOCKET, VSOCK};
-use session::Session;
+use session::{Session, exited_with};
 
 /// The status of a process whose VM was wiped under it, as if by SIGKILL.
 pub(crate) const KILLED: u8 = 137;
@@ -49,6 +52,7 @@ struct Proxy<'a> {
     monitor: Option<Monitor>,
     events: Arc<Mutex<Receiver<Event>>>,
     lock: File,
+    memory: memory::Limits,
 }
 
 /// The whole life of the process. It tells `creator` whether it is ready. All signals are blocked.
@@ -97,12 +101,15 @@ impl<'a> Proxy<'a> {
         let lock = folder.hold(PROXY_LOCK)?;
         let listener =
             UnixListener::bind(folder.file(PROXY_SOCKET)).during("listen for commands")?;
+        let questions = folder.listen_to_guest(RESOLVER_PORT)?;
+        let memory = memory::Limits::open(plan.cgroup.as_ref());
         confine::leave_host(folder)?;
 
         let (sender, events) = channel();
         let for_orders = sender.clone();
         thread::Builder::new()
             .spawn(move || take_orders(&listener, &for_orders))
+            .and_then(|_| thread::Builder::new().spawn(move || resolver::serve(&questions)))
             .during("start a thread")?;
         let pass_on = move |control| _ = sender.send(Event::Pass(control));
         session::watch_signals(plan.process.terminal.is_some(), pass_on)?;
@@ -111,13 +118,19 @@ impl<'a> Proxy<'a> {
             monitor: monitor.map(Monitor::new),
             events: Arc::new(events.into()),
             lock,
+            memory,
         })
     }
 
     fn serve(self) -> u8 {
-        let status = self.run_container();
+        let exited = self.run_container();
         let status = match self.monitor.and_then(Monitor::stop) {
-            None | Some(Ending::Stopped) => status.unwrap_or(KILLED),
+            None | Some(Ending::Stopped) => {
+                if exited.is_some_and(|it| it.is_out_of_memory) {
+                    self.memory.starve();
+                }
+                exited.map_or(KILLED, |it| it.status)
+            }
             Some(ending) => {
                 tracing::error!("{ending}");
                 match ending {
@@ -130,17 +143,17 @@ impl<'a> Proxy<'a> {
         std::process::exit(status.into())
     }
 
-    /// Returns the exit status, unless the VM has ended first.
-    fn run_container(&self) -> Option<u8> {
+    /// Returns how it has ended, unless the VM has ended first.
+    fn run_container(&self) -> Option<Exited> {
         let starter = match self.await_start() {
             Ok(starter) => starter,
-            Err(signal) => return u8::try_from(128 + signal).ok(),
+            Err(signal) => return u8::try_from(128 + signal).ok().map(exited_with),
         };
         let mark = || (&self.lock).write_all(b"started").during("save the state");
         let Some(monitor) = &self.monitor else {
             tell(Some(starter), &mark());
             while self.await_start().is_ok() {}
-            return Some(0);
+            return Some(exited_with(0));
         };
         let session = monitor
             .boot()
@@ -148,7 +161,7 @@ impl<'a> Proxy<'a> {
         let session = session.and_then(|session| mark().map(|()| session));
         tell(Some(starter), &session);
         let Ok(session) = session else {
-            return Some(FAILED);
+            return Some(exited_with(FAILED));
         };
         let (pass_on, events) = (session.controller(), Arc::clone(&self.events));
         let forward = move || {

@@ -94,18 +94,25 @@ impl Session {
         }
     }
 
-    /// The exit status, once all output has been passed on. There is none if the VM has ended first.
-    pub(crate) fn wait(self) -> Option<u8> {
+    /// How it has ended, once all output has been passed on. Nothing if the VM has ended first.
+    pub(crate) fn wait(self) -> Option<Exited> {
         match self {
-            Self::Over(status) => Some(status),
+            Self::Over(status) => Some(exited_with(status)),
             Self::Running {
                 answers, outputs, ..
             } => {
                 let exited = receive(&answers).ok();
                 outputs.into_iter().for_each(|thread| _ = thread.join());
-                exited.map(|Exited(status)| status)
+                exited
             }
         }
+    }
+}
+
+pub(super) fn exited_with(status: u8) -> Exited {
+    Exited {
+        status,
+        is_out_of_memory: false,
     }
 }
 

@@ -77,6 +77,24 @@ impl Change {
         }
     }
 
+    /// The same for a file that the operator edits too. It keeps its mode, and is not undone once it has changed.
+    pub(crate) fn amend(self, path: &str, text: &str) -> Self {
+        let (file, earlier) = (quoted(path), fs::read_to_string(path).ok());
+        let keeping_mode = |text: &str| {
+            let draft = quoted(format!("{path}.partial"));
+            format!(
+                "[ ! -e {file} ] || cp -p {file} {draft}\n{}",
+                writing(path, text)
+            )
+        };
+        let undo = earlier.map_or(format!("rm {file}\n"), |text| keeping_mode(&text));
+        let is_ours = format!("printf %s {} | cmp -s - {file}", quoted(text));
+        self.run(
+            &keeping_mode(text),
+            &format!("if {is_ours}; then\n{undo}fi"),
+        )
+    }
+
     /// Adds a step that makes a symbolic link, unless something has that name.
     pub(crate) fn link(self, path: &str, target: impl AsRef<OsStr>) -> Self {
         if Path::new(path).exists() {

@@ -1,10 +1,12 @@
 //! What the package brings, for a host that has only the program: systemd's units, and the engines'
 //! way to the runtime.
 
+use std::fs;
 use std::path::Path;
 
 use control::host::VOLUMES;
 use images::HOST_GUEST;
+use serde_json::{Map, Value, json};
 
 use crate::Choices;
 use crate::change::Change;
@@ -41,7 +43,7 @@ pub(crate) fn changes(choices: &Choices) -> Vec<Change> {
     let is_packaged = Path::new("/lib/systemd/system/cryptvmm-keyring.service").exists();
     let units = (has_systemd() && !is_packaged).then(|| units(&choices.program));
     let engines = (!is_packaged).then(|| engines(&choices.program));
-    let all = [units, engines, volumes(), Some(container_guest())]
+    let all = [units, engines, docker(), volumes(), Some(container_guest())]
         .into_iter()
         .flatten();
     all.filter_map(Change::if_any).collect()
@@ -97,6 +99,33 @@ fn engines(program: &Path) -> Change {
             .link("/usr/local/bin/cryptvmm-oci", program)
             .optional(),
     }
+}
+
+/// Docker has one file for its settings, and no folder for those of others.
+fn docker() -> Option<Change> {
+    const FILE: &str = "/etc/docker/daemon.json";
+    let has = |program: &str| Path::new(program).exists();
+    let mut settings: Map<String, Value> = match fs::metadata(FILE) {
+        _ if !has("/usr/sbin/dockerd") && !has("/usr/bin/dockerd") => return None,
+        Ok(about) if about.len() > 0 => control::read_json_file(FILE.as_ref()).ok()?,
+        _ => Map::new(),
+    };
+    let runtimes = settings
+        .entry("runtimes")
+        .or_insert(json!({}))
+        .as_object_mut()?;
+    let runtime = json!({"path": "cryptvmm-oci"});
+    runtimes
+        .insert("cryptvmm-oci".into(), runtime)
+        .is_none()
+        .then_some(())?;
+    let change = Change::new(
+        "54-docker",
+        format!("name the runtime cryptvmm-oci in {FILE}"),
+    );
+    let reload = "if systemctl is-active -q docker 2>/dev/null; then systemctl reload docker; fi";
+    let change = change.amend(FILE, &format!("{:#}\n", Value::Object(settings)));
+    Some(change.run(reload, "").after_undo(reload).optional())
 }
 
 /// Undoing it removes no volume.

@@ -4,12 +4,14 @@ mod command_line;
 mod containerd;
 mod crashes;
 mod differential;
+mod docker;
 mod dumps;
 mod failures;
 mod guide;
 mod kept;
 mod lifecycle;
 mod locks;
+mod network;
 mod podman;
 mod pods;
 
