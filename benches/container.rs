@@ -1,4 +1,4 @@
-//! What containers cost beside crun, in the lab, on the instruction clock. Arguments choose the parts:
+//! What containers cost beside crun, in the lab. Arguments choose the parts:
 //! `start`, `fio` and `tree`.
 
 use std::fs::{self, File};
@@ -11,11 +11,17 @@ use benches::{Cell, Samples, Table, result_path};
 use integration::containers::{RUN, image, import, install_engines};
 use integration::containers::{set_operators_file, set_up_host, with_engines};
 use integration::{Guest, built, lab_for, role, sh};
+use lab::Clock;
 use serde_json::{Value, json};
 
 /// The variable that gives the number of rounds, in place of three.
 const ROUNDS: &str = "ROUNDS";
-const PARTS: [(&str, fn()); 3] = [("start", start), ("fio", fio), ("tree", tree)];
+/// A start often waits, and the instruction clock then jumps by seconds.
+const PARTS: [(&str, fn(), Clock); 3] = [
+    ("start", start, Clock::Wall),
+    ("fio", fio, Clock::Instructions),
+    ("tree", tree, Clock::Wall),
+];
 const JOBS: [(&str, &str); 5] = [
     ("Writes of 1 MiB", "--rw=write --bs=1M --end_fsync=1"),
     ("Reads of 1 MiB", "--rw=read --bs=1M"),
@@ -33,18 +39,26 @@ const JOBS: [(&str, &str); 5] = [
     ),
 ];
 const OURS: &str = "cryptvmm-oci";
-const LAB: &str = "in the lab: EMULATED, on the instruction clock";
+const LAB: &str = "in the lab: EMULATED";
 
 fn main() {
-    if role().is_some() {
-        return measure();
+    let is_named = |name: &str| std::env::args().any(|word| word == name);
+    let is_any_named = PARTS.iter().any(|(name, ..)| is_named(name));
+    for (name, part, clock) in PARTS {
+        match role() {
+            _ if is_any_named && !is_named(name) => {}
+            None => launch(name, clock),
+            Some(_) => measure(part),
+        }
     }
+}
+
+fn launch(part: &str, clock: Clock) {
     let own = std::env::current_exe().expect("own path");
-    let command = [own.into()].into_iter().chain(std::env::args_os().skip(1));
-    let mut lab = lab_for(command.collect(), "bench");
+    let mut lab = lab_for(vec![own.into(), part.into()], "bench");
     with_engines(&mut lab);
     lab.modules.extend(["ext4", "loop"].map(String::from));
-    (lab.clock, lab.folder) = (lab::Clock::Instructions, result_path(""));
+    (lab.clock, lab.folder) = (clock, result_path(""));
     lab.memory_mib = 6144;
     lab.environment
         .push(("RESULTS".into(), result_path("").into()));
@@ -58,7 +72,7 @@ fn rounds() -> usize {
     std::env::var(ROUNDS).map_or(3, |count| count.parse().expect("ROUNDS is a number"))
 }
 
-fn measure() {
+fn measure(part: fn()) {
     install_engines();
     set_up_host();
     set_operators_file(json!({"allow": ["encryption"]}));
@@ -69,12 +83,7 @@ fn measure() {
         fs::read(file).expect("a file of the runtime");
     }
     first_output("crun", "--rm busybox");
-    let is_named = |name: &str| std::env::args().any(|word| word == name);
-    let is_any_named = PARTS.iter().any(|(name, _)| is_named(name));
-    PARTS
-        .iter()
-        .filter(|(name, _)| is_named(name) || !is_any_named)
-        .for_each(|(_, part)| part());
+    part();
 }
 
 /// The seconds to a container's first output, and the most MiB that its VM's process has had by then.
@@ -172,7 +181,7 @@ fn fio() {
         });
 
     let method = format!(
-        "fio with direct I/O on a file of 8 MiB, {} rounds, {LAB}",
+        "fio with direct I/O on a file of 8 MiB, {} rounds, {LAB}, on the instruction clock",
         rounds()
     );
     let columns = [

@@ -1,5 +1,5 @@
 # A pod with "runtimeClassName: cryptvmm" runs on a node that has packaging/containerd.toml, and the
-# label below. It can have one container at a time.
+# label below.
 apiVersion: node.k8s.io/v1
 kind: RuntimeClass
 metadata:

@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{During, Result, refuse};
@@ -35,6 +36,19 @@ impl Cgroup {
             ));
         }
         Ok(Self(path))
+    }
+
+    /// The one that a process is in, unless that is the top.
+    pub(crate) fn of_process(pid: Pid) -> Option<Self> {
+        let all = fs::read_to_string(format!("/proc/{}/cgroup", pid.as_raw_pid())).ok()?;
+        let find = |mark| all.lines().find_map(|line| line.split_once(mark));
+        Self::parse(find(":memory:").or(find("0::"))?.1.as_ref()).ok()
+    }
+
+    /// Whether the one that it lies in has a limit on memory.
+    pub(crate) fn parent_limits_memory(&self) -> bool {
+        let file = Path::new(MOUNTS).join(&self.0).with_file_name("memory.max");
+        fs::read_to_string(file).is_ok_and(|limit| limit != "max\n")
     }
 
     /// Makes it, and writes each of `settings` to its file there.

@@ -8,14 +8,13 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::thread;
 
-use container_protocol::{Answer, Errand, Request, copy_pieces, receive};
+use container_protocol::{Answer, Errand, Request, copy_pieces, receive, send};
 use nix::sys::signal::SigSet;
 
 use crate::config::{Plan, Purpose};
 use crate::error::{During, Error, Result, printable, refuse};
 use crate::kept::Claims;
-use crate::monitor::{self, Ending};
-use crate::proxy::session::ask_agent;
+use crate::monitor::{Ending, Monitor, Tenant};
 use crate::runtime::{Runtime, check_startable, guest_of};
 use crate::store::{self, Folder, Status};
 
@@ -78,26 +77,30 @@ impl Runtime {
         let attempt = || {
             let (empty, claims) = (folder.path.join("empty"), Claims::new(&self.root));
             std::fs::create_dir(&empty).during("make a folder")?;
-            let (plan, _claims) =
+            let planned =
                 Plan::for_files((place, &empty), purpose, self.config.as_deref(), claims)?;
-            check_startable(&folder.id, &plan)?;
-            let image = guest_of(&plan)?;
+            check_startable(&folder.id, &planned.0)?;
+            let image = guest_of(&planned.0)?;
             let (link, to_vm) = UnixStream::pair().during("make a socket")?;
-            thread::scope(|scope| {
-                let worker = scope.spawn(|| {
-                    // The VM stops when the link closes.
-                    let to_vm = to_vm;
-                    receive::<Option<Ending>>(&to_vm)
-                        .ok()
-                        .map(|_| work(&folder))
-                });
-                let ending = monitor::run_vm(&plan, &image, &folder, &link);
-                let _ = link.shutdown(Shutdown::Both);
-                let worked = worker.join().expect("the work does not panic");
-                match (ending?, worked) {
-                    (Ending::Stopped, Some(worked)) => worked,
-                    (ending, _) => Err(Error::Failed(ending.to_string())),
+            let tenant = Tenant::new(planned, Folder::open(&self.root, &folder.id)?, link)?;
+            let mut monitor = Monitor::in_this_process(tenant)?;
+            let use_vm = || {
+                let hear = || receive::<Option<Ending>>(&to_vm).during("reach the VM");
+                send(&to_vm, &"").during("reach the VM")?;
+                if let Some(ending) = hear()? {
+                    return Err(Error::Failed(ending.to_string()));
                 }
+                let worked = work(&folder);
+                let _ = to_vm.shutdown(Shutdown::Write);
+                match hear()? {
+                    None | Some(Ending::Stopped) => worked,
+                    Some(ending) => Err(Error::Failed(ending.to_string())),
+                }
+            };
+            thread::scope(|scope| {
+                let worker = scope.spawn(use_vm);
+                monitor.run(&image, &folder);
+                worker.join().expect("the work does not panic")
             })
         };
         let outcome = attempt();
@@ -119,8 +122,10 @@ fn ask(
     mut input: impl Read + Send + 'static,
     output: impl Write,
 ) -> Result<()> {
-    let agent =
-        ask_agent(&folder.vsock(), &Request::Errand(errand.clone())).during("reach the agent")?;
+    let agent = folder
+        .agent()
+        .ask(&Request::Errand(errand.clone()))
+        .during("reach the agent")?;
     if let Errand::Import(_) = errand {
         let mut agent = agent.try_clone().during("copy a socket")?;
         // Input that cannot be read is, to the guest, an archive that was cut. Nobody waits for this

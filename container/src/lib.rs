@@ -1,4 +1,4 @@
-//! An OCI runtime that runs each container in a VM on encrypted RAM.
+//! An OCI runtime that runs each container, or each pod, in a VM on encrypted RAM.
 //!
 //! ```text
 //! engine ── create ─┬─ forks ──> monitor: the VM
@@ -8,6 +8,7 @@
 //!
 //! The *proxy* is the process that the engine knows: it has the streams, takes the signals and ends
 //! with the container's status. It holds no key, so the engine may kill it. The *monitor* then wipes.
+//! The containers of a pod have a proxy each, and one monitor between them.
 //!
 //! [`Runtime::create`] and [`Runtime::exec`] fork, so their caller must have only one thread.
 
@@ -25,6 +26,9 @@ mod log;
 
 #[forbid(unsafe_code)]
 mod cgroup;
+
+#[forbid(unsafe_code)]
+mod agent;
 
 #[forbid(unsafe_code)]
 mod store;
@@ -46,6 +50,9 @@ mod config;
 
 #[forbid(unsafe_code)]
 mod monitor;
+
+#[forbid(unsafe_code)]
+mod pods;
 
 #[forbid(unsafe_code)]
 mod proxy;

@@ -13,17 +13,18 @@ use memory_backend::SetupError;
 use nix::sys::signal::{SigSet, SigmaskHow};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
 
+use crate::agent::Agent;
 use crate::cgroup::Cgroup;
 use crate::config::{self, Changes, Plan};
 use crate::error::{During, Error, Result, printable, refuse};
 use crate::kept::{self, Claims};
-use crate::monitor::Monitor;
-use crate::proxy::session::{self, Session, ask_agent};
+use crate::monitor::{Join, Monitor, Tenant};
+use crate::proxy::session::{self, Session};
 use crate::proxy::{self, KILLED, Order, confine, terminal};
 use crate::store::{
-    self, Folder, LOG, MONITOR_LOCK, PROXY_LOCK, PROXY_SOCKET, Record, State, Status, VSOCK,
+    self, FROZEN, Folder, LOG, MONITOR_LOCK, PROXY_LOCK, PROXY_SOCKET, Record, State, Status,
 };
-use crate::{LockRecord, hooks, locks, log, sys};
+use crate::{LockRecord, hooks, locks, log, pods, sys};
 
 /// The containers whose state is kept in one folder.
 #[derive(Clone, Debug)]
@@ -94,9 +95,11 @@ fn spawn<T>(
     proxy::hear(&link, name).map(|()| (pid, parents))
 }
 
-/// The API socket of the running container with this name or id, or of the only one whose id starts so.
+/// The API socket of the running container or pod with this name or id, or of the only one whose id starts so.
 pub fn api_socket_of(id: &str) -> Result<PathBuf> {
-    if let Some(folder) = store::find_running(id)? {
+    if let Some(folder) =
+        store::find_in_pod(id)?.map_or_else(|| store::find_running(id), |it| Ok(Some(it)))?
+    {
         return Ok(folder.read_record()?.link);
     }
     match LockRecord::find(id)? {
@@ -129,10 +132,18 @@ impl Runtime {
             .during(format_args!("find the bundle {}", bundle.display()))?;
         let (plan, claims) = Plan::new(&bundle, self.config.as_deref(), Claims::new(&self.root))?;
         check_startable(id, &plan)?;
+        let config = self.config.as_ref().map(std::path::absolute).transpose();
+        let join = Join {
+            id: id.into(),
+            name: plan.name.clone(),
+            config: config.during("find the current folder")?,
+            bundle,
+        };
+        let cgroup = plan.cgroup.clone();
         let mut folder = Folder::create(&self.root, id)?;
-        create_in(&mut folder, (&plan, claims), bundle, handover).inspect_err(|_| {
+        create_in(&mut folder, (plan, claims), join, handover).inspect_err(|_| {
             let _ = destroy(&folder);
-            plan.cgroup.iter().for_each(Cgroup::remove);
+            cgroup.iter().for_each(Cgroup::remove);
         })
     }
 
@@ -210,8 +221,8 @@ impl Runtime {
             return refuse(format_args!("container {id} has no VM to run a process in"));
         }
         let process = config::for_exec(&record.state.bundle, changes)?;
-        let start = |vsock: &Path| {
-            let session = Session::start(vsock, &process)?;
+        let start = |agent: &Agent| {
+            let session = Session::start(agent, &process)?;
             session::watch_signals(process.terminal.is_some(), session.controller())
                 .map(|()| session)
         };
@@ -224,7 +235,7 @@ impl Runtime {
                 .terminal
                 .and_then(|_| terminal::Raw::if_a_terminal());
             handover.write_pid(rustix::process::getpid())?;
-            return Ok(start(&folder.vsock())?
+            return Ok(start(&folder.agent())?
                 .wait()
                 .map_or(KILLED, |it| it.status));
         }
@@ -236,7 +247,7 @@ impl Runtime {
                 .and_then(|()| record.cgroup.iter().try_for_each(Cgroup::join))
                 .and_then(|()| confine::share_network(&first))
                 .and_then(|()| confine::leave_host(&mut folder))
-                .and_then(|()| start(VSOCK.as_ref()));
+                .and_then(|()| start(&proxy::agent_from_inside(&folder)));
             proxy::tell(Some(parent), &session);
             session
                 .ok()
@@ -249,20 +260,20 @@ impl Runtime {
         Ok(0)
     }
 
-    /// Stops the VM's vCPUs and devices. It seals nothing.
+    /// Stops the VM's vCPUs and devices, or in a pod the container's processes. It seals nothing.
     pub fn pause(&self, id: &str) -> Result<()> {
-        set_vm_state(&self.in_status(id, Status::Running, "pause")?.0, "Paused")
+        set_paused(&self.in_status(id, Status::Running, "pause")?.0, true)
     }
 
     /// Undoes [`Self::pause`].
     pub fn resume(&self, id: &str) -> Result<()> {
-        set_vm_state(&self.in_status(id, Status::Paused, "resume")?.0, "Resumed")
+        set_paused(&self.in_status(id, Status::Paused, "resume")?.0, false)
     }
 
     /// The container's processes, as its guest reports them.
     pub fn processes(&self, id: &str) -> Result<Vec<Listed>> {
         let (folder, _) = self.in_status(id, Status::Running, "list the processes of")?;
-        let listed = ask_agent(&folder.vsock(), &Request::List).and_then(receive);
+        let listed = folder.agent().ask(&Request::List).and_then(receive);
         let mut listed: Vec<Listed> = listed.during("reach the agent")?;
         listed
             .iter_mut()
@@ -314,27 +325,16 @@ pub(crate) fn guest_of(plan: &Plan) -> Result<Image> {
 
 fn create_in(
     folder: &mut Folder,
-    (plan, claims): (&Plan, Claims),
-    bundle: PathBuf,
+    (plan, claims): (Plan, Claims),
+    join: Join,
     handover: &Handover,
 ) -> Result<()> {
-    log::also_to(&folder.file(LOG))?;
-    let image = (!plan.is_sandbox).then(|| guest_of(plan)).transpose()?;
-    if let Some(cgroup) = &plan.cgroup {
-        cgroup.make(&plan.on_host)?;
-    }
-    let pid = start_processes(
-        folder,
-        (plan, claims),
-        image,
-        handover.terminal(&plan.process)?,
-    )?;
     let state = State {
         oci_version: store::OCI_VERSION.into(),
         id: folder.id.clone(),
         status: Status::Creating,
-        pid: pid.as_raw_pid(),
-        bundle,
+        pid: 0,
+        bundle: join.bundle.clone(),
         rootfs: plan.rootfs.clone(),
         created: humantime::format_rfc3339_nanos(SystemTime::now()).to_string(),
         annotations: plan.annotations.clone(),
@@ -345,52 +345,94 @@ fn create_in(
         link: folder.link(),
         cgroup: plan.cgroup.clone(),
         name: plan.name.clone(),
+        pod: plan.pod.as_ref().map(|it| it.name.clone()),
         disks: plan.disks(),
         shared: plan.shared(),
     };
+    if let Some(cgroup) = &plan.cgroup {
+        cgroup.make(&plan.on_host)?;
+    }
+    let runs_once = plan.runs_once.clone();
+    let pid = start_processes(folder, (plan, claims), &join, handover)?;
+    record.state.pid = pid.as_raw_pid();
     folder
         .save(&record)
         .inspect_err(|_| _ = kill_process(pid, Signal::KILL))?;
     #[allow(deprecated, reason = "Docker sets up its network with one")]
-    hooks::run(plan.hooks.prestart(), &record.state)?;
-    hooks::run(plan.hooks.create_runtime(), &record.state)?;
+    hooks::run(record.hooks.prestart(), &record.state)?;
+    hooks::run(record.hooks.create_runtime(), &record.state)?;
     record.state.status = Status::Created;
     folder.save(&record)?;
-    if let Some(marker) = &plan.runs_once {
+    if let Some(marker) = &runs_once {
         fs::write(marker, "").during(format_args!("write {}", marker.display()))?;
     }
     handover.write_pid(pid)
 }
 
-/// Starts the proxy, and the monitor if there is an `image` to boot. Returns the proxy's pid.
+/// Starts the proxy, and any monitor that it needs. Returns the proxy's pid.
 ///
 /// The monitor is not the proxy's child, since all in the proxy's pid namespace die with it.
 fn start_processes(
     folder: &mut Folder,
-    (plan, claims): (&Plan, Claims),
-    image: Option<Image>,
-    terminal: Option<OwnedFd>,
+    (plan, claims): (Plan, Claims),
+    join: &Join,
+    handover: &Handover,
 ) -> Result<Pid> {
-    let (to_monitor, to_proxy) = UnixStream::pair().during("make a socket")?;
-    let to_monitor = image.is_some().then_some(to_monitor);
+    let image = (!plan.is_sandbox).then(|| guest_of(&plan)).transpose()?;
+    let (link, to_proxy) = match (&image, &plan.pod) {
+        (None, _) => (None, None),
+        (Some(image), Some(pod)) => {
+            let start = |its, first, parents| start_for_a_pod(&plan, image, (its, first), parents);
+            let link = pods::join((&claims.root, &pod.folder), (folder, join), start)?;
+            (Some(link), None)
+        }
+        (Some(_), None) => Some(UnixStream::pair().during("make a socket")?).unzip(),
+    };
+    log::also_to(&folder.file(LOG))?;
+    let terminal = handover.terminal(&plan.process)?;
     let for_errors = terminal.as_ref().map(OwnedFd::try_clone).transpose();
     let monitors = (to_proxy, for_errors.during("copy the terminal")?, claims);
-    let proxy = |creator| proxy::run(plan, folder, terminal, to_monitor, creator);
+    let proxy = |creator| proxy::run(&plan, folder, terminal, link, creator);
     let (pid, (to_proxy, terminal, claims)) =
         spawn(Place::Apart, "the container's process", monitors, proxy)?;
-    let Some(image) = image else { return Ok(pid) };
+    let kill = |_: &Error| _ = kill_proxy(folder, pid.as_raw_pid());
+    let Some((image, to_proxy)) = image.zip(to_proxy) else {
+        if plan.is_sandbox && plan.is_kubernetes {
+            let network = format!("/proc/{}/ns/net", pid.as_raw_pid());
+            let pod = store::folder_of_pod(network.as_ref());
+            pod.and_then(|pod| folder.belong_to(&pod))
+                .inspect_err(kill)?;
+        }
+        return Ok(pid);
+    };
     let started = spawn(Place::Beside, "the VM's process", (), |creator| {
         let proxy = pidfd_open(pid, PidfdFlags::empty()).during("find the container's process");
         let ready = proxy
             .and_then(|proxy| confine::share_network(&proxy))
-            .and_then(|()| proxy::take_oom_score(plan))
-            .and_then(|()| Monitor::new(folder, terminal, claims));
+            .and_then(|()| proxy::take_oom_score(&plan))
+            .and_then(|()| Folder::open(&claims.root, &folder.id))
+            .and_then(|own| Tenant::new((plan, claims), own, to_proxy))
+            .and_then(|tenant| Monitor::new(tenant, terminal));
         proxy::tell(Some(creator), &ready);
-        ready.map_or(1, |monitor| monitor.run(plan, &image, folder, &to_proxy))
+        ready.map_or(1, |monitor| monitor.run_and_exit(&image, folder))
     });
-    started
-        .map(|_| pid)
-        .inspect_err(|_| _ = kill_proxy(folder, pid.as_raw_pid()))
+    started.map(|_| pid).inspect_err(kill)
+}
+
+fn start_for_a_pod<T>(
+    plan: &Plan,
+    image: &Image,
+    (folder, first): (Folder, UnixStream),
+    parents: T,
+) -> Result<T> {
+    let started = spawn(Place::Beside, "the VM's process", parents, |creator| {
+        let ready = confine::enter_network(plan)
+            .and_then(|()| proxy::take_oom_score(plan))
+            .and_then(|()| Monitor::for_a_pod(&folder, first));
+        proxy::tell(Some(creator), &ready);
+        ready.map_or(1, |monitor| monitor.run_and_exit(image, &folder))
+    });
+    started.map(|(_, parents)| parents)
 }
 
 fn order(folder: &Folder, order: &Order) -> Result<UnixStream> {
@@ -419,25 +461,36 @@ fn destroy(folder: &Folder) -> Result<()> {
         folder.await_release(PROXY_LOCK);
         folder.await_release(MONITOR_LOCK);
         let _ = fs::remove_file(&record.link);
-        record.cgroup.iter().for_each(Cgroup::remove);
     }
-    folder.remove()?;
+    pods::remove(folder)?;
     if let Some(mut record) = record {
+        record.cgroup.iter().for_each(Cgroup::remove);
         (record.state.status, record.state.pid) = (Status::Stopped, 0);
         hooks::run_all(record.hooks.poststop(), &record.state);
     }
     Ok(())
 }
 
-fn set_vm_state(folder: &Folder, state: &str) -> Result<()> {
+fn set_paused(folder: &Folder, is_wanted: bool) -> Result<()> {
     if !folder.is_held(MONITOR_LOCK) {
         // A pod's sandbox has nothing that runs.
         return Ok(());
     }
-    let body = serde_json::json!({"state": state}).to_string();
-    folder
-        .api()
-        .call("PATCH", "/vm", &body)
-        .map(drop)
-        .during("change the VM's state")
+    let is_shared = folder.pod().is_some();
+    if !is_shared || !is_wanted && folder.is_paused() {
+        let state = if is_wanted { "Paused" } else { "Resumed" };
+        let body = serde_json::json!({"state": state}).to_string();
+        folder
+            .api()
+            .call("PATCH", "/vm", &body)
+            .during("change the VM's state")?;
+    }
+    if is_shared {
+        folder.agent().call(&Request::Freeze(is_wanted))?;
+        let _ = fs::remove_file(folder.file(FROZEN));
+        if is_wanted {
+            fs::write(folder.file(FROZEN), "").during("save the state")?;
+        }
+    }
+    Ok(())
 }

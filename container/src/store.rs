@@ -7,7 +7,7 @@ use std::fs::{self, DirBuilder, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -15,6 +15,7 @@ use std::time::Duration;
 use oci_spec::runtime::Hooks;
 use serde::{Deserialize, Serialize};
 
+use crate::agent::Agent;
 use crate::cgroup::Cgroup;
 use crate::error::{During, Error, Result, refuse};
 
@@ -29,6 +30,12 @@ pub(crate) const VSOCK: &str = "vsock";
 pub(crate) const PROXY_LOCK: &str = "proxy.lock";
 pub(crate) const MONITOR_LOCK: &str = "monitor.lock";
 pub(crate) const LOG: &str = "log";
+/// In the folder of a pod's VM: where its containers ask to be let in.
+pub(crate) const POD_SOCKET: &str = "pod.sock";
+/// It exists while a container is frozen in a VM that runs.
+pub(crate) const FROZEN: &str = "frozen";
+/// A link to the folder of the pod's VM.
+const POD: &str = "pod";
 const RECORD: &str = "state.json";
 /// Where the API sockets of a host's VMs are. A container's is linked there.
 const SOCKETS: &str = "/run/cryptvmm";
@@ -91,6 +98,9 @@ pub(crate) struct Record {
     /// What its engine calls it.
     #[serde(default)]
     pub(crate) name: Option<String>,
+    /// What its pod is called, if it shares the VM of one.
+    #[serde(default)]
+    pub(crate) pod: Option<String>,
     /// The folders that it has as they are. A volume made in one would show it ciphertext.
     #[serde(default)]
     pub(crate) shared: Vec<PathBuf>,
@@ -153,6 +163,35 @@ impl Folder {
         self.file(GUEST_FOLDER).join(VSOCK)
     }
 
+    pub(crate) fn agent(&self) -> Agent {
+        let (vsock, id) = (self.vsock(), self.id.clone());
+        Agent { vsock, id }
+    }
+
+    /// The id of the folder of its pod's VM.
+    pub(crate) fn pod(&self) -> Option<String> {
+        let target = fs::read_link(self.file(POD)).ok()?;
+        Some(target.file_name()?.to_str()?.into())
+    }
+
+    /// Keeps the folder of that VM for as long as this one is there.
+    pub(crate) fn belong_to(&self, pod: &str) -> Result<()> {
+        symlink(Path::new("..").join(pod), self.file(POD)).during("link to the pod")
+    }
+
+    /// The same, and takes that VM's sockets and its log for its own.
+    pub(crate) fn move_into(&self, pod: &str) -> Result<()> {
+        self.belong_to(pod)?;
+        let link = |name| symlink(Path::new(POD).join(name), self.file(name));
+        fs::remove_dir(self.file(GUEST_FOLDER))
+            .and_then(|()| {
+                [GUEST_FOLDER, API_SOCKET, LOG]
+                    .into_iter()
+                    .try_for_each(link)
+            })
+            .during("link to the pod")
+    }
+
     /// Takes the guest's connections to this vsock port.
     pub(crate) fn listen_to_guest(&self, port: u32) -> Result<UnixListener> {
         UnixListener::bind(format!("{}_{port}", self.vsock().display()))
@@ -203,7 +242,7 @@ impl Folder {
         if !self.is_held(PROXY_LOCK) {
             (record.state.status, record.state.pid) = (Status::Stopped, 0);
         } else if fs::metadata(self.file(PROXY_LOCK)).is_ok_and(|about| about.len() > 0) {
-            record.state.status = if self.is_paused() {
+            record.state.status = if self.file(FROZEN).exists() || self.is_paused() {
                 Status::Paused
             } else {
                 Status::Running
@@ -212,7 +251,8 @@ impl Folder {
         Ok(record)
     }
 
-    fn is_paused(&self) -> bool {
+    /// Whether its VM is paused or locked.
+    pub(crate) fn is_paused(&self) -> bool {
         let reply = self
             .api()
             .call_within("GET", "/", "", Some(Duration::from_secs(10)));
@@ -241,6 +281,12 @@ impl Folder {
     pub(crate) fn remove(&self) -> Result<()> {
         fs::remove_dir_all(&self.path).during(format_args!("remove {}", self.path.display()))
     }
+}
+
+/// The id of the folder for the VM of the pod that has this network namespace.
+pub(crate) fn folder_of_pod(network: &Path) -> Result<String> {
+    let about = fs::metadata(network).during(format_args!("find the namespace {network:?}"))?;
+    Ok(format!("pod.{}", about.ino()))
 }
 
 /// Writes `path` so that it is never seen half written.
@@ -284,6 +330,19 @@ pub(crate) fn find_running(wanted: &str) -> Result<Option<Folder>> {
     only_match(
         wanted,
         running.map(|(folder, record)| (folder.id.clone(), record.name, folder)),
+    )
+}
+
+/// One of the running containers of the pod with this name.
+pub(crate) fn find_in_pod(wanted: &str) -> Result<Option<Folder>> {
+    let all = linked(SOCKETS.as_ref()).filter_map(with_record);
+    let its = all.filter(|(folder, record)| {
+        record.pod.as_deref() == Some(wanted) && folder.is_held(MONITOR_LOCK)
+    });
+    let pods = BTreeMap::from_iter(its.map(|(folder, _)| (folder.pod(), folder)));
+    only_match(
+        wanted,
+        pods.into_values().map(|it| (wanted.into(), None, it)),
     )
 }
 

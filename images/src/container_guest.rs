@@ -19,7 +19,6 @@ const MODULES: &[&str] = &[
     "vmw_vsock_virtio_transport",
     "erofs",
     "overlay",
-    "virtiofs",
 ];
 
 /// Those that have bytes in the guest, beside its kernel.

@@ -4,6 +4,7 @@ services:
     runtime: cryptvmm-oci
     volumes: ["rows:/var/lib/postgresql/data"]
     networks: [back]
+    stop_signal: SIGINT
     stop_grace_period: 10m
     healthcheck:
       test: ["CMD", "psql", "-h", "localhost", "-c", "select"]

@@ -44,7 +44,6 @@ impl Docker {
                      exec postgres -D . -k /tmp -h 0.0.0.0";
         let instructions = [
             "USER postgres",
-            "STOPSIGNAL SIGINT",
             &format!("WORKDIR {DATA}"),
             &format!("VOLUME {DATA}"),
             &format!(r#"CMD ["sh", "-ec", "{start}"]"#),

@@ -1,5 +1,6 @@
 //! What a device gives to the transport.
 
+use std::fs::File;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +9,6 @@ use crate::Counters;
 use crate::fault::Fault;
 use crate::link::Link;
 use crate::queue::Virtqueue;
-use crate::share::Share;
 
 /// A device, ready to be put behind an [`MmioTransport`](crate::MmioTransport).
 pub struct Device {
@@ -23,6 +23,9 @@ pub struct Device {
     pub(crate) counters: Counters,
     pub(crate) handler: Box<dyn Handler>,
 }
+
+/// A folder or a file of the host that a device opens files in, and whether it only reads.
+pub type Place<'a> = (&'a File, bool);
 
 /// The part of a device that runs on its worker thread.
 pub(crate) trait Handler: Send {
@@ -43,7 +46,7 @@ pub(crate) trait Handler: Send {
     fn reset(&mut self) {}
 
     /// The host's files that it opens, if it opens any.
-    fn share(&self) -> Option<&Share> {
+    fn places(&self) -> Option<Vec<Place<'_>>> {
         None
     }
 }

@@ -48,7 +48,7 @@ pub mod vsock;
 mod worker;
 
 pub use counters::Counters;
-pub use device::Device;
+pub use device::{Device, Place};
 pub use limiter::{Bucket, RateLimiter};
 pub use mmio::{MmioTransport, QUEUE_NOTIFY_OFFSET};
 pub use persist::{Frozen, MAX_STATE_BYTES};

@@ -26,6 +26,7 @@ use crate::{Counters, Device, GuestRam, Worker};
 pub const QUEUE_NOTIFY_OFFSET: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
+const VERSION: u32 = 2;
 /// Packets go round all of a receive ring's buffers, so those are part of the guest's working set.
 /// Half of this many still hold the longest packet.
 const RECEIVE_RING: u32 = 128;
@@ -165,11 +166,24 @@ impl MmioTransport {
         }
     }
 
+    /// The same where there is no device yet. Its ID is 0, which a driver passes over (4.2.3.1.1).
+    pub fn read_placeholder(offset: u64, data: &mut [u8]) {
+        let value = match u32::try_from(offset) {
+            Ok(VIRTIO_MMIO_MAGIC_VALUE) => MAGIC,
+            Ok(VIRTIO_MMIO_VERSION) => VERSION,
+            _ => 0,
+        };
+        data.fill(0);
+        if data.len() == 4 {
+            data.copy_from_slice(&value.to_le_bytes());
+        }
+    }
+
     fn register(&self, offset: u32) -> u32 {
         let mut registers = self.registers.lock();
         match offset {
             VIRTIO_MMIO_MAGIC_VALUE => MAGIC,
-            VIRTIO_MMIO_VERSION => 2,
+            VIRTIO_MMIO_VERSION => VERSION,
             VIRTIO_MMIO_DEVICE_ID => self.kind,
             VIRTIO_MMIO_DEVICE_FEATURES => {
                 let shift = registers.offered_select.saturating_mul(32);

@@ -8,9 +8,8 @@ use parking_lot::MutexGuard;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
-use crate::device::{Handler, Turn};
+use crate::device::{Handler, Place, Turn};
 use crate::fault::Fault;
-use crate::share::Share;
 use crate::shared::Shared;
 use crate::sys::borrow_event;
 
@@ -40,8 +39,8 @@ impl Worker {
     }
 
     /// The only files that [`Self::run`] opens, if it opens any.
-    pub fn share(&self) -> Option<&Share> {
-        self.handler.share()
+    pub fn places(&self) -> Option<Vec<Place<'_>>> {
+        self.handler.places()
     }
 
     /// One turn of [`Self::run`], with no waiting, for a fuzzer that has no threads.

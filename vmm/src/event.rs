@@ -8,6 +8,7 @@ use std::thread::{self, JoinHandle};
 
 use memory_backend::{LockKey, Secret};
 
+use crate::config::Plug;
 use crate::error::{ControlError, During, Error};
 
 /// Why a VM ended.
@@ -62,6 +63,8 @@ pub(crate) enum Request {
     Settle,
     Save(File),
     CtrlAltDel,
+    /// With the number of the bay.
+    Plug(usize, Box<Plug>),
 }
 
 pub(crate) type Reply = Sender<Result<(), ControlError>>;

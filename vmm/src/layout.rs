@@ -74,7 +74,10 @@ pub(crate) fn regions(size: usize) -> Vec<Region> {
         .collect()
 }
 
-/// The address and interrupt line of each virtio device, in order.
-pub(crate) fn virtio_windows() -> impl Iterator<Item = (u32, u32)> {
-    VIRTIO_IRQS.map(|irq| (VIRTIO_BASE + (irq - VIRTIO_IRQS.start) * VIRTIO_SIZE, irq))
+/// The address and interrupt line of each of a VM's `devices`, and then of its `bays`. Those share the
+/// lines that are left.
+pub(crate) fn virtio_windows(devices: usize, bays: usize) -> impl Iterator<Item = (u32, u32)> {
+    let left = VIRTIO_IRQS.skip(devices).cycle().take(bays);
+    let addresses = (VIRTIO_BASE..).step_by(VIRTIO_SIZE as usize);
+    addresses.zip(VIRTIO_IRQS.take(devices).chain(left))
 }

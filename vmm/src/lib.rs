@@ -49,8 +49,9 @@ pub use arch::kvm;
 pub use config::settings::{self, OnPanic, OnReboot};
 pub use config::{
     BalloonConfig, CacheType, ClearSize, ConfigError, Dialect, DiskConfig, DiskKeys, EntropyConfig,
-    MAX_CPUS, Mac, MmdsConfig, NetConfig, NotACid, RateLimits, ShareConfig, SizeError, TokenBucket,
-    UnwrapError, VmConfig, VsockConfig, parse_pages, parse_range, parse_size, validate_periods,
+    MAX_CPUS, Mac, MmdsConfig, NetConfig, NotACid, Plug, RateLimits, ShareConfig, SizeError,
+    TokenBucket, UnwrapError, VmConfig, VsockConfig, parse_pages, parse_range, parse_size,
+    validate_periods,
 };
 pub use error::{ControlError, Error};
 pub use event::{Exit, Stopper};

@@ -20,7 +20,7 @@ use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule,
     TargetArch,
 };
-use virtio_devices::share::Share;
+use virtio_devices::Place;
 
 /// The allocator, locks, clocks, signals, the log, and a thread's end.
 const ANY_THREAD: &[c_long] = &[
@@ -137,7 +137,7 @@ pub(crate) enum Role<'a> {
     /// A device that also connects to Unix sockets.
     Vsock,
     /// A device that also opens the files of a share.
-    Share(&'a Share),
+    Share(&'a [Place<'a>]),
     /// The memory's own threads.
     Pager,
 }
@@ -170,22 +170,19 @@ fn deny_everything_but(role: Role<'_>) -> io::Result<bool> {
     const KNOWN: ABI = ABI::V6;
     let reading = make_bitflags!(AccessFs::{ReadFile | ReadDir});
     let never = make_bitflags!(AccessFs::{Execute | IoctlDev | MakeBlock | MakeChar});
-    let share = match role {
-        Role::Share(share) => Some(share),
-        _ => None,
+    let places = match role {
+        Role::Share(places) => places,
+        _ => &[],
     };
     // For a file, the crate leaves out the rights that only a folder can have.
-    let places = share
-        .into_iter()
-        .flat_map(Share::places)
-        .map(|(place, read_only)| {
-            let rights = if read_only {
-                reading
-            } else {
-                AccessFs::from_all(KNOWN) & !never
-            };
-            Ok::<_, RulesetError>(PathBeneath::new(place, rights))
-        });
+    let places = places.iter().map(|&(place, read_only)| {
+        let rights = if read_only {
+            reading
+        } else {
+            AccessFs::from_all(KNOWN) & !never
+        };
+        Ok::<_, RulesetError>(PathBeneath::new(place, rights))
+    });
     let restrict = || {
         let rules = Ruleset::default().handle_access(AccessFs::from_all(KNOWN))?;
         let rules = rules.handle_access(AccessNet::from_all(KNOWN))?;
@@ -226,7 +223,7 @@ fn filter(role: Role<'_>) -> Result<BpfProgram, BackendError> {
             ],
         ),
         Role::Vsock => (&[ANY_THREAD, PAGING, SOCKETS], for_bouncing),
-        Role::Share(share) if share.places().all(|(_, read_only)| read_only) => {
+        Role::Share(places) if places.iter().all(|&(_, read_only)| read_only) => {
             (&[ANY_THREAD, PAGING, READING_FILES], for_bouncing)
         }
         Role::Share(_) => (
@@ -282,6 +279,8 @@ mod tests {
     use std::fs::File;
     use std::os::unix::net::UnixDatagram;
     use std::process::Command;
+
+    use virtio_devices::share::Share;
 
     use super::*;
 
@@ -358,7 +357,9 @@ mod tests {
             )
             .unwrap();
             let attempt = || {
-                sandbox.enter(Role::Share(&share)).unwrap();
+                sandbox
+                    .enter(Role::Share(&Vec::from_iter(share.places())))
+                    .unwrap();
                 let outside = File::open("/etc/passwd");
                 [File::open(&file), File::create(&file), outside].map(|it| it.is_ok())
             };

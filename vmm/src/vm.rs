@@ -22,14 +22,14 @@ use crate::api::Api;
 use crate::arch::boot::{Plan, public_files};
 use crate::arch::{generation, kvm};
 use crate::config::VmConfig;
-use crate::devices::{BootTimer, Bus, Devices, Handles, PanicWatch};
+use crate::devices::{Bays, BootTimer, Bus, Devices, Handles, PanicWatch, wiring};
 use crate::error::{During, Error};
 use crate::event::{Event, Exit, Stopper};
 use crate::layout;
 use crate::legacy::{Console, Keyboard};
 use crate::lifecycle::{Controller, Machine, PowerOnState, Supervisor};
 use crate::memory::{Ram, Sizer};
-use crate::sandbox::{Role, Sandbox};
+use crate::sandbox::Sandbox;
 use crate::snapshot::state::State;
 use crate::snapshot::{SavedVm, SnapshotError};
 use crate::vcpu::{self, FreshVcpus, RunningVcpus, SavedVcpu, Vcpu};
@@ -162,7 +162,10 @@ impl Vm {
             } => (None, Some(memory), Some((state, advance_clock))),
         };
         let to_remove: Vec<_> = sockets.iter().map(Arc::downgrade).collect();
-        let key_sections = config.disks.len() * usize::from(devices.need_room_for_keys(&config));
+        let key_sections = match config.bays > 0 || devices.need_room_for_keys(&config) {
+            true => config.disks.len() + config.bays,
+            false => 0,
+        };
         let mut ram = Ram::new(&config, (size, key_sections), restore, move |fatal| {
             (to_remove.iter().filter_map(Weak::upgrade)).for_each(|socket| socket.unlink());
             (host.on_fatal)(fatal);
@@ -191,6 +194,7 @@ impl Vm {
             boot_timer,
             panic: PanicWatch::default(),
             virtio: attached.transports,
+            bays: Arc::new(Bays::new(&config, &vm, &ram)),
         });
         let mut saved_vcpus = saved.iter().flat_map(|(state, _)| &state.vcpus);
         if !scrubbed_deeply(|| saved_vcpus.any(SavedVcpu::needs_counters)) {
@@ -223,6 +227,7 @@ impl Vm {
             stopper: stopper.clone(),
             memory: (ram.encrypted.as_ref().map(Arc::downgrade)).unwrap_or_default(),
             devices: Arc::downgrade(&handles),
+            bays: Arc::downgrade(&bus.bays),
             config: Arc::new(config.clone().into()),
         };
         let controller = Controller {
@@ -232,6 +237,7 @@ impl Vm {
             config: machine.config.clone(),
             changing: Arc::default(),
             devices: machine.devices.clone(),
+            bays: machine.bays.clone(),
             counters: attached.counters.into(),
             life: Lifecycle::new(Arc::new(machine), settings),
         };
@@ -295,16 +301,9 @@ impl Vm {
             (self.bus.virtio.iter()).for_each(|device| _ = device.pause(Instant::now()));
         }
         for (index, worker) in self.workers.drain(..).enumerate() {
-            let thread = stopper.spawn(format!("virtio{index}"), move || {
-                let role = match worker.share() {
-                    Some(share) => Role::Share(share),
-                    None if worker.needs_sockets() => Role::Vsock,
-                    None => Role::Device,
-                };
-                sandbox.enter(role).during("confine a device")?;
-                worker.run().during("wait for I/O").map(|()| None)
-            });
-            running.threads.push(thread?);
+            running
+                .threads
+                .push(wiring::start(worker, index, sandbox, &stopper)?);
         }
         if let Some(sizer) = self.sizer.take() {
             let memory = self.controller.memory.clone();
@@ -356,7 +355,10 @@ struct Running<'vm> {
 impl Drop for Running<'_> {
     fn drop(&mut self) {
         self.vcpus.stop();
-        self.bus.virtio.iter().for_each(|device| device.stop());
+        self.bus
+            .transports()
+            .iter()
+            .for_each(|device| device.stop());
         self.ram.abandon();
         let mut paused = self.vcpus.pause();
         if let Err(error) = scrubbed_deeply(|| paused.take_state(&mut io::sink())) {
@@ -366,6 +368,7 @@ impl Drop for Running<'_> {
         self.bus.console.unplug();
 
         self.threads.extend(self.vcpus.take_threads());
+        self.threads.extend(self.bus.bays.take_threads());
         let start = Instant::now();
         while !self.threads.iter().all(JoinHandle::is_finished) && start.elapsed() < STRAGGLERS {
             thread::sleep(Duration::from_millis(1));

@@ -1,7 +1,8 @@
-//! The cgroup that has the container's processes, and holds them to its limits.
+//! The cgroup that has a container's processes, and holds them to its limits.
 
 use std::fs::{self, File};
 use std::io::{Read, Seek};
+use std::path::PathBuf;
 
 use container_protocol::Listed;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -10,71 +11,114 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use crate::error::{Answer, During};
 use crate::sys;
 
-const FOLDER: &str = "/sys/fs/cgroup/container";
+const TOP: &str = "/sys/fs/cgroup";
 
-fn set(name: &str, value: &str) -> Answer<()> {
-    fs::write(format!("{FOLDER}/{name}"), value).during(format_args!("set {name} to {value}"))
+pub fn prepare() -> Answer<()> {
+    fs::write(
+        format!("{TOP}/cgroup.subtree_control"),
+        "+cpu +memory +pids",
+    )
+    .during("prepare the cgroups")
 }
 
-pub fn make(limits: &[(String, String)]) -> Answer<()> {
-    fs::create_dir(FOLDER).during("make a cgroup")?;
-    set("../cgroup.subtree_control", "+cpu +memory +pids")?;
-    limits.iter().try_for_each(|(name, value)| set(name, value))
-}
+pub struct Cgroup(PathBuf);
 
-/// Moves this process into it.
-pub fn join() -> Answer<()> {
-    set("cgroup.procs", "0")
-}
-
-pub fn has_run_out_of_memory() -> bool {
-    let events = fs::read_to_string(format!("{FOLDER}/memory.events")).unwrap_or_default();
-    let mut kills = events.lines().filter_map(|it| it.strip_prefix("oom_kill "));
-    kills.any(|count| count != "0")
-}
-
-fn members() -> Vec<i32> {
-    let list = fs::read_to_string(format!("{FOLDER}/cgroup.procs")).unwrap_or_default();
-    list.lines().filter_map(|pid| pid.parse().ok()).collect()
-}
-
-pub fn signal_all(number: i32) {
-    let pids = members().into_iter().filter_map(Pid::from_raw);
-    for process in pids.filter_map(|pid| pidfd_open(pid, PidfdFlags::empty()).ok()) {
-        sys::signal(&process, number);
+impl Cgroup {
+    pub fn of(id: &str) -> Self {
+        Self(format!("{TOP}/container-{id}").into())
     }
-}
 
-/// Returns when none is left.
-pub fn kill_all() -> Answer<()> {
-    set("cgroup.kill", "1")?;
-    let wait = || -> std::io::Result<()> {
-        let mut events = File::open(format!("{FOLDER}/cgroup.events"))?;
-        loop {
-            let mut text = String::new();
-            events.rewind()?;
-            events.read_to_string(&mut text)?;
-            if text.contains("populated 0") {
-                return Ok(());
-            }
-            poll(&mut [PollFd::new(&events, PollFlags::PRI)], None)?;
+    fn set(&self, name: &str, value: &str) -> Answer<()> {
+        fs::write(self.0.join(name), value).during(format_args!("set {name} to {value}"))
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.0.join(name)).unwrap_or_default()
+    }
+
+    pub fn make(&self, limits: &[(String, String)]) -> Answer<()> {
+        fs::create_dir(&self.0).during("make a cgroup")?;
+        limits
+            .iter()
+            .try_for_each(|(name, value)| self.set(name, value))
+    }
+
+    /// With those that the container has made in it.
+    pub fn remove(&self) {
+        let inner = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        inner
+            .filter(|it| it.path().is_dir())
+            .for_each(|it| Self(it.path()).remove());
+        let _ = fs::remove_dir(&self.0);
+    }
+
+    /// Moves this process into it.
+    pub fn join(&self) -> Answer<()> {
+        self.set("cgroup.procs", "0")
+    }
+
+    pub fn has_run_out_of_memory(&self) -> bool {
+        let events = self.read("memory.events");
+        let mut kills = events.lines().filter_map(|it| it.strip_prefix("oom_kill "));
+        kills.any(|count| count != "0")
+    }
+
+    fn members(&self) -> Vec<i32> {
+        self.read("cgroup.procs")
+            .lines()
+            .filter_map(|pid| pid.parse().ok())
+            .collect()
+    }
+
+    pub fn signal_all(&self, number: i32) {
+        let pids = self.members().into_iter().filter_map(Pid::from_raw);
+        for process in pids.filter_map(|pid| pidfd_open(pid, PidfdFlags::empty()).ok()) {
+            sys::signal(&process, number);
         }
-    };
-    wait().during("wait for the processes to end")
-}
+    }
 
-pub fn list() -> Vec<Listed> {
-    let describe = |pid| {
-        let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-        let status = String::from_utf8_lossy(&status);
-        let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
-        // The pid in the container's namespace, and the effective user.
-        let second = |name| field(name)?.split_whitespace().nth(1)?.parse().ok();
-        Some(Listed {
-            pid: second("NSpid:")?,
-            uid: second("Uid:")?,
-            name: field("Name:")?.trim().into(),
-        })
-    };
-    members().into_iter().filter_map(describe).collect()
+    /// Returns when none is left.
+    pub fn kill_all(&self) -> Answer<()> {
+        self.set("cgroup.kill", "1")
+            .and_then(|()| self.await_event("populated 0"))
+    }
+
+    /// Returns when all stand still, or may go on.
+    pub fn freeze(&self, is_wanted: bool) -> Answer<()> {
+        let value = u8::from(is_wanted).to_string();
+        self.set("cgroup.freeze", &value)
+            .and_then(|()| self.await_event(&format!("frozen {value}")))
+    }
+
+    fn await_event(&self, line: &str) -> Answer<()> {
+        let wait = || -> std::io::Result<()> {
+            let mut events = File::open(self.0.join("cgroup.events"))?;
+            loop {
+                let mut text = String::new();
+                events.rewind()?;
+                events.read_to_string(&mut text)?;
+                if text.contains(line) {
+                    return Ok(());
+                }
+                poll(&mut [PollFd::new(&events, PollFlags::PRI)], None)?;
+            }
+        };
+        wait().during("wait for the processes")
+    }
+
+    pub fn list(&self) -> Vec<Listed> {
+        let describe = |pid| {
+            let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+            let status = String::from_utf8_lossy(&status);
+            let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
+            // The pid in the container's namespace, and the effective user.
+            let second = |name| field(name)?.split_whitespace().nth(1)?.parse().ok();
+            Some(Listed {
+                pid: second("NSpid:")?,
+                uid: second("Uid:")?,
+                name: field("Name:")?.trim().into(),
+            })
+        };
+        self.members().into_iter().filter_map(describe).collect()
+    }
 }

@@ -10,10 +10,14 @@ use container_protocol::Container;
 
 use crate::covered::Covered;
 use crate::disks;
+use crate::places::Places;
 
 /// Writes a line for each path: `A` if it was added, `C` if changed and `D` if deleted.
 pub fn list(container: &Container, covered: &Covered, mut to: impl Write) -> io::Result<()> {
-    let (mut layers, root) = (disks::layers_of_root(container), disks::root());
+    let (mut layers, root) = (
+        disks::layers_of_root(container),
+        Places::of(&container.id).root(),
+    );
     let image = layers.pop().unwrap_or_default();
     // Each has the path, and whether the image has a folder above it.
     let mut pending = vec![(PathBuf::new(), true)];

@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 
 use container_protocol::{Container, Source, receive, send};
 
+use crate::places::Places;
+
 /// Beside the layer's files, and not among them.
-const LIST: &str = "/layer/mounts";
+const LIST: &str = "mounts";
 
 /// Each place, and whether a volume is there.
 #[derive(Default)]
@@ -25,14 +27,18 @@ impl Covered {
     }
 
     /// Those of the container's last start.
-    pub fn from_layer() -> Self {
-        Self(fs::File::open(LIST).and_then(receive).unwrap_or_default())
+    pub fn from_layer(places: &Places) -> Self {
+        Self(
+            fs::File::open(places.layer().join(LIST))
+                .and_then(receive)
+                .unwrap_or_default(),
+        )
     }
 
-    pub fn save_in_layer(&self) -> io::Result<()> {
-        match self.0.is_empty() || self.0 == Self::from_layer().0 {
+    pub fn save_in_layer(&self, places: &Places) -> io::Result<()> {
+        match self.0.is_empty() || self.0 == Self::from_layer(places).0 {
             true => Ok(()),
-            false => send(fs::File::create(LIST)?, &self.0),
+            false => send(fs::File::create(places.layer().join(LIST))?, &self.0),
         }
     }
 

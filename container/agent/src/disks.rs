@@ -1,146 +1,125 @@
-//! Mounts what the VM is given: the served disk, the scratch one, the layer, the volumes and the share.
+//! Mounts what a container is given: the served disk, the scratch one, the layer, the volumes and the share.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use container_protocol::{
-    BLANK, Container, Filling, Mount, ON_DEMAND, ROOT, SCRATCH, SHARE, Source, Volume,
+    Bay, Container, Devices, Filling, Mount, ROOT, Source, Volume, tag_of_share,
 };
 use rustix::mount::MountFlags;
 
-use crate::copy;
 use crate::covered::Covered;
 use crate::error::{Answer, During, Reason};
 use crate::ext4::Disk;
 use crate::files::{self, mount_new};
 use crate::merge::merge;
+use crate::places::{self, Places};
+use crate::{bays, copy, sys};
 
-const SERVED: &str = "/served";
-/// The scratch disk, or else a tmpfs.
-const STAGE: &str = "/stage";
-const LAYER: &str = "/layer";
-const SHARED: &str = "/shared";
 /// The largest served file that is read at the start, since engines rewrite theirs.
 const SMALL: u64 = 1 << 20;
 /// How long a stop may spend on giving back room.
 const TRIMMING: Duration = Duration::from_secs(5);
 
-/// Where the container's root is put together.
-pub fn root() -> PathBuf {
-    staged(ROOT)
-}
-
-/// The layers of that root, from the top down. The last is the image.
+/// The layers of the container's root, from the top down. The last is the image.
 pub fn layers_of_root(container: &Container) -> Vec<PathBuf> {
+    let places = Places::of(&container.id);
     let is_kept = container.layer.as_ref().map(|layer| layer.takes_writes);
-    let scratch = (is_kept != Some(true)).then(|| root().with_extension("upper"));
-    let kept = is_kept.map(|_| Path::new(LAYER).join("upper"));
-    [scratch, kept, Some(served(ROOT))]
+    let scratch = (is_kept != Some(true)).then(|| places.root().with_extension("upper"));
+    let kept = is_kept.map(|_| places.layer().join("upper"));
+    [scratch, kept, Some(places.served(ROOT))]
         .into_iter()
         .flatten()
         .collect()
 }
 
-fn staged(name: &str) -> PathBuf {
-    Path::new(STAGE).join(name)
-}
-
-fn served(name: &str) -> PathBuf {
-    Path::new(SERVED).join(name)
-}
-
-pub fn place_of_volume(disk: u8) -> PathBuf {
-    staged(&format!("volume{disk}"))
-}
-
 /// What to bind for `source`, once all is mounted.
-pub fn path_of(source: &Source) -> Option<PathBuf> {
+pub fn path_of(source: &Source, container: &Container) -> Option<PathBuf> {
+    let places = Places::of(&container.id);
     match source {
         Source::Kernel { .. } => None,
-        Source::Served(name) | Source::Ephemeral(name) => [staged(name), served(name)]
-            .into_iter()
-            .find(|path| path.exists()),
-        Source::Volume(disk) => Some(place_of_volume(*disk)),
-        Source::Shared(path) => Some(Path::new(SHARED).join(path)),
-    }
-}
-
-/// Formats the disks that hold nothing yet. It comes before Clear shrinks.
-pub fn format_new() -> Answer<()> {
-    let mut has_scratch = false;
-    for entry in fs::read_dir("/sys/block")
-        .during("list the disks")?
-        .flatten()
-    {
-        let disk = Disk(entry.file_name().to_string_lossy().into());
-        let serial = fs::read_to_string(entry.path().join("serial")).unwrap_or_default();
-        if serial == SCRATCH {
-            disk.make_scratch(STAGE)?;
-            has_scratch = true;
-        } else if serial.starts_with(BLANK) {
-            disk.format_to_grow()?;
+        Source::Served(name) | Source::Ephemeral(name) => {
+            [places.staged(name), places.served(name)]
+                .into_iter()
+                .find(|path| path.exists())
         }
-    }
-    match has_scratch {
-        true => Ok(()),
-        false => mount_new("tmpfs", "tmpfs", STAGE, MountFlags::empty(), ""),
+        Source::Volume(disk) => Some(places::volume(container.devices.kept[*disk])),
+        Source::PodsMemory(_) => Some(places::pods_memory()),
+        Source::Shared(path) => Some(places.shared().join(path)),
     }
 }
 
-/// From then on, the kernel finds its modules.
-pub fn mount_served() -> Answer<()> {
-    mount_new(
-        "erofs",
-        &Disk::numbered(0).node(),
-        SERVED,
-        MountFlags::RDONLY,
-        "",
-    )?;
-    let modprobe = served(ON_DEMAND).join("modprobe");
-    symlink(served(ON_DEMAND).join("lib/modules"), "/lib/modules")
-        .and_then(|()| fs::write("/proc/sys/kernel/modprobe", modprobe.as_os_str().as_bytes()))
-        .during("provide the modules")
-}
-
-/// All but the served disk.
-pub fn mount_all(container: &Container) -> Answer<()> {
-    if let Some(layer) = &container.layer {
-        let mounted = Disk::numbered(layer.disk).mount(LAYER.as_ref(), false, true);
-        mounted.during("provide the container's layer")?;
-        Covered::by(container)
-            .save_in_layer()
-            .during("write the container's layer")?;
+/// Takes up the devices, and formats the disks that hold nothing yet. It comes before Clear shrinks.
+pub fn prepare(places: &Places, devices: &Devices) -> Answer<()> {
+    devices
+        .all()
+        .try_for_each(bays::take_up)
+        .during("take up a device")?;
+    mount_new("tmpfs", "tmpfs", places.top(), MountFlags::empty(), "")?;
+    match devices.scratch {
+        Some(bay) => Disk::in_bay(bay)?.make_scratch(&places.staged(""))?,
+        None => fs::create_dir(places.staged("")).during("make a folder")?,
     }
-    overlay(&layers_of_root(container), &root())?;
-    if container.layer.as_ref().is_some_and(|layer| layer.is_new) {
-        sync(LAYER.as_ref()).during("write the container's layer")?;
+    for &bay in &devices.blank {
+        Disk::in_bay(bay)?.format_to_grow()?;
     }
-    for volume in &container.volumes {
-        mount_volume(volume).during(format_args!("provide {}", volume.place.display()))?;
-    }
-    if container
-        .mounts
-        .iter()
-        .any(|it| matches!(it.source, Source::Shared(_)))
-    {
-        mount_new("virtiofs", SHARE, SHARED, MountFlags::empty(), "").map_err(|error| {
+    devices.share.map_or(Ok(()), |bay| {
+        let mounted = mount_new(
+            "virtiofs",
+            &tag_of_share(bay),
+            places.shared(),
+            MountFlags::empty(),
+            "",
+        );
+        mounted.map_err(|error| {
             Reason::new(format!(
                 "{error}. An older guest lacks it: `cryptvmm-oci guest --refresh`"
             ))
-        })?;
+        })
+    })
+}
+
+pub fn mount_all(container: &Container) -> Answer<()> {
+    let (places, devices) = (Places::of(&container.id), &container.devices);
+    let served = Disk::in_bay(devices.served)?.node();
+    mount_new("erofs", &served, places.served(""), MountFlags::RDONLY, "")?;
+    if let Some(layer) = &container.layer {
+        let mounted = Disk::in_bay(devices.kept[layer.disk])?.mount(&places.layer(), false, true);
+        mounted.during("provide the container's layer")?;
+        Covered::by(container)
+            .save_in_layer(&places)
+            .during("write the container's layer")?;
+    }
+    overlay(&layers_of_root(container), &places.root())?;
+    if container.layer.as_ref().is_some_and(|layer| layer.is_new) {
+        sync(&places.layer()).during("write the container's layer")?;
+    }
+    for volume in &container.volumes {
+        mount_volume(volume, devices.kept[volume.disk], &places)
+            .during(format_args!("provide {}", volume.place.display()))?;
     }
     for mount in &container.mounts {
-        let is_small =
-            |name| fs::metadata(served(name)).is_ok_and(|it| it.is_file() && it.len() <= SMALL);
+        let is_small = |name| {
+            fs::metadata(places.served(name)).is_ok_and(|it| it.is_file() && it.len() <= SMALL)
+        };
         match &mount.source {
             Source::Served(name) if is_small(name) || holds_another(container, mount) => {
-                make_writable(name)
+                make_writable(name, &places)
             }
-            Source::Ephemeral(name) => make_writable(name),
+            Source::Ephemeral(name) => make_writable(name, &places),
+            Source::PodsMemory(size) if !places::pods_memory().exists() => {
+                let options = format!("mode=1777,size={size}");
+                mount_new(
+                    "tmpfs",
+                    "shm",
+                    places::pods_memory(),
+                    MountFlags::empty(),
+                    &options,
+                )
+            }
             _ => Ok(()),
         }
         .during(format_args!("provide {}", mount.destination.display()))?;
@@ -155,8 +134,8 @@ pub fn holds_another(container: &Container, mount: &Mount) -> bool {
 }
 
 /// Copies a served file to the stage, or lays the stage over a served folder.
-fn make_writable(name: &str) -> Answer<()> {
-    let (lower, path) = (served(name), staged(name));
+fn make_writable(name: &str, places: &Places) -> Answer<()> {
+    let (lower, path) = (places.served(name), places.staged(name));
     if lower.is_dir() {
         return overlay(&[path.with_extension("upper"), lower], &path);
     }
@@ -180,8 +159,12 @@ fn overlay(layers: &[PathBuf], path: &Path) -> Answer<()> {
     mount_new("overlay", "overlay", path, MountFlags::empty(), &options)
 }
 
-fn mount_volume(volume: &Volume) -> Answer<()> {
-    let (disk, path) = (Disk::numbered(volume.disk), place_of_volume(volume.disk));
+fn mount_volume(volume: &Volume, bay: Bay, places: &Places) -> Answer<()> {
+    let (disk, path) = (Disk::in_bay(bay)?, places::volume(bay));
+    if path.exists() {
+        // Another container of the pod has it.
+        return Ok(());
+    }
     let is_blank = !volume.grows && disk.is_blank().during("read the volume")?;
     if is_blank && volume.read_only {
         return Err(Reason::new(
@@ -196,12 +179,13 @@ fn mount_volume(volume: &Volume) -> Answer<()> {
         keeps_owner: false,
     });
     match filling.or(volume.filling.as_ref()) {
-        Some(filling) => fill(&path, filling, &volume.place).during("fill the volume"),
+        Some(filling) => fill(&path, filling, &volume.place, places).during("fill the volume"),
         None => Ok(()),
     }
 }
 
-fn fill(path: &Path, filling: &Filling, place: &Path) -> io::Result<()> {
+fn fill(path: &Path, filling: &Filling, place: &Path, places: &Places) -> io::Result<()> {
+    let served = |name: &str| places.served(name);
     let (contents, attributes) = match filling {
         Filling::Folder(name) => (Some(served(name)), Some(served(name))),
         Filling::More(name) => return merge(&served(name), path).and_then(|()| sync(path)),
@@ -209,7 +193,7 @@ fn fill(path: &Path, filling: &Filling, place: &Path) -> io::Result<()> {
             folder,
             keeps_owner,
         } => {
-            let covered = Some(files::resolve(&root(), place)?).filter(|it| it.is_dir());
+            let covered = Some(files::resolve(&places.root(), place)?).filter(|it| it.is_dir());
             let of_image = covered.clone().filter(|_| !keeps_owner);
             (covered, of_image.or(folder.as_deref().map(served)))
         }
@@ -225,22 +209,43 @@ fn sync(path: &Path) -> io::Result<()> {
     Ok(rustix::fs::syncfs(File::open(path)?)?)
 }
 
-/// Leaves every volume and the layer as if it had been unmounted, also after one has failed.
-pub fn write_out(container: &Container) -> Answer<()> {
-    let volumes = container.volumes.iter().filter(|it| !it.read_only);
-    let volumes = volumes.map(|it| (it.disk, place_of_volume(it.disk), it.grows, &*it.place));
-    let layer = container
-        .layer
-        .iter()
-        .map(|it| (it.disk, LAYER.into(), true, Path::new("/")));
-    let (all, mut result) = (Vec::from_iter(volumes.chain(layer)), Ok(()));
-    for (_, path, _, place) in &all {
+/// Writes out every volume and layer of these containers, also after one has failed. Those that are
+/// leaving give back room. With `for_good` they are left as if unmounted, and take no more writes.
+pub fn write_out(
+    containers: &[&Container],
+    is_leaving: impl Fn(Bay) -> bool,
+    for_good: bool,
+) -> Answer<()> {
+    let mut all = BTreeMap::new();
+    for container in containers {
+        let bays = &container.devices.kept;
+        for it in container.volumes.iter().filter(|it| !it.read_only) {
+            all.insert(
+                bays[it.disk],
+                (places::volume(bays[it.disk]), it.grows, &*it.place),
+            );
+        }
+        if let Some(it) = &container.layer {
+            let path = Places::of(&container.id).layer();
+            all.insert(bays[it.disk], (path, true, Path::new("/")));
+        }
+    }
+    let mut result = Ok(());
+    for (path, _, place) in all.values() {
         result = result.and(sync(path).during(format_args!("write out {}", place.display())));
     }
     let deadline = Instant::now() + TRIMMING;
-    for (disk, path, grows, place) in &all {
-        let finished = Disk::numbered(*disk).finish(path, grows.then_some(deadline));
-        result = result.and(finished.during(format_args!("unmount {}", place.display())));
+    for (&bay, (path, grows, place)) in all.iter().filter(|(bay, _)| is_leaving(**bay)) {
+        let finish = || {
+            if *grows {
+                Disk(bays::disk_in(bay)?).trim(path, deadline)?;
+            }
+            match for_good {
+                true => sys::freeze(&File::open(path)?),
+                false => Ok(()),
+            }
+        };
+        result = result.and(finish().during(format_args!("unmount {}", place.display())));
     }
     result
 }

@@ -22,10 +22,11 @@ use rustix::mount::MountFlags;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use rustix::process::{self, Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
-use rustix::{pty, stdio};
+use rustix::{pty, stdio, system};
 
+use crate::cgroup::Cgroup;
 use crate::error::{Answer, During};
-use crate::{cgroup, files, root, streams, sys};
+use crate::{files, root, streams, sys};
 
 pub const ARGUMENT: &str = "enter";
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -70,17 +71,30 @@ fn enter(process: &Process, container: &Container, first: Option<i32>) -> Answer
     let score = process.oom_score_adj.to_string();
     fs::write("/proc/self/oom_score_adj", score).during("set oom_score_adj")?;
     process::setsid().during("start a session")?;
-    cgroup::join()?;
+    Cgroup::of(&container.id).join()?;
     match first {
         None => {
-            sys::unshare(libc::CLONE_NEWNS | libc::CLONE_NEWCGROUP).during("make namespaces")?;
+            let ipc = if container.shares_ipc {
+                0
+            } else {
+                libc::CLONE_NEWIPC
+            };
+            sys::unshare(libc::CLONE_NEWNS | libc::CLONE_NEWCGROUP | libc::CLONE_NEWUTS | ipc)
+                .during("make namespaces")?;
+            system::sethostname(container.hostname.as_bytes()).during("set the host name")?;
+            let domain = container.domainname.as_deref().unwrap_or("(none)");
+            system::setdomainname(domain.as_bytes()).during("set the domain name")?;
+            files::set_sysctls(&container.sysctls)?;
             root::make(container, &process.cwd)
         }
-        Some(first) => ["cgroup", "mnt"].into_iter().try_for_each(|kind| {
-            let namespace = File::open(format!("/proc/{first}/ns/{kind}"));
-            let namespace = namespace.during("find the container")?;
-            thread::move_into_link_name_space(namespace.as_fd(), None).during("join the container")
-        }),
+        Some(first) => ["cgroup", "ipc", "uts", "mnt"]
+            .into_iter()
+            .try_for_each(|kind| {
+                let namespace = File::open(format!("/proc/{first}/ns/{kind}"));
+                let namespace = namespace.during("find the container")?;
+                thread::move_into_link_name_space(namespace.as_fd(), None)
+                    .during("join the container")
+            }),
     }
 }
 

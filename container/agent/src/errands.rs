@@ -11,7 +11,8 @@ use rustix::thread::move_into_link_name_space;
 
 use crate::covered::Covered;
 use crate::error::During;
-use crate::{archive, changes, disks, sys};
+use crate::places::{self, Places};
+use crate::{archive, changes, sys};
 
 const PIECE: usize = 64 << 10;
 
@@ -22,7 +23,7 @@ pub fn run(errand: &Errand, container: &Container, first: Option<i32>, host: &Un
     let absent = if first.is_some() {
         Covered::default()
     } else {
-        Covered::from_layer()
+        Covered::from_layer(&Places::of(&container.id))
     };
     let done = match errand {
         Errand::Export(path) => enter(container, first)
@@ -65,7 +66,7 @@ fn enter(container: &Container, first: Option<i32>) -> io::Result<()> {
     let volume = container
         .volumes
         .first()
-        .map(|it| disks::place_of_volume(it.disk));
-    rustix::process::chroot(volume.unwrap_or_else(disks::root))?;
+        .map(|it| places::volume(container.devices.kept[it.disk]));
+    rustix::process::chroot(volume.unwrap_or_else(|| Places::of(&container.id).root()))?;
     Ok(rustix::process::chdir("/")?)
 }

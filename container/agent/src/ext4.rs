@@ -5,16 +5,18 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use std::time::{Duration, Instant};
 
+use container_protocol::Bay;
 use rustix::mount::MountFlags;
 
 use crate::error::{Answer, During, Reason};
-use crate::files::mount_new;
-use crate::sys;
+use crate::files::{mount_new, remove_mount};
+use crate::{bays, sys};
 
 const BLOCK: u64 = 4096;
 const GIB: u64 = 1 << 30;
@@ -25,13 +27,28 @@ const END_OF_TABLES: u64 = 256 << 20;
 const INODE_FOR_EACH: u64 = 32 << 10;
 /// Half a step stays free, which is more than can be written between two looks.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
+const UNMOUNTING: Duration = Duration::from_secs(20);
 
 /// A disk of the VM, by its name under `/dev`.
 pub struct Disk(pub String);
 
+/// Those that are mounted and may have to grow, with their places.
+fn growing() -> MutexGuard<'static, Vec<(Disk, PathBuf)>> {
+    static ALL: Mutex<Vec<(Disk, PathBuf)>> = Mutex::new(Vec::new());
+    ALL.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn watch() {
+    loop {
+        // It fails while the host's disk is full, as writes do.
+        (growing().iter()).for_each(|(disk, path)| _ = disk.grow_if_needed(path));
+        std::thread::sleep(LOOK_EVERY);
+    }
+}
+
 impl Disk {
-    pub fn numbered(index: u8) -> Self {
-        Self(format!("vd{}", char::from(b'a' + index)))
+    pub fn in_bay(bay: Bay) -> Answer<Self> {
+        bays::disk_in(bay).map(Self).during("find a disk")
     }
 
     pub fn node(&self) -> String {
@@ -53,7 +70,7 @@ impl Disk {
     }
 
     /// Nothing on it outlasts the VM, so it has no journal and no spare superblocks.
-    pub fn make_scratch(&self, path: &str) -> Answer<()> {
+    pub fn make_scratch(&self, path: &Path) -> Answer<()> {
         let features = "^has_journal,^resize_inode,sparse_super2";
         let lazily = "nodiscard,lazy_itable_init=1,num_backup_sb=0";
         self.format(&["-O", features, "-E", lazily], None)?;
@@ -121,17 +138,9 @@ impl Disk {
             // Otherwise each large file goes after the one before, and freed blocks wait for long.
             let smallest_large_file = format!("/sys/fs/ext4/{}/mb_stream_req", self.0);
             fs::write(smallest_large_file, u32::MAX.to_string()).during("tune ext4")?;
-            let (disk, path) = (Self(self.0.clone()), PathBuf::from(path));
-            let watch = move || {
-                loop {
-                    // It fails while the host's disk is full, as writes do.
-                    let _ = disk.grow_if_needed(&path);
-                    std::thread::sleep(LOOK_EVERY);
-                }
-            };
-            std::thread::Builder::new()
-                .spawn(watch)
-                .during("start a thread")?;
+            growing().push((Self(self.0.clone()), path.into()));
+            static WATCH: Once = Once::new();
+            WATCH.call_once(|| _ = std::thread::spawn(watch));
         }
         Ok(())
     }
@@ -152,14 +161,27 @@ impl Disk {
         sys::resize(&File::open(path)?, size / BLOCK)
     }
 
-    /// Empties the journal of the file system at `path`, whatever still holds that. First it gives back
-    /// room until `trim_until`, since ext4 does so in the background and may not have got to all.
-    pub fn finish(&self, path: &Path, trim_until: Option<Instant>) -> io::Result<()> {
+    /// Gives back room until `deadline`, since ext4 does so in the background and may not have got to all.
+    pub fn trim(&self, path: &Path, deadline: Instant) -> io::Result<()> {
         let top = File::open(path)?;
-        if let Some(deadline) = trim_until {
-            let pieces = (0..self.size()? / GIB).take_while(|_| Instant::now() < deadline);
-            pieces.for_each(|piece| _ = sys::trim(&top, piece * GIB, GIB));
-        }
-        sys::freeze(&top)
+        let pieces = (0..self.size()? / GIB).take_while(|_| Instant::now() < deadline);
+        pieces.for_each(|piece| _ = sys::trim(&top, piece * GIB, GIB));
+        Ok(())
     }
+
+    /// Waits a moment for whatever still has the disk mounted. After that, its journal will need a replay.
+    pub fn await_unmount(&self) {
+        let (mut alone, start) = (File::options(), Instant::now());
+        alone.read(true).custom_flags(libc::O_EXCL);
+        let is_busy = |error: io::Error| error.kind() == io::ErrorKind::ResourceBusy;
+        while alone.open(self.node()).is_err_and(is_busy) && start.elapsed() < UNMOUNTING {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+}
+
+/// Takes away the mount at `path`, and all in it.
+pub fn unmount(path: &Path) -> io::Result<()> {
+    growing().retain(|(_, place)| !place.starts_with(path));
+    remove_mount(path)
 }

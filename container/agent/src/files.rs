@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
-use rustix::mount::{self, MountFlags};
+use rustix::mount::{self, MountFlags, UnmountFlags};
 
 use crate::error::{Answer, During};
 
@@ -62,6 +62,23 @@ pub fn bind(source: &Path, path: &Path, flags: MountFlags) -> io::Result<()> {
     }
     mount::mount_bind_recursive(source, path)?;
     Ok(mount::mount_remount(path, MountFlags::BIND | flags, "")?)
+}
+
+/// Takes the mount at `path`, and all in it, out of every mount namespace.
+pub fn remove_mount(path: &Path) -> io::Result<()> {
+    if !path.exists() {
+        return Ok(());
+    }
+    // It may never have been mounted.
+    let _ = mount::unmount(path, UnmountFlags::DETACH);
+    fs::remove_dir(path)
+}
+
+/// Each is a file under `/proc/sys`, with its value.
+pub fn set_sysctls(all: &[(String, String)]) -> Answer<()> {
+    all.iter().try_for_each(|(name, value)| {
+        fs::write(format!("/proc/sys/{name}"), value).during(format_args!("set sysctl {name}"))
+    })
 }
 
 #[cfg(test)]

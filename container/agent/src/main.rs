@@ -1,8 +1,10 @@
-//! The first process of a container's VM. It makes the container that the host describes, and runs
-//! its processes. Started again by itself, it becomes one of them.
+//! The first process of a container's VM. It makes the containers that the host describes, and runs
+//! their processes. Started again by itself, it becomes one of them.
 
 #[forbid(unsafe_code)]
 mod archive;
+#[forbid(unsafe_code)]
+mod bays;
 #[forbid(unsafe_code)]
 mod cgroup;
 #[forbid(unsafe_code)]
@@ -30,6 +32,10 @@ mod merge;
 #[forbid(unsafe_code)]
 mod network;
 #[forbid(unsafe_code)]
+mod places;
+#[forbid(unsafe_code)]
+mod pod;
+#[forbid(unsafe_code)]
 mod processes;
 #[forbid(unsafe_code)]
 mod resolver;
@@ -42,8 +48,14 @@ mod sys;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    if std::env::args().nth(1).as_deref() == Some(enter::ARGUMENT) {
+    let argument = std::env::args().nth(1);
+    if argument.as_deref() == Some(enter::ARGUMENT) {
         enter::run();
+    } else if argument.as_deref() == Some(processes::PAUSE) {
+        sys::leave_no_zombies();
+        loop {
+            std::thread::park();
+        }
     } else if std::process::id() != 1 {
         eprintln!("this program only runs as the first process of a container's VM");
     } else if let Err(error) = machine::run() {

@@ -19,27 +19,34 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg}
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::thread::move_into_link_name_space;
 
+use crate::cgroup::Cgroup;
 use crate::enter::{self, Task};
-use crate::{cgroup, errands, streams, sys};
+use crate::error::Answer;
+use crate::{errands, streams, sys};
+
+/// The argument that makes this program the first process of a pod.
+pub const PAUSE: &str = "pause";
 
 /// The far end of each stream that the host has yet to attach to, with its process's pidfd.
 type Waiting = HashMap<(u32, u8), (OwnedFd, Arc<OwnedFd>)>;
 
 pub struct Processes {
-    container: Container,
+    pub container: Container,
+    pub cgroup: Cgroup,
     /// The pid of the container's own process.
     first: OnceLock<i32>,
     /// The file that gets that process's output, if the host does not.
-    output: OnceLock<(u32, File)>,
+    output: Mutex<Option<(u32, Arc<File>)>>,
     waiting: Mutex<Waiting>,
 }
 
 impl Processes {
     pub fn new(container: Container) -> Self {
         Self {
+            cgroup: Cgroup::of(&container.id),
             container,
             first: OnceLock::new(),
-            output: OnceLock::new(),
+            output: Mutex::default(),
             waiting: Mutex::default(),
         }
     }
@@ -48,12 +55,22 @@ impl Processes {
         self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn output(&self) -> MutexGuard<'_, Option<(u32, Arc<File>)>> {
+        self.output.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Ends them all, and lets go of the container's files.
+    pub fn end(&self) -> Answer<()> {
+        *self.output() = None;
+        self.cgroup.kill_all()
+    }
+
     /// Runs `process` to its end. It is killed if `host` closes.
     pub fn run(&self, process: Process, host: &UnixStream) {
         let first = self.first.get().copied();
         let failed =
             |error| Started::Failed(Reason::new(format!("cannot start a process: {error}")));
-        let (mut child, link) = match spawn(first) {
+        let (mut child, link) = match self.start_entering() {
             Ok(spawned) => spawned,
             Err(error) => return drop(send(host, &failed(error))),
         };
@@ -69,6 +86,14 @@ impl Processes {
         }
     }
 
+    fn start_entering(&self) -> io::Result<(Child, UnixStream)> {
+        let beside = match self.first.get() {
+            None if self.container.shares_pids => Some(pods_first_process()?),
+            first => first.copied(),
+        };
+        spawn(enter::ARGUMENT, beside)
+    }
+
     fn supervise(
         &self,
         child: &mut Child,
@@ -79,7 +104,7 @@ impl Processes {
         let process = Arc::new(pidfd_open(pid, PidfdFlags::empty())?);
         if self.first.set(pid.as_raw_pid()).is_ok() && self.container.output.is_some() {
             let file = ends.pop().ok_or(io::ErrorKind::NotFound)?;
-            self.output.get_or_init(|| (number, file.into()));
+            *self.output() = Some((number, Arc::new(file.into())));
         }
         let terminal = match &ends[..] {
             [master] => Some(master.try_clone()?),
@@ -91,7 +116,7 @@ impl Processes {
         self.waiting().extend(ends);
 
         let result = thread::scope(|scope| {
-            let obeying = || obey(host, &process, terminal.as_ref());
+            let obeying = || obey(host, &process, terminal.as_ref(), &self.cgroup);
             thread::Builder::new().spawn_scoped(scope, obeying)?;
             let ended = send(host, &Started::Running(number)).and_then(|()| child.wait());
             let told = ended.and_then(|status| {
@@ -102,7 +127,7 @@ impl Processes {
                 let status = status.and_then(|status| status.try_into().ok());
                 let exited = Exited {
                     status: status.unwrap_or(u8::MAX),
-                    is_out_of_memory: is_killed && cgroup::has_run_out_of_memory(),
+                    is_out_of_memory: is_killed && self.cgroup.has_run_out_of_memory(),
                 };
                 send(host, &exited)
             });
@@ -117,9 +142,13 @@ impl Processes {
             return;
         };
         // Either side may close at any time. The other then sees the end of its stream.
-        let _ = match self.output.get().filter(|(owner, _)| *owner == number) {
+        let output = self
+            .output()
+            .clone()
+            .filter(|(owner, _)| *owner == number && stream != 0);
+        let _ = match output {
             _ if stream == 0 => streams::copy_input(host, end.into()),
-            Some((_, file)) => streams::copy_output(end.into(), &process, file),
+            Some((_, file)) => streams::copy_output(end.into(), &process, &*file),
             None => streams::copy_output(end.into(), &process, host),
         };
     }
@@ -129,8 +158,17 @@ impl Processes {
     }
 }
 
-/// Starts [`enter`] in the pid namespace of `first`, or in a new one.
-fn spawn(first: Option<i32>) -> io::Result<(Child, UnixStream)> {
+/// The pid of the process that holds the pod's namespace, and takes its orphans.
+fn pods_first_process() -> io::Result<i32> {
+    static PID: Mutex<Option<i32>> = Mutex::new(None);
+    let mut pid = PID.lock().unwrap_or_else(PoisonError::into_inner);
+    let start = || spawn(PAUSE, None).map(|(child, _)| Pid::from_child(&child).as_raw_pid());
+    let known = pid.map_or_else(start, Ok)?;
+    Ok(*pid.insert(known))
+}
+
+/// Starts this program again, in the pid namespace of `first` or in a new one.
+fn spawn(argument: &'static str, first: Option<i32>) -> io::Result<(Child, UnixStream)> {
     // A thread whose children go to another pid namespace can start no more threads.
     let on_its_own_thread = move || {
         match first {
@@ -142,7 +180,7 @@ fn spawn(first: Option<i32>) -> io::Result<(Child, UnixStream)> {
         }
         let (ours, theirs) = UnixStream::pair()?;
         let mut command = Command::new("/init");
-        command.arg(enter::ARGUMENT).stdin(OwnedFd::from(theirs));
+        command.arg(argument).stdin(OwnedFd::from(theirs));
         Ok((command.spawn()?, ours))
     };
     let thread = thread::Builder::new().spawn(on_its_own_thread)?;
@@ -175,11 +213,11 @@ fn await_program(link: &UnixStream, task: &Task) -> io::Result<Result<Vec<OwnedF
     Ok(receive(link).map_or(Ok(ends), Err))
 }
 
-fn obey(host: &UnixStream, process: &OwnedFd, terminal: Option<&OwnedFd>) {
+fn obey(host: &UnixStream, process: &OwnedFd, terminal: Option<&OwnedFd>, cgroup: &Cgroup) {
     while let Ok(control) = receive(host) {
         match control {
             Control::Signal(number) => sys::signal(process, number),
-            Control::SignalAll(number) => cgroup::signal_all(number),
+            Control::SignalAll(number) => cgroup.signal_all(number),
             Control::Resize(size) => terminal.iter().for_each(|it| streams::resize(it, size)),
         }
     }

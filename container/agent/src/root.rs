@@ -8,10 +8,11 @@ use std::path::Path;
 
 use container_protocol::{Container, Source};
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
-use rustix::mount::{self, MountFlags};
+use rustix::mount::{self, MountFlags, UnmountFlags};
 
 use crate::error::{Answer, During, Reason};
 use crate::files::{bind, mount_new, resolve};
+use crate::places::{self, Places};
 use crate::{copy, disks};
 
 const DEVICES: [(&str, u32, u32); 6] = [
@@ -33,7 +34,7 @@ const LINKS: [(&str, &str); 6] = [
 
 /// The caller has a mount namespace of its own. `cwd` is made if the image lacks it.
 pub fn make(container: &Container, cwd: &Path) -> Answer<()> {
-    let root = disks::root();
+    let root = Places::of(&container.id).root();
     rustix::process::umask(Mode::from_raw_mode(0o022));
     add_mounts(&root, container)?;
     let made = resolve(&root, cwd).and_then(fs::create_dir_all);
@@ -43,6 +44,8 @@ pub fn make(container: &Container, cwd: &Path) -> Answer<()> {
     // The initramfs cannot be unmounted, so it is covered.
     rustix::process::chdir(&root)
         .and_then(|()| mount::mount_move(".", "/"))
+        // What is the other containers' goes, and is not kept busy from here.
+        .and_then(|()| mount::unmount(places::ALL, UnmountFlags::DETACH))
         .and_then(|()| rustix::process::chroot("."))
         .during("enter the root")
 }
@@ -55,11 +58,11 @@ fn add_mounts(root: &Path, container: &Container) -> Answer<()> {
         let mut attempt = || {
             let path = resolve(root, &mount.destination).during("follow its links")?;
             if matches!(mount.source, Source::Served(_)) && disks::holds_another(container, mount) {
-                add(&mount.source, &path, flags - MountFlags::RDONLY)?;
+                add(&mount.source, &path, flags - MountFlags::RDONLY, container)?;
                 still_writable.push((File::open(path).during("open it")?, flags));
                 return Ok(());
             }
-            add(&mount.source, &path, flags)
+            add(&mount.source, &path, flags, container)
         };
         attempt().during(format_args!("make {}", mount.destination.display()))?;
     }
@@ -69,7 +72,7 @@ fn add_mounts(root: &Path, container: &Container) -> Answer<()> {
     })
 }
 
-fn add(source: &Source, path: &Path, flags: MountFlags) -> Answer<()> {
+fn add(source: &Source, path: &Path, flags: MountFlags, container: &Container) -> Answer<()> {
     match source {
         Source::Kernel {
             kind,
@@ -90,8 +93,8 @@ fn add(source: &Source, path: &Path, flags: MountFlags) -> Answer<()> {
         }
         Source::Kernel { kind, data, .. } => mount_new(kind, kind, path, flags, data),
         source => {
-            let source =
-                disks::path_of(source).ok_or(Reason::new("it is not on the served disk"))?;
+            let source = disks::path_of(source, container)
+                .ok_or(Reason::new("it is not on the served disk"))?;
             bind(&source, path, flags).during("bind it")
         }
     }
@@ -107,7 +110,7 @@ fn unless_it_exists(result: io::Result<()>) -> io::Result<()> {
 fn add_devices(root: &Path, container: &Container) -> io::Result<()> {
     rustix::process::umask(Mode::empty());
     let usual = DEVICES.map(|(path, major, minor)| (path.into(), major, minor));
-    for (path, major, minor) in usual.iter().chain(&container.devices) {
+    for (path, major, minor) in usual.iter().chain(&container.nodes) {
         let (path, mode) = (resolve(root, path)?, Mode::from_raw_mode(0o666));
         fs::create_dir_all(path.parent().unwrap_or(root))?;
         let number = makedev(*major, *minor);

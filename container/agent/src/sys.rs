@@ -77,6 +77,12 @@ pub fn signal(process: &OwnedFd, number: i32) {
     };
 }
 
+/// Has the kernel reap this process's children.
+pub fn leave_no_zombies() {
+    // SAFETY: no handler is installed.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+}
+
 /// Filters this thread's system calls from now on.
 pub fn filter_calls(filter: &[Instruction]) -> io::Result<()> {
     let convert = |&(code, jt, jf, k): &Instruction| libc::sock_filter { code, jt, jf, k };

@@ -2,11 +2,13 @@
 //! relay for names, and a comparison of files.
 //!
 //! ```text
-//! agent ── connects to the host ──> VM's process    Container, then Stop
-//! proxy ── connects to the guest ─> agent           one Request, on each connection:
+//! agent ── connects to the host ──> VM's process    Machine, then Halt
+//! host ─── connects to the guest ─> agent           a container's id and a Request, on each connection:
+//!     Prepare, Make, Remove    from the VM's process, with an Answer each
 //!     Run      Started, then Controls one way and Exited the other
 //!     Attach   the raw bytes of one of that process's streams
 //!     List     the processes
+//!     Freeze   an Answer
 //!     Errand   an archive one way, Pieces the other, and then an Answer
 //! ```
 //!
@@ -31,13 +33,12 @@ pub use tables::{Indexes, Tables};
 pub const PORT: u32 = 1024;
 /// The folder of the served disk that has the image.
 pub const ROOT: &str = "root";
-/// The one that has the modules which the guest loads when it needs them.
+/// The folder of the VM's first disk that has the modules which the guest loads when it needs them.
 pub const ON_DEMAND: &str = "on-demand";
 /// The index of the loopback interface, in any network namespace.
 pub const LOOPBACK: u32 = 1;
-/// The serial number of the scratch disk.
-pub const SCRATCH: &str = "scratch";
-/// How that of a new layer or volume starts.
-pub const BLANK: &str = "blank";
-/// The tag of the file system that has the shared folders.
-pub const SHARE: &str = "shared";
+
+/// The tag of the file system that has the shared folders, when it is in this bay.
+pub fn tag_of_share(bay: Bay) -> String {
+    format!("shared{bay}")
+}

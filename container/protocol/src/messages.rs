@@ -27,9 +27,52 @@ impl fmt::Display for Reason {
     }
 }
 
+/// A place for a device, by its number among the VM's virtio devices.
+pub type Bay = usize;
+
+/// What all containers of a VM share.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Machine {
+    /// What the engine has set up for them.
+    pub network: Network,
+    /// Those of their pod: files under `/proc/sys`, and their values.
+    pub sysctls: Vec<(String, String)>,
+}
+
+/// Where a container's devices are.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Devices {
+    /// The disk that has its image and the mounts that are served.
+    pub served: Bay,
+    /// Its layer and its volumes.
+    pub kept: Vec<Bay>,
+    /// Those among them that have yet to be formatted.
+    pub blank: Vec<Bay>,
+    /// The disk for the writes that need not last.
+    pub scratch: Option<Bay>,
+    /// Its shared folders.
+    pub share: Option<Bay>,
+}
+
+impl Devices {
+    /// Each bay.
+    pub fn all(&self) -> impl Iterator<Item = Bay> {
+        let single = [Some(self.served), self.scratch, self.share];
+        single.into_iter().flatten().chain(self.kept.clone())
+    }
+}
+
 /// All of a container but its processes.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Container {
+    /// Its id, which is fit for the name of a file.
+    pub id: String,
+    /// Where its devices are.
+    pub devices: Devices,
+    /// Whether it has its pod's IPC namespace, and not one of its own.
+    pub shares_ipc: bool,
+    /// The same for the namespace of processes.
+    pub shares_pids: bool,
     /// Its host name.
     pub hostname: String,
     /// Its NIS domain.
@@ -45,7 +88,7 @@ pub struct Container {
     /// A file of its own that gets its output, in place of the engine.
     pub output: Option<PathBuf>,
     /// Nodes for devices of the guest's own: the path, the major and the minor.
-    pub devices: Vec<(PathBuf, u32, u32)>,
+    pub nodes: Vec<(PathBuf, u32, u32)>,
     /// Paths to hide.
     pub masked_paths: Vec<PathBuf>,
     /// Paths to make read-only.
@@ -56,15 +99,13 @@ pub struct Container {
     pub limits: Vec<(String, String)>,
     /// The filter of its system calls, unless this is empty.
     pub seccomp: Vec<Instruction>,
-    /// What its engine has set up for it.
-    pub network: Network,
 }
 
 /// What a container has written over its image.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layer {
-    /// Which disk of the VM, counting from 0.
-    pub disk: u8,
+    /// Which of [`Devices::kept`].
+    pub disk: usize,
     /// Whether it has just been made.
     pub is_new: bool,
     /// If not, it only lies between the image and the scratch disk.
@@ -74,8 +115,8 @@ pub struct Layer {
 /// A disk with a file system that lasts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Volume {
-    /// Which disk of the VM, counting from 0.
-    pub disk: u8,
+    /// Which of [`Devices::kept`].
+    pub disk: usize,
     /// Where it is first mounted.
     pub place: PathBuf,
     /// Whether the disk takes no writes.
@@ -132,8 +173,10 @@ pub enum Source {
     Served(String),
     /// The same, with writes going to the scratch disk.
     Ephemeral(String),
-    /// The volume that is this disk of the VM, counting from 0.
-    Volume(u8),
+    /// The volume that is this one of [`Devices::kept`].
+    Volume(usize),
+    /// The `/dev/shm` of the pod, with its size in bytes.
+    PodsMemory(u64),
     /// This path among the shared folders.
     Shared(PathBuf),
 }
@@ -162,9 +205,9 @@ pub struct Interface {
     pub mtu: u32,
 }
 
-/// The last message to the agent: end all processes, and write out the layer and the volumes.
+/// The last message to the agent: end all processes, and write out the layers and the volumes.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Stop;
+pub struct Halt;
 
 /// A process to start.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -214,9 +257,17 @@ pub struct Size {
     pub columns: u16,
 }
 
-/// The first message on a connection to the agent.
+/// The first message on a connection to the agent, beside the id of the container that it is for.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
+    /// Takes up the devices, and formats those that are new. It reads nothing of the container's.
+    Prepare(Devices),
+    /// Makes the container.
+    Make(Box<Container>),
+    /// Ends its processes, writes out its disks, and lets go of these bays, which no other needs.
+    Remove(Vec<Bay>),
+    /// Stops its processes, or lets them go on.
+    Freeze(bool),
     /// Starts a process. The first is the container's own. The answer is a [`Started`].
     Run(Process),
     /// Makes the connection a stream, 0 to 2, of the process with this number.

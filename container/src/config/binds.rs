@@ -24,6 +24,7 @@ pub(super) struct Binder<'a> {
     pub(super) fate: &'a Fate<'a>,
     /// The sources of its writable mounts.
     pub(super) written: Vec<PathBuf>,
+    pub(super) shares_ipc: bool,
 }
 
 impl Binder<'_> {
@@ -35,6 +36,9 @@ impl Binder<'_> {
         storage: &mut Storage,
     ) -> Result<Source> {
         if let Some(size) = engines::shared_memory(place, given) {
+            if self.shares_ipc {
+                return Ok(Source::PodsMemory(size));
+            }
             let (kind, data) = ("tmpfs".into(), format!("mode=1777,size={size}"));
             return Ok(Source::Kernel {
                 kind,
@@ -57,16 +61,18 @@ impl Binder<'_> {
         // Another mount of the same folder may be about to make it one.
         let is_becoming_one = || {
             let is_written = self.written.contains(path) && self.choices.plaintext.is_empty();
-            read_only && is_written && path.is_dir() && !Listing::has_any(path)
+            read_only && !is_usual && is_written && path.is_dir() && !Listing::has_any(path)
         };
-        let is_volume = kept::holds(path, VOLUME_FILE)? || is_becoming_one();
+        // The pod's writer may start after its reader.
+        let is_pods = engines::is_empty_dir(path) && !is_plaintext && !is_named;
+        let is_volume = is_pods || kept::holds(path, VOLUME_FILE)? || is_becoming_one();
 
         if is_plaintext && is_volume {
             refuse(format_args!(
                 "cryptvmm.plaintext names it, and {given:?} holds an encrypted volume"
             ))
         } else if is_volume {
-            let read_only = !self.written.contains(path);
+            let read_only = !is_pods && !self.written.contains(path);
             storage.add_volume((path, place), read_only, || {
                 self.look_in(given, path, place)
             })

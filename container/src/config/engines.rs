@@ -71,6 +71,12 @@ pub(super) fn is_volume(path: &Path) -> bool {
     named_folder(path).is_some() && !is_mount_point(path)
 }
 
+/// Whether it is the `emptyDir` of a pod, which the kubelet has made for its containers to share.
+pub(super) fn is_empty_dir(path: &Path) -> bool {
+    path.parent()
+        .is_some_and(|it| it.ends_with("volumes/kubernetes.io~empty-dir"))
+}
+
 /// What an engine makes for an image's `VOLUME`.
 pub(super) fn is_anonymous_volume(path: &Path) -> bool {
     named_folder(path).is_some_and(has_random_name)

@@ -59,14 +59,19 @@ impl Plan {
         let plan = Self {
             name: Some("files".into()),
             rootfs: if is_root { folder } else { empty }.into(),
-            vm: machine::plan(&Limits::default(), &choices, &operator, &storage)?,
+            vm: machine::plan(&Limits::default(), &choices, &operator, &storage, None)?,
             container: Container {
                 layer: storage.layer,
                 volumes: storage.volumes,
                 ..Container::default()
             },
             served: storage.served,
-            kept: storage.kept.into(),
+            kept: storage.kept,
+            scratch_size: None,
+            exports: Vec::new(),
+            pod: None,
+            asks: Default::default(),
+            is_kubernetes: false,
             mount_points: Vec::new(),
             guest: operator.guest,
             has_network: false,

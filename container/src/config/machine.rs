@@ -7,6 +7,7 @@ use vmm::{EntropyConfig, MAX_CPUS, OnPanic, OnReboot, VmConfig};
 
 use super::operator::{Choices, Operator};
 use super::resources::Limits;
+use super::sandbox::InPod;
 use super::storage::Storage;
 use crate::error::{Error, Result, refuse};
 use crate::words::in_annotations;
@@ -16,6 +17,7 @@ const DEFAULT_MEMORY: usize = 1024 * MIB;
 /// What the guest's kernel needs to boot, beside a 32nd of the limit for its tables.
 const FOR_THE_KERNEL: usize = 160 * MIB;
 const MOST_CLEAR_PAGES: usize = 16384;
+const BAYS_OF_A_POD: usize = 48;
 /// The kernel says only why it fails, and skips the tests of its ciphers.
 const CMDLINE: &str = "quiet loglevel=3 cryptomgr.notests";
 
@@ -24,23 +26,36 @@ pub(super) fn plan(
     choices: &Choices,
     operator: &Operator,
     storage: &Storage,
+    pod: Option<&InPod>,
 ) -> Result<VmConfig> {
     let mut vm = VmConfig::new(PathBuf::new());
-    let with_kernel = |bytes: usize| (bytes + bytes / 32 + FOR_THE_KERNEL).next_multiple_of(MIB);
-    let memory = limits.memory.map(with_kernel).or(choices.memory);
+    let with_kernel = |bytes: usize| {
+        let bytes = bytes.min(usize::MAX / 2);
+        (bytes + bytes / 32 + FOR_THE_KERNEL).next_multiple_of(MIB)
+    };
+    let memory = match pod.map(|it| it.memory) {
+        None => limits.memory.map(with_kernel).or(choices.memory),
+        Some((0, _)) => choices.memory,
+        Some((known, is_all)) if is_all || choices.memory.is_some() => {
+            choices.memory.max(Some(with_kernel(known)))
+        }
+        Some((known, _)) => Some(with_kernel(known) - FOR_THE_KERNEL + DEFAULT_MEMORY),
+    };
     vm.memory = memory.unwrap_or(DEFAULT_MEMORY);
-    let cpus = limits.cpus.map(|cpus| cpus.min(MAX_CPUS));
-    vm.cpus = cpus.or(choices.cpus).unwrap_or(1);
+    let needed = pod.map_or(limits.cpus, |it| it.cpus);
+    let needed = needed.map(|cpus| cpus.min(MAX_CPUS));
+    let cpus = if pod.is_some() {
+        needed.max(choices.cpus)
+    } else {
+        needed.or(choices.cpus)
+    };
+    vm.cpus = cpus.unwrap_or(1);
     vm.clear_pages = ClearRange::new(vm.clear_pages().least(), MOST_CLEAR_PAGES);
     vm.cmdline = CMDLINE.into();
     vm.entropy = Some(EntropyConfig::default());
-    storage.add_to(&mut vm, choices)?;
+    vm.bays = storage.device_count().max(pod.map_or(0, |_| BAYS_OF_A_POD));
     vm.scratch_folder = operator.scratch_folder.clone();
-    if let Some(volumes) = operator
-        .volumes
-        .as_ref()
-        .filter(|_| !storage.kept.is_empty())
-    {
+    if let Some(volumes) = &operator.volumes {
         vm.disk_keys.identity = volumes.identity.clone();
         vm.disk_keys.passphrase_file = volumes.passphrase_file.clone();
         vm.disk_keys.or_keyring = true;

@@ -13,18 +13,18 @@ mod operator;
 mod pod;
 mod process;
 mod resources;
+mod sandbox;
 mod seccomp;
 mod sharing;
 mod storage;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use container_protocol::{Container, Mount, Network, Process};
-use oci_spec::runtime::{Hooks, LinuxNamespaceType, Spec};
+use container_protocol::{Container, Mount, Process};
+use oci_spec::runtime::{Hooks, Linux, LinuxNamespaceType, Spec};
 use serde::de::DeserializeOwned;
-use vmm::VmConfig;
+use vmm::{Export, VmConfig};
 
 use crate::cgroup::Cgroup;
 use crate::error::{Error, Result, refuse};
@@ -38,6 +38,7 @@ use operator::{Choices, Operator};
 use pod::Pod;
 pub(crate) use process::for_exec;
 pub use process::{Changes, parse_signal};
+use sandbox::InPod;
 pub(crate) use sharing::HOST_NETWORK;
 use sharing::namespace;
 use storage::Storage;
@@ -50,17 +51,24 @@ pub(crate) struct Plan {
     pub(crate) annotations: BTreeMap<String, String>,
     pub(crate) hooks: Hooks,
     pub(crate) process: Process,
-    /// Without its network, which may come after `create`.
+    /// Without its id and its devices.
     pub(crate) container: Container,
     /// The name on the served disk, and the host's path, of each mount that is there.
     pub(crate) served: Vec<(String, PathBuf)>,
     /// The disks that outlast the VM.
-    pub(crate) kept: Arc<[Kept]>,
+    pub(crate) kept: Vec<Kept>,
+    /// In bytes, if it has a scratch disk.
+    pub(crate) scratch_size: Option<u64>,
+    pub(crate) exports: Vec<Export>,
     pub(crate) mount_points: Vec<MountPoint>,
     /// Whether the VM takes over the interfaces that its process has.
     pub(crate) has_network: bool,
-    /// Without its kernel, its network and the served disk.
+    /// Without its kernel and its network. In a pod, that of the first container to start is used.
     pub(crate) vm: VmConfig,
+    /// The pod whose VM it shares.
+    pub(crate) pod: Option<InPod>,
+    /// What it asks of that VM: its annotations for it, and its limit on memory.
+    asks: (BTreeMap<String, String>, Option<usize>),
     /// A folder with the guest's kernel and initrd, in place of the cache.
     pub(crate) guest: Option<PathBuf>,
     /// The network and UTS namespaces to join, where they are not to be new.
@@ -73,6 +81,7 @@ pub(crate) struct Plan {
     pub(crate) runs_once: Option<PathBuf>,
     /// A pod's sandbox runs nothing, and gets no VM.
     pub(crate) is_sandbox: bool,
+    pub(crate) is_kubernetes: bool,
 }
 
 fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
@@ -96,7 +105,7 @@ impl Plan {
     pub(crate) fn new(
         bundle: &Path,
         operator: Option<&Path>,
-        claims: Claims,
+        mut claims: Claims,
     ) -> Result<(Self, Claims)> {
         let (spec, operator) = (read_spec(bundle)?, Operator::load(operator)?);
         let (Some(root), Some(process), Some(linux)) = (spec.root(), spec.process(), spec.linux())
@@ -118,6 +127,11 @@ impl Plan {
             Fate::of(bundle, &annotations, &pod, &choices)?,
             root.readonly().unwrap_or(false),
         );
+        let limits = resources::plan(linux.resources().as_ref())?;
+        let find = |network: PathBuf| InPod::find(&pod, &network, &limits, &claims.root);
+        let in_pod = sharing::pods_network(linux, &pod).map(find).transpose()?;
+        claims.pod = in_pod.as_ref().map(|it| it.folder.clone());
+        let shares = |kind| in_pod.is_some() && namespace(linux, kind).flatten().is_some();
         let (mut storage, process) = (Storage::new(claims), process::convert(process)?);
         let (mut mounts, mut mount_points) = Default::default();
         if !pod.is_sandbox {
@@ -136,6 +150,7 @@ impl Plan {
                 choices: &choices,
                 fate: &fate,
                 written,
+                shares_ipc: shares(LinuxNamespaceType::Ipc),
             };
             (mounts, mount_points) = mounts::plan(&asked, &binder, &mut storage)?;
         }
@@ -146,8 +161,8 @@ impl Plan {
         if !pod.exists() {
             check_places(&annotations, &choices, &mounts)?;
         }
-        let limits = resources::plan(linux.resources().as_ref())?;
-        let vm = machine::plan(&limits, &choices, &operator, &storage)?;
+        let vm = machine::plan(&limits, &choices, &operator, &storage, in_pod.as_ref())?;
+        let scratch_size = storage.scratch_size(&choices)?;
         let cgroup = linux.cgroups_path().as_deref();
         let cgroup = cgroup.filter(|path| !path.as_os_str().is_empty());
         let filter = linux.seccomp().as_ref().map(seccomp::compile);
@@ -160,13 +175,15 @@ impl Plan {
             volumes: storage.volumes,
             mounts,
             output: choices.output.clone(),
-            devices: sharing::devices(linux)?,
+            shares_ipc: shares(LinuxNamespaceType::Ipc),
+            shares_pids: shares(LinuxNamespaceType::Pid),
+            nodes: sharing::devices(linux)?,
             masked_paths: paths(linux.masked_paths()),
             read_only_paths: paths(linux.readonly_paths()),
-            sysctls: linux.sysctl().iter().flatten().map(sysctl).collect(),
+            sysctls: sysctls(linux),
             limits: limits.in_guest,
             seccomp: filter.transpose()?.unwrap_or_default(),
-            network: Network::default(),
+            ..Container::default()
         };
         let plan = Self {
             name: name::of(&annotations, spec.mounts().as_deref().unwrap_or_default()),
@@ -176,7 +193,12 @@ impl Plan {
             process,
             container,
             served: storage.served,
-            kept: storage.kept.into(),
+            kept: storage.kept,
+            scratch_size,
+            exports: storage.exports,
+            pod: in_pod,
+            asks: (choices.for_the_vm.clone(), limits.memory),
+            is_kubernetes: pod.is_kubernetes,
             mount_points,
             has_network: true,
             vm,
@@ -200,8 +222,38 @@ impl Plan {
     }
 
     pub(crate) fn shared(&self) -> Vec<PathBuf> {
-        let exports = self.vm.shares.iter().flat_map(|share| &share.exports);
-        exports.map(|it| it.path.clone()).collect()
+        self.exports.iter().map(|it| it.path.clone()).collect()
+    }
+
+    /// The container and its disks, without what another of its pod has done since the plan.
+    pub(crate) fn as_of_now(&self) -> (Container, Vec<Kept>) {
+        let (mut container, mut kept) = (self.container.clone(), self.kept.clone());
+        for volume in &mut container.volumes {
+            if kept[volume.disk].look_again() {
+                volume.filling = None;
+            }
+        }
+        (container, kept)
+    }
+
+    /// Refuses a container that asks for another VM than the one that the `first` of its pod has made.
+    pub(crate) fn check_fits(&self, first: &Self) -> Result<()> {
+        let (settings, memory) = &self.asks;
+        let differs = |(name, value): &(&String, &String)| first.asks.0.get(*name) != Some(value);
+        if let Some((name, _)) = settings.iter().find(differs) {
+            refuse(format_args!(
+                "cryptvmm.{name} is for the pod's whole VM, which another container has started without this \
+                 value. Give it to the pod's first container."
+            ))
+        } else if memory.is_some_and(|limit| limit > first.vm.memory) {
+            refuse(format_args!(
+                "this container's limit on memory is more than the {} MiB of its pod's VM. Give \
+                 cryptvmm.memory to the pod's first container.",
+                first.vm.memory >> 20
+            ))
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -224,6 +276,10 @@ fn check_places(
     // An image may have lost a VOLUME since the command was written, and nothing is lost by it.
     misspelt("cryptvmm.ephemeral", &choices.ephemeral).inspect(|words| tracing::warn!("{words}"));
     misspelt("cryptvmm.plaintext", &choices.plaintext).map_or(Ok(()), refuse)
+}
+
+fn sysctls(linux: &Linux) -> Vec<(String, String)> {
+    linux.sysctl().iter().flatten().map(sysctl).collect()
 }
 
 /// As in sysctl(8), dots separate the parts unless a slash comes first.

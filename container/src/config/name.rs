@@ -9,7 +9,9 @@ use serde_json::Value;
 
 pub(super) fn of(annotations: &BTreeMap<String, String>, mounts: &[Mount]) -> Option<String> {
     let get = |name: &str| annotations.get(name).cloned();
-    let in_a_pod = get("io.kubernetes.cri.sandbox-name");
+    let in_a_pod =
+        get("io.kubernetes.cri.sandbox-name").zip(get("io.kubernetes.cri.container-name"));
+    let in_a_pod = in_a_pod.map(|(pod, container)| format!("{pod}/{container}"));
     let name = in_a_pod.or_else(|| get("nerdctl/name"));
     name.or_else(|| from_docker(mounts)).or_else(|| {
         let parent = std::fs::read(format!("/proc/{}/cmdline", parent_id())).ok()?;

@@ -41,6 +41,15 @@ const USUALLY_ALLOWED: [&str; 20] = [
     "warm_keys",
 ];
 
+/// The settings that each container of a pod has for itself.
+const ITS_OWN: [&str; 5] = [
+    "ephemeral",
+    "output",
+    "plaintext",
+    "scratch_size",
+    "volume.*",
+];
+
 /// Why a setting cannot have a value.
 #[derive(Debug, thiserror::Error)]
 enum Problem {
@@ -107,6 +116,8 @@ pub(super) struct Choices {
     /// The container's file that gets its output.
     pub(super) output: Option<PathBuf>,
     pub(super) volumes: Vec<Volume>,
+    /// The annotations that concern the whole VM.
+    pub(super) for_the_vm: BTreeMap<String, String>,
 }
 
 impl Choices {
@@ -230,6 +241,7 @@ impl Operator {
             section("defaults", &self.defaults),
             section("fixed", &self.fixed),
         );
+        let mut choices = Choices::default();
         for (key, value) in annotations
             .iter()
             .filter(|(key, _)| key.starts_with(PREFIX))
@@ -249,6 +261,9 @@ impl Operator {
                     if let Some(volume) = name.strip_prefix(VOLUME) {
                         self.check_given(volume, pod, &place)?;
                     }
+                    if !ITS_OWN.iter().any(|it| matches(it, &name)) {
+                        choices.for_the_vm.insert(name.clone(), value.clone());
+                    }
                     all.insert(name, (value.clone(), place));
                 }
                 None => {
@@ -260,7 +275,6 @@ impl Operator {
             }
         }
         all.extend(fixed);
-        let mut choices = Choices::default();
         for (name, (value, place)) in &all {
             self.set(&mut choices, name, value, place)?;
         }

@@ -27,6 +27,9 @@ pub(super) struct Pod {
     /// `NAMESPACE/NAME` under Kubernetes, and `podman/ID` under podman. A pod can forge another
     /// engine's annotations but not its own engine's, so it is held to all the names that it has.
     pub(super) names: Vec<String>,
+    /// For the operator.
+    pub(super) name: String,
+    pub(super) sandbox_id: Option<String>,
     /// A kubelet gives each start of a container a new layer. podman keeps it.
     pub(super) is_kubernetes: bool,
     pub(super) is_sandbox: bool,
@@ -50,7 +53,10 @@ impl Pod {
         let is_marked = SANDBOX_MARKS
             .into_iter()
             .any(|it| get(it) == Some("sandbox"));
+        let name = names.first().and_then(|it| it.split_once('/'));
         Self {
+            name: name.unwrap_or_default().1.into(),
+            sandbox_id: get(SANDBOX_ID).map(Into::into),
             names,
             is_kubernetes,
             is_sandbox: is_marked || command == PODMANS_PAUSE,

@@ -1,8 +1,9 @@
 //! What a container would share with its host or with another container, which a VM cannot.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use oci_spec::runtime::{Hooks, Linux, LinuxDeviceType, LinuxNamespaceType as Kind};
+use rustix::process::Pid;
 
 use super::pod::Pod;
 use crate::error::{Result, refuse};
@@ -17,8 +18,24 @@ pub(super) fn namespace(linux: &Linux, kind: Kind) -> Option<Option<PathBuf>> {
     Some(path.filter(|path| !path.as_os_str().is_empty()))
 }
 
-/// A pod's containers may name its sandbox's namespaces, since they run one at a time.
+/// The process whose namespace this path names.
+pub(super) fn owner_of(namespace: &Path) -> Option<Pid> {
+    let pid = namespace.strip_prefix("/proc").ok()?.iter().next()?;
+    Pid::from_raw(pid.to_str()?.parse().ok()?)
+}
+
+/// The network namespace of the container's pod, if it has that and so shares the pod's VM.
+pub(super) fn pods_network(linux: &Linux, pod: &Pod) -> Option<PathBuf> {
+    let is_pods = |path: &PathBuf| pod.is_kubernetes || path.starts_with("/proc");
+    let path = namespace(linux, Kind::Network).flatten().filter(is_pods);
+    path.filter(|_| pod.exists() && !pod.is_sandbox)
+}
+
+/// The containers of a VM may name its sandbox's namespaces.
 pub(super) fn check_namespaces(linux: &Linux, pod: &Pod) -> Result<()> {
+    let sandbox = pods_network(linux, pod).map(|path| owner_of(&path));
+    // CRI-O keeps a pod's in files, which do not say whose they are.
+    let is_pods = |path: &Path| sandbox.is_some_and(|pid| pid.is_none() || pid == owner_of(path));
     if namespace(linux, Kind::User).is_some() {
         return refuse("a container in a VM cannot have a user namespace");
     }
@@ -32,7 +49,7 @@ pub(super) fn check_namespaces(linux: &Linux, pod: &Pod) -> Result<()> {
             None => "the host's",
             // An engine keeps a network of the container's own in a file, and names another's by a pid.
             Some(Some(path)) if kind == Kind::Network && !path.starts_with("/proc") => continue,
-            Some(Some(_)) if !pod.exists() => "another container's",
+            Some(Some(path)) if !is_pods(&path) && !pod.is_sandbox => "another container's",
             Some(_) => continue,
         };
         return refuse(format_args!(

@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use container_protocol::{BLANK, Filling, Layer, SCRATCH, SHARE, Source, Volume};
-use vmm::{DiskConfig, Export, ShareConfig, VmConfig};
+use container_protocol::{Filling, Layer, Source, Volume};
+use vmm::Export;
 
 use super::operator::{self, Choices};
 use crate::error::{During, Result, refuse};
@@ -14,7 +14,6 @@ const MIB: usize = 1 << 20;
 const DEFAULT_SCRATCH: usize = 16 << 30;
 const SMALLEST_SCRATCH: usize = 16 * MIB;
 
-/// The served disk is the VM's first. Those that are kept follow it, and any scratch disk is the last.
 pub(super) struct Storage {
     pub(super) claims: Claims,
     pub(super) kept: Vec<Kept>,
@@ -22,7 +21,7 @@ pub(super) struct Storage {
     pub(super) volumes: Vec<Volume>,
     /// The name on the served disk, and the host's path, of each folder and file that is there.
     pub(super) served: Vec<(String, PathBuf)>,
-    exports: Vec<Export>,
+    pub(super) exports: Vec<Export>,
     pub(super) needs_scratch: bool,
 }
 
@@ -67,10 +66,23 @@ impl Storage {
         Source::Shared(in_guest)
     }
 
-    /// Returns its number among the VM's disks. So many that this overflows are refused later.
-    fn keep(&mut self, kept: Kept) -> u8 {
+    /// Returns its number.
+    fn keep(&mut self, kept: Kept) -> usize {
         self.kept.push(kept);
-        self.kept.len().try_into().unwrap_or(u8::MAX)
+        self.kept.len() - 1
+    }
+
+    fn keep_volume(&mut self, kept: Kept, grows: bool, filling: Option<Filling>) -> Source {
+        let (place, read_only) = (kept.place.clone(), kept.read_only);
+        let disk = self.keep(kept);
+        self.volumes.push(Volume {
+            disk,
+            place,
+            read_only,
+            grows,
+            filling,
+        });
+        Source::Volume(disk)
     }
 
     /// Adds the layer in the folder `root`, if there is one or it is to take the writes.
@@ -81,14 +93,8 @@ impl Storage {
             self.claims.take(&file, false)?;
             let is_new = !kept::holds(&root, LAYER_FILE)?;
             // Even one that takes no writes may have a journal to replay.
-            let (place, read_only, plaintext) = ("/".into(), false, Listing::default());
-            let disk = self.keep(Kept {
-                file,
-                place,
-                read_only,
-                is_new,
-                plaintext,
-            });
+            let layer = Kept::existing(file, "/".as_ref(), false);
+            let disk = self.keep(Kept { is_new, ..layer });
             self.layer = Some(Layer {
                 disk,
                 is_new,
@@ -106,7 +112,7 @@ impl Storage {
         look: impl FnOnce() -> Result<Plaintext>,
     ) -> Result<Source> {
         let file = folder.join(VOLUME_FILE);
-        let same = |it: &&Volume| self.kept[usize::from(it.disk) - 1].file == file;
+        let same = |it: &&Volume| self.kept[it.disk].file == file;
         if let Some(same) = self.volumes.iter().find(same) {
             return Ok(Source::Volume(same.disk));
         }
@@ -127,27 +133,17 @@ impl Storage {
             (Plaintext::ToMove(files), false) => (Some(Filling::More(self.serve(folder))), files),
             (Plaintext::ToMove(files), true) => (Some(Filling::Folder(self.serve(folder))), files),
         };
-        let place = PathBuf::from(place);
-        let disk = self.keep(Kept {
-            file,
-            place: place.clone(),
-            read_only,
+        let kept = Kept {
             is_new,
             plaintext,
-        });
-        self.volumes.push(Volume {
-            disk,
-            place,
-            read_only,
-            grows: true,
-            filling,
-        });
-        Ok(Source::Volume(disk))
+            ..Kept::existing(file, place, read_only)
+        };
+        Ok(self.keep_volume(kept, true, filling))
     }
 
     /// Adds a volume that an annotation names.
     pub(super) fn add_named(&mut self, volume: &operator::Volume) -> Result<Source> {
-        let (place, read_only) = (volume.destination.clone(), volume.read_only);
+        let (place, read_only) = (&volume.destination, volume.read_only);
         let Ok(file) = fs::canonicalize(&volume.file) else {
             let whose = if control::host::is_set_up() {
                 ""
@@ -160,48 +156,23 @@ impl Storage {
             ));
         };
         self.claims.check(&file, read_only)?;
-        let (is_new, plaintext) = (false, Listing::default());
-        let disk = self.keep(Kept {
-            file,
-            place: place.clone(),
-            read_only,
-            is_new,
-            plaintext,
-        });
-        self.volumes.push(Volume {
-            disk,
-            place,
-            read_only,
-            grows: false,
-            filling: None,
-        });
-        Ok(Source::Volume(disk))
+        let kept = Kept::existing(file, place, read_only);
+        Ok(self.keep_volume(kept, false, None))
     }
 
-    /// Gives `vm` all but the served disk.
-    pub(super) fn add_to(&self, vm: &mut VmConfig, choices: &Choices) -> Result<()> {
-        for (index, kept) in self.kept.iter().enumerate() {
-            let mut disk = DiskConfig::new(kept.path(), kept.read_only);
-            disk.must_be_encrypted = true;
-            if kept.is_new {
-                disk.id = format!("{BLANK}{index}");
-            }
-            vm.disks.push(disk);
-        }
-        let scratch = choices.scratch_size.unwrap_or(DEFAULT_SCRATCH);
-        if scratch < SMALLEST_SCRATCH {
+    /// In bytes, if it needs such a disk.
+    pub(super) fn scratch_size(&self, choices: &Choices) -> Result<Option<u64>> {
+        let size = choices.scratch_size.unwrap_or(DEFAULT_SCRATCH);
+        if size < SMALLEST_SCRATCH {
             return refuse("cryptvmm.scratch_size is too small. Use at least 16M.");
-        } else if self.needs_scratch {
-            let mut disk = DiskConfig::scratch((scratch - scratch % MIB) as u64);
-            disk.id = SCRATCH.into();
-            vm.disks.push(disk);
         }
-        if !self.exports.is_empty() {
-            vm.shares.push(ShareConfig {
-                tag: SHARE.into(),
-                exports: self.exports.clone(),
-            });
-        }
-        Ok(())
+        Ok(self.needs_scratch.then_some((size - size % MIB) as u64))
+    }
+
+    /// The served disk is one.
+    pub(super) fn device_count(&self) -> usize {
+        1 + self.kept.len()
+            + usize::from(self.needs_scratch)
+            + usize::from(!self.exports.is_empty())
     }
 }

@@ -27,7 +27,7 @@ fn plan(changes: &[(&str, Value)], operator: Value) -> Result<Plan, String> {
         fs::write(folder.path().join(name), text).unwrap();
     }
     let script = format!(
-        "mkdir -p empty image/data kept linked volumes/{}/_data volumes/db/_data volumes/used/_data own
+        "mkdir -p userdata/run/secrets empty image/data kept linked volumes/{}/_data volumes/db/_data volumes/used/_data own
         for it in image/data volumes/db/_data volumes/used/_data own; do echo seed >$it/file; done
         echo rows >volumes/used/_data/file; touch kept/cryptvmm.luks; ln -s ../v.img linked/cryptvmm.luks",
         "0".repeat(64)
@@ -202,6 +202,10 @@ fn each_mount_is_live_ephemeral_plaintext_or_a_volume() {
     let cases = [
         (bind("/etc/hosts", "v.img", "rw"), "live"),
         (bind("/dev/shm", &anonymous, "rw"), "guest's"),
+        (
+            bind("/run/secrets", "userdata/run/secrets", "rw"),
+            "as it was",
+        ),
         (bind("/named", "@", "rw"), "annotation's"),
         (bind("/named/conf", "@", "ro"), "live"),
         (bind("cache/", "@", "rw"), "ephemeral"),
@@ -227,7 +231,7 @@ fn each_mount_is_live_ephemeral_plaintext_or_a_volume() {
     let kind = |mount: &Mount| match mount.source {
         Source::Shared(_) if mount.flags == 1 => "live",
         Source::Shared(_) => "plaintext",
-        Source::Kernel { .. } => "guest's",
+        Source::Kernel { .. } | Source::PodsMemory(_) => "guest's",
         Source::Ephemeral(_) => "ephemeral",
         Source::Served(_) => "as it was",
         Source::Volume(disk) => match plan
@@ -249,8 +253,11 @@ fn each_mount_is_live_ephemeral_plaintext_or_a_volume() {
         Vec::from_iter(plan.container.mounts.iter().map(kind)),
         cases.map(|it| it.1)
     );
-    let (kept, scratch) = plan.vm.disks.split_at(5);
-    assert!(kept.iter().all(|it| it.must_be_encrypted && !it.read_only) && scratch.len() == 1);
+    assert_eq!(
+        Vec::from_iter(plan.kept.iter().map(|it| it.read_only)),
+        [false; 5]
+    );
+    assert!(plan.scratch_size.is_some() && plan.vm.bays == 8);
 }
 
 #[test]
@@ -356,6 +363,49 @@ fn a_pod_has_only_the_volumes_that_the_operator_has_given_it() {
             named(names, pods),
             &["has not given", &format!("{{\"{name}\": [\"v\"]}}")],
         );
+    }
+}
+
+#[test]
+fn a_pods_vm_has_room_for_more_and_the_settings_of_its_first_container() {
+    let in_a_pod = |mut annotations: Value, limit: u64| {
+        annotations["io.kubernetes.cri.container-type"] = json!("container");
+        let pods =
+            |kind| json!({"type": kind, "path": format!("/proc/{}/ns/net", std::process::id())});
+        let changes = [
+            (
+                "linux/namespaces",
+                json!([pods("network"), pods("ipc"), {"type": "pid"}]),
+            ),
+            ("linux/resources/memory/limit", json!(limit << 20)),
+            ("annotations", annotations),
+        ];
+        plan(&changes, json!({})).unwrap()
+    };
+    let first = in_a_pod(json!({"cryptvmm.clear_pages": "900"}), 64);
+    assert_eq!((first.vm.memory >> 20, first.vm.bays), (1090, 48));
+    assert!(first.container.shares_ipc && !first.container.shares_pids);
+    for (annotations, limit, words) in [
+        (
+            json!({"cryptvmm.pages": "900", "cryptvmm.output": "/log"}),
+            1000,
+            None,
+        ),
+        (
+            json!({"cryptvmm.clear_pages": "800"}),
+            0,
+            Some("cryptvmm.clear_pages"),
+        ),
+        (
+            json!({"cryptvmm.key_root": "memory"}),
+            0,
+            Some("cryptvmm.key_root"),
+        ),
+        (json!({}), 2000, Some("cryptvmm.memory")),
+    ] {
+        let refusal = in_a_pod(annotations, limit).check_fits(&first).err();
+        let is_named = refusal.map(|it| words.is_some_and(|words| it.to_string().contains(words)));
+        assert_eq!(is_named, words.map(|_| true));
     }
 }
 

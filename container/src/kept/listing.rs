@@ -17,10 +17,10 @@ use walkdir::{DirEntry, WalkDir};
 use crate::error::{During, Result, refuse};
 
 /// Each file, after the folder that it is in.
-#[derive(Default, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 pub(crate) struct Listing(Vec<Listed>);
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 struct Listed {
     /// From the top folder.
     path: PathBuf,

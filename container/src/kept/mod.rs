@@ -14,7 +14,7 @@ use control::host::HostRecipients;
 use vmm::disk::NewDisk;
 
 use crate::error::{During, Error, Result, refuse};
-pub(crate) use claims::Claims;
+pub(crate) use claims::{Claims, PodsClaims};
 pub(crate) use listing::{Listing, is_mount_point};
 
 /// The disk in a volume's folder.
@@ -43,6 +43,7 @@ pub(crate) fn holds(folder: &Path, name: &str) -> Result<bool> {
 }
 
 /// One disk that outlasts the VM.
+#[derive(Clone)]
 pub(crate) struct Kept {
     /// With no link in it.
     pub(crate) file: PathBuf,
@@ -56,6 +57,18 @@ pub(crate) struct Kept {
 }
 
 impl Kept {
+    /// One that is there, with no files beside it.
+    pub(crate) fn existing(file: PathBuf, place: &Path, read_only: bool) -> Self {
+        let (place, is_new, plaintext) = (place.into(), false, Listing::default());
+        Self {
+            file,
+            place,
+            read_only,
+            is_new,
+            plaintext,
+        }
+    }
+
     /// What the VM opens.
     pub(crate) fn path(&self) -> PathBuf {
         let mut path = self.file.clone().into_os_string();
@@ -65,6 +78,15 @@ impl Kept {
 
     fn folder(&self) -> &Path {
         self.file.parent().unwrap_or(&self.file)
+    }
+
+    /// Another container of the pod may have made it since the plan. Returns whether nothing is left to do.
+    pub(crate) fn look_again(&mut self) -> bool {
+        self.is_new &= !self.file.exists();
+        if !self.plaintext.is_empty() && !Listing::has_any(self.folder()) {
+            self.plaintext = Listing::default();
+        }
+        !self.is_new && self.plaintext.is_empty()
     }
 
     /// Gives a draft its lasting name, and removes the plaintext.
@@ -107,6 +129,7 @@ pub(crate) fn recipients(all: &[Kept]) -> Result<Vec<String>> {
 }
 
 /// The drafts of a container's new disks. Those that were not finished go with it.
+#[derive(Default)]
 pub(crate) struct Drafts(Vec<PathBuf>);
 
 impl Drafts {

@@ -1,113 +1,121 @@
-//! The process that has a container's VM. However the container ends, it wipes.
+//! The process that has the VM of a container or a pod. However the last container ends, it wipes.
 //!
-//! It waits on its link to the proxy for the word to start. It answers `None` when the container is
-//! made, and with an [`Ending`] when the VM is gone.
+//! It waits on its link to each proxy for the word to start. It answers `None` when the container is
+//! made, and with an [`Ending`] when the container has no VM any more.
 
+mod bays;
 mod boot;
+mod guest;
+mod house;
 mod mount_points;
 mod network;
+mod pod;
+mod tenant;
 
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs::File;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
-use std::path::Path;
 use std::sync::Arc;
-use std::thread;
 use std::time::Duration;
 
-use container_protocol::{Answer, Container, ON_DEMAND, PORT, ROOT, Stop, receive, send};
+use container_protocol::{Machine, ON_DEMAND, PORT};
 use control::host::Kind;
 use control::{End, Signals};
 use images::Image;
 use memory_backend::ClearRange;
 use memory_backend::host::keep_way_to_key_module;
-use parking_lot::Mutex;
 use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
-use serde::{Deserialize, Serialize};
-use vmm::{ControlError, Controller, DiskConfig, Exit, Host, Vm, VmConfig, VsockConfig};
+use vmm::{DiskConfig, Exit, Host, Vm, VmConfig, VsockConfig};
 
 use crate::cgroup::Cgroup;
-use crate::config::Plan;
-use crate::error::{During, Error, Result, printable};
-use crate::kept::{Claims, Drafts, Kept};
-use crate::locks;
+use crate::error::{During, Error, Result};
 use crate::served::ServedDisk;
-use crate::store::{API_SOCKET, Folder, MONITOR_LOCK};
+use crate::store::{API_SOCKET, Folder, LOG, MONITOR_LOCK, POD_SOCKET};
 use crate::words::in_annotations;
+use crate::{locks, log};
 use boot::BootConsole;
+use guest::{Boot, Guest};
+use house::{House, on_thread};
 use network::Network;
+pub(crate) use pod::Join;
+pub(crate) use tenant::{Ending, Tenant};
 
 /// Clear while the guest holds only Debian's kernel and the agent.
 const BOOT_CLEAR_PAGES: usize = 32768;
-/// How long a guest may take to write out its volumes, before it is wiped all the same.
-const WRITE_OUT: Duration = Duration::from_secs(60);
-
-/// Why the VM is gone.
-#[derive(Debug, thiserror::Error, Serialize, Deserialize)]
-pub(crate) enum Ending {
-    #[error("the container's VM was stopped")]
-    Stopped,
-    /// Under a container that may have been running.
-    #[error("the container's VM was wiped")]
-    Wiped,
-    #[error("{0}")]
-    Failed(String),
-}
-
-impl From<Error> for Ending {
-    fn from(error: Error) -> Self {
-        Self::Failed(error.to_string())
-    }
-}
-
-/// Why a guest has not written out its volumes.
-#[derive(Debug, thiserror::Error)]
-enum Unwritten {
-    #[error("the VM was locked")]
-    Locked,
-    #[error("the guest did not answer")]
-    Silent,
-    /// In the agent's words.
-    #[error("{0}")]
-    Agent(String),
-    #[error(transparent)]
-    Resume(#[from] ControlError),
-    #[error(transparent)]
-    Io(#[from] io::Error),
-}
 
 /// This process, once it is ready for the word to start. All signals are blocked.
 pub(crate) struct Monitor {
-    claims: (UnixDatagram, Claims),
-    _lock: File,
+    house: Arc<House>,
+    network: Option<UnixDatagram>,
+    _lock: Option<File>,
 }
 
 impl Monitor {
-    /// Its messages go to the container's `terminal`, if there is one.
-    pub(crate) fn new(folder: &Folder, terminal: Option<OwnedFd>, claims: Claims) -> Result<Self> {
+    /// For one container. Its messages go to the container's `terminal`, if there is one.
+    pub(crate) fn new(tenant: Tenant, terminal: Option<OwnedFd>) -> Result<Self> {
         detach(terminal)?;
+        let network = Some(network::claim()?);
         Ok(Self {
-            claims: (network::claim()?, claims),
-            _lock: folder.hold(MONITOR_LOCK)?,
+            network,
+            ..Self::in_this_process(tenant)?
         })
     }
 
-    /// The rest of the process's life.
-    pub(crate) fn run(self, plan: &Plan, image: &Image, folder: &Folder, link: &UnixStream) -> u8 {
-        let ending = match receive::<()>(link) {
-            Ok(()) => run_vm(plan, image, folder, link).unwrap_or_else(Ending::from),
-            Err(_) => Ending::Stopped,
+    /// The same for a command that needs a VM for a moment.
+    pub(crate) fn in_this_process(tenant: Tenant) -> Result<Self> {
+        let house = Arc::<House>::default();
+        house.take_in(tenant)?;
+        Ok(Self {
+            house,
+            network: None,
+            _lock: None,
+        })
+    }
+
+    /// For a pod, whose `first` container is about to ask. It keeps no stream of that one's open.
+    pub(crate) fn for_a_pod(folder: &Folder, first: UnixStream) -> Result<Self> {
+        detach(Some(open_null()?.into()))?;
+        log::also_to(&folder.file(LOG))?;
+        let monitor = Self {
+            house: Arc::default(),
+            network: Some(network::claim()?),
+            _lock: Some(folder.hold(MONITOR_LOCK)?),
         };
-        let _ = fs::remove_file(folder.link());
-        drop(self.claims);
-        let is_clean = matches!(ending, Ending::Stopped);
-        if send(link, &Some(&ending)).is_err() && !is_clean {
-            tracing::error!("{ending}");
-        }
-        // The lock lasts as long as the process, so that `delete` leaves none behind.
+        let listener =
+            UnixListener::bind(folder.file(POD_SOCKET)).during("listen for containers")?;
+        let root = folder.path.parent().unwrap_or(&folder.path);
+        pod::receive_all(&monitor.house, (first, listener), root.into()).map(|()| monitor)
+    }
+
+    /// The rest of the process's life. The VM's sockets are in `folder`.
+    pub(crate) fn run_and_exit(mut self, image: &Image, folder: &Folder) -> u8 {
+        let is_clean = matches!(self.run(image, folder), Ending::Stopped);
+        // The locks last as long as the process, so that `delete` leaves none behind.
         std::process::exit((!is_clean).into())
     }
+
+    /// Returns once the VM is gone, and each container has been told.
+    pub(crate) fn run(&mut self, image: &Image, folder: &Folder) -> Ending {
+        let ending = match self.house.await_founder() {
+            Some(founder) => {
+                run_vm(&self.house, &founder, image, folder).unwrap_or_else(Ending::from)
+            }
+            None => Ending::Stopped,
+        };
+        self.house.shut();
+        self.network = None;
+        for tenant in self.house.tenants() {
+            tenant.release_disks();
+            tenant.answer(&ending);
+        }
+        ending
+    }
+}
+
+fn open_null() -> Result<File> {
+    let null = File::options().read(true).write(true).open("/dev/null");
+    null.during("open /dev/null")
 }
 
 fn detach(terminal: Option<OwnedFd>) -> Result<()> {
@@ -115,11 +123,7 @@ fn detach(terminal: Option<OwnedFd>) -> Result<()> {
         current: Some(0),
         maximum: Some(0),
     };
-    let null = File::options()
-        .read(true)
-        .write(true)
-        .open("/dev/null")
-        .during("open /dev/null")?;
+    let null = open_null()?;
     process::setsid()
         .and_then(|_| rustix::stdio::dup2_stdin(&null))
         .and_then(|()| rustix::stdio::dup2_stdout(&null))
@@ -131,34 +135,24 @@ fn detach(terminal: Option<OwnedFd>) -> Result<()> {
         .during("set up the VM's process")
 }
 
-/// Says on `link` when the container is made, and stops when that closes. All signals are blocked.
-pub(crate) fn run_vm(
-    plan: &Plan,
-    image: &Image,
-    folder: &Folder,
-    link: &UnixStream,
-) -> Result<Ending> {
-    locks::check_start(&folder.id, &plan.disks())?;
-    let _drafts = Drafts::make(&plan.kept)?;
-    plan.mount_points
-        .iter()
-        .for_each(|point| _ = mount_points::make(point));
-    let (mut network, mut container) = (
-        plan.has_network.then(Network::find).transpose()?,
-        plan.container.clone(),
-    );
-    if let Some(network) = &network {
-        container.network = network.for_guest()?;
-    }
-    container.hostname = rustix::system::uname().nodename().to_string_lossy().into();
+fn run_vm(house: &Arc<House>, founder: &Tenant, image: &Image, folder: &Folder) -> Result<Ending> {
+    let (plan, pod) = (&founder.plan, founder.plan.pod.as_ref());
+    locks::check_start(&founder.folder.id, &plan.disks())?;
+    let mut network = plan.has_network.then(Network::find).transpose()?;
+    let machine = Machine {
+        network: network
+            .as_ref()
+            .map(Network::for_guest)
+            .transpose()?
+            .unwrap_or_default(),
+        sysctls: pod.map(|it| it.sysctls.clone()).unwrap_or_default(),
+    };
     let (mut config, console) = (plan.vm.clone(), BootConsole::new());
     let (initrd, path) =
         boot::initrd(image).during(format_args!("read {}", image.initrd().display()))?;
     (config.kernel, config.initrd) = (image.kernel(), Some(path));
     config.interfaces = network.iter().flat_map(Network::devices).collect();
-    config
-        .disks
-        .insert(0, DiskConfig::served(Arc::new(served_disk(plan, image)?)));
+    config.disks = vec![modules(image)?];
     config.vsock = Some(VsockConfig::new(folder.vsock(), 3));
     config.api_sock = Some(folder.file(API_SOCKET));
     if plan.has_network {
@@ -167,20 +161,20 @@ pub(crate) fn run_vm(
     let final_clear = enlarge_for_boot(&mut config);
 
     let listener = folder.listen_to_guest(PORT)?;
+    let name = pod.map(|it| it.name.clone()).or(plan.name.clone());
+    let its_house = Arc::clone(house);
     let host = Host {
         console: Box::new(console.clone()),
         listed_as: Some((
             Kind::Container,
-            plan.name
-                .clone()
-                .unwrap_or_else(|| format!("{:.12}", folder.id)),
+            name.unwrap_or_else(|| format!("{:.12}", folder.id)),
         )),
-        on_lock: locks::recorder(
-            folder,
-            plan.name.clone(),
-            plan.disks(),
-            !plan.vm.lock_to.is_empty(),
-        )?,
+        on_lock: Box::new(move |key| {
+            let tenants = its_house.tenants();
+            Vec::from_iter(tenants.iter().map(|it| (it.record_lock)(key)))
+                .into_iter()
+                .collect()
+        }),
         on_fatal: Box::new(|fatal| tracing::error!("{fatal}. The VM was stopped, and wiped.")),
     };
     let vm = Vm::new(&config, host).map_err(|error| match doctor::quick_fix(&error) {
@@ -192,30 +186,24 @@ pub(crate) fn run_vm(
     locks::check_host()?;
     keep_way_to_key_module().during("open /dev/kvm")?;
     // Only now that the host's devices are open: a pod's cgroup may forbid them.
-    plan.cgroup.iter().try_for_each(Cgroup::join)?;
+    let cgroup = pod.map_or(&plan.cgroup, |it| &it.cgroup);
+    cgroup.iter().try_for_each(Cgroup::join)?;
     network.iter_mut().try_for_each(Network::join)?;
-    folder.publish_api()?;
 
-    let guest = Arc::new(Guest {
-        vm: vm.controller(),
+    let greeting = Some((listener, machine));
+    let guest = Arc::new(Guest::new(
+        vm.controller(),
         console,
-        kept: Arc::clone(&plan.kept),
-        agent: Mutex::new(None),
-        ending: Mutex::new(None),
-    });
-    let proxy = || link.try_clone().during("copy a socket");
-    let (to_proxy, from_proxy) = (proxy()?, proxy()?);
-    guest.on_thread("agent", move |guest| {
-        match guest.make(&listener, &container, final_clear) {
-            Ok(()) => _ = send(&to_proxy, &None::<Ending>),
-            Err(error) => guest.end_with(error.into()),
-        }
-    })?;
-    guest.on_thread("proxy", move |guest| {
-        let _ = (&from_proxy).read(&mut [0]);
-        guest.stop();
-    })?;
-    guest.obey_signals().during("watch for signals")?;
+        Boot {
+            greeting,
+            final_clear,
+        },
+    ));
+    if let Some(sandbox) = pod.and_then(|it| it.keeper) {
+        pod::follow_sandbox(house, sandbox)?;
+    }
+    obey_signals(house, &guest).during("watch for signals")?;
+    house.open(&guest);
 
     let serial = vm.console();
     let exit = vm.run().during("run the VM")?;
@@ -234,15 +222,13 @@ pub(crate) fn run_vm(
     }
 }
 
-fn served_disk(plan: &Plan, image: &Image) -> Result<ServedDisk> {
-    let mounts = plan
-        .served
-        .iter()
-        .map(|(name, path)| (name.as_str(), path.as_path()));
-    let modules = image.on_demand();
-    let mut public = vec![(ROOT, Path::new(&plan.rootfs))];
-    public.extend(modules.exists().then_some((ON_DEMAND, &*modules)));
-    ServedDisk::new(&public, &mounts.collect::<Vec<_>>())
+fn modules(image: &Image) -> Result<DiskConfig> {
+    let folder = image.on_demand();
+    let entry = folder.exists().then_some((ON_DEMAND, &*folder));
+    Ok(DiskConfig::served(Arc::new(ServedDisk::new(
+        entry.as_slice(),
+        &[],
+    )?)))
 }
 
 fn announce(config: &VmConfig) {
@@ -268,104 +254,20 @@ fn enlarge_for_boot(config: &mut VmConfig) -> Option<ClearRange> {
     Some(pages)
 }
 
-/// What the threads beside the VM share.
-struct Guest {
-    vm: Controller,
-    console: BootConsole,
-    kept: Arc<[Kept]>,
-    /// The agent's connection, once the container is made. It is held while the guest stops.
-    agent: Mutex<Option<UnixStream>>,
-    /// Why this process has wiped the VM, if it has.
-    ending: Mutex<Option<Ending>>,
-}
-
-impl Guest {
-    fn on_thread(
-        self: &Arc<Self>,
-        name: &str,
-        body: impl FnOnce(&Self) + Send + 'static,
-    ) -> Result<()> {
-        let (guest, thread) = (Arc::clone(self), thread::Builder::new().name(name.into()));
-        thread
-            .spawn(move || body(&guest))
-            .map(drop)
-            .during("start a thread")
-    }
-
-    fn make(
-        &self,
-        listener: &UnixListener,
-        container: &Container,
-        final_clear: Option<ClearRange>,
-    ) -> Result<()> {
-        let (agent, _) = listener.accept().during("hear from the agent")?;
-        self.console.close();
-        if let Some(pages) = final_clear {
-            let machine = self.vm.lifecycle().subject();
-            machine.resize(pages).during("shrink Clear")?;
+/// A wipe waits behind neither a lock nor a stop.
+fn obey_signals(house: &Arc<House>, guest: &Arc<Guest>) -> io::Result<()> {
+    let (house, guest, life) = (
+        Arc::clone(house),
+        Arc::clone(guest),
+        guest.vm.lifecycle().clone(),
+    );
+    let end = move |end| match end {
+        End::Wipe => guest.end_with(Ending::Wiped),
+        End::Stop => {
+            let house = Arc::clone(&house);
+            let started = on_thread("stop", move || house.close());
+            started.unwrap_or_else(|error| guest.end_with(error.into()));
         }
-        let made: Answer<()> = send(&agent, container)
-            .and_then(|()| receive(&agent))
-            .during("reach the agent")?;
-        made.map_err(|reason| Error::Failed(printable(&reason)))?;
-        // A stop waits, so that it leaves no plaintext half removed.
-        let mut place = self.agent.lock();
-        self.kept.iter().try_for_each(Kept::finish)?;
-        *place = Some(agent);
-        Ok(())
-    }
-
-    fn end_with(&self, ending: Ending) {
-        self.ending.lock().get_or_insert(ending);
-        self.vm.wipe();
-    }
-
-    /// Wipes, once the disks that are kept have been written out.
-    fn stop(&self) {
-        let mut agent = self.agent.lock();
-        let with_volumes = agent
-            .take()
-            .filter(|_| self.kept.iter().any(|it| !it.read_only));
-        let written = with_volumes.map_or(Ok(()), |agent| self.write_out(&agent));
-        self.end_with(match written {
-            Ok(()) => Ending::Stopped,
-            // A wipe from outside has come first, and is why the guest is silent.
-            Err(_) if matches!(self.vm.pause(), Err(ControlError::Ended)) => Ending::Wiped,
-            Err(why) => Ending::Failed(format!("writes that were not synced may be lost: {why}")),
-        });
-    }
-
-    fn write_out(&self, agent: &UnixStream) -> Result<(), Unwritten> {
-        if self.vm.is_locked() {
-            return Err(Unwritten::Locked);
-        } else if self.vm.is_paused() {
-            self.vm.resume()?;
-        }
-        // Each byte of a slow answer could start the socket's own timeout again.
-        let (answered, answer) = std::sync::mpsc::channel::<Answer<()>>();
-        let agent = agent.try_clone()?;
-        let ask = move || {
-            send(&agent, &Stop)
-                .and_then(|()| receive(&agent))
-                .map(|it| answered.send(it))
-        };
-        thread::Builder::new().spawn(ask)?;
-        let answer = answer
-            .recv_timeout(WRITE_OUT)
-            .map_err(|_| Unwritten::Silent)?;
-        answer.map_err(|reason| Unwritten::Agent(printable(&reason)))
-    }
-
-    /// A wipe waits behind neither a lock nor a stop.
-    fn obey_signals(self: &Arc<Self>) -> io::Result<()> {
-        let (guest, life) = (Arc::clone(self), self.vm.lifecycle().clone());
-        let end = move |end| match end {
-            End::Wipe => guest.end_with(Ending::Wiped),
-            End::Stop => {
-                let started = guest.on_thread("stop", Self::stop);
-                started.unwrap_or_else(|error| guest.end_with(error.into()));
-            }
-        };
-        Signals::block()?.obey_with(move || Some(life.clone()), end)
-    }
+    };
+    Signals::block()?.obey_with(move || Some(life.clone()), end)
 }

@@ -22,7 +22,7 @@ use crate::store::{Folder, GUEST_FOLDER};
 use crate::sys;
 
 /// Takes the network and the host name that the plan gives the container.
-pub(super) fn enter_network(plan: &Plan) -> Result<()> {
+pub(crate) fn enter_network(plan: &Plan) -> Result<()> {
     let identity = |path: &Path| {
         fs::metadata(path)
             .map(|about| (about.dev(), about.ino()))
@@ -46,11 +46,6 @@ pub(super) fn enter_network(plan: &Plan) -> Result<()> {
             None => unshare(kind).during("make a namespace, which needs root")?,
         }
     }
-    // The pod's containers find them there.
-    let for_the_pod = plan.container.sysctls.iter().filter(|_| plan.is_sandbox);
-    for (name, value) in for_the_pod.filter(|(name, _)| is_of_the_network(name)) {
-        fs::write(format!("/proc/sys/{name}"), value).during(format_args!("set sysctl {name}"))?;
-    }
     // A copy, so that a name of its own changes no other container's.
     let name = &plan.container.hostname;
     if !name.is_empty() {
@@ -59,11 +54,6 @@ pub(super) fn enter_network(plan: &Plan) -> Result<()> {
             .during(format_args!("set the host name {name:?}"))?;
     }
     Ok(())
-}
-
-/// Any other would be the whole host's.
-fn is_of_the_network(sysctl: &str) -> bool {
-    sysctl.starts_with("net/") && !sysctl.contains("..")
 }
 
 /// Takes those of the container's `proxy`, which is a pidfd.

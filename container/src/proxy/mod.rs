@@ -21,6 +21,7 @@ use container_protocol::{Answer, Control, Exited, Reason, receive, send};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use crate::agent::Agent;
 use crate::cgroup::Cgroup;
 use crate::config::Plan;
 use crate::error::{During, Error, Result, refuse};
@@ -48,6 +49,7 @@ enum Event {
 
 struct Proxy<'a> {
     plan: &'a Plan,
+    agent: Agent,
     /// A pod's sandbox has none.
     monitor: Option<Monitor>,
     events: Arc<Mutex<Receiver<Event>>>,
@@ -72,6 +74,12 @@ pub(crate) fn run(
 pub(crate) fn take_oom_score(plan: &Plan) -> Result<()> {
     let score = plan.process.oom_score_adj.to_string();
     fs::write("/proc/self/oom_score_adj", score).during("set oom_score_adj")
+}
+
+/// The way to the agent for a process that has [left the host](confine::leave_host).
+pub(crate) fn agent_from_inside(folder: &Folder) -> Agent {
+    let (vsock, id) = (VSOCK.into(), folder.id.clone());
+    Agent { vsock, id }
 }
 
 /// Sends an [`Answer`] to one who may have stopped waiting.
@@ -101,7 +109,11 @@ impl<'a> Proxy<'a> {
         let lock = folder.hold(PROXY_LOCK)?;
         let listener =
             UnixListener::bind(folder.file(PROXY_SOCKET)).during("listen for commands")?;
-        let questions = folder.listen_to_guest(RESOLVER_PORT)?;
+        // Docker has no pods.
+        let is_alone = monitor.is_some() && plan.pod.is_none();
+        let questions = is_alone
+            .then(|| folder.listen_to_guest(RESOLVER_PORT))
+            .transpose()?;
         let memory = memory::Limits::open(plan.cgroup.as_ref());
         confine::leave_host(folder)?;
 
@@ -109,12 +121,15 @@ impl<'a> Proxy<'a> {
         let for_orders = sender.clone();
         thread::Builder::new()
             .spawn(move || take_orders(&listener, &for_orders))
-            .and_then(|_| thread::Builder::new().spawn(move || resolver::serve(&questions)))
+            .and_then(|_| {
+                thread::Builder::new().spawn(move || questions.iter().for_each(resolver::serve))
+            })
             .during("start a thread")?;
         let pass_on = move |control| _ = sender.send(Event::Pass(control));
         session::watch_signals(plan.process.terminal.is_some(), pass_on)?;
         Ok(Self {
             plan,
+            agent: agent_from_inside(folder),
             monitor: monitor.map(Monitor::new),
             events: Arc::new(events.into()),
             lock,
@@ -157,7 +172,7 @@ impl<'a> Proxy<'a> {
         };
         let session = monitor
             .boot()
-            .and_then(|()| Session::start(VSOCK.as_ref(), &self.plan.process));
+            .and_then(|()| Session::start(&self.agent, &self.plan.process));
         let session = session.and_then(|session| mark().map(|()| session));
         tell(Some(starter), &session);
         let Ok(session) = session else {
@@ -210,7 +225,7 @@ fn take_orders(listener: &UnixListener, events: &Sender<Event>) {
     }
 }
 
-/// The proxy's hold on the VM's process, which wipes when the link closes.
+/// The proxy's hold on the VM's process. When the link closes, that wipes, or in a pod removes the container.
 struct Monitor {
     link: UnixStream,
     has_ended: Cell<bool>,
@@ -232,12 +247,15 @@ impl Monitor {
     }
 
     fn boot(&self) -> Result<()> {
-        let _ = send(&self.link, &());
+        let _ = send(
+            &self.link,
+            &rustix::system::uname().nodename().to_string_lossy(),
+        );
         self.hear()
             .map_or(Ok(()), |ending| Err(Error::Failed(ending.to_string())))
     }
 
-    /// Returns when the VM has been wiped and its process is gone: how it ended, unless that is known.
+    /// Returns when the container has no VM any more: how it ended, unless that is known.
     fn stop(self) -> Option<Ending> {
         if self.has_ended.get() {
             return None;

@@ -1,14 +1,13 @@
 //! One process in the guest, with this process's streams and signals.
 
-use std::io::{self, Read, Write};
+use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use container_protocol::{Control, Exited, PORT, Process, Request, Started, receive, send};
+use container_protocol::{Control, Exited, Process, Request, Started, receive, send};
 use nix::sys::signal::SigSet;
 use nix::sys::signalfd::SignalFd;
 use parking_lot::Mutex;
@@ -18,19 +17,8 @@ use rustix::stdio::{stderr, stdin, stdout};
 use zeroize::Zeroize;
 
 use super::terminal;
+use crate::agent::Agent;
 use crate::error::{During, Error, Result, printable};
-
-/// Connects to the agent, and sends it `request`.
-pub(crate) fn ask_agent(vsock: &Path, request: &Request) -> io::Result<UnixStream> {
-    let mut stream = UnixStream::connect(vsock)?;
-    stream.write_all(format!("CONNECT {PORT}\n").as_bytes())?;
-    // The device answers with one line, and closes if the guest refuses.
-    let mut byte = [0];
-    while byte != *b"\n" {
-        stream.read_exact(&mut byte)?;
-    }
-    send(&stream, request).map(|()| stream)
-}
 
 pub(crate) enum Session {
     Running {
@@ -43,13 +31,15 @@ pub(crate) enum Session {
 }
 
 impl Session {
-    pub(crate) fn start(vsock: &Path, process: &Process) -> Result<Self> {
+    pub(crate) fn start(agent: &Agent, process: &Process) -> Result<Self> {
         let mut process = process.clone();
         process.terminal = process
             .terminal
             .map(|asked| terminal::size().unwrap_or(asked));
         let streams = if process.terminal.is_some() { 2 } else { 3 };
-        let answers = ask_agent(vsock, &Request::Run(process)).during("reach the agent")?;
+        let answers = agent
+            .ask(&Request::Run(process))
+            .during("reach the agent")?;
         let number = match receive(&answers).during("hear from the agent")? {
             Started::Running(number) => number,
             Started::Failed(reason) => return Err(Error::Failed(printable(&reason))),
@@ -59,7 +49,7 @@ impl Session {
             }
         };
         let attach = |stream: u8| {
-            let guest = ask_agent(vsock, &Request::Attach(number, stream))?;
+            let guest = agent.ask(&Request::Attach(number, stream))?;
             thread::Builder::new().spawn(move || {
                 // Whichever side closes, the other sees the end of its stream.
                 let _ = match stream {

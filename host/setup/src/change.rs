@@ -214,6 +214,24 @@ mod tests {
     use super::*;
 
     #[test]
+    fn an_amended_file_keeps_its_mode_and_the_operators_later_edit() {
+        use std::os::unix::fs::PermissionsExt;
+        let folder = tempfile::tempdir().unwrap();
+        let (file, kept) = (folder.path().join("it's"), folder.path().join("undo"));
+        fs::write(&file, "first").unwrap();
+        fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).unwrap();
+        for (later, left) in [("ours\n", "first"), ("edited", "edited")] {
+            let change = Change::new("10-amend", "amend").amend(file.to_str().unwrap(), "ours\n");
+            change.apply_keeping_in(&kept).unwrap();
+            assert_eq!(fs::read_to_string(&file).unwrap(), "ours\n");
+            fs::write(&file, later).unwrap();
+            undo_in(&kept).unwrap();
+            assert_eq!(fs::read_to_string(&file).unwrap(), left);
+            assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+        }
+    }
+
+    #[test]
     fn any_text_is_written_as_it_is_and_several_runs_are_undone_to_the_start() {
         let folder = tempfile::tempdir().unwrap();
         let path = |name: &str| format!("{}/{name}", folder.path().display());

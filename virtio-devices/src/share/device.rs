@@ -6,7 +6,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 use super::backend::{Share, TAG_BYTES, take_own_umask};
 use super::request::{self, Unsent};
 use super::session::Session;
-use crate::device::{Handler, Turn};
+use crate::device::{Handler, Place, Turn};
 use crate::fault::Fault;
 use crate::link::Link;
 use crate::{Counters, Device};
@@ -72,7 +72,7 @@ impl Handler for Files {
         }
     }
 
-    fn share(&self) -> Option<&Share> {
-        Some(&self.session.share)
+    fn places(&self) -> Option<Vec<Place<'_>>> {
+        Some(self.session.share.places().collect())
     }
 }

@@ -88,7 +88,11 @@ impl Session {
                 .map(|()| OUT_HEADER);
         }
         let admitted = self.admit(operation(number).ok_or(Errno::NOSYS)?, request)?;
-        let len = self.pass_on(request, reply)?;
+        let len = match (self.pass_on(request, reply), admitted.operation) {
+            // The host's file system has no ACLs. The guest would deny all but the file's owner.
+            (Err(Errno::OPNOTSUPP), Opcode::Getxattr) => Err(Errno::NODATA),
+            (outcome, _) => outcome,
+        }?;
         self.finish(
             &admitted,
             &request[IN_HEADER..],

@@ -36,7 +36,7 @@ pub(crate) fn tables(config: &VmConfig) -> Vec<u8> {
         table.to_aml_bytes(&mut bytes);
         address
     };
-    let dsdt = append(&dsdt(config.device_count()));
+    let dsdt = append(&dsdt(config));
     let mut xsdt = XSDT::new(OEM, OEM_TABLE, 1);
     xsdt.add_entry(append(&fadt(dsdt, config.sci_irq())));
     xsdt.add_entry(append(&madt(config.cpus)));
@@ -87,7 +87,7 @@ fn madt(cpus: usize) -> MADT {
     madt
 }
 
-fn dsdt(virtio_devices: usize) -> Sdt {
+fn dsdt(config: &VmConfig) -> Sdt {
     let mut dsdt = Sdt::new(*b"DSDT", 36, 6, OEM, OEM_TABLE, 1);
     let serial = layout::SERIAL_PORTS.start;
     let ports = aml::IO::new(serial, serial, 1, 8);
@@ -105,7 +105,8 @@ fn dsdt(virtio_devices: usize) -> Sdt {
     ));
     dsdt.append_slice(&generation_id());
     dsdt.append_slice(&pvpanic());
-    for (index, (address, irq)) in layout::virtio_windows().take(virtio_devices).enumerate() {
+    let windows = layout::virtio_windows(config.device_count(), config.bays);
+    for (index, (address, irq)) in windows.enumerate() {
         let registers = aml::Memory32Fixed::new(true, address, layout::VIRTIO_SIZE);
         let name = format!("VM{index:02}");
         dsdt.append_slice(&device(&name, &"LNRO0005", index, &[&registers], irq));

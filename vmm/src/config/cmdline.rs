@@ -94,7 +94,7 @@ impl VmConfig {
         }
         if is_firecracker || !self.uses_acpi() {
             let size = VIRTIO_SIZE >> 10;
-            let windows = layout::virtio_windows().take(self.device_count());
+            let windows = layout::virtio_windows(self.device_count(), self.bays);
             ours.extend(
                 windows.map(|(at, irq)| format!("virtio_mmio.device={size}K@{at:#x}:{irq}")),
             );

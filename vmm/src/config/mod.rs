@@ -44,6 +44,7 @@ pub(crate) use stamp::{FileStamp, Stamp};
 
 /// The most vCPUs that a VM can have.
 pub const MAX_CPUS: usize = 32;
+const MAX_BAYS: usize = 80;
 const MIB: usize = 1 << 20;
 const MAX_MEMORY: usize = 1 << 42;
 const SHORTEST_PERIOD: Duration = Duration::from_millis(20);
@@ -77,6 +78,8 @@ pub struct VmConfig {
     pub scratch_folder: Option<PathBuf>,
     /// Folders of the host that the guest can mount.
     pub shares: Vec<ShareConfig>,
+    /// How many disks and shared folders can be [put in](crate::Controller::plug) while it runs.
+    pub bays: usize,
     /// The taps behind the guest's `eth0`, `eth1` and so on.
     pub taps: Vec<String>,
     /// More network interfaces, after those.
@@ -139,6 +142,15 @@ pub struct VmConfig {
     pub landlock: bool,
 }
 
+/// What can be put into a bay.
+#[derive(Clone, Debug)]
+pub enum Plug {
+    /// A disk, which is opened as one of [`VmConfig::disks`] is.
+    Disk(DiskConfig),
+    /// Folders of the host.
+    Share(ShareConfig),
+}
+
 /// A setting that is wrong whatever the files hold and whatever the host is.
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
@@ -173,6 +185,9 @@ pub enum ConfigError {
     /// More devices than interrupt lines.
     #[error("{0} devices are too many. Use at most {max}.", max = VIRTIO_IRQS.len())]
     TooManyDevices(usize),
+    /// More bays than the firmware has names for.
+    #[error("{0} disks and shared folders are too many. Use at most {MAX_BAYS}.")]
+    TooManyBays(usize),
     /// More devices than lines of the 8259s.
     #[error("with noapic there are interrupts for {0} devices. Use fewer, or do without noapic.")]
     TooManyForPic(usize),
@@ -246,6 +261,7 @@ impl VmConfig {
             plain_drives: Vec::new(),
             scratch_folder: None,
             shares: Vec::new(),
+            bays: 0,
             taps: Vec::new(),
             interfaces: Vec::new(),
             publish: Vec::new(),
@@ -281,7 +297,8 @@ impl VmConfig {
     /// Checks the settings, without opening anything.
     pub fn validate(&self) -> Result<(), ConfigError> {
         let (pages, cpus) = (self.clear_pages().least(), self.cpus);
-        let devices = self.device_count();
+        // The bays need one line between them.
+        let devices = self.device_count() + self.bays.min(1);
         if !(1..=MAX_CPUS).contains(&cpus) {
             Err(ConfigError::Cpus(cpus))
         } else if !self.memory.is_multiple_of(MIB) || !(2 * MIB..=MAX_MEMORY).contains(&self.memory)
@@ -300,6 +317,8 @@ impl VmConfig {
             Err(ConfigError::BootClearTooSmall(pages))
         } else if devices > VIRTIO_IRQS.len() {
             Err(ConfigError::TooManyDevices(devices))
+        } else if self.bays > MAX_BAYS {
+            Err(ConfigError::TooManyBays(self.bays))
         } else if self.cmdline.contains('\0') {
             Err(ConfigError::NulInCmdline)
         } else {

@@ -1,8 +1,10 @@
 //! Routes a vCPU's port and memory-mapped I/O to the devices. Where none is, reads give ones.
 
+use std::sync::Arc;
+
 use virtio_devices::MmioTransport;
 
-use super::{BootTimer, PanicWatch, panic};
+use super::{Bays, BootTimer, PanicWatch, panic};
 use crate::event::Signal;
 use crate::layout::{
     KEYBOARD_PORT, PM_CONTROL_PORT, PM_ENABLE_PORT, PM_STATUS_PORT, PVPANIC_PORT, RESET_COMMAND,
@@ -28,10 +30,21 @@ pub(crate) struct Bus {
     pub(crate) keyboard: Keyboard,
     pub(crate) boot_timer: Option<BootTimer>,
     pub(crate) panic: PanicWatch,
-    pub(crate) virtio: Vec<MmioTransport>,
+    pub(crate) virtio: Vec<Arc<MmioTransport>>,
+    pub(crate) bays: Arc<Bays>,
 }
 
 impl Bus {
+    /// Those of the start, and those that are in bays now.
+    pub(crate) fn transports(&self) -> Vec<Arc<MmioTransport>> {
+        let plugged = self.bays.plugged();
+        let all = self
+            .virtio
+            .iter()
+            .chain(plugged.iter().map(|it| &it.transport));
+        all.cloned().collect()
+    }
+
     pub(crate) fn read_port(&self, port: u16, data: &mut [u8]) {
         match port {
             _ if SERIAL_PORTS.contains(&port) => {
@@ -70,28 +83,34 @@ impl Bus {
     }
 
     pub(crate) fn read_memory(&self, address: u64, data: &mut [u8]) {
-        match self.virtio_at(address) {
-            Some((device, offset)) => device.read(offset, data),
-            None => data.fill(0xFF),
-        }
+        data.fill(0xFF);
+        self.with_virtio_at(address, |device, offset| match device {
+            Some(device) => device.read(offset, data),
+            None => MmioTransport::read_placeholder(offset, data),
+        });
     }
 
     pub(crate) fn write_memory(&self, address: u64, data: &[u8]) {
         if let Some(timer) = &self.boot_timer {
             timer.write(address, data);
         }
-        if let Some((device, offset)) = self.virtio_at(address) {
-            device.write(offset, data);
-        }
+        self.with_virtio_at(address, |device, offset| {
+            device.inspect(|device| device.write(offset, data));
+        });
     }
 
-    fn virtio_at(&self, address: u64) -> Option<(&MmioTransport, u64)> {
-        let (offset, size) = (
-            address.checked_sub(VIRTIO_BASE.into())?,
-            u64::from(VIRTIO_SIZE),
-        );
-        let device = self.virtio.get(usize::try_from(offset / size).ok()?)?;
-        Some((device, offset % size))
+    /// `access` gets no device in an empty bay, and is not called outside the windows.
+    fn with_virtio_at(&self, address: u64, access: impl FnOnce(Option<&MmioTransport>, u64)) {
+        let Some(offset) = address.checked_sub(VIRTIO_BASE.into()) else {
+            return;
+        };
+        let size = u64::from(VIRTIO_SIZE);
+        let number = usize::try_from(offset / size).unwrap_or(usize::MAX);
+        if let Some(device) = self.virtio.get(number) {
+            access(Some(device), offset % size);
+        } else if let Some(bay) = self.bays.at(number) {
+            access(bay.as_ref().map(|it| &*it.transport), offset % size);
+        }
     }
 }
 

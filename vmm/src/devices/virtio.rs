@@ -5,16 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use control::Socket;
-use kvm_ioctls::{IoEventAddress, NoDatamatch, VmFd};
+use kvm_ioctls::VmFd;
 use mmds::{Endpoint, Store};
 use virtio_devices::balloon::{self, Balloon};
 use virtio_devices::net::Tap;
 use virtio_devices::share::Share;
-use virtio_devices::{
-    Bucket, Counters, Device, GuestRam, MmioTransport, QUEUE_NOTIFY_OFFSET, RateLimiter, Worker,
-};
+use virtio_devices::{Bucket, Counters, Device, GuestRam, MmioTransport, RateLimiter, Worker};
 
 use super::drives::DriveHandle;
+use super::wiring;
 use crate::config::{RateLimits, ShareConfig, TokenBucket, VmConfig};
 use crate::disk::{self, KeyFile, Opened};
 use crate::error::{During, Error};
@@ -43,7 +42,7 @@ pub(crate) type Label = (&'static str, Option<String>);
 /// The devices, wired to KVM.
 #[derive(Default)]
 pub(crate) struct Attached {
-    pub(crate) transports: Vec<MmioTransport>,
+    pub(crate) transports: Vec<Arc<MmioTransport>>,
     pub(crate) workers: Vec<Worker>,
     pub(crate) counters: Vec<(Label, Counters)>,
     pub(crate) handles: Handles,
@@ -159,19 +158,14 @@ impl Devices {
         self.list.push(((kind, id.map(Into::into)), device));
     }
 
-    /// Gives each device its address and interrupt. Neither kicks nor interrupts then leave the
-    /// kernel.
     pub(crate) fn attach(self, vm: &VmFd, ram: &Arc<GuestRam>) -> io::Result<Attached> {
         let mut attached = Attached {
             handles: self.handles,
             ..Attached::default()
         };
-        for ((label, device), (address, irq)) in self.list.into_iter().zip(layout::virtio_windows())
-        {
-            let (transport, worker) = MmioTransport::new(device, Arc::clone(ram))?;
-            let notify = IoEventAddress::Mmio(u64::from(address) + QUEUE_NOTIFY_OFFSET);
-            vm.register_ioevent(transport.kick_event(), &notify, NoDatamatch)?;
-            vm.register_irqfd(transport.interrupt_event(), irq)?;
+        let windows = layout::virtio_windows(self.list.len(), 0);
+        for ((label, device), window) in self.list.into_iter().zip(windows) {
+            let (transport, worker) = wiring::connect(device, window, vm, ram)?;
             attached.counters.push((label, transport.counters()));
             attached.transports.push(transport);
             attached.workers.push(worker);

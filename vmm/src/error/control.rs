@@ -37,6 +37,9 @@ pub enum ControlError {
         .0.display()
     )]
     StuckWrite(std::path::PathBuf),
+    /// A disk or a folder cannot be put into a bay, for this reason.
+    #[error("{0}")]
+    Plug(String),
     /// The memory refused.
     #[error(transparent)]
     Memory(#[from] ActionError),

@@ -1,6 +1,7 @@
 //! Pauses, saves, locks and wipes a VM from any thread.
 
 use std::fs::File;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
@@ -12,8 +13,8 @@ use parking_lot::Mutex;
 use virtio_devices::Counters;
 use virtio_devices::block::{Disk, Drive};
 
-use crate::config::{DiskConfig, Medium, Stamp, VmConfig};
-use crate::devices::{Handles, Label};
+use crate::config::{DiskConfig, Medium, Plug, Stamp, VmConfig};
+use crate::devices::{Bays, Handles, Label};
 use crate::disk;
 use crate::error::ControlError;
 use crate::event::{Request, Stopper};
@@ -35,6 +36,7 @@ pub struct Controller {
     /// or of the metadata.
     pub(crate) changing: Arc<Mutex<()>>,
     pub(crate) devices: Weak<Handles>,
+    pub(crate) bays: Weak<Bays>,
     pub(crate) counters: Arc<[(Label, Counters)]>,
 }
 
@@ -79,6 +81,21 @@ impl Controller {
         self.stopper.ask(Request::CtrlAltDel)
     }
 
+    /// The numbers of the [bays](VmConfig::bays). They count the virtio devices that the firmware lists.
+    pub fn bays(&self) -> Range<usize> {
+        self.bays.upgrade().map_or(0..0, |it| it.numbers())
+    }
+
+    /// Fills an empty bay of a VM that runs. The guest then has to bind its driver to it.
+    pub fn plug(&self, bay: usize, plug: Plug) -> Result<(), ControlError> {
+        self.stopper.ask(Request::Plug(bay, Box::new(plug)))
+    }
+
+    /// Empties it again, and returns once its files are closed. The guest should have let go of it.
+    pub fn unplug(&self, bay: usize) {
+        self.bays.upgrade().inspect(|bays| bays.empty(bay));
+    }
+
     /// Saves a paused VM, encrypted to [`VmConfig::lock_to`]. Any snapshot at those paths is
     /// replaced in one step, once the new one is on the disk.
     pub fn snapshot(&self, snapshot_path: &Path, mem_file_path: &Path) -> Result<(), ControlError> {
@@ -97,7 +114,7 @@ impl Controller {
             return Err(SnapshotError::NotEncrypted.into());
         } else if self.life.snapshot_recipients().is_none() {
             return Err(SnapshotError::NoRecipient.into());
-        } else if !self.config.lock().disks.iter().all(is_lasting) {
+        } else if !self.config.lock().disks.iter().all(is_lasting) || !self.bays().is_empty() {
             return Err(SnapshotError::Scratch.into());
         } else if !self.config.lock().shares.is_empty() {
             return Err(SnapshotError::Share.into());

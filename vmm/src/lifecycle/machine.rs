@@ -8,8 +8,8 @@ use control::{Attempt, Failure, Report, Subject};
 use memory_backend::{EncryptedMemory, Secret};
 use parking_lot::Mutex;
 
-use crate::config::{DiskConfig, Medium, VmConfig};
-use crate::devices::Handles;
+use crate::config::{DiskConfig, Medium, Plug, VmConfig};
+use crate::devices::{Bays, Handles};
 use crate::error::ControlError;
 use crate::event::{Request, Stopper};
 
@@ -20,30 +20,41 @@ pub(crate) struct Machine {
     pub(crate) stopper: Stopper,
     pub(crate) memory: Weak<EncryptedMemory>,
     pub(crate) devices: Weak<Handles>,
+    pub(crate) bays: Weak<Bays>,
     pub(crate) config: Arc<Mutex<VmConfig>>,
 }
 
 impl Machine {
     /// After a lock or a wipe, which leave such a write whole.
     fn check_no_write_is_stuck(&self) -> Result<(), ControlError> {
-        let Some(devices) = self.devices.upgrade() else {
+        let Some((devices, bays)) = self.devices.upgrade().zip(self.bays.upgrade()) else {
             return Ok(());
         };
-        let mut drives = devices.drives.iter().map(|it| &it.drive);
+        let plugged = bays.plugged();
+        let drives = devices.drives.iter().map(|it| &it.drive);
+        let mut drives = drives.chain(plugged.iter().flat_map(|it| &it.drive));
+        let mut shares = (devices.shares.iter()).chain(plugged.iter().flat_map(|it| &it.share));
         let drive = drives.find(|it| it.is_writing_plaintext());
-        let share = || {
-            devices
-                .shares
-                .iter()
-                .find_map(|it| it.busy_at().map(Into::into))
-        };
+        let share = || shares.find_map(|it| it.busy_at().map(Into::into));
         let stuck = drive.map(|it| it.disk().path().into()).or_else(share);
         stuck.map_or(Ok(()), |path| Err(ControlError::StuckWrite(path)))
     }
 
+    /// With what is in the bays among its disks and shares.
+    fn present_config(&self) -> VmConfig {
+        let mut config = self.config.lock().clone();
+        for plugged in self.bays.upgrade().iter().flat_map(|it| it.plugged()) {
+            match plugged.config.clone() {
+                Plug::Disk(disk) => config.disks.push(disk),
+                Plug::Share(share) => config.shares.push(share),
+            }
+        }
+        config
+    }
+
     /// Whether a file that opens its disks is still on the host. No lock removes that.
     fn has_key_file(&self) -> bool {
-        let config = self.config.lock().clone();
+        let config = self.present_config();
         let is_kept = |disk: &DiskConfig| disk.must_be_encrypted && disk.medium == Medium::Path;
         config.disks.iter().any(is_kept) && config.disk_keys.files().any(Path::is_file)
     }
@@ -96,7 +107,7 @@ impl Subject for Machine {
     fn report(&self) -> Result<Report, Failure> {
         let mut report = Report::of(&*self.memory()?);
         report.clear.disk_key_file = self.has_key_file();
-        let config = self.config.lock();
+        let config = self.present_config();
         let exports = config.shares.iter().flat_map(|share| &share.exports);
         let writable = exports.filter(|export| !export.read_only);
         report.clear.plaintext_folders = writable

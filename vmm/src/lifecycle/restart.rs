@@ -135,13 +135,16 @@ impl Supervisor<'_> {
         let mut life = self.life.borrow_mut();
         (life.has_panicked, life.last_restart) = (false, Some(Instant::now()));
         life.must_restart = false;
-        self.bus.virtio.iter().for_each(|device| device.resume());
+        self.bus
+            .transports()
+            .iter()
+            .for_each(|device| device.resume());
         or_end(vcpus.resume(), "start the guest")
     }
 
     fn reset(&self, vcpus: &mut Paused<'_>) -> std::io::Result<()> {
         let power_on = self.power_on.expect("the VM can restart");
-        (self.bus.virtio.iter()).for_each(|device| device.reset_from_outside());
+        (self.bus.transports().iter()).for_each(|device| device.reset_from_outside());
         self.bus.keyboard.reset();
         self.bus.panic.reset();
         self.bus.console.reset()?;
@@ -169,6 +172,7 @@ impl Supervisor<'_> {
                 Request::Lock(key) => self.lock(vcpus, key, reply)?,
                 Request::Unlock(_) => (reply, Err(ActionError::NotLocked.into())),
                 Request::Resume => (reply, Ok(())),
+                Request::Plug(..) => (reply, Err(ControlError::Restarting)),
                 Request::CtrlAltDel => {
                     answer(reply, Ok(()));
                     return Break(Ok(Exit::Reboot));

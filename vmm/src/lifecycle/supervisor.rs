@@ -11,6 +11,7 @@ use std::cell::RefCell;
 use std::fs::File;
 use std::io;
 use std::ops::ControlFlow::{self, Break, Continue};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{Receiver, channel};
 use std::thread;
@@ -18,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use kvm_ioctls::VmFd;
 use memory_backend::{ActionError, LockKey, Secret, scrubbed_deeply};
-use virtio_devices::Frozen;
+use virtio_devices::{Frozen, MmioTransport};
 
 use super::controller::Controller;
 use super::power::{Life, PowerOnState};
@@ -95,6 +96,13 @@ impl Supervisor<'_> {
                 self.bus.keyboard.press_ctrl_alt_del();
                 Ok(())
             }
+            Request::Plug(bay, plug) => {
+                let config = self.controller.config.lock().clone();
+                let (machine, stopper) =
+                    ((&config, self.kvm.0, self.ram), &self.controller.stopper);
+                let filled = self.bus.bays.fill((bay, *plug), machine, stopper);
+                filled.map_err(|error| ControlError::Plug(error.to_string()))
+            }
         };
         answer(reply, result);
         Continue(())
@@ -120,11 +128,14 @@ impl Supervisor<'_> {
                     Ok(()) => continue,
                     Err(error) => (reply, Err(error.into())),
                 },
-                Request::CtrlAltDel => (reply, Err(ControlError::Paused)),
+                Request::CtrlAltDel | Request::Plug(..) => (reply, Err(ControlError::Paused)),
             };
             answer(reply, result);
         };
-        self.bus.virtio.iter().for_each(|device| device.resume());
+        self.bus
+            .transports()
+            .iter()
+            .for_each(|device| device.resume());
         or_end(vcpus.resume(), "resume the guest")?;
         self.controller.is_paused.store(false, SeqCst);
         answer(reply, Ok(()));
@@ -134,7 +145,7 @@ impl Supervisor<'_> {
 
     /// None starts a new request from now. Returns whether all have finished the one in hand.
     fn pause_devices(&self, patience: Duration) -> bool {
-        let (now, devices) = (Instant::now(), &self.bus.virtio);
+        let (now, devices) = (Instant::now(), self.bus.transports());
         devices.iter().for_each(|device| _ = device.pause(now));
         devices.iter().all(|device| device.pause(now + patience))
     }
@@ -211,8 +222,9 @@ impl Supervisor<'_> {
         key: LockKey,
         reply: Reply,
     ) -> Step<(Reply, Result<(), ControlError>)> {
+        let devices = self.bus.transports();
         let len = self.cpus * vcpu::MAX_STATE_BYTES
-            + self.bus.virtio.len() * virtio_devices::MAX_STATE_BYTES
+            + devices.len() * virtio_devices::MAX_STATE_BYTES
             + legacy::MAX_STATE_BYTES;
         let Some(memory) = &self.ram.encrypted else {
             return Continue((reply, Err(ControlError::NotEncrypted)));
@@ -220,7 +232,7 @@ impl Supervisor<'_> {
         let Ok(mut state) = Secret::new(len) else {
             return Continue((reply, Err(ActionError::NoMemory.into())));
         };
-        let mut guest = FrozenGuest::new(vcpus, self.bus);
+        let mut guest = FrozenGuest::new(vcpus, &devices, &self.bus.console);
         let taken = scrubbed_deeply(|| guest.take_state(&mut state));
         or_end(taken, "save the guest's state")?;
         let locked = memory.lock(key, &state);
@@ -267,12 +279,16 @@ struct FrozenGuest<'vm, 'vcpus> {
 }
 
 impl<'vm, 'vcpus> FrozenGuest<'vm, 'vcpus> {
-    fn new(vcpus: &'vm mut Paused<'vcpus>, bus: &'vm Bus) -> Self {
+    fn new(
+        vcpus: &'vm mut Paused<'vcpus>,
+        devices: &'vm [Arc<MmioTransport>],
+        console: &'vm Console,
+    ) -> Self {
         let deadline = Instant::now() + DEVICES;
         Self {
             vcpus,
-            devices: bus.virtio.iter().map(|d| d.freeze(deadline)).collect(),
-            console: &bus.console,
+            devices: devices.iter().map(|d| d.freeze(deadline)).collect(),
+            console,
             deadline,
         }
     }

@@ -45,7 +45,7 @@ impl Filters {
     pub(super) fn keep_answers(&self, netlink: &Netlink, tap: u32) -> io::Result<()> {
         let key = |off, mask: u32, value: u32| {
             let mut key = TcU32Key::default();
-            (key.off, key.mask, key.val) = (off, mask.to_be(), value.to_be());
+            (key.off, key.mask, key.val) = (off, mask, value);
             key
         };
         let (mut selector, ports) = (TcU32Selector::default(), u32::from(HOSTS_PORTS.0));

@@ -26,8 +26,8 @@ pub(super) fn claim() -> Result<UnixDatagram> {
     let name = SocketAddr::from_abstract_name("cryptvmm-oci");
     match name.and_then(|name| UnixDatagram::bind_addr(&name)) {
         Err(error) if error.kind() == io::ErrorKind::AddrInUse => refuse(
-            "another container's VM has this network namespace, and two VMs cannot share one. Run \
-             one container at a time in a pod.",
+            "another container's VM has this network namespace, and two VMs cannot share one. Put both \
+             containers in a pod.",
         ),
         bound => bound.during("claim the network namespace"),
     }

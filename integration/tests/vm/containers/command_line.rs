@@ -57,7 +57,7 @@ fn under_its_other_name_it_answers_as_runc_does() {
         "ociVersion": "1.0.2",
         "root": {"path": "."},
         "process": {"args": ["x"], "cwd": "/", "user": {"uid": 0, "gid": 0}},
-        "mounts": [{"destination": "/a \"b\"", "type": "bind", "source": "."}],
+        "mounts": [{"destination": "/a \"b\"", "type": "bind", "source": "config.json"}],
         "linux": {"namespaces": [{"type": "network"}, {"type": "pid"}, {"type": "ipc"}]},
     });
     fs::write(folder.path().join("config.json"), spec.to_string()).unwrap();

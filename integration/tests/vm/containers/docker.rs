@@ -1,6 +1,7 @@
 //! Debian's Docker and Compose.
 
-use integration::containers::image;
+use std::net::UdpSocket;
+
 use integration::docker::{COMPOSE, Docker};
 use integration::{eventually, sh};
 
@@ -44,18 +45,28 @@ fn a_compose_stack_finds_its_names_and_keeps_its_data_as_ciphertext() {
     });
 }
 
+/// A DNS server for which every name has the address 10.1.2.3.
+fn answer_every_question(server: &UdpSocket) {
+    let mut question = [0; 512];
+    while let Ok((len, asker)) = server.recv_from(&mut question) {
+        let header = [0x81, 0x80, 0, 1, 0, 1, 0, 0, 0, 0];
+        let record = [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 60, 0, 4, 10, 1, 2, 3];
+        let answer = [&question[..2], &header, &question[12..len], &record].concat();
+        server.send_to(&answer, asker).unwrap();
+    }
+}
+
 #[test]
 #[ignore = "test-full"]
 fn dockers_everyday_commands_work_and_its_resolver_reaches_other_servers() {
     on_a_set_up_host(|| {
         let docker = Docker::start();
         docker.import("busybox", ":", &[]);
-        let busybox = image("busybox").join("bin/busybox");
-        sh(&format!(
-            "docker network create --subnet 10.77.0.0/24 own; echo far.test 10.1.2.3 >/run/names
-            start-stop-daemon -Sbmp /run/dnsd.pid -x {busybox:?} -- dnsd -c /run/names -i 10.77.0.1
-            {RUN} -d --name box --network own --dns 10.77.0.1 --init busybox sleep 9999"
-        ));
+        sh("docker network create --subnet 10.77.0.0/24 own");
+        let server = UdpSocket::bind("10.77.0.1:53").unwrap();
+        std::thread::spawn(move || answer_every_question(&server));
+        let flags = "-d --name box --network own --dns 10.77.0.1 --init";
+        sh(&format!("{RUN} {flags} busybox sleep 9999"));
         let inside = |script: &str| sh(&format!("docker exec box sh -ec '{script}'"));
         // Through the resolver, and then past it.
         for question in ["far.test", "far.test 10.77.0.1"] {
@@ -65,7 +76,6 @@ fn dockers_everyday_commands_work_and_its_resolver_reaches_other_servers() {
         let over_tcp = r#"printf "\0\25aa\1\0\0\1\0\0\0\0\0\0\3box\0\0\1\0\1" | nc 127.0.0.11 53 | od -An -tu1"#;
         let answer = Vec::from_iter(inside(over_tcp).split_whitespace().map(String::from));
         assert!(answer.join(" ").ends_with("10 77 0 2"), "{answer:?}");
-        sh("kill $(cat /run/dnsd.pid)");
 
         inside("echo kept >/made");
         sh("docker pause box; docker unpause box; docker restart -t 600 box");

@@ -81,7 +81,7 @@ fn assert_nothing_of_the_host_is_at(pid: &str) {
     let within_reach = sh(&format!(
         "cd /proc/{pid}; for it in cwd fd/*; do [ ! -d $it ] || ls $it/../..; done | sort -u"
     ));
-    assert_eq!(within_reach, "vsock\nvsock_1024\n");
+    assert_eq!(within_reach, "vsock\nvsock_1024\nvsock_1025\n");
     assert_eq!(
         sh(&format!("grep CapPrm /proc/{pid}/status")),
         "CapPrm:\t0000000000000000\n"
@@ -127,7 +127,8 @@ fn a_container_gets_all_that_its_bundle_asks_for_and_leaves_nothing() {
     input.write_all(b"from stdin\n").unwrap();
     let mut lines = BufReader::new(output).lines().map(Result::unwrap);
     let expected = "from stdin|$(a) 'b'|x=y é|/srv|1|33:7 8|/made/here|box|321|0027|setting";
-    assert_eq!(lines.next().unwrap(), expected);
+    let line = lines.next().unwrap();
+    assert_eq!(line, expected, "{}", sh("cat /run/errors"));
     assert!(status() == "running" && our_processes().len() == 2);
     assert!(sh("cat /run/cryptvmm-oci/box/log").contains("Clear of 9000 pages"));
     let clear = stdout_of(&mut cryptvmm(&[

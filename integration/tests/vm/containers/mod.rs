@@ -14,6 +14,7 @@ mod locks;
 mod network;
 mod podman;
 mod pods;
+mod shared_vm;
 
 use std::fs;
 use std::process::Command;

@@ -54,10 +54,10 @@ fn the_guest_has_the_namespaces_routes_rules_and_sysctls() {
 fn with_net_admin_a_container_has_iptables_veth_a_bridge_and_tun() {
     with_engines_in_lab(|| {
         let add_tools = "cp --parents -L /usr/sbin/iptables /usr/lib/*/xtables/lib*t_standard.so /usr/lib/*/xtables/libxt_tcp.so \
-            $(ldd /usr/sbin/iptables $(command -v ip) | grep -o '/[^ ]*\\.so[^ ]*') .; cp --remove-destination $(command -v ip) bin/iproute";
+            $(ldd /usr/sbin/iptables $(command -v ip) | grep -o '/[^ ]*\\.so[^ ]*') .; cp $(command -v ip) tmp/ip";
         import_changed("busybox", add_tools, &[]);
-        let script = "iproute link add a type veth peer name b; iproute link add c type bridge; iproute link set a master c
-            iproute tuntap add d mode tun; ls /sys/class/net /sys/class/net/c/brif
+        let script = "/tmp/ip link add name a type veth peer name b; /tmp/ip link add name c type bridge; /tmp/ip link set dev a master c
+            /tmp/ip tuntap add name d mode tun; ls /sys/class/net /sys/class/net/c/brif
             iptables -A INPUT -p tcp --dport 7 -j DROP; iptables -S INPUT";
         let flags = "--rm --network none --cap-add net_admin,net_raw --device /dev/net/tun";
         assert_eq!(

@@ -56,7 +56,7 @@ fn nginx_serves_a_published_port_and_is_found_by_name() {
 
 #[test]
 #[ignore = "test-full"]
-fn redis_runs_in_a_pod_that_takes_no_second_vm_and_sigkill_leaves_nothing() {
+fn redis_runs_in_a_pod_and_sigkill_leaves_nothing() {
     with_engines_in_lab(|| {
         import("redis", &["VOLUME /data", "WORKDIR /data"]);
         sh("podman --runtime cryptvmm-oci pod create --name pod -p 6379:6379");
@@ -71,11 +71,8 @@ fn redis_runs_in_a_pod_that_takes_no_second_vm_and_sigkill_leaves_nothing() {
             "OK\ndump.rdb\npod\n"
         );
         assert_eq!(sh("find /var/lib/containers -name dump.rdb"), "");
-        let (status, _, said) = outcome(&format!("{RUN} --rm --pod pod redis true"));
-        assert!(
-            status != 0 && said.contains("two VMs cannot share one"),
-            "{said}"
-        );
+        let beside = format!("{RUN} --rm --pod pod redis redis-cli get key");
+        assert_eq!(sh(&beside), "value\n");
 
         let pid = sh("podman inspect -f '{{.State.Pid}}' db");
         let namespace = fs::File::open(format!("/proc/{}/ns/net", pid.trim())).unwrap();

@@ -68,7 +68,7 @@ fn start_pod() -> (String, Vec<u8>) {
 
 #[test]
 #[ignore = "test-full"]
-fn a_pod_runs_an_init_container_and_then_one_more_and_refuses_a_second_beside_it() {
+fn a_pod_runs_an_init_container_and_then_two_more_in_one_vm() {
     with_containerd_in_lab(|| {
         import("nginx", &[]);
         sh("podman save -q -o /run/nginx.tar nginx
@@ -92,15 +92,22 @@ fn a_pod_runs_an_init_container_and_then_one_more_and_refuses_a_second_beside_it
         });
         assert!(sh("cat /run/logs/hostname").contains(" stdout F host-name\n"));
 
+        let vm = || sh("cryptvmm status --json | jq -e '.members[].pid'");
+        let vm_of_the_first = vm();
+
         let id = start("nginx").unwrap();
         let fetch = format!("curl -fsS --retry 100 --retry-connrefused http://{ADDRESS}/");
         assert!(sh(&fetch).starts_with("Served by nginx"));
-        let status = sh(&format!("cryptvmm ctl --container {id} status --json"));
+        let status = sh("cryptvmm ctl --container pod status --json");
         let status: serde_json::Value = serde_json::from_str(&status).unwrap();
         assert_eq!(status["pages"], 9000);
         let probe = call("ExecSync", &[field(1, &id), field(2, "whoami")]);
         assert_eq!(probe.unwrap(), "root\n");
-        assert!(start("true").unwrap_err().contains("two VMs cannot share"));
+        let sidecar = start("top").unwrap();
+        let words = ["wget", "-qO-", "http://127.0.0.1/"].map(|word| field(2, word));
+        let page = call("ExecSync", &[&[field(1, &sidecar)], &words[..]].concat());
+        assert!(page.unwrap().starts_with("Served by nginx"));
+        assert_eq!(vm(), vm_of_the_first);
 
         for method in ["StopPodSandbox", "RemovePodSandbox"] {
             call(method, &[field(1, &pod)]).unwrap();
