@@ -1,6 +1,6 @@
 # Each target first installs what it lacks, from Debian's packages.
 .PHONY: build demo demo-container test test-lab test-full lint fuzz fuzz-briefly soak replay reproduce dist deb
-.PHONY: bench bench-container bench-cpu-root bench-disk bench-exec bench-faults bench-guest bench-host bench-idle bench-keys bench-lock bench-memeater bench-nginx bench-placement bench-servers bench-signer bench-startup
+.PHONY: bench bench-container bench-cpu-root bench-density bench-disk bench-exec bench-faults bench-guest bench-host bench-idle bench-keys bench-lock bench-memeater bench-nginx bench-placement bench-servers bench-signer bench-startup
 
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/usr/local/go/bin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
@@ -50,7 +50,7 @@ lint:
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) -- -D warnings
-	shellcheck .ci/run packaging/*.sh packaging/debian/p*rm packaging/debian/postinst scripts/*.sh images/*/*.sh lab/*/*.sh integration/src/*.sh integration/tests/vm/*/*.sh integration/tests/vm/*/*/*.sh integration/go-sdk/*/*.sh
+	shellcheck .ci/run packaging/*.sh packaging/debian/p*rm packaging/debian/postinst scripts/*.sh images/*/*.sh lab/*/*.sh integration/src/*.sh integration/src/*/*.sh integration/tests/vm/*/*.sh integration/tests/vm/*/*/*.sh integration/go-sdk/*/*.sh
 	cc -fsyntax-only -Wall -Wextra -Werror -Iprocess/capi/include process/capi/examples/*.c integration/programs/*.c
 	cd integration/go-sdk && go vet ./... && test -z "$$(gofmt -l .)"
 
@@ -69,7 +69,7 @@ soak:
 		"$(TARGET)/soak.txt" "$$(git describe --always --dirty 2>/dev/null || echo unknown)" $(SOAK_SECONDS)
 
 # Each writes JSON to $RESULTS, which is bench/ in the target folder by default.
-bench: bench-memeater bench-faults bench-placement bench-disk bench-keys bench-lock bench-host bench-guest bench-startup bench-signer bench-exec bench-container bench-servers bench-idle
+bench: bench-memeater bench-faults bench-placement bench-disk bench-keys bench-lock bench-host bench-guest bench-startup bench-signer bench-exec bench-container bench-servers bench-idle bench-density
 
 # PARTS="start fio tree" chooses the parts.
 bench-container:
@@ -85,6 +85,11 @@ bench-servers:
 bench-cpu-root:
 	$(NEED) $(FOR_GUEST_BENCHES)
 	cargo bench --locked --package benches --bench cpu_root -- $(PARTS)
+
+# It needs micromamba, as the test of Kubernetes does.
+bench-density:
+	$(NEED) qemu-system-x86 age curl openssl
+	cargo bench --locked --package benches --bench density
 
 bench-disk:
 	$(NEED) fio
@@ -160,6 +165,7 @@ dist: build
 	cp "$(TARGET)/$(TRIPLE)/release/cryptvmm" "$(STAGE)/firecracker-cryptvmm"
 	cp "$(STAGE)/firecracker-cryptvmm" "$(STAGE)/firecracker"
 	ln -s cryptvmm "$(STAGE)/cryptvmm-oci"
+	ln -s cryptvmm "$(STAGE)/containerd-shim-cryptvmm-v2"
 	"$(BINARY)" library --prefix "$(STAGE)"
 	"$(BINARY)" key-module --out "$(STAGE)/module"
 	"$(BINARY)" man --out "$(STAGE)/man/man1"

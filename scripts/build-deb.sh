@@ -24,6 +24,7 @@ print_to() {
 
 install -D "$cryptvmm" "$tree/usr/bin/cryptvmm"
 ln -s cryptvmm "$tree/usr/bin/cryptvmm-oci"
+ln -s cryptvmm "$tree/usr/bin/containerd-shim-cryptvmm-v2"
 "$cryptvmm" library --prefix "$tree/usr"
 mkdir -p "$tree/usr/lib/pkcs11"
 "$cryptvmm" signer module --out "$tree/usr/lib/pkcs11/cryptvmm-pkcs11.so"

@@ -78,6 +78,8 @@ enum Command {
     Setup(host::setup::Args),
     /// List your VMs, containers, programs and signers, or as root all, and say what an image of RAM would give
     Status(host::status::Args),
+    /// Print or serve Prometheus metrics for all of those
+    Metrics(host::metrics::Args),
     /// Lock all of those, and as root the host. It needs no secret, and a VM then leaves no page and no key in RAM
     Lock(host::Patience),
     /// Undo a lock, or unlock the host after a boot; also from another machine
@@ -148,6 +150,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Setup(args) => host::setup::run(&args),
         Command::Status(args) => host::status::run(&args),
+        Command::Metrics(args) => host::metrics::run(&args),
         Command::Lock(args) => host::lock(&args),
         Command::Unlock(args) => host::unlock::run(&args),
         Command::Wipe(args) => host::wipe(&args),

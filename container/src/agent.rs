@@ -3,10 +3,14 @@
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use container_protocol::{Answer, PORT, Request, receive, send};
+use container_protocol::{Answer, PORT, Request, Seen, Usage, receive, send};
 
 use crate::error::{During, Error, Result, printable};
+
+/// For what an engine only wants to show. A guest that is locked never answers.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// The agent, as far as one container goes.
 #[derive(Clone)]
@@ -19,7 +23,12 @@ pub(crate) struct Agent {
 impl Agent {
     /// Connects, and sends `request`.
     pub(crate) fn ask(&self, request: &Request) -> io::Result<UnixStream> {
+        self.ask_within(request, None)
+    }
+
+    fn ask_within(&self, request: &Request, time: Option<Duration>) -> io::Result<UnixStream> {
         let mut stream = UnixStream::connect(&self.vsock)?;
+        stream.set_read_timeout(time)?;
         stream.write_all(format!("CONNECT {PORT}\n").as_bytes())?;
         // The device answers with one line, and closes if the guest refuses.
         let mut byte = [0];
@@ -29,7 +38,18 @@ impl Agent {
         send(&stream, &(&self.id, request)).map(|()| stream)
     }
 
-    /// The same for one that has only an [`Answer`], which it waits for.
+    pub(crate) fn usage(&self) -> Result<Usage> {
+        let asked = self.ask_within(&Request::Usage, Some(PATIENCE));
+        asked.and_then(receive).during("reach the agent")
+    }
+
+    pub(crate) fn look(&self, path: String) -> io::Result<Seen> {
+        let asked = self.ask_within(&Request::Look(path), Some(PATIENCE));
+        let answer: Result<Seen, i32> = asked.and_then(receive).unwrap_or(Err(libc::EHOSTDOWN));
+        answer.map_err(io::Error::from_raw_os_error)
+    }
+
+    /// Sends a `request` that has only an [`Answer`], and waits for that.
     pub(crate) fn call(&self, request: &Request) -> Result<()> {
         outcome(self.ask(request).and_then(receive))
     }

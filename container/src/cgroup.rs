@@ -45,10 +45,18 @@ impl Cgroup {
         Self::parse(find(":memory:").or(find("0::"))?.1.as_ref()).ok()
     }
 
-    /// Whether the one that it lies in has a limit on memory.
-    pub(crate) fn parent_limits_memory(&self) -> bool {
+    /// The limit on memory of the one that it lies in.
+    pub(crate) fn parents_memory(&self) -> Option<usize> {
         let file = Path::new(MOUNTS).join(&self.0).with_file_name("memory.max");
-        fs::read_to_string(file).is_ok_and(|limit| limit != "max\n")
+        fs::read_to_string(file).ok()?.trim().parse().ok()
+    }
+
+    /// One beside it, whose name has too little of the container's id to be known by that. The kubelet
+    /// takes the figures of a cgroup that it knows, and only otherwise asks containerd.
+    pub(crate) fn under_another_name(self) -> Self {
+        let name = self.0.file_stem().unwrap_or_default().to_string_lossy();
+        let id = name.rsplit('-').next().unwrap_or_default();
+        Self(self.0.with_file_name(format!("cryptvmm-{id:.32}.scope")))
     }
 
     /// Makes it, and writes each of `settings` to its file there.

@@ -63,8 +63,11 @@ mod runtime;
 #[forbid(unsafe_code)]
 mod files;
 
+#[forbid(unsafe_code)]
+pub mod shim;
+
 pub use config::{Changes, features, parse_signal};
-pub use container_protocol::{Errand, Listed};
+pub use container_protocol::{Errand, Listed, Usage};
 pub use error::Error;
 pub use files::Target;
 pub use kept::{LAYER_FILE, VOLUME_FILE};

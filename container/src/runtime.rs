@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use container_protocol::{Control, Listed, Process, Request, receive, send};
+use container_protocol::{Control, Listed, Process, Request, Usage, receive, send};
 use images::Image;
 use memory_backend::SetupError;
 use nix::sys::signal::{SigSet, SigmaskHow};
@@ -128,6 +128,7 @@ impl Runtime {
     /// Checks the bundle and starts the container's processes on the host. They take over this
     /// process's streams. The VM boots at [`Self::start`], since the network may come in between.
     pub fn create(&self, id: &str, bundle: &Path, handover: &Handover) -> Result<()> {
+        locks::check_host()?;
         let bundle = fs::canonicalize(bundle)
             .during(format_args!("find the bundle {}", bundle.display()))?;
         let (plan, claims) = Plan::new(&bundle, self.config.as_deref(), Claims::new(&self.root))?;
@@ -246,7 +247,7 @@ impl Runtime {
                 .during("start a session")
                 .and_then(|()| record.cgroup.iter().try_for_each(Cgroup::join))
                 .and_then(|()| confine::share_network(&first))
-                .and_then(|()| confine::leave_host(&mut folder))
+                .and_then(|()| confine::leave_host(&mut folder, None))
                 .and_then(|()| start(&proxy::agent_from_inside(&folder)));
             proxy::tell(Some(parent), &session);
             session
@@ -279,6 +280,12 @@ impl Runtime {
             .iter_mut()
             .for_each(|process| process.name = printable(&process.name));
         Ok(listed)
+    }
+
+    /// What the container uses, as its guest reports it.
+    pub fn usage(&self, id: &str) -> Result<Usage> {
+        let (folder, _) = self.in_status(id, Status::Running, "measure")?;
+        folder.agent().usage()
     }
 
     fn in_status(&self, id: &str, wanted: Status, action: &str) -> Result<(Folder, Record)> {

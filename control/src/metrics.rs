@@ -1,10 +1,23 @@
 //! `GET /metrics`, in Prometheus' text format. A figure has the same name for every subject.
 
+use std::convert::Infallible;
+use std::io;
+use std::time::Duration;
+
+use axum::Router;
+use axum::http::StatusCode;
+use axum::routing::get;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::TcpListener;
+
+use crate::connections::MAX_HEAD;
 use crate::text::metric_label;
 use crate::types::Report;
 
 /// How a figure moves.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     /// It rises and falls.
     Gauge,
@@ -86,4 +99,29 @@ impl Report {
         let gauges = self.gauges().into_iter().map(gauge);
         gauges.chain(self.counters().map(counter)).collect()
     }
+}
+
+/// Answers `GET /metrics` with a `page`, and nothing else. It makes one page at a time.
+pub fn serve(listener: std::net::TcpListener, page: fn() -> String) -> io::Result<Infallible> {
+    let answer = move || async move {
+        let made = tokio::task::spawn_blocking(page).await;
+        made.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
+    };
+    let service = TowerToHyperService::new(Router::new().route("/metrics", get(answer)));
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_all().max_blocking_threads(1).build()?;
+    runtime.block_on(async {
+        listener.set_nonblocking(true)?;
+        let listener = TcpListener::from_std(listener)?;
+        loop {
+            let Ok((client, _)) = listener.accept().await else {
+                // It is out of descriptors, until silent clients time out.
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let mut http = http1::Builder::new();
+            http.timer(TokioTimer::new()).max_buf_size(MAX_HEAD);
+            tokio::spawn(http.serve_connection(TokioIo::new(client), service.clone()));
+        }
+    })
 }

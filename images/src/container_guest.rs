@@ -15,6 +15,7 @@ const MODULES: &[&str] = &[
     "virtio_blk",
     "virtio_net",
     "virtio_rng",
+    "virtio_balloon",
     "pvpanic_mmio",
     "vmw_vsock_virtio_transport",
     "erofs",

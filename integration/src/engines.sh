@@ -33,3 +33,4 @@ echo 'nameserver 127.0.0.1' >/etc/resolv.conf.lab
 mv /etc/resolv.conf.lab /etc/resolv.conf
 ln -sf "$2" /usr/bin/cryptvmm
 ln -sf "$2" /usr/bin/cryptvmm-oci
+ln -sf "$2" /usr/bin/containerd-shim-cryptvmm-v2

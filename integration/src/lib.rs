@@ -3,6 +3,7 @@
 //! A test that runs a vCPU wraps its body in [`in_lab`], which runs the same test again inside
 //! the lab.
 
+pub mod cluster;
 pub mod containers;
 pub mod docker;
 pub mod exec;

@@ -29,6 +29,7 @@ pub const ENGINE_MODULES: &[&str] = &[
     "crc32c_generic",
     "bridge",
     "br_netfilter",
+    "fuse",
     "veth",
     "nft_compat",
     "nft_chain_nat",

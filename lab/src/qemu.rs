@@ -1,6 +1,6 @@
 //! The AMD lab: finds QEMU, and starts it.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -10,7 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::emulator::{Emulator, KERNEL_ARGUMENTS, Started};
-use crate::{Clock, Lab, Swtpm};
+use crate::{Clock, Lab, Ports, Swtpm};
 use images::At;
 use images::Error;
 use images::apt::Apt;
@@ -100,6 +100,10 @@ pub(crate) fn command(
         qemu.args(["-tpmdev", "emulator,id=tpm,chardev=tpm"]);
         qemu.args(["-device", "tpm-tis,tpmdev=tpm"]);
     }
+    if let Some(ports) = &lab.ports {
+        qemu.arg("-nic")
+            .arg(network(ports, &kernel.with_file_name("busybox")));
+    }
 
     let share = "local,security_model=none,multidevs=remap,mount_tag";
     qemu.args(["-virtfs", &format!("{share}=outer,readonly=on,path=/")]);
@@ -114,6 +118,24 @@ pub(crate) fn command(
         ]);
     }
     Ok(qemu)
+}
+
+/// QEMU starts a program for each connection that goes out.
+fn network(ports: &Ports, busybox: &Path) -> OsString {
+    let mut options = OsString::from("user,model=virtio-net-pci,restrict=on,ipv6=off");
+    let busybox = images::shell_quote(busybox);
+    for port in &ports.outward {
+        let rule = format!(",guestfwd=tcp:{}:{port}-cmd:", Ports::OUTSIDE);
+        options.push(with_path(&rule, OsStr::from_bytes(&busybox).as_ref()));
+        options.push(format!(" nc 127.0.0.1 {port}"));
+    }
+    for port in &ports.inward {
+        options.push(format!(
+            ",hostfwd=tcp:127.0.0.1:{port}-{}:{port}",
+            Ports::INSIDE
+        ));
+    }
+    options
 }
 
 fn installed_or_unpacked() -> Result<Command, Error> {

@@ -26,6 +26,22 @@ pub enum Cpu {
     Intel,
 }
 
+/// The TCP ports that join the AMD lab to this machine's loopback. Nothing else gets in or out.
+#[derive(Clone, Debug)]
+pub struct Ports {
+    /// The lab reaches these at [`Self::OUTSIDE`].
+    pub outward: Vec<u16>,
+    /// These lead to the same ports at [`Self::INSIDE`], once the command has given that to `eth0`.
+    pub inward: Vec<u16>,
+}
+
+impl Ports {
+    #[allow(missing_docs)]
+    pub const INSIDE: &str = "10.0.2.15";
+    #[allow(missing_docs)]
+    pub const OUTSIDE: &str = "10.0.2.100";
+}
+
 /// A command, run as root in a fresh emulated KVM host.
 #[derive(Clone, Debug)]
 pub struct Lab {
@@ -56,6 +72,8 @@ pub struct Lab {
     pub has_two_nodes: bool,
     /// Where QEMU's monitor listens, for [`debug_registers`](crate::debug_registers).
     pub monitor: Option<PathBuf>,
+    /// Its network, if it has one. That needs the module `virtio_net`.
+    pub ports: Option<Ports>,
     /// The lab's RAM.
     pub memory_mib: u64,
     /// Where to put an image of the lab's whole physical RAM once the command has ended.
@@ -83,6 +101,7 @@ impl Lab {
             cpus: 1,
             has_two_nodes: false,
             monitor: None,
+            ports: None,
             memory_mib: 1536,
             dump_ram: None,
             timeout: Duration::from_secs(3600),

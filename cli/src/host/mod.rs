@@ -1,5 +1,6 @@
 //! The commands that act on the whole host.
 
+pub mod metrics;
 pub mod setup;
 pub mod status;
 pub mod unlock;

@@ -6,6 +6,7 @@ use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use container::{Changes, Handover, Log, LogFormat, Runtime};
@@ -101,6 +102,16 @@ enum Action {
         format: Format,
         id: String,
     },
+    /// Print what a container uses in its guest, as JSON
+    Events {
+        /// Print it once
+        #[arg(long)]
+        stats: bool,
+        /// Or this often
+        #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = crate::settings::duration)]
+        interval: Duration,
+        id: String,
+    },
     /// Print what this runtime can do, as JSON
     Features,
     /// Build the containers' guest from Debian's packages, and print its folder
@@ -109,7 +120,12 @@ enum Action {
         #[arg(long)]
         refresh: bool,
     },
-    #[command(hide = true, aliases = ["checkpoint", "restore", "events"])]
+    #[command(hide = true, disable_help_flag = true)]
+    Shim {
+        #[arg(allow_hyphen_values = true)]
+        words: Vec<OsString>,
+    },
+    #[command(hide = true, aliases = ["checkpoint", "restore"])]
     Update {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         rest: Vec<OsString>,
@@ -184,12 +200,13 @@ impl From<HandoverArgs> for Handover {
 /// This process's arguments, with `oci` put first if its name says so.
 pub fn arguments() -> Vec<OsString> {
     let mut arguments: Vec<_> = env::args_os().collect();
-    if arguments
-        .first()
-        .is_some_and(|name| Path::new(name).ends_with("cryptvmm-oci"))
-    {
-        arguments.splice(..1, ["cryptvmm".into(), "oci".into()]);
-    }
+    let name = arguments.first().and_then(|it| Path::new(it).file_name());
+    let words = match name.and_then(|it| it.to_str()) {
+        Some("cryptvmm-oci" | "runc") => &["cryptvmm", "oci"][..],
+        Some("containerd-shim-cryptvmm-v2") => &["cryptvmm", "oci", "shim", "--"],
+        _ => return arguments,
+    };
+    arguments.splice(..1, words.iter().map(Into::into));
     arguments
 }
 
@@ -232,12 +249,18 @@ fn run(runtime: &Runtime, action: Action) -> Result<ExitCode> {
         Action::Resume { id } => runtime.resume(&id)?,
         Action::List { format, quiet } => output::list(&runtime.list()?, format, quiet)?,
         Action::Ps { format, id } => output::processes(runtime, &id, format)?,
+        Action::Events {
+            stats,
+            interval,
+            id,
+        } => output::usage(runtime, &id, (!stats).then_some(interval))?,
+        Action::Shim { words } => return Ok(container::shim::run(&words)?.into()),
         Action::Features => print(serde_json::to_string_pretty(&container::features())?)?,
         Action::Guest { refresh } => {
             print(images::guest_for_the_engines(refresh)?.folder().display())?
         }
         Action::Update { .. } => anyhow::bail!(
-            "update, checkpoint, restore and events are not available: a container's VM keeps the \
+            "update, checkpoint and restore are not available: a container's VM keeps the \
              size that it starts with. `cryptvmm ctl --container NAME` shows and resizes its Clear."
         ),
     }

@@ -1,7 +1,10 @@
-//! The lists of containers and of processes.
+//! The lists of containers and of processes, and what a container uses.
+
+use std::time::Duration;
 
 use anyhow::Result;
-use container::{Runtime, State};
+use container::{Error, Runtime, State};
+use serde_json::json;
 
 use crate::messages::print_line;
 
@@ -60,4 +63,31 @@ pub fn processes(runtime: &Runtime, id: &str, format: Format) -> Result<()> {
         ))?;
     }
     Ok(())
+}
+
+/// As runc prints it. With an `interval` it goes on until the container ends.
+pub fn usage(runtime: &Runtime, id: &str, interval: Option<Duration>) -> Result<()> {
+    let mut usage = runtime.usage(id)?;
+    loop {
+        let [total, user, kernel] = [usage.usage_usec, usage.user_usec, usage.system_usec]
+            .map(|it| it.saturating_mul(1000));
+        let data = json!({
+            "cpu": {"usage": {"total": total, "user": user, "kernel": kernel}},
+            "memory": {
+                "usage": {"usage": usage.memory_current, "limit": usage.memory_max},
+                "cache": usage.file,
+                "raw": {"anon": usage.anon, "inactive_file": usage.inactive_file},
+            },
+            "pids": {"current": usage.pids_current, "limit": usage.pids_max},
+        });
+        print_line(json!({"type": "stats", "id": id, "data": data}))?;
+        let Some(interval) = interval else {
+            return Ok(());
+        };
+        std::thread::sleep(interval);
+        usage = match runtime.usage(id) {
+            Err(Error::Stopped(_) | Error::Missing(_)) => return Ok(()),
+            next => next?,
+        };
+    }
 }

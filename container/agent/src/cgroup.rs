@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{Read, Seek};
 use std::path::PathBuf;
 
-use container_protocol::Listed;
+use container_protocol::{Listed, Usage};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
@@ -19,6 +19,12 @@ pub fn prepare() -> Answer<()> {
         "+cpu +memory +pids",
     )
     .during("prepare the cgroups")
+}
+
+fn figure(text: &str, name: &str) -> u64 {
+    let mut pairs = text.lines().filter_map(|line| line.split_once(' '));
+    let found = pairs.find(|(its, _)| *its == name);
+    found.and_then(|(_, it)| it.parse().ok()).unwrap_or(0)
 }
 
 pub struct Cgroup(PathBuf);
@@ -58,9 +64,24 @@ impl Cgroup {
     }
 
     pub fn has_run_out_of_memory(&self) -> bool {
-        let events = self.read("memory.events");
-        let mut kills = events.lines().filter_map(|it| it.strip_prefix("oom_kill "));
-        kills.any(|count| count != "0")
+        figure(&self.read("memory.events"), "oom_kill") > 0
+    }
+
+    pub fn usage(&self) -> Usage {
+        let (cpu, memory) = (self.read("cpu.stat"), self.read("memory.stat"));
+        let alone = |name| self.read(name).trim().parse().unwrap_or(u64::MAX);
+        Usage {
+            usage_usec: figure(&cpu, "usage_usec"),
+            user_usec: figure(&cpu, "user_usec"),
+            system_usec: figure(&cpu, "system_usec"),
+            memory_current: alone("memory.current"),
+            memory_max: alone("memory.max"),
+            anon: figure(&memory, "anon"),
+            file: figure(&memory, "file"),
+            inactive_file: figure(&memory, "inactive_file"),
+            pids_current: alone("pids.current"),
+            pids_max: alone("pids.max"),
+        }
     }
 
     fn members(&self) -> Vec<i32> {

@@ -57,7 +57,7 @@ pub fn run(errand: &Errand, container: &Container, first: Option<i32>, host: &Un
 }
 
 /// A VM with no process was started for its one volume, or else for its root.
-fn enter(container: &Container, first: Option<i32>) -> io::Result<()> {
+pub fn enter(container: &Container, first: Option<i32>) -> io::Result<()> {
     sys::unshare(libc::CLONE_FS)?;
     if let Some(first) = first {
         let namespace = File::open(format!("/proc/{first}/ns/mnt"))?;

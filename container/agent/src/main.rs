@@ -26,6 +26,8 @@ mod ext4;
 #[forbid(unsafe_code)]
 mod files;
 #[forbid(unsafe_code)]
+mod look;
+#[forbid(unsafe_code)]
 mod machine;
 #[forbid(unsafe_code)]
 mod merge;

@@ -1,10 +1,12 @@
 //! The containers of this VM, which come and go.
 
 use std::collections::HashMap;
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use container_protocol::{Bay, Container, Request, receive, send};
+use container_protocol::{Bay, Container, Request, receive, relay, send};
 
 use crate::cgroup::Cgroup;
 use crate::error::{Answer, During};
@@ -25,6 +27,12 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+fn connect(port: u16, host: &UnixStream) -> io::Result<()> {
+    let loopback = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+    let addresses = loopback.map(|address| SocketAddr::new(address, port));
+    relay::join(&TcpStream::connect(&addresses[..])?, host)
+}
+
 impl Pod {
     /// The connection closes with no answer if the container has gone.
     pub fn serve(&self, host: UnixStream) {
@@ -37,6 +45,9 @@ impl Pod {
             (Request::Prepare(devices), _) => answer(disks::prepare(&Places::of(&id), &devices)),
             (Request::Make(container), _) => answer(self.make(*container)),
             (Request::Remove(bays), _) => answer(self.remove(&id, &bays)),
+            (Request::Connect(port), _) => _ = connect(port, &host),
+            (Request::Look(path), Some(it)) => _ = send(&host, &it.look(&path)),
+            (Request::Usage, Some(it)) => _ = send(&host, &it.cgroup.usage()),
             (Request::Freeze(is_wanted), Some(it)) => answer(it.cgroup.freeze(is_wanted)),
             (Request::Run(process), Some(it)) => it.run(process, &host),
             (Request::Attach(number, stream), Some(it)) => it.attach(number, stream, host),

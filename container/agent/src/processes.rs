@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread;
 
 use container_protocol::{
-    Container, Control, Errand, Exited, Process, Reason, Started, receive, send,
+    Container, Control, Errand, Exited, Process, Reason, Seen, Started, receive, send,
 };
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
@@ -22,7 +22,7 @@ use rustix::thread::move_into_link_name_space;
 use crate::cgroup::Cgroup;
 use crate::enter::{self, Task};
 use crate::error::Answer;
-use crate::{errands, streams, sys};
+use crate::{errands, look, streams, sys};
 
 /// The argument that makes this program the first process of a pod.
 pub const PAUSE: &str = "pause";
@@ -151,6 +151,13 @@ impl Processes {
             Some((_, file)) => streams::copy_output(end.into(), &process, &*file),
             None => streams::copy_output(end.into(), &process, host),
         };
+    }
+
+    /// It takes the calling thread into the container, for good.
+    pub fn look(&self, path: &str) -> Result<Seen, i32> {
+        let first = self.first.get().ok_or(libc::ESRCH)?;
+        let seen = errands::enter(&self.container, Some(*first)).and_then(|()| look::at(path));
+        seen.map_err(|error| error.raw_os_error().unwrap_or(libc::EIO))
     }
 
     pub fn run_errand(&self, errand: &Errand, host: &UnixStream) {

@@ -274,6 +274,12 @@ pub enum Request {
     Attach(u32, u8),
     /// Asks for a [`Listed`] of each process.
     List,
+    /// Asks what a container that runs has at this path. The answer is a [`Seen`], or an error's number.
+    Look(String),
+    /// Asks for its [`Usage`].
+    Usage,
+    /// Makes the connection one to this TCP port of the guest's loopback, or closes it.
+    Connect(u16),
     /// Has the container's files read or written.
     Errand(Errand),
 }
@@ -329,4 +335,31 @@ pub struct Listed {
     pub uid: u32,
     /// Its program's name.
     pub name: String,
+}
+
+/// What a container uses, under the names that its cgroup has for that. No limit is `u64::MAX`.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Usage {
+    pub usage_usec: u64,
+    pub user_usec: u64,
+    pub system_usec: u64,
+    pub memory_current: u64,
+    pub memory_max: u64,
+    pub anon: u64,
+    pub file: u64,
+    pub inactive_file: u64,
+    pub pids_current: u64,
+    pub pids_max: u64,
+}
+
+/// A file, a folder, a link or a device.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Seen {
+    /// As `stat` gives it.
+    pub mode: u32,
+    /// Likewise.
+    pub rdev: u32,
+    /// The start of a file, a link's target, or a folder's names with a zero after each.
+    pub content: Vec<u8>,
 }

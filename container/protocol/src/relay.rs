@@ -26,6 +26,7 @@ pub enum Transport {
 
 /// Copies each to the other, until both have ended.
 pub fn join(tcp: &TcpStream, vsock: &UnixStream) -> io::Result<()> {
+    tcp.set_nodelay(true)?;
     fn pass(mut from: impl Read, mut to: impl Write, end: impl FnOnce() -> io::Result<()>) {
         // Either side may close at any time.
         let _ = io::copy(&mut from, &mut to);

@@ -24,6 +24,7 @@ pub(super) struct Binder<'a> {
     pub(super) fate: &'a Fate<'a>,
     /// The sources of its writable mounts.
     pub(super) written: Vec<PathBuf>,
+    pub(super) is_kubernetes: bool,
     pub(super) shares_ipc: bool,
 }
 
@@ -96,7 +97,10 @@ impl Binder<'_> {
 
     /// An engine fills its new volume from the image before we are asked. Any other file is the user's.
     fn look_in(&self, given: &Path, folder: &Path, place: &Path) -> Result<Plaintext> {
-        if !Listing::has_any(folder) {
+        let is_empty = !Listing::has_any(folder);
+        if is_empty && self.is_kubernetes {
+            Ok(Plaintext::NoneAndStaysEmpty)
+        } else if is_empty {
             let is_users = fs::metadata(folder).is_ok_and(|it| it.uid() == self.user);
             Ok(Plaintext::None {
                 keeps_owner: is_users && self.user != 0,

@@ -27,7 +27,9 @@ pub(super) fn shared_memory(destination: &Path, source: &Path) -> Option<u64> {
 }
 
 pub(super) fn is_made_for_each_start(destination: &Path, source: &Path) -> bool {
-    MADE_FOR_EACH_START.map(Path::new).contains(&destination) && is_in_engines_folder(source)
+    let is_kubelets = source.ends_with("etc-hosts") && source.with_file_name("volumes").is_dir();
+    MADE_FOR_EACH_START.map(Path::new).contains(&destination)
+        && (is_kubelets || is_in_engines_folder(source))
 }
 
 /// Whether an engine would mount something here unasked.

@@ -72,6 +72,7 @@ impl Plan {
             pod: None,
             asks: Default::default(),
             is_kubernetes: false,
+            is_podmans: false,
             mount_points: Vec::new(),
             guest: operator.guest,
             has_network: false,

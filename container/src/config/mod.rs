@@ -82,6 +82,7 @@ pub(crate) struct Plan {
     /// A pod's sandbox runs nothing, and gets no VM.
     pub(crate) is_sandbox: bool,
     pub(crate) is_kubernetes: bool,
+    pub(crate) is_podmans: bool,
 }
 
 fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
@@ -150,6 +151,7 @@ impl Plan {
                 choices: &choices,
                 fate: &fate,
                 written,
+                is_kubernetes: pod.is_kubernetes,
                 shares_ipc: shares(LinuxNamespaceType::Ipc),
             };
             (mounts, mount_points) = mounts::plan(&asked, &binder, &mut storage)?;
@@ -165,6 +167,11 @@ impl Plan {
         let scratch_size = storage.scratch_size(&choices)?;
         let cgroup = linux.cgroups_path().as_deref();
         let cgroup = cgroup.filter(|path| !path.as_os_str().is_empty());
+        let cgroup = cgroup.map(Cgroup::parse).transpose()?;
+        let cgroup = match in_pod.is_some() && pod.is_containerds {
+            true => cgroup.map(Cgroup::under_another_name),
+            false => cgroup,
+        };
         let filter = linux.seccomp().as_ref().map(seccomp::compile);
         let paths = |list: &Option<Vec<String>>| list.iter().flatten().map(Into::into).collect();
         let container = Container {
@@ -199,13 +206,14 @@ impl Plan {
             pod: in_pod,
             asks: (choices.for_the_vm.clone(), limits.memory),
             is_kubernetes: pod.is_kubernetes,
+            is_podmans: pod.is_podmans,
             mount_points,
             has_network: true,
             vm,
             guest: operator.guest,
             network: namespace(linux, LinuxNamespaceType::Network).flatten(),
             uts: namespace(linux, LinuxNamespaceType::Uts).flatten(),
-            cgroup: cgroup.map(Cgroup::parse).transpose()?,
+            cgroup,
             on_host: limits.on_host,
             runs_once: fate.marker(),
             is_sandbox: pod.is_sandbox,

@@ -32,6 +32,8 @@ pub(super) struct Pod {
     pub(super) sandbox_id: Option<String>,
     /// A kubelet gives each start of a container a new layer. podman keeps it.
     pub(super) is_kubernetes: bool,
+    pub(super) is_containerds: bool,
+    pub(super) is_podmans: bool,
     pub(super) is_sandbox: bool,
 }
 
@@ -59,6 +61,8 @@ impl Pod {
             sandbox_id: get(SANDBOX_ID).map(Into::into),
             names,
             is_kubernetes,
+            is_podmans: is_podman,
+            is_containerds: is_kubernetes && get(SANDBOX_MARKS[0]).is_some(),
             is_sandbox: is_marked || command == PODMANS_PAUSE,
         }
     }

@@ -27,8 +27,8 @@ pub(crate) struct InPod {
     /// The sandbox's cgroup, which the VM joins.
     pub(crate) cgroup: Option<Cgroup>,
     pub(crate) sysctls: Vec<(String, String)>,
-    /// What the containers are known to need, in bytes, and whether that is all.
-    pub(super) memory: (usize, bool),
+    /// What the containers are known to need, in bytes. If that is all, with the most that the host gives the pod.
+    pub(super) memory: (usize, Option<usize>),
     pub(super) cpus: Option<usize>,
 }
 
@@ -49,8 +49,7 @@ impl InPod {
             .map(|it| (Some(it.bundle), it.annotations))
             .unwrap_or_default();
         let number = |name| said.get(name)?.parse::<usize>().ok().filter(|&it| it > 0);
-        let is_all =
-            number(MEMORY).is_some() && cgroup.as_ref().is_some_and(Cgroup::parent_limits_memory);
+        let room = number(MEMORY).and(cgroup.as_ref().and_then(Cgroup::parents_memory));
         let spec = bundle.as_deref().map(super::read_spec).transpose()?;
         let cpus = number(QUOTA).zip(number(PERIOD));
         Ok(Self {
@@ -60,7 +59,7 @@ impl InPod {
             sysctls: spec
                 .and_then(|it| it.linux().as_ref().map(super::sysctls))
                 .unwrap_or_default(),
-            memory: (number(MEMORY).max(limits.memory).unwrap_or(0), is_all),
+            memory: (number(MEMORY).max(limits.memory).unwrap_or(0), room),
             cpus: cpus
                 .map(|(quota, period)| quota.div_ceil(period))
                 .max(limits.cpus),

@@ -29,6 +29,8 @@ pub(super) struct Storage {
 pub(super) enum Plaintext {
     /// With this, a new volume has its folder's owner and mode, and not the image's.
     None { keeps_owner: bool },
+    /// A new volume gets nothing of the image's, as Kubernetes has it.
+    NoneAndStaysEmpty,
     /// They go into the volume.
     ToMove(Listing),
 }
@@ -129,7 +131,13 @@ impl Storage {
                     Listing::default(),
                 )
             }
-            (Plaintext::None { .. }, false) => (None, Listing::default()),
+            (Plaintext::NoneAndStaysEmpty, true) => (
+                Some(Filling::Folder(self.serve(folder))),
+                Listing::default(),
+            ),
+            (Plaintext::None { .. } | Plaintext::NoneAndStaysEmpty, false) => {
+                (None, Listing::default())
+            }
             (Plaintext::ToMove(files), false) => (Some(Filling::More(self.serve(folder))), files),
             (Plaintext::ToMove(files), true) => (Some(Filling::Folder(self.serve(folder))), files),
         };

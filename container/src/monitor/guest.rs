@@ -121,6 +121,8 @@ impl Guest {
             machine.resize(pages).during("shrink Clear")?;
             boot.final_clear = None;
         }
+        // From now on the host's kernel would fill the gaps in Crypt, to make huge pages.
+        let _ = rustix::thread::disable_transparent_huge_pages(true);
         agent.call(&Request::Make(container.into()))?;
         // A stop waits, so that it leaves no plaintext half removed.
         let (_, writers) = &mut *self.writing.lock();

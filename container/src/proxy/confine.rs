@@ -5,9 +5,10 @@
 //! from its cgroup. The container's files and processes are in the guest, so all that the proxy can
 //! offer is namespaces with nothing in them, and a root in which every call fails.
 
+use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -64,7 +65,8 @@ pub(crate) fn share_network(proxy: &OwnedFd) -> Result<()> {
 
 /// Gives up the host's files and all privileges. The working directory then has the guest's sockets,
 /// and no parent. The caller has one thread, and is the first process of its pid namespace.
-pub(crate) fn leave_host(folder: &mut Folder) -> Result<()> {
+/// Whoever enters its mount namespace finds the FUSE file system on `window`, if there is one.
+pub(crate) fn leave_host(folder: &mut Folder, window: Option<&File>) -> Result<()> {
     let mut attempt = || -> io::Result<()> {
         unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWCGROUP)?;
         let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
@@ -73,7 +75,7 @@ pub(crate) fn leave_host(folder: &mut Folder) -> Result<()> {
         mount::mount_bind(&sockets, &sockets)?;
         mount::mount_remount(&sockets, MountFlags::BIND | MountFlags::RDONLY, "")?;
         let sockets = File::open(sockets)?;
-        enter_dead_root(&folder.path)?;
+        enter_dead_root(&folder.path, window)?;
         process::fchdir(&sockets)?;
         folder.forget(sockets);
         let none = CapabilitySet::empty();
@@ -89,13 +91,27 @@ pub(crate) fn leave_host(folder: &mut Folder) -> Result<()> {
 
 /// An empty folder would not do, since a copy of it would succeed. In `/proc`, the folder of a process
 /// that has ended answers ESRCH, even to root.
-fn enter_dead_root(place: &Path) -> io::Result<()> {
+fn enter_dead_root(place: &Path, window: Option<&File>) -> io::Result<()> {
     let (child, ()) = sys::fork((), || 0)?;
+    let dying = child.as_raw_pid().to_string();
     mount::mount("proc", place, "proc", MountFlags::RDONLY, None)?;
-    mount::mount_bind(place.join(child.as_raw_pid().to_string()), place)?;
+    // What is mounted on that folder would go with it.
+    if window.is_none() {
+        mount::mount_bind(place.join(&dying), place)?;
+    }
     process::chdir(place)?;
     process::pivot_root(".", ".")?;
     mount::unmount(".", UnmountFlags::DETACH)?;
+    if let Some(device) = window {
+        let options = format!(
+            "fd={},rootmode=40000,user_id=0,group_id=0",
+            device.as_raw_fd()
+        );
+        let flags =
+            MountFlags::RDONLY | MountFlags::NODEV | MountFlags::NOSUID | MountFlags::NOEXEC;
+        mount::mount("cryptvmm", "/", "fuse", flags, &*CString::new(options)?)?;
+        process::chroot(dying)?;
+    }
     process::waitpid(Some(child), WaitOptions::empty())?;
     Ok(())
 }

@@ -1,10 +1,12 @@
 //! The process that the engine takes for the container.
 
 pub(crate) mod confine;
+mod loopback;
 mod memory;
 mod resolver;
 pub(crate) mod session;
 pub(crate) mod terminal;
+mod window;
 
 use std::cell::Cell;
 use std::fs::{self, File};
@@ -27,6 +29,7 @@ use crate::config::Plan;
 use crate::error::{During, Error, Result, refuse};
 use crate::monitor::Ending;
 use crate::store::{Folder, PROXY_LOCK, PROXY_SOCKET, VSOCK};
+use loopback::Loopback;
 use session::{Session, exited_with};
 
 /// The status of a process whose VM was wiped under it, as if by SIGKILL.
@@ -114,16 +117,38 @@ impl<'a> Proxy<'a> {
         let questions = is_alone
             .then(|| folder.listen_to_guest(RESOLVER_PORT))
             .transpose()?;
+        let loopback = (plan.is_kubernetes && plan.pod.is_some()).then(Loopback::take);
+        let loopback = loopback.transpose().unwrap_or_else(|error| {
+            tracing::warn!("`kubectl port-forward` will not reach this container: {error}");
+            None
+        });
         let memory = memory::Limits::open(plan.cgroup.as_ref());
-        confine::leave_host(folder)?;
+        // With no FUSE, `podman top` fails.
+        let open = || {
+            File::options()
+                .read(true)
+                .write(true)
+                .open("/dev/fuse")
+                .ok()
+        };
+        let window = (plan.is_podmans && monitor.is_some()).then(open).flatten();
+        confine::leave_host(folder, window.as_ref())?;
+        if let Some(device) = window {
+            let agent = agent_from_inside(folder);
+            thread::Builder::new()
+                .spawn(move || window::serve(&device, agent))
+                .during("start a thread")?;
+        }
 
         let (sender, events) = channel();
-        let for_orders = sender.clone();
+        let (for_orders, agent) = (sender.clone(), agent_from_inside(folder));
+        let relay = move || {
+            questions.iter().for_each(resolver::serve);
+            loopback.iter().for_each(|it| it.serve(&agent));
+        };
         thread::Builder::new()
             .spawn(move || take_orders(&listener, &for_orders))
-            .and_then(|_| {
-                thread::Builder::new().spawn(move || questions.iter().for_each(resolver::serve))
-            })
+            .and_then(|_| thread::Builder::new().spawn(relay))
             .during("start a thread")?;
         let pass_on = move |control| _ = sender.send(Event::Pass(control));
         session::watch_signals(plan.process.terminal.is_some(), pass_on)?;

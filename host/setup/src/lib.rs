@@ -7,6 +7,7 @@
 
 mod access;
 mod change;
+mod containerd;
 mod network;
 mod root;
 mod services;
@@ -47,6 +48,7 @@ pub fn plan(choices: &Choices) -> Vec<Change> {
     all.extend(network::tap(choices));
     if !choices.is_minimal {
         all.extend(services::changes(choices));
+        all.extend(containerd::change());
     }
     all
 }
@@ -57,6 +59,7 @@ pub fn notes(choices: &Choices) -> Vec<String> {
         root::note(choices),
         network::note(choices),
         services::note(choices),
+        containerd::note().filter(|_| !choices.is_minimal),
     ];
     notes.into_iter().flatten().collect()
 }

@@ -89,7 +89,11 @@ fn units(program: &Path) -> Change {
 
 fn engines(program: &Path) -> Change {
     let (_, names_the_runtime) = packaged!("podman.conf");
-    let change = Change::new("51-engines", "let podman find the runtime as cryptvmm-oci").write(
+    let change = Change::new(
+        "51-engines",
+        "let the engines find the runtime as cryptvmm-oci",
+    )
+    .write(
         "/etc/containers/containers.conf.d/cryptvmm.conf",
         names_the_runtime,
     );
@@ -97,6 +101,7 @@ fn engines(program: &Path) -> Change {
         true => change.optional(),
         false => change
             .link("/usr/local/bin/cryptvmm-oci", program)
+            .link("/usr/local/bin/containerd-shim-cryptvmm-v2", program)
             .optional(),
     }
 }

@@ -27,8 +27,7 @@ pub(super) fn with_containerd_in_lab(body: impl FnOnce()) {
         });
     }
     install_engines();
-    let config =
-        include_str!("../../../../packaging/containerd.toml").replace("/usr/local/bin", "/usr/bin");
+    let config = include_str!("../../../../packaging/containerd.toml");
     let for_the_lab = "[plugins.\"io.containerd.grpc.v1.cri\"]\nsandbox_image = \"localhost/go:latest\"\n\
                        disable_apparmor = true\ncni.bin_dir = \"/usr/lib/cni\"\n";
     fs::write(

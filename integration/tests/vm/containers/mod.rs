@@ -9,6 +9,7 @@ mod dumps;
 mod failures;
 mod guide;
 mod kept;
+mod kubernetes;
 mod lifecycle;
 mod locks;
 mod network;

@@ -122,6 +122,7 @@ fn lintian_finds_no_error_and_all_parts_are_there() {
     );
     let parts = [
         "bin/cryptvmm-oci",
+        "bin/containerd-shim-cryptvmm-v2",
         "libcryptvmm.so.0",
         "cryptvmm-pkcs11.so",
         "dkms.conf",

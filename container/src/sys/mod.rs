@@ -1,6 +1,8 @@
 //! The system calls that have no safe form elsewhere.
 #![allow(unsafe_code)]
 
+pub(crate) mod bpf;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{fs, io};
 
