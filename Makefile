@@ -1,6 +1,6 @@
 # Each target first installs what it lacks, from Debian's packages.
 .PHONY: build demo demo-container test test-lab test-full lint fuzz fuzz-briefly soak replay reproduce dist deb
-.PHONY: bench bench-container bench-cpu-root bench-density bench-disk bench-exec bench-faults bench-guest bench-host bench-idle bench-keys bench-lock bench-memeater bench-nginx bench-placement bench-servers bench-signer bench-startup
+.PHONY: bench bench-container bench-cpu-root bench-density bench-disk bench-exec bench-faults bench-guest bench-host bench-idle bench-keys bench-lock bench-memeater bench-nginx bench-placement bench-servers bench-signer bench-startup bench-upkeep
 
 export PATH := $(HOME)/.cargo/bin:$(PATH):/usr/sbin:/usr/local/go/bin
 TARGET := $(or $(CARGO_TARGET_DIR),target)
@@ -69,7 +69,7 @@ soak:
 		"$(TARGET)/soak.txt" "$$(git describe --always --dirty 2>/dev/null || echo unknown)" $(SOAK_SECONDS)
 
 # Each writes JSON to $RESULTS, which is bench/ in the target folder by default.
-bench: bench-memeater bench-faults bench-placement bench-disk bench-keys bench-lock bench-host bench-guest bench-startup bench-signer bench-exec bench-container bench-servers bench-idle bench-density
+bench: bench-memeater bench-faults bench-placement bench-disk bench-keys bench-lock bench-host bench-guest bench-startup bench-signer bench-exec bench-container bench-servers bench-idle bench-density bench-upkeep
 
 # PARTS="start fio tree" chooses the parts.
 bench-container:
@@ -94,6 +94,11 @@ bench-density:
 bench-disk:
 	$(NEED) fio
 	cargo bench --locked --package benches --bench disk
+
+# It needs 10 GiB in the folder for results.
+bench-upkeep:
+	$(NEED) qemu-system-x86 qemu-utils age cryptsetup-bin
+	cargo bench --locked --package benches --bench upkeep
 
 bench-placement:
 	$(NEED)

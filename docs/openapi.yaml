@@ -396,10 +396,42 @@ paths:
       responses:
         "204": {$ref: "#/components/responses/Done"}
         "400": {$ref: "#/components/responses/Refused"}
+  /snapshot/backup:
+    put:
+      operationId: backUp
+      summary: Saves the VM and copies of its disks in a new folder. A VM that runs is paused only for the snapshot. Not in Firecracker
+      x-when: after boot
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {type: object, required: [path], additionalProperties: false, properties: {path: {type: string}}}
+            example: {"path": "vm.backup"}
+      responses:
+        "204": {$ref: "#/components/responses/Done"}
+        "400": {$ref: "#/components/responses/Refused"}
+  /disks/grow:
+    put:
+      operationId: growDisk
+      summary: If the VM has the file with this device and inode, makes it that long and tells the guest. Not in Firecracker
+      x-when: after boot
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {type: object, required: [device, inode, file_bytes], additionalProperties: false, properties: {device: {$ref: "#/components/schemas/Count"}, inode: {$ref: "#/components/schemas/Count"}, file_bytes: {$ref: "#/components/schemas/Count"}}}
+            example: {"device": 2049, "inode": 12, "file_bytes": 1073741824}
+      responses:
+        "200":
+          description: Whether it has that file
+          content:
+            application/json:
+              schema: {type: object, required: [found], properties: {found: {type: boolean}}}
+        "400": {$ref: "#/components/responses/Refused"}
   /snapshot/progress:
     get:
       operationId: getSnapshotProgress
-      summary: How much of the memory a snapshot has been through; zeros if none is being saved. Not in Firecracker
+      summary: How much of the memory a snapshot has been through, or then of the disks a backup; zeros if none is being saved. Not in Firecracker
       x-when: after boot
       responses:
         "200":

@@ -1,16 +1,38 @@
-//! `--identity` and `--passphrase-file`, and the prompt that stands in for the second.
+//! `--to`, `--identity` and `--passphrase-file`, and the prompt that stands in for the last.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::{io, thread};
 
 use anyhow::{Context, Result, ensure};
-use control::{Identity, IdentityError};
+use control::{Identity, IdentityError, recipient};
 use memory_backend::{Secret, scrubbed_deeply};
 use nix::sys::termios::{SetArg, tcgetattr, tcsetattr};
 use vmm::DiskKeys;
 
 use crate::Usage;
+
+/// `--to` and `--to-file`. Each command says in its own help what they are for.
+#[derive(clap::Args)]
+pub struct To {
+    /// An age recipient (age1…) or an SSH public key; repeat for more
+    #[arg(long, value_name = "RECIPIENT")]
+    to: Vec<String>,
+    /// A file with such a recipient on each line; repeat for more
+    #[arg(long, short = 'R', alias = "recipients-file", value_name = "FILE")]
+    to_file: Vec<PathBuf>,
+}
+
+impl To {
+    /// Each is checked by itself, and no plugin is run.
+    pub fn read(&self) -> Result<Vec<String>, Usage> {
+        for text in &self.to {
+            recipient::canonical(text).map_err(|error| Usage(format!("--to: {error}")))?;
+        }
+        let all = recipient::with_files(&self.to, &self.to_file);
+        all.map_err(|error| Usage(format!("--to-file {error}")))
+    }
+}
 
 pub struct IdentityFile {
     file: control::IdentityFile,

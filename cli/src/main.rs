@@ -92,7 +92,7 @@ enum Command {
     Keyring,
     /// Boot a Linux guest on encrypted RAM
     Run(Box<run::Args>),
-    /// Make an encrypted disk, or let more keys open one
+    /// Make an encrypted disk, grow or export one, or change its keys
     #[command(subcommand)]
     Disk(disk::Action),
     /// Run an ordinary program, QEMU for one, with its memory encrypted

@@ -156,6 +156,12 @@ impl Client {
         self.call("PUT", "/snapshot/save", &body).map(drop)
     }
 
+    /// Saves a VM and copies of its disks in a new folder, by the VM's own path to it.
+    pub fn backup(&self, path: &str) -> Result<(), ClientError> {
+        let body = serde_json::json!({ "path": path }).to_string();
+        self.call("PUT", "/snapshot/backup", &body).map(drop)
+    }
+
     /// The bytes of memory that a snapshot in progress has been through, and all of them.
     pub fn snapshot_progress(&self) -> Result<Option<(u64, u64)>, ClientError> {
         let reply: serde_json::Value = self.get("/snapshot/progress")?;

@@ -1,16 +1,13 @@
 //! Files that hold an age identity or a passphrase. The path `-` is stdin.
 
 use std::io;
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use memory_backend::Secret;
 use zeroize::Zeroizing;
 
-use crate::input::{read_all, read_file};
+use crate::input::read_secret;
 use crate::wrap::{Identity, WrapError};
-
-const MAX_FILE: u64 = 1 << 20;
 
 /// Why an identity file cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -34,7 +31,7 @@ impl IdentityFile {
     /// The file at `path`, which is not opened yet.
     pub fn new(path: PathBuf) -> Result<Self, IdentityError> {
         let text = path.to_string_lossy().to_ascii_uppercase();
-        if text.contains("AGE-SECRET-KEY-") {
+        if text.contains("AGE-SECRET-KEY-") || text.starts_with("AGE-PLUGIN-") && !path.exists() {
             return Err(IdentityError::KeyAsPath);
         }
         Ok(Self(path))
@@ -61,21 +58,15 @@ impl IdentityFile {
     }
 }
 
-/// The first line of a file, without any byte order mark.
-pub fn read_passphrase(path: &Path) -> io::Result<String> {
-    let failed = |error| io::Error::other(format!("{}: {error}", path.display()));
-    let text = String::from_utf8(read_secret(path).map_err(failed)?)
-        .map_err(|_| failed(io::Error::other("it is not text in UTF-8")))?;
-    let line = text.trim_start_matches('\u{feff}').lines().next();
-    Ok(line.unwrap_or_default().into())
+/// All of a file that holds a secret. An error names it.
+pub fn read_key_file(path: &Path) -> io::Result<Vec<u8>> {
+    read_secret(path).map_err(|error| io::Error::other(format!("{}: {error}", path.display())))
 }
 
-/// A small file that holds a secret.
-pub fn read_secret(path: &Path) -> io::Result<Vec<u8>> {
-    if path == Path::new("-") {
-        // Past the standard buffer, which is never freed and so never wiped.
-        read_all(io::stdin().as_fd().try_clone_to_owned()?.into(), MAX_FILE)
-    } else {
-        read_file(path, MAX_FILE)
-    }
+/// The first line of a file, without any byte order mark.
+pub fn read_passphrase(path: &Path) -> io::Result<String> {
+    let not_text = |_| io::Error::other(format!("{}: it is not text in UTF-8", path.display()));
+    let text = String::from_utf8(read_key_file(path)?).map_err(not_text)?;
+    let line = text.trim_start_matches('\u{feff}').lines().next();
+    Ok(line.unwrap_or_default().into())
 }

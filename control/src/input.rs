@@ -18,6 +18,8 @@ use rustix::fs::{Mode, OFlags};
 /// How often a wait looks at [`IS_ENDING`], in milliseconds.
 const RECHECK: u8 = 50;
 
+const MAX_FILE: u64 = 1 << 20;
+
 static IS_ENDING: AtomicBool = AtomicBool::new(false);
 
 /// Makes every wait for input fail, now and later. It is for a thread that has taken a signal,
@@ -54,7 +56,17 @@ pub fn read_file(path: &Path, most: u64) -> io::Result<Vec<u8>> {
     read_all(rustix::fs::open(path, flags, Mode::empty())?.into(), most)
 }
 
-pub(crate) fn read_all(file: File, most: u64) -> io::Result<Vec<u8>> {
+/// A small file that holds a secret.
+pub fn read_secret(path: &Path) -> io::Result<Vec<u8>> {
+    if path == Path::new("-") {
+        // Past the standard buffer, which is never freed and so never wiped.
+        read_all(io::stdin().as_fd().try_clone_to_owned()?.into(), MAX_FILE)
+    } else {
+        read_file(path, MAX_FILE)
+    }
+}
+
+fn read_all(file: File, most: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     Patient(file).take(most + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > most {

@@ -9,10 +9,13 @@ use std::io::{self, BufRead, Read, Write};
 
 use age::armor::{ArmoredReader, ArmoredWriter, Format};
 use age::secrecy::{ExposeSecret, SecretString};
-use age::{DecryptError, Decryptor, Encryptor, IdentityFile};
+use age::{DecryptError, Decryptor, Encryptor, IdentityFile, ssh};
 use memory_backend::{Secret, scrubbed_deeply};
 use ring::hkdf::{HKDF_SHA256, Salt};
 use zeroize::Zeroizing;
+
+use crate::recipient::{self, RecipientError, Terminal};
+use crate::text::OneLine;
 
 const KEY_BYTES: usize = 32;
 /// The logarithm of scrypt's cost: what `age -p` uses, and the most that is accepted.
@@ -26,18 +29,12 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// Why a key cannot be wrapped or unwrapped. None quotes its input, which may be a secret.
 #[derive(Debug, thiserror::Error)]
 pub enum WrapError {
-    /// The text is no recipient.
-    #[error(
-        "that is not an age recipient. It is the \"age1…\" that `age-keygen` prints; \
-         SSH keys and plugins are not supported."
-    )]
-    NotARecipient,
-    /// The text is the secret half.
-    #[error(
-        "that is a secret key, which should not be on this machine. \
-         Give its recipient: `age-keygen -y FILE` prints it."
-    )]
-    SecretKey,
+    /// A text is no recipient.
+    #[error(transparent)]
+    Recipient(#[from] RecipientError),
+    /// An identity's plugin is missing, or has failed.
+    #[error("its plugin has failed: {0}")]
+    Plugin(String),
     /// The recipients do not go together.
     #[error("cannot encrypt to these recipients: {0}")]
     Encrypt(String),
@@ -48,7 +45,10 @@ pub enum WrapError {
     )]
     TooManyRecipients,
     /// The file has no identity.
-    #[error("it is not an age identity: it needs a line that starts with AGE-SECRET-KEY-")]
+    #[error(
+        "it is not an age identity: it needs a line that starts with AGE-SECRET-KEY- or AGE-PLUGIN-, or \
+         must be a private SSH key of the kind ed25519 or RSA, in OpenSSH's format"
+    )]
     NotAnIdentity,
     /// The passphrase could not be had.
     #[error("it has a passphrase, which cannot be read: {0}")]
@@ -73,7 +73,7 @@ pub enum WrapError {
 }
 
 /// Those who can undo a lock.
-pub struct Recipients(Vec<Box<dyn age::Recipient + Send + Sync>>);
+pub struct Recipients(Vec<recipient::Boxed>, Vec<String>);
 
 impl Recipients {
     /// Reads one or more recipients, and checks that a key can be wrapped to them.
@@ -81,12 +81,46 @@ impl Recipients {
         if texts.len() > MOST_RECIPIENTS {
             return Err(WrapError::TooManyRecipients);
         }
-        let recipients = texts.iter().map(|text| recipient(text.trim()));
-        let recipients = Self(recipients.collect::<Result<_, _>>()?);
+        let recipients = texts.iter().map(|text| recipient::parse(text));
+        let texts = texts.iter().map(|text| text.trim().into()).collect();
+        let recipients = Self(recipients.collect::<Result<_, _>>()?, texts);
         recipients.wrap(&[0; KEY_BYTES]).map(|_| recipients)
     }
 
-    /// The same for a flag that may not have been given.
+    /// The one that another process has made for a reply. It cannot have a plugin run.
+    pub fn of_a_peer(text: &str) -> Result<Self, WrapError> {
+        match recipient::needs_plugin(text) {
+            true => Err(RecipientError::Unknown.into()),
+            false => Self::parse(&[text.into()]),
+        }
+    }
+
+    /// As they were given.
+    pub fn texts(&self) -> &[String] {
+        &self.1
+    }
+
+    /// How many an age file has. The crate adds a stanza that is for nobody.
+    pub fn count_in(wrapped: &str) -> usize {
+        let lines = ArmoredReader::new(wrapped.as_bytes())
+            .split(b'\n')
+            .map_while(Result::ok);
+        let lines = lines.take_while(|line| !line.starts_with(b"---"));
+        let kind = |line: Vec<u8>| {
+            Some(
+                line.strip_prefix(b"-> ")?
+                    .split(|&it| it == b' ')
+                    .next()?
+                    .to_vec(),
+            )
+        };
+        lines
+            .filter_map(kind)
+            .filter(|it| !it.ends_with(b"-grease"))
+            .count()
+    }
+
+    /// As [`Self::parse`], for a flag that may not have been given.
     pub fn parse_any(texts: &[String]) -> Result<Option<Self>, WrapError> {
         (!texts.is_empty()).then(|| Self::parse(texts)).transpose()
     }
@@ -95,7 +129,7 @@ impl Recipients {
     pub fn passphrase(passphrase: String) -> Self {
         let mut recipient = age::scrypt::Recipient::new(passphrase.into());
         recipient.set_work_factor(WORK);
-        Self(vec![Box::new(recipient)])
+        Self(vec![Box::new(recipient)], Vec::new())
     }
 
     /// An armoured age file. age copies the key to the heap, so the program's allocator must wipe
@@ -131,20 +165,8 @@ impl Recipients {
     }
 }
 
-#[expect(deprecated, reason = "X25519 is what most people's age keys are")]
-fn recipient(text: &str) -> Result<Box<dyn age::Recipient + Send + Sync>, WrapError> {
-    if text.to_ascii_uppercase().contains("AGE-SECRET-KEY-") {
-        Err(WrapError::SecretKey)
-    } else if let Ok(classic) = text.parse::<age::x25519::Recipient>() {
-        Ok(Box::new(classic))
-    } else {
-        let hybrid = text.parse::<age::pq::Recipient>();
-        Ok(Box::new(hybrid.map_err(|_| WrapError::NotARecipient)?))
-    }
-}
-
-/// The secret keys of an age identity file.
-pub struct Identity(Vec<Box<dyn age::Identity + Send + Sync>>);
+/// The secret keys of an age identity file, each with its recipient if that is known.
+pub struct Identity(Vec<(Box<dyn age::Identity + Send + Sync>, Option<String>)>);
 
 impl Identity {
     /// Reads a file's contents. If they are encrypted, it calls `passphrase`.
@@ -153,23 +175,71 @@ impl Identity {
         passphrase: impl FnOnce() -> io::Result<String>,
     ) -> Result<Self, WrapError> {
         let file = file.strip_prefix(BYTE_ORDER_MARK).unwrap_or(file);
-        let opened = match read_header(file) {
-            Ok(encrypted) if encrypted.is_scrypt() => Self::decrypt(None, file, passphrase)?,
-            Err(error @ WrapError::TooManyRecipients) => return Err(error),
-            _ => Zeroizing::new(file.to_vec()),
+        let clean = |file: &[u8]| {
+            let lines = file.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
+            Zeroizing::new(Vec::from_iter(lines.chain([&b""[..]])).join(&b'\n'))
         };
-        let lines: Vec<_> = (opened.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii)).collect();
-        let parsed = IdentityFile::from_buffer(&Zeroizing::new(lines.join(&b'\n'))[..]).ok();
-        let identities = parsed.and_then(|file| file.into_identities().ok());
-        let identities = identities.filter(|all| !all.is_empty());
-        identities.map(Self).ok_or(WrapError::NotAnIdentity)
+        match read_header(file) {
+            Ok(encrypted) if encrypted.is_scrypt() => {
+                Self::of_lines(&clean(&Self::decrypt(None, file, passphrase)?))
+            }
+            Err(error @ WrapError::TooManyRecipients) => Err(error),
+            _ if file.trim_ascii().starts_with(b"-----BEGIN") => {
+                Self::of_ssh(&clean(file.trim_ascii()), passphrase)
+            }
+            _ => Self::of_lines(&clean(file)),
+        }
+    }
+
+    fn of_lines(file: &[u8]) -> Result<Self, WrapError> {
+        let mut all = Vec::new();
+        for line in file.split(|&byte| byte == b'\n') {
+            let parsed = IdentityFile::from_buffer(line).map_err(|_| WrapError::NotAnIdentity)?;
+            let mut recipient = Vec::new();
+            let is_known = parsed.write_recipients_file(&mut recipient).is_ok();
+            let recipient =
+                is_known.then(|| String::from_utf8_lossy(recipient.trim_ascii()).into());
+            let identity = parsed.with_callbacks(Terminal).into_identities();
+            all.extend(identity.map_err(of_plugin)?.pop().map(|it| (it, recipient)));
+        }
+        (!all.is_empty())
+            .then_some(Self(all))
+            .ok_or(WrapError::NotAnIdentity)
+    }
+
+    #[allow(deprecated, reason = "it is the key that most people have")]
+    fn of_ssh(
+        file: &[u8],
+        passphrase: impl FnOnce() -> io::Result<String>,
+    ) -> Result<Self, WrapError> {
+        let key = match ssh::Identity::from_buffer(file, None) {
+            Ok(ssh::Identity::Unencrypted(key)) => key,
+            Ok(ssh::Identity::Encrypted(key)) => {
+                let passphrase = passphrase().map_err(WrapError::NoPassphrase)?;
+                key.decrypt(passphrase.into())
+                    .map_err(|_| WrapError::WrongPassphrase)?
+            }
+            _ => return Err(WrapError::NotAnIdentity),
+        };
+        Ok(Self(vec![(Box::new(ssh::Identity::from(key)), None)]))
+    }
+
+    /// The recipients of those of its native keys that open `wrapped`.
+    pub fn recipients_in(&self, wrapped: &str) -> Vec<String> {
+        let opens =
+            |(identity, recipient): &(Box<dyn age::Identity + Send + Sync>, Option<String>)| {
+                let (recipient, file) = (recipient.clone()?, read_header(wrapped.as_bytes()).ok()?);
+                let opened = decrypt(file, Zeroizing::default(), [&**identity as _].into_iter());
+                opened.ok().map(|_| recipient)
+            };
+        self.0.iter().filter_map(opens).collect()
     }
 
     /// A new identity that exists nowhere else, and its recipient.
     pub fn generate() -> (Self, String) {
         let identity = age::pq::Identity::generate();
         let recipient = identity.to_public().to_string();
-        (Self(vec![Box::new(identity)]), recipient)
+        (Self(vec![(Box::new(identity), None)]), recipient)
     }
 
     /// The one whose seed is HKDF-SHA256 of a random `key`, and its recipient. Call it on scrubbed stack.
@@ -187,7 +257,7 @@ impl Identity {
         };
         let identity = derive().ok_or(WrapError::NotAnIdentity)?;
         let recipient = identity.to_public().to_string();
-        Ok((Self(vec![Box::new(identity)]), recipient))
+        Ok((Self(vec![(Box::new(identity), None)]), recipient))
     }
 
     /// The contents of a new identity file, and its recipient.
@@ -201,10 +271,7 @@ impl Identity {
     /// post-quantum recipients with classic ones.
     #[expect(deprecated, reason = "X25519 is what most people's age keys are")]
     pub fn generate_file_beside(others: &[String]) -> (String, String) {
-        if others
-            .iter()
-            .all(|it| it.parse::<age::pq::Recipient>().is_ok())
-        {
+        if others.iter().all(|it| recipient::is_post_quantum(it)) {
             return Self::generate_file();
         }
         let identity = age::x25519::Identity::generate();
@@ -256,13 +323,19 @@ impl Identity {
                 .map_err(|_| WrapError::WrongPassphrase);
         }
         let identities = identity.into_iter().flat_map(|identity| &identity.0);
-        decrypt(file, room, identities.map(|identity| &**identity as _)).map_err(
-            |error| match error {
+        decrypt(file, room, identities.map(|(identity, _)| &**identity as _)).map_err(|error| {
+            match error {
                 DecryptError::NoMatchingKeys => WrapError::WrongIdentity,
+                DecryptError::Plugin(_) | DecryptError::PluginResolve(_) => of_plugin(error),
                 _ => WrapError::Damaged,
-            },
-        )
+            }
+        })
     }
+}
+
+fn of_plugin(error: DecryptError) -> WrapError {
+    let words = error.to_string().replace(['\u{2068}', '\u{2069}'], "");
+    WrapError::Plugin(OneLine(Vec::from_iter(words.split_whitespace()).join(" ")).to_string())
 }
 
 /// Measures the header before age sees it.

@@ -236,6 +236,7 @@ impl Vm {
             is_paused: Arc::new(is_paused.into()),
             config: machine.config.clone(),
             changing: Arc::default(),
+            copied: Arc::default(),
             devices: machine.devices.clone(),
             bays: machine.bays.clone(),
             counters: attached.counters.into(),

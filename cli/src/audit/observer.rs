@@ -259,7 +259,7 @@ fn for_the_lab(settings: &Settings) -> Result<(Settings, VmConfig)> {
         return Err(Usage(limits.into()).into());
     }
     ours.clear.arena_file = ours.clear.arena_file.map(|_| ARENA.into());
-    (ours.clear.tpm, ours.clear.lock_to) = (None, None);
+    (ours.clear.tpm, ours.clear.lock_to, ours.clear.lock_to_file) = (None, None, None);
     ours.clear.lock_unless_pinged = None;
     Ok((ours, config))
 }

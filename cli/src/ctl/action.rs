@@ -34,6 +34,11 @@ pub enum Action {
     Resume,
     /// Save the VM in one encrypted file, for `cryptvmm run --restore`
     Snapshot(snapshot::Args),
+    /// Save the VM and copies of its disks in a folder, for `cryptvmm run --restore`. It runs on while they are copied
+    Backup {
+        /// The folder to make. It must not exist
+        folder: std::path::PathBuf,
+    },
     /// Pause a VM, program or signer, and leave no page and no key in RAM. It needs no secret
     Lock,
     /// Undo a lock

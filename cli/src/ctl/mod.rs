@@ -169,6 +169,7 @@ fn run_on(args: &Args, mut sockets: Vec<PathBuf>, words: fn(String) -> String) -
         Action::Pause => client.pause()?,
         Action::Resume => client.resume()?,
         Action::Snapshot(args) => snapshot::run(args, &client)?,
+        Action::Backup { folder } => snapshot::back_up(folder, &client)?,
         Action::Lock => client.lock()?,
         Action::Unlock(args) => unlock::run(args, &client)?,
         Action::Ping => client.ping()?,

@@ -15,7 +15,7 @@ pub fn reword(arg: clap::Arg) -> clap::Arg {
         "policy" | "arena_file" | "paging" => arg.hide(true),
         "clear_pages" => arg.help("The most plaintext in each process: pages of 4 KiB, a size such as 4MiB, or a range such as 1024..32768 in which Clear follows the work [default: 1024]"),
         "seal_idle_after" => arg.help("Seal pages that came into Clear this long ago, even when it has room; or \"off\" [default: 1m]"),
-        "lock_to" => arg.help("An age recipient (age1…) who can unlock the program; repeat for more [default: the host's]"),
+        "lock_to" => arg.help("An age recipient (age1…) or SSH public key that can unlock the program; repeat for more [default: the host's]"),
         "lock_unless_pinged" => arg.help("Lock the program when this long passes with no `cryptvmm ctl ping`"),
         _ => arg,
     }
@@ -34,7 +34,7 @@ pub fn read(flags: &MemorySettings) -> anyhow::Result<(Settings, Application)> {
         }
     };
     let (mut settings, mut application) = (Settings::default(), Application::new(pages));
-    application.lock_to = flags.lock_to.clone().unwrap_or_default();
+    application.lock_to = flags.recipients()?.unwrap_or_default();
     application.lock_unless_pinged = flags.lock_unless_pinged;
     settings.can_lock = !application.lock_to.is_empty() || control::host::is_set_up();
     if flags.policy.is_some() || flags.arena_file.is_some() || flags.paging.is_some() {

@@ -103,7 +103,7 @@ fn need_root(action: &str) -> Result<()> {
 }
 
 /// For commands that have an identity on their heap.
-fn protect_own_memory() -> Result<()> {
+pub fn protect_own_memory() -> Result<()> {
     if can_lock_any_size() {
         mlockall(
             MlockAllFlags::MCL_CURRENT

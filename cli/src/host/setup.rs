@@ -15,19 +15,21 @@ use vmm::settings::{root_of_flags, root_parser};
 
 use super::{need_root, protect_own_memory};
 use crate::Usage;
-use crate::identity::new_passphrase;
+use crate::identity::{To, new_passphrase};
 use crate::messages::{print, print_line};
 
 #[derive(clap::Args)]
+#[command(
+    after_help = "The recipients can unlock the host. On a host that is set up, they replace the earlier ones."
+)]
 pub struct Args {
-    /// An age recipient (age1…) who can unlock the host; repeat for more. On a host that is set up, they replace the earlier ones
-    #[arg(long, value_name = "RECIPIENT")]
-    to: Vec<String>,
+    #[command(flatten)]
+    to: To,
     /// Ask for a passphrase, in place of the earlier one or of recipients. The first setup does so if there is no --to
-    #[arg(long, conflicts_with = "to")]
+    #[arg(long, conflicts_with = "To")]
     passphrase: bool,
     /// Read the first passphrase, or that of --passphrase, from this file; - is stdin
-    #[arg(long, value_name = "FILE", conflicts_with = "to")]
+    #[arg(long, value_name = "FILE", conflicts_with = "To")]
     passphrase_file: Option<PathBuf>,
     /// Where this host keeps the root of the keys [default: as it is, else cpu]
     #[arg(long, value_parser = root_parser())]
@@ -45,13 +47,13 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     tap: Option<String>,
     /// Do only what `cryptvmm doctor` asks for: no identity, no keyring and nothing for containers
-    #[arg(long, conflicts_with_all = ["to", "passphrase", "passphrase_file", "lock_unless_pinged"])]
+    #[arg(long, conflicts_with_all = ["To", "passphrase", "passphrase_file", "lock_unless_pinged"])]
     minimal: bool,
     /// Say what would change, and change nothing
     #[arg(long)]
     dry_run: bool,
     /// Undo all that setup has done. The host's identity is put aside, and not deleted
-    #[arg(long, conflicts_with_all = ["to", "passphrase", "passphrase_file", "key_root", "tpm", "lock_unless_pinged", "user", "tap", "minimal"])]
+    #[arg(long, conflicts_with_all = ["To", "passphrase", "passphrase_file", "key_root", "tpm", "lock_unless_pinged", "user", "tap", "minimal"])]
     undo: bool,
 }
 
@@ -187,7 +189,7 @@ fn undo(is_dry: bool) -> Result<ExitCode> {
 
 impl Args {
     fn recipients(&self) -> Result<Vec<String>, Usage> {
-        let mut all = Vec::from_iter(self.to.iter().map(|it| it.trim().to_owned()));
+        let mut all = self.to.read()?;
         all.sort();
         all.dedup();
         Recipients::parse_any(&all).map_err(|error| Usage(format!("--to: {error}")))?;

@@ -16,6 +16,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use control::Signals;
 use control::host::{Keyring, KeyringError, Kind};
 use vmm::settings::Settings;
+use vmm::snapshot::Backup;
 use vmm::{DiskConfig, Exit, Host, Publish, ShareConfig, Vm, VmConfig, VsockConfig};
 
 use crate::identity::{self, IdentityFile};
@@ -28,13 +29,14 @@ const LAST_OUTPUT: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 #[command(
+    group = clap::ArgGroup::new("has_scratch").args(["scratch", "restore"]).multiple(true),
     after_help = "On a terminal, Ctrl-A x ends the VM, and Ctrl-A Ctrl-A types a Ctrl-A.\nSIGUSR1 locks the VM, and SIGUSR2 wipes it."
 )]
 pub struct Args {
     /// The kernel: a bzImage, or an ELF vmlinux with or without PVH
     #[arg(long, value_name = "FILE", required_unless_present = "restore")]
     kernel: Option<PathBuf>,
-    /// Go on from this snapshot. --disk, --tap, --publish and --vsock replace those that it had
+    /// Go on from this snapshot, or from the folder of a backup. --disk, --tap, --publish and --vsock replace those that it had
     #[arg(long, value_name = "FILE", conflicts_with_all = ["kernel", "initrd", "cmdline", "scratch", "shares", "entropy", "balloon", "memory", "cpus"])]
     restore: Option<PathBuf>,
     /// The initial RAM disk
@@ -45,19 +47,22 @@ pub struct Args {
     cmdline: Option<String>,
     /// A raw image, an encrypted disk or a block device; repeat for more. With ,plain the guest gets a LUKS file as it is.
     /// With ,public you declare that a disk holds no secret, and what the guest reads from it stays outside Clear
-    #[arg(long = "disk", value_name = "FILE[,ro][,plain][,public][,sector=N]")]
+    #[arg(
+        long = "disk",
+        value_name = "FILE[,ro][,plain][,public][,sector=N][,header=FILE]"
+    )]
     disks: Vec<PathBuf>,
     /// Add a disk of this size, under a random key that dies with the VM; repeat for more
     #[arg(long, value_name = "SIZE", value_parser = vmm::parse_size)]
     scratch: Vec<usize>,
     /// Where scratch disks are kept [default: /var/tmp]
-    #[arg(long, value_name = "DIR", requires = "scratch")]
+    #[arg(long, value_name = "DIR", requires = "has_scratch")]
     scratch_folder: Option<PathBuf>,
     /// Let the guest mount a folder of the host with virtiofs; repeat for more. What it writes there is plaintext
     /// [default tag: share0, share1 and so on]
     #[arg(long = "share", value_name = "DIR[,ro][,tag=NAME]")]
     shares: Vec<PathBuf>,
-    /// The age identity file that opens encrypted disks and snapshots; - is stdin [default: the host's keyring]
+    /// The age identity file or private SSH key that opens encrypted disks and snapshots; - is stdin [default: the host's keyring]
     #[arg(long, value_name = "FILE")]
     identity: Option<PathBuf>,
     /// Read its passphrase from this file, and do not ask on the terminal. With no --identity, it is --disk-passphrase-file
@@ -158,6 +163,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             (config, saved) = restore::open(path, config)?;
             settings.apply_to(&mut config)?;
             let vm = Vm::restore(&config, host(&name, || {})?, saved).map_err(explain)?;
+            Backup::at(path).map_or(Ok(()), |it| it.use_up(&config))?;
             let name = path.display();
             tracing::info!("the VM is restored. Its pages are read from {name} as they are used.");
             vm

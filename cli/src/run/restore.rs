@@ -3,18 +3,23 @@
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use vmm::snapshot::SavedVm;
+use vmm::snapshot::{Backup, SavedVm};
 use vmm::{Dialect, VmConfig};
 
 use crate::Usage;
 
-/// Opens the snapshot, and returns its machine with the disks, taps, ports and socket that are `given`.
+/// Opens the snapshot or the backup, and returns its machine with the disks, taps, ports and socket that are `given`.
 pub fn open(path: &Path, given: VmConfig) -> Result<(VmConfig, SavedVm)> {
+    let backup = Backup::at(path);
     let unwrap = |wrapped: &str| Ok(given.disk_keys.unwrap(wrapped)?);
-    let mut saved = SavedVm::open_one_file(path, unwrap)?;
+    let mut saved = SavedVm::open_one_file(
+        &backup.as_ref().map_or(path.into(), Backup::snapshot),
+        unwrap,
+    )?;
     (saved.resume, saved.advance_clock) = (true, true);
 
     let mut config = saved.config();
+    backup.inspect(|it| it.give_disks(&mut config));
     for (flag, given, saved) in [
         ("--disk", given.disks.len(), config.disks.len()),
         ("--tap", given.taps.len(), config.interfaces.len()),
@@ -42,6 +47,7 @@ pub fn open(path: &Path, given: VmConfig) -> Result<(VmConfig, SavedVm)> {
             )));
         }
         (disk.is_plain, disk.is_public) = (new.is_plain, new.is_public);
+        disk.header = new.header.or(disk.header.take());
         disk.use_copy(new.path);
     }
     for (interface, tap) in config.interfaces.iter_mut().zip(given.taps) {
@@ -57,6 +63,6 @@ pub fn open(path: &Path, given: VmConfig) -> Result<(VmConfig, SavedVm)> {
     }
     (config.api_sock, config.disk_keys) = (given.api_sock, given.disk_keys);
     (config.dialect, config.disk_keys_must_open) = (Dialect::Cryptvmm, true);
-    config.on_panic = given.on_panic;
+    (config.on_panic, config.scratch_folder) = (given.on_panic, given.scratch_folder);
     Ok((config, saved))
 }

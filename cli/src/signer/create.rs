@@ -61,11 +61,10 @@ struct NewFile {
     /// The key file to make. Its name, less the extension, is the key's label
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
-    /// An age recipient (age1…) who can open the key file; repeat for more. With none, it gets a passphrase
-    #[arg(long, value_name = "RECIPIENT", conflicts_with = "passphrase_file")]
-    to: Vec<String>,
-    /// Read the key file's new passphrase from this file, and do not ask on the terminal
-    #[arg(long, value_name = "FILE")]
+    #[command(flatten)]
+    to: identity::To,
+    /// With no recipient, the key file gets a passphrase. Read it from this file, and do not ask on the terminal
+    #[arg(long, value_name = "FILE", conflicts_with = "To")]
     passphrase_file: Option<PathBuf>,
 }
 
@@ -120,7 +119,7 @@ pub fn generate(args: &GenerateArgs) -> Result<()> {
 impl NewFile {
     fn write(&self, make: impl FnOnce() -> Result<PrivateKey>) -> Result<()> {
         let out = self.out.display();
-        let recipients = Recipients::parse_any(&self.to);
+        let recipients = Recipients::parse_any(&self.to.read()?);
         let recipients = recipients.map_err(|error| Usage(format!("--to: {error}")))?;
         ensure!(
             self.out.symlink_metadata().is_err(),

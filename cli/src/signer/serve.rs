@@ -60,9 +60,12 @@ pub struct Args {
     /// Serve `cryptvmm ctl`, the commands that list and change keys, and /metrics on this socket
     #[arg(long, value_name = "PATH")]
     api_sock: Option<PathBuf>,
-    /// An age recipient (age1…) who can unlock the signer; repeat for more [default: the host's]
+    /// An age recipient (age1…) or SSH public key that can unlock the signer; repeat for more [default: the host's]
     #[arg(long, value_name = "RECIPIENT")]
     lock_to: Vec<String>,
+    /// A file with such a recipient on each line; repeat for more
+    #[arg(long, value_name = "FILE")]
+    lock_to_file: Vec<PathBuf>,
     /// Lock the signer when this long passes with no `cryptvmm ctl ping`
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     lock_unless_pinged: Option<Duration>,
@@ -81,7 +84,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let mut protection = Protection::default();
     protection.key_root = root_of_flags(args.key_root.clone(), args.tpm.clone())?;
     protection.drop_keys_after = args.drop_keys_after.unwrap_or(protection.drop_keys_after);
-    let recipients = Recipients::parse_any(&args.lock_to);
+    let lock_to = control::recipient::with_files(&args.lock_to, &args.lock_to_file);
+    let lock_to = lock_to.map_err(|error| Usage(format!("--lock-to-file {error}")))?;
+    let recipients = Recipients::parse_any(&lock_to);
     let recipients = recipients.map_err(|error| Usage(format!("--lock-to: {error}")))?;
     if args.lock_unless_pinged.is_some() && recipients.is_none() && !is_set_up() {
         return Err(Usage("--lock-unless-pinged needs --lock-to".into()).into());

@@ -32,16 +32,18 @@ const UNMOUNTING: Duration = Duration::from_secs(20);
 /// A disk of the VM, by its name under `/dev`.
 pub struct Disk(pub String);
 
+type Grow = fn(&Disk, &Path) -> io::Result<()>;
+
 /// Those that are mounted and may have to grow, with their places.
-fn growing() -> MutexGuard<'static, Vec<(Disk, PathBuf)>> {
-    static ALL: Mutex<Vec<(Disk, PathBuf)>> = Mutex::new(Vec::new());
+fn growing() -> MutexGuard<'static, Vec<(Disk, PathBuf, Grow)>> {
+    static ALL: Mutex<Vec<(Disk, PathBuf, Grow)>> = Mutex::new(Vec::new());
     ALL.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn watch() {
     loop {
         // It fails while the host's disk is full, as writes do.
-        (growing().iter()).for_each(|(disk, path)| _ = disk.grow_if_needed(path));
+        (growing().iter()).for_each(|(disk, path, grow)| _ = grow(disk, path));
         std::thread::sleep(LOOK_EVERY);
     }
 }
@@ -138,7 +140,15 @@ impl Disk {
             // Otherwise each large file goes after the one before, and freed blocks wait for long.
             let smallest_large_file = format!("/sys/fs/ext4/{}/mb_stream_req", self.0);
             fs::write(smallest_large_file, u32::MAX.to_string()).during("tune ext4")?;
-            growing().push((Self(self.0.clone()), path.into()));
+        }
+        if !read_only {
+            let grow = if grows {
+                Self::grow_if_needed
+            } else {
+                Self::fill
+            };
+            let _ = grow(self, path);
+            growing().push((Self(self.0.clone()), path.into(), grow));
             static WATCH: Once = Once::new();
             WATCH.call_once(|| _ = std::thread::spawn(watch));
         }
@@ -147,6 +157,16 @@ impl Disk {
 
     fn size(&self) -> io::Result<u64> {
         Ok((self.field(0x4)? | self.field(0x150)? << 32) * BLOCK)
+    }
+
+    /// For a disk with a size, which its operator may have raised.
+    fn fill(&self, path: &Path) -> io::Result<()> {
+        let block = rustix::fs::statvfs(path)?.f_frsize;
+        let blocks = File::open(self.node())?.seek(SeekFrom::End(0))? / block;
+        match blocks > self.size()? / BLOCK {
+            true => sys::resize(&File::open(path)?, blocks),
+            false => Ok(()),
+        }
     }
 
     fn grow_if_needed(&self, path: &Path) -> io::Result<()> {
@@ -182,6 +202,6 @@ impl Disk {
 
 /// Takes away the mount at `path`, and all in it.
 pub fn unmount(path: &Path) -> io::Result<()> {
-    growing().retain(|(_, place)| !place.starts_with(path));
+    growing().retain(|(_, place, _)| !place.starts_with(path));
     remove_mount(path)
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use control::recipient::needs_plugin;
 use serde::Deserialize;
 use serde_json::Value;
 use vmm::settings::{Settings, ValueError};
@@ -255,6 +256,12 @@ impl Operator {
                 None if name == "boot_clear_pages" && fixed.contains_key("clear_pages") => {
                     return refuse(format_args!(
                         "{place}: {file} fixes clear_pages, which this would override"
+                    ));
+                }
+                // Whoever can make a container is not trusted to have root run a program.
+                None if name == "lock_to" && value.split(',').any(needs_plugin) => {
+                    return refuse(format_args!(
+                        "{place}: only {file} can name a recipient that needs a plugin"
                     ));
                 }
                 None if self.allows(&name) => {

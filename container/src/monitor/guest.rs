@@ -23,6 +23,7 @@ use crate::locks;
 
 /// How long a guest may take to write out its volumes, before it is wiped all the same.
 const WRITE_OUT: Duration = Duration::from_secs(60);
+const ENDING: Duration = Duration::from_secs(10);
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
 /// Why a guest has not written out its volumes.
@@ -177,6 +178,14 @@ impl Guest {
                     _ => {}
                 }
             };
+            // If the VM has ended under the container, the reason for that is on its way.
+            let (is_in_doubt, start) = (
+                matches!(unwritten, Some(Unwritten::Agent(_))),
+                Instant::now(),
+            );
+            while is_in_doubt && !tenant.is_answered() && start.elapsed() < ENDING {
+                thread::sleep(LOOK_EVERY);
+            }
             let unwritten = unwritten.filter(|_| tenant.writes_to_a_disk());
             tenant.answer(&unwritten.map_or(Ending::Stopped, Ending::from));
             tenant.hang_up();

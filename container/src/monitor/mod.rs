@@ -162,7 +162,7 @@ fn run_vm(house: &Arc<House>, founder: &Tenant, image: &Image, folder: &Folder) 
 
     let listener = folder.listen_to_guest(PORT)?;
     let name = pod.map(|it| it.name.clone()).or(plan.name.clone());
-    let its_house = Arc::clone(house);
+    let (its_house, of_a_pod) = (Arc::clone(house), pod.map(|_| Arc::clone(house)));
     let host = Host {
         console: Box::new(console.clone()),
         listed_as: Some((
@@ -175,7 +175,13 @@ fn run_vm(house: &Arc<House>, founder: &Tenant, image: &Image, folder: &Folder) 
                 .into_iter()
                 .collect()
         }),
-        on_fatal: Box::new(|fatal| tracing::error!("{fatal}. The VM was stopped, and wiped.")),
+        on_fatal: Box::new(move |fatal| {
+            let ending = Ending::Failed(format!("{fatal}. The VM was stopped, and wiped."));
+            tracing::error!("{ending}");
+            // A pod's VM has no stream of theirs.
+            let tenants = of_a_pod.iter().flat_map(|house| house.tenants());
+            tenants.for_each(|it| it.answer(&ending));
+        }),
     };
     let vm = Vm::new(&config, host).map_err(|error| match doctor::quick_fix(&error) {
         Some(fix) => Error::Failed(format!("{} {fix}", in_annotations(&error))),

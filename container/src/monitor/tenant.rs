@@ -76,6 +76,10 @@ impl Tenant {
         self.is_leaving.load(SeqCst)
     }
 
+    pub(super) fn is_answered(&self) -> bool {
+        self.is_answered.load(SeqCst)
+    }
+
     /// Returns false if it has begun to leave before.
     pub(super) fn begin_to_leave(&self) -> bool {
         !self.is_leaving.swap(true, SeqCst)

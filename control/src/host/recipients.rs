@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::input::read_file;
 use crate::json::json_text;
+use crate::recipient::needs_plugin;
 use crate::wrap::{Recipients, WrapError};
 
 /// Where they are.
@@ -66,7 +67,9 @@ impl HostRecipients {
         Ok([parse(&self.for_locks)?, parse(&self.for_storage)?])
     }
 
+    /// A plugin would leave each key in its freed memory. Such an operator has the host's identity.
     fn with(&self, own: &String) -> Vec<String> {
-        [own].into_iter().chain(&self.operators).cloned().collect()
+        let native = self.operators.iter().filter(|it| !needs_plugin(it));
+        [own].into_iter().chain(native).cloned().collect()
     }
 }

@@ -11,12 +11,15 @@ use memory_backend::{LockKey, Secret, scrubbed_deeply};
 use parking_lot::Mutex;
 
 use super::error::{Failure, LifecycleError};
+use crate::recipient::needs_plugin;
 use crate::wrap::{Identity, Recipients, WrapError};
 
 /// One try at a lock.
 pub struct Attempt<'lock> {
     pub(super) recipients: &'lock Recipients,
     pub(super) keys: &'lock Mutex<Option<LockKeys>>,
+    /// A first key that has been wrapped beforehand.
+    pub(super) prepared: Option<LockKeys>,
 }
 
 impl Attempt<'_> {
@@ -32,7 +35,7 @@ impl Attempt<'_> {
     pub fn seal<T>(&self, work: impl FnOnce(LockKey) -> Result<T, Failure>) -> Result<T, Failure> {
         let key = LockKey::generate().map_err(LifecycleError::Key)?;
         let earlier = self.keys.lock().clone();
-        let keys = match earlier {
+        let keys = match earlier.or(self.prepared.clone()) {
             Some(keys) => keys.with(key.expose())?,
             None => LockKeys::new(&key, self.recipients)?,
         };
@@ -72,6 +75,13 @@ impl LockKeys {
         let mut renewed = Self::new(&first, recipients)?;
         renewed.first_has_sealed = false;
         Ok(keys.iter().try_fold(renewed, |all, key| all.with(key))?)
+    }
+
+    /// For recipients that need a plugin. That may be slow, and leaves its key in the memory that it
+    /// frees. So it runs long before the lock.
+    pub(super) fn prepare(recipients: &Recipients) -> Option<Self> {
+        let has_plugin = recipients.texts().iter().any(|it| needs_plugin(it));
+        has_plugin.then(|| Self::renew(&[], recipients).ok())?
     }
 
     /// Keeps the `key` of a later attempt. It needs no secret.

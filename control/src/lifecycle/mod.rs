@@ -82,6 +82,8 @@ struct Progress {
     /// After an unlock that has missed some: the same keys behind a new first one, for the next lock.
     /// The old one has crossed a socket, so it may still be in RAM.
     renewed: Option<LockKeys>,
+    /// See [`LockKeys::prepare`].
+    prepared: Option<LockKeys>,
 }
 
 /// Locks when a ping is overdue, for as long as it is kept.
@@ -94,11 +96,15 @@ impl Lifecycle {
     /// That of `subject`, which is not locked.
     pub fn new(subject: Arc<dyn Subject>, settings: LockSettings) -> Self {
         let own = settings.recipients.map(Arc::new);
+        let prepared = own.as_deref().and_then(LockKeys::prepare);
         Self(Arc::new(Shared {
             subject,
             has_own_recipients: own.is_some(),
             recipients: Mutex::new(own.map(|own| [own.clone(), own])),
-            progress: Mutex::default(),
+            progress: Mutex::new(Progress {
+                prepared,
+                ..Progress::default()
+            }),
             keys: Mutex::default(),
             deadline: settings.ping_period.map(Deadline::after).map(Mutex::new),
             on_lock: settings.on_lock,
@@ -168,7 +174,11 @@ impl Lifecycle {
             *keys.lock() = Some(renewed);
         }
         let recipients = &*recipients;
-        let attempt = Attempt { recipients, keys };
+        let attempt = Attempt {
+            recipients,
+            keys,
+            prepared: progress.prepared.clone(),
+        };
         let was_open = attempt.is_first();
         let mut outcome = self.subject().lock(&attempt).map_err(Into::into);
         if !attempt.is_first() {
@@ -200,6 +210,7 @@ impl Lifecycle {
             return Err(missed.into());
         }
         *self.0.keys.lock() = None;
+        progress.prepared = LockKeys::prepare(&recipients);
         tracing::info!("the {name} is unlocked");
         self.tell_host()
     }

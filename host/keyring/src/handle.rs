@@ -45,7 +45,7 @@ pub(crate) fn lock(patience: Duration) -> Result<(), Error> {
 pub(crate) fn unlock(identities: &str) -> Result<(), Error> {
     start()?;
     let recipient = call("POST", "/keyring/recipient", "", PATIENCE)?;
-    let file = Recipients::parse(&[recipient])?.encrypt(identities.as_bytes())?;
+    let file = Recipients::of_a_peer(&recipient)?.encrypt(identities.as_bytes())?;
     Ok(call("PUT", "/keyring/keys", &file, PATIENCE).map(drop)?)
 }
 

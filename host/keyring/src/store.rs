@@ -62,7 +62,7 @@ impl Store {
 
     /// Wraps to `recipient` the key that is `wrapped` to the host.
     pub(crate) fn unwrap(&self, wrapped: &str, recipient: String) -> Result<String, Error> {
-        let recipient = Recipients::parse(&[recipient])?;
+        let recipient = Recipients::of_a_peer(&recipient)?;
         self.with_text(|text| {
             let identity = Identity::parse(text, || Err(std::io::ErrorKind::InvalidData.into()))?;
             let key = identity.unwrap(wrapped).map_err(|error| match error {
@@ -77,7 +77,7 @@ impl Store {
 
     /// The identities, as an age file for `recipient`.
     pub(crate) fn export(&self, recipient: String) -> Result<String, Error> {
-        let recipient = Recipients::parse(&[recipient])?;
+        let recipient = Recipients::of_a_peer(&recipient)?;
         self.with_text(|text| Ok(recipient.encrypt(text)?))
     }
 

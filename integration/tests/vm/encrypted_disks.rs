@@ -104,9 +104,9 @@ fn bad_input_is_named_and_changes_no_file() {
     refuses(&["--identity=raw"], "it is over 1048576 bytes");
     refuses(&["--passphrase-file=wrong"], "passphrase is wrong");
     for (places, words) in [
-        (&[5000, 21000][..], "header is damaged"),
+        (&[5000, 136_000][..], "header is damaged"),
         (&[0], "cryptsetup repair"),
-        (&[40_000], "slot is damaged"),
+        (&[270_000], "slot is damaged"),
     ] {
         let mut damaged = sound.clone();
         places.iter().for_each(|&at| damaged[at] ^= 1);
@@ -144,7 +144,7 @@ fn linux_and_cryptsetup_read_what_the_other_wrote() {
          cat raw >/dev/mapper/it; cryptsetup close it"
     ));
     let progress = create("ours", &["--from=raw", "--size=4M", "--to", &recipient]);
-    assert!(progress.contains("100% of 4 MiB"), "{progress}");
+    assert!(progress.contains("100% of 2 MiB"), "{progress}");
     let raw = sh("md5sum <raw").trim().to_owned();
     assert_eq!(sum_by_dm_crypt("ours", &secret_of("ours"), 2), raw);
     // One copy of the header will do, and cryptsetup mends the other.

@@ -48,6 +48,7 @@ mod snapshots;
 mod spill;
 mod stored;
 mod unprivileged;
+mod upkeep;
 
 use std::alloc::System;
 use std::process::Command;

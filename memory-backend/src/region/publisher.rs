@@ -10,7 +10,6 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::clear::Clear;
 use super::gate::Gated;
@@ -21,7 +20,7 @@ use crate::crypt::pages::{Batch, Public, Unmapped};
 use crate::crypt::public::{Catalogue, Origin, PublicBytes};
 use crate::policy::runs_of;
 use crate::sys::sync::{Mutex, sleep};
-use crate::units::{BACK_OFF, MAX_RUN, PINNED_FOR_GOOD};
+use crate::units::{BACK_OFF, MAX_RUN, PinWatch};
 
 /// What becomes of a page that has been withdrawn, given its bytes.
 pub(super) type PutAway<'a> = &'a mut dyn FnMut(&mut Unmapped<'_>, &mut [u8]) -> Result<(), Fatal>;
@@ -95,13 +94,13 @@ impl Publisher {
         mut pages: Batch<Public<'a>>,
         put_away: PutAway<'_>,
     ) -> Result<Batch<Unmapped<'a>>, Fatal> {
-        let (pool, start, mut all) = (&self.clear.pool, Instant::now(), Batch::new());
+        let (pool, mut watch, mut all) = (&self.clear.pool, PinWatch::start(), Batch::new());
         while !pages.is_empty() {
             let vacancy = pool.vacancy(gated, pages.len());
             let gone = vacancy.map(|it| it.pass_through(&mut pages, &mut *put_away));
             match gone.transpose()?.filter(|gone| !gone.is_empty()) {
                 Some(gone) => all.extend(gone),
-                None if start.elapsed() > PINNED_FOR_GOOD => {
+                None if watch.is_for_good() => {
                     let pinned = io::Error::from_raw_os_error(libc::EBUSY);
                     return Err(Fatal::during("unmap a public page")(pinned));
                 }

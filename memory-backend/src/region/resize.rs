@@ -10,7 +10,7 @@ use super::steps::Steps;
 use crate::policy::budget::{BOUNCE_FRAMES, Budget};
 use crate::policy::range::Follower;
 use crate::sys::sync::{Mutex, sleep};
-use crate::units::{BACK_OFF, MAX_RUN, PINNED_FOR_GOOD};
+use crate::units::{BACK_OFF, MAX_RUN, PinWatch};
 use crate::{AccessError, ClearRange, ResizeError};
 
 pub(super) struct Resizer {
@@ -123,7 +123,7 @@ impl Resizer {
     /// Lowers the limit a batch at a time, so that faults are served all the while.
     fn shrink_to(&self, target: usize) -> Result<(), ResizeError> {
         let pool = &self.clear.pool;
-        let (mut fewest, mut progress) = (usize::MAX, Instant::now());
+        let (mut fewest, mut watch) = (usize::MAX, PinWatch::start());
         loop {
             let frames = pool.lower_limit(target, MAX_RUN);
             if self.steps.gate.is_shut() {
@@ -131,8 +131,8 @@ impl Resizer {
             } else if frames <= target {
                 return Ok(());
             } else if frames < fewest {
-                (fewest, progress) = (frames, Instant::now());
-            } else if progress.elapsed() > PINNED_FOR_GOOD {
+                (fewest, watch) = (frames, PinWatch::start());
+            } else if watch.is_for_good() {
                 return Err(ResizeError::Pinned);
             }
             let evicted = self.steps.run(IfLocked::Fail, |gated| {

@@ -9,6 +9,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::time::Duration;
 
 use libc::{
     EBUSY, EEXIST, EFAULT, EINVAL, ENOENT, ENOMEM, EPERM, PROT_EXEC, PROT_READ, PROT_WRITE,
@@ -21,7 +22,7 @@ use crate::sys::holder::Holder;
 use crate::sys::mapping::Mapping;
 use crate::sys::uffd::Uffd;
 use crate::sys::wait_until;
-use crate::units::{MAX_RUN, PINNED_FOR_GOOD};
+use crate::units::{MAX_RUN, PinWatch};
 use crate::{Fatal, KeyRoot, Paging, SetupError, host};
 
 /// The most frames that lie free.
@@ -409,11 +410,11 @@ impl Outgoing<'_> {
         let locked = frames.lock(&frames.transit).and(frames.lock(&frames.stack));
         locked.map_err(&failed)?;
 
-        let mut result = Ok(());
+        let (mut result, mut watch) = (Ok(()), PinWatch::start());
         // The page is gone from its mapping already, so a pin has to be waited out.
-        wait_until(PINNED_FOR_GOOD, || {
+        wait_until(Duration::MAX, || {
             result = self.move_in(transit.clone());
-            !result.as_ref().is_err_and(|error| is(error, &[EBUSY]))
+            !result.as_ref().is_err_and(|error| is(error, &[EBUSY])) || watch.is_for_good()
         });
         let failed = Fatal::during("seal a pinned page that is not writable");
         match result {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use arrayvec::ArrayVec;
 
@@ -14,7 +14,7 @@ use super::store::Slots;
 use super::table::Entry;
 use crate::Fatal;
 use crate::policy::runs_of;
-use crate::units::{MAX_RUN, PINNED_FOR_GOOD};
+use crate::units::{MAX_RUN, PinWatch};
 
 /// What happens to the contents of pages that leave Clear.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -107,13 +107,13 @@ impl Space {
 
     /// Returns the room, which is less than `wanted` only if pages are pinned.
     fn make_room(&mut self, wanted: usize, must_have_one: bool) -> Result<usize, Fatal> {
-        let mut stuck_since = None;
+        let mut watch = None;
         while self.pages.room() < wanted {
             if self.evict(wanted.max(self.pages.budget().pace))? > 0 {
                 continue;
             } else if self.pages.room() > 0 || !must_have_one {
                 break;
-            } else if stuck_since.get_or_insert_with(Instant::now).elapsed() > PINNED_FOR_GOOD {
+            } else if watch.get_or_insert_with(PinWatch::start).is_for_good() {
                 return Err(Fatal::Pinned);
             }
             sleep(Duration::from_micros(100));

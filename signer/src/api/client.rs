@@ -61,7 +61,7 @@ impl ApiClient {
 
     fn deliver(&self, method: &str, label: &str, key: PrivateKey) -> Result<(), Error> {
         let Recipient { recipient } = read(&self.call("POST", "/keys/recipient", "")?)?;
-        let recipients = Recipients::parse(std::slice::from_ref(&recipient))?;
+        let recipients = Recipients::of_a_peer(&recipient)?;
         let new = NewKey {
             label: label.into(),
             recipient,

@@ -11,6 +11,7 @@ pub(crate) const MAGIC: [&[u8; 8]; 2] = [b"LUKS\xba\xbe\0\x02", b"SKUL\xba\xbe\0
 pub(crate) const BINARY: usize = 4096;
 pub(crate) const SIZE_AT: usize = 8;
 pub(crate) const SEQUENCE_AT: usize = 16;
+pub(crate) const LABEL: Range<usize> = 24..72;
 pub(crate) const HASH: Range<usize> = 72..104;
 pub(crate) const SALT: Range<usize> = 104..168;
 pub(crate) const UUID_AT: usize = 168;

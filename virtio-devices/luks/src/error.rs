@@ -28,8 +28,8 @@ pub enum Error {
     OverLimit(&'static str),
     /// The data is in another file.
     #[error(
-        "it is a detached LUKS2 header or a backup of one, and has no data. Only a disk that starts \
-         with its header is supported."
+        "it is a detached LUKS2 header or a backup of one, and has no data. Give the disk with the data, \
+         and this as its header: --disk DATA,header=FILE, or --header FILE for `cryptvmm disk`."
     )]
     Detached,
     /// Its data is under two keys.
@@ -45,7 +45,7 @@ pub enum Error {
     Malformed(&'static str),
     /// It uses something that is not built.
     #[error(
-        "it is LUKS2 with {0}, which is not supported. The cipher must be aes-xts-plain64, with a key of 512 bits."
+        "it is LUKS2 with {0}, which is not supported. The cipher must be aes-xts-plain64, with a key of 256 or 512 bits."
     )]
     Unsupported(String),
     /// The data's end, or a key slot, is missing.
@@ -72,6 +72,11 @@ pub enum Error {
          about a minute. Lower its cost with `cryptsetup luksConvertKey`."
     )]
     TooCostly(u8),
+    /// A change would not fit.
+    #[error(
+        "its LUKS2 header has no room for another key. `cryptvmm disk rekey` gives it a larger one."
+    )]
+    Full,
     /// A new header would not fit its place.
     #[error("there are too many recipients or key slots for a LUKS2 header")]
     TooLarge,

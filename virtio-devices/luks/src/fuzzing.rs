@@ -7,7 +7,7 @@ use crate::{Header, ReadAt};
 /// Reads `disk` as it is, and then with `json` in a header whose checksum holds.
 pub fn fuzz_header(mut disk: Vec<u8>, json: &[u8]) -> bool {
     drop(Header::find(&disk));
-    let Ok(copies) = crate::create::both_copies(json, 4 * BINARY) else {
+    let Ok(copies) = crate::create::both_copies(json, 4 * BINARY, None) else {
         return false;
     };
     disk.resize(disk.len().max(copies.len()), 0);
@@ -15,7 +15,7 @@ pub fn fuzz_header(mut disk: Vec<u8>, json: &[u8]) -> bool {
     let Ok(Some(mut header)) = Header::find(&disk) else {
         return false;
     };
-    drop(header.check());
+    drop((header.check(), header.slots(), header.without_slots(&[0])));
     header.allowance = Allowance(50_000);
     let slots = header.tokens().pop().map(|token| token.slots);
     let opened = header.open(b"fuzz", slots.as_deref());

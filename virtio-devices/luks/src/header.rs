@@ -7,12 +7,13 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::disk::{
-    BINARY, CHECKSUM, HASH, MAGIC, MOST, OFFSET_AT, SEQUENCE_AT, SIZE_AT, sizes, start_of,
+    BINARY, CHECKSUM, HASH, MAGIC, MOST, OFFSET_AT, SEQUENCE_AT, SIZE_AT, SUBSYSTEM_AT, UUID_AT,
+    sizes, start_of,
 };
 use crate::metadata::Metadata;
 use crate::origin::{Origin, UNFINISHED, is_luks1};
 use crate::slot::{self, Allowance, Slot};
-use crate::{Error, KEY_BYTES, Layout, ReadAt, TOKEN_TYPE};
+use crate::{Error, Layout, ReadAt, Token};
 
 /// A value takes a hundred times more memory than text. 32 slots and tokens have about a thousand.
 const MOST_VALUES: usize = 10_000;
@@ -31,14 +32,20 @@ pub struct Header<'disk> {
     pub(crate) allowance: Allowance,
     /// Whether the other copy is damaged. `cryptsetup repair` mends it.
     pub needs_repair: bool,
+    /// Whether the other copy lacks the latest change.
+    pub is_half_changed: bool,
+    /// The length of the disk that has the data, if that is another.
+    pub detached_from: Option<u64>,
 }
 
-/// A token of ours.
-pub struct Token {
-    /// An armoured age file, which holds the passphrase of those slots.
-    pub wrapped: String,
-    /// The numbers of the key slots.
-    pub slots: Vec<u8>,
+/// A key slot.
+pub struct KeySlot {
+    /// Its number.
+    pub number: u8,
+    /// The token of ours that names it. With none, it is for a passphrase or a key file.
+    pub token: Option<Token>,
+    /// False if it is not for the data, or its removal has begun.
+    pub is_a_way_in: bool,
 }
 
 /// One copy as it is on the disk.
@@ -118,6 +125,7 @@ impl<'disk> Header<'disk> {
             }
         }
         let needs_repair = whole.len() < 2;
+        let is_half_changed = needs_repair || whole[0].0 != whole[1].0;
         let newest = whole.into_iter().rev().max_by_key(|(age, ..)| *age);
         let (sequence, copy, json) = newest.ok_or(Error::Damaged)?;
         if !has_first {
@@ -133,13 +141,15 @@ impl<'disk> Header<'disk> {
             sequence,
             allowance: Allowance(Allowance::WHOLE),
             needs_repair,
+            is_half_changed,
+            detached_from: None,
         }))
     }
 
     /// Refuses a disk that no key would open.
     pub fn check(&self) -> Result<(), Error> {
         let metadata = Metadata::read(&self.json)?;
-        metadata.layout(self.size, self.disk.size())?;
+        self.layout()?;
         let wrapped: usize = self.tokens().iter().map(|it| it.wrapped.len()).sum();
         if metadata.keyslots.is_empty() {
             Err(Error::Erased)
@@ -150,19 +160,45 @@ impl<'disk> Header<'disk> {
         }
     }
 
+    /// Where the data lies.
+    pub fn layout(&self) -> Result<Layout, Error> {
+        let own_size = self.detached_from.is_none().then_some(self.size);
+        let len = self.detached_from.unwrap_or(self.disk.size());
+        Metadata::read(&self.json)?.layout(own_size, len)
+    }
+
+    /// As `cryptsetup luksUUID` prints it.
+    pub fn uuid(&self) -> String {
+        String::from_utf8_lossy(before_nul(&self.newest[UUID_AT..SUBSYSTEM_AT])).into()
+    }
+
+    /// The size of the disk's key, as its slots give it.
+    pub fn key_bytes(&self) -> Option<u64> {
+        let metadata = Metadata::read(&self.json).ok()?;
+        let slot = metadata.digest().ok()?.1.keyslots.first()?;
+        self.json["keyslots"][slot]["key_size"].as_u64()
+    }
+
     /// Its tokens of ours.
     pub fn tokens(&self) -> Vec<Token> {
+        let read = |number: u8| Token::read(number, &self.json["tokens"][number.to_string()]);
+        (0..MOST).filter_map(read).collect()
+    }
+
+    /// Its key slots.
+    pub fn slots(&self) -> Result<Vec<KeySlot>, Error> {
+        let (metadata, tokens) = (Metadata::read(&self.json)?, self.tokens());
+        let of_data = &metadata.digest()?.1.keyslots;
         let read = |number: u8| {
-            let token = &self.json["tokens"][number.to_string()];
-            (token["type"] == TOKEN_TYPE).then(|| {
-                let slots = token["keyslots"].as_array().into_iter().flatten();
-                Token {
-                    wrapped: token["wrapped"].as_str().unwrap_or_default().into(),
-                    slots: slots.filter_map(|it| it.as_str()?.parse().ok()).collect(),
-                }
+            let slot = Slot::deserialize(metadata.keyslots.get(&number.to_string())?);
+            let is_wiped = slot.is_ok_and(|it| it.is_wiped(self.disk).unwrap_or(false));
+            Some(KeySlot {
+                number,
+                token: tokens.iter().find(|it| it.slots.contains(&number)).cloned(),
+                is_a_way_in: of_data.contains(&number.to_string()) && !is_wiped,
             })
         };
-        (0..MOST).filter_map(read).collect()
+        Ok((0..MOST).filter_map(read).collect())
     }
 
     /// Tries `passphrase` on a token's `slots` or, with none named, on all.
@@ -173,10 +209,10 @@ impl<'disk> Header<'disk> {
         slots: Option<&[u8]>,
     ) -> Result<(Layout, Secret), Error> {
         let metadata = Metadata::read(&self.json)?;
-        let (segment, layout) = metadata.layout(self.size, self.disk.size())?;
-        let is_of_data = |digest: &&crate::metadata::Digest| digest.segments == [segment];
-        let digest = metadata.digests.values().find(is_of_data);
-        let digest = digest.ok_or(Error::Malformed("the key has no digest"))?;
+        let (layout, (_, digest)) = (self.layout()?, metadata.digest()?);
+        let end_of_slots = self
+            .detached_from
+            .map_or(layout.offset, |_| self.disk.size());
 
         let exists = |number: &u8| metadata.keyslots.contains_key(&number.to_string());
         let mut refusal = match slots {
@@ -193,14 +229,14 @@ impl<'disk> Header<'disk> {
             let mut attempt = || {
                 let slot = Slot::deserialize(slot);
                 let slot = slot.map_err(|_| Error::Malformed("a key slot is of no known kind"))?;
-                let work = slot.cost(layout.offset)?;
+                let work = slot.cost(end_of_slots)?;
                 if slots.is_none() && slot.priority == Some(0) {
                     return Ok(None);
                 } else if !(self.allowance).spend(work.saturating_add(digest.iterations.into())) {
                     return Err(Error::TooCostly(number));
                 }
-                let mut key = Secret::new(KEY_BYTES)?;
                 let found = slot.open(passphrase, self.disk)?;
+                let mut key = Secret::new(found.len())?;
                 key.copy_from_slice(&found);
                 Ok((digest.of(&found)? == digest.digest.0).then_some(key))
             };

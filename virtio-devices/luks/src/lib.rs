@@ -1,4 +1,4 @@
-//! LUKS2 disks with AES-256-XTS, as `cryptsetup` makes and reads them.
+//! LUKS2 disks with AES-XTS, as `cryptsetup` makes and reads them.
 //!
 //! A guest can write any header to a plain disk, so every length and every cost in one is bounded.
 //! Section numbers in comments are those of the LUKS2 On-Disk Format Specification.
@@ -19,15 +19,18 @@ mod origin;
 mod slot;
 #[cfg(test)]
 mod tests;
+mod token;
 mod xts;
 
-pub use create::{DATA_OFFSET, NewSlot, format};
+pub use amend::Writes;
+pub use create::{DATA_OFFSET, Formatted, NewSlot, format};
 pub use disk::{ReadAt, TOKEN_TYPE};
 pub use error::Error;
 #[cfg(feature = "fuzzing")]
 pub use fuzzing::fuzz_header;
-pub use header::{Header, Token};
+pub use header::{Header, KeySlot};
 pub use length::{grows, record_of_length};
 pub use metadata::Layout;
 pub use origin::{Origin, UNFINISHED};
-pub use xts::{KEY_BYTES, Xts};
+pub use token::Token;
+pub use xts::{KEY_BYTES, Xts, runs_of_data};

@@ -104,6 +104,13 @@ impl From<Bytes> for String {
     }
 }
 
+/// Takes the slots that are not `kept` out of each digest or token among `all`.
+pub(crate) fn keep_slots(all: &mut Value, is_kept: impl Fn(&Value) -> bool) {
+    let all = all.as_object_mut().into_iter().flatten();
+    let lists = all.filter_map(|(_, it)| it.get_mut("keyslots")?.as_array_mut());
+    lists.for_each(|list| list.retain(&is_kept));
+}
+
 /// Names a word of the header, which may be of any length and hold anything.
 pub(crate) fn unsupported(what: &str, word: &str) -> Error {
     let word: String = word.chars().take(40).collect();
@@ -111,6 +118,13 @@ pub(crate) fn unsupported(what: &str, word: &str) -> Error {
 }
 
 impl Metadata {
+    /// The name of the digest of the data's key, and that digest.
+    pub(crate) fn digest(&self) -> Result<(&String, &Digest), Error> {
+        let is_of_data = |(_, it): &(_, &Digest)| it.segments.iter().eq(self.segments.keys());
+        let found = self.digests.iter().find(is_of_data);
+        found.ok_or(Error::Malformed("the key has no digest"))
+    }
+
     pub(crate) fn read(json: &Value) -> Result<Self, Error> {
         if let Some(needed) = json["config"]["requirements"]["mandatory"][0].as_str() {
             return Err(match needed.contains("line-reencrypt") {
@@ -121,10 +135,10 @@ impl Metadata {
         Self::deserialize(json).map_err(|_| Error::Malformed("a field is missing or wrong"))
     }
 
-    /// The name of the one segment, and its layout on a disk of `len` bytes.
-    pub(crate) fn layout(&self, header_size: u64, len: u64) -> Result<(&str, Layout), Error> {
-        let (1, Some((name, segment))) = (self.segments.len(), self.segments.first_key_value())
-        else {
+    /// The layout of the one segment on a disk of `len` bytes. That starts with a header
+    /// of `header_size`, unless the header is detached.
+    pub(crate) fn layout(&self, header_size: Option<u64>, len: u64) -> Result<Layout, Error> {
+        let (1, Some(segment)) = (self.segments.len(), self.segments.values().next()) else {
             return Err(Error::Unsupported("other than one segment".into()));
         };
         let (offset, sector) = (segment.offset.0, segment.sector_size);
@@ -138,9 +152,9 @@ impl Metadata {
             Err(Error::Unsupported("dm-integrity".into()))
         } else if ![512, 1024, 2048, 4096].contains(&sector) {
             Err(Error::Malformed("the size of a sector is impossible"))
-        } else if offset < self.config.keyslots_size.0.saturating_add(2 * header_size)
-            || offset == len
-        {
+        } else if header_size.is_some_and(|size| {
+            offset < self.config.keyslots_size.0.saturating_add(2 * size) || offset == len
+        }) {
             Err(Error::Detached)
         } else if !offset.is_multiple_of(4096) {
             Err(Error::Unsupported(
@@ -155,7 +169,7 @@ impl Metadata {
                 sector,
                 first_tweak: segment.iv_tweak.0,
             };
-            Ok((name, layout))
+            Ok(layout)
         }
     }
 }

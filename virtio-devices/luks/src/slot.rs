@@ -17,8 +17,6 @@ pub(crate) const AREA_BYTES: usize = (STRIPES * KEY_BYTES).next_multiple_of(4096
 /// In KiB.
 const MOST_MEMORY: u32 = 2 << 20;
 
-pub(crate) type Key = [u8; KEY_BYTES];
-
 /// The work that a disk may still ask for, in rounds of PBKDF2 or KiB of Argon2's passes. Either takes
 /// about a microsecond.
 pub(crate) struct Allowance(pub(crate) u64);
@@ -41,7 +39,7 @@ pub(crate) struct Slot {
     area: Area,
     kdf: Kdf,
     /// With 0, it is only for a token that names it.
-    #[serde(default, skip_serializing)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) priority: Option<u8>,
 }
 
@@ -86,20 +84,21 @@ pub(crate) struct Argon2Cost {
 impl Slot {
     /// A slot for `key` whose area is at `offset`, and what that holds.
     pub(crate) fn new(
-        key: &Key,
+        key: &[u8],
         (passphrase, kdf): (&[u8], Kdf),
         offset: u64,
     ) -> Result<(Self, Vec<u8>), Error> {
-        let mut area = vec![0; AREA_BYTES];
+        let (len, mut area) = (key.len(), vec![0; AREA_BYTES]);
         fill_randomly(&mut area)?;
-        let (stripes, _) = area.as_chunks_mut::<KEY_BYTES>();
-        stripes[STRIPES - 1] = *key;
+        let last = (STRIPES - 1) * len..STRIPES * len;
+        area[last.clone()].copy_from_slice(key);
         // The merge ends by adding the last stripe, so its result is the stripe that gives the key.
-        stripes[STRIPES - 1] = merge(&stripes[..STRIPES], &digest::SHA256);
-        Xts::new(&kdf.derive(passphrase)?, 512).encrypt(&mut area, 0);
+        let stripe = merge(&area[..last.end], &digest::SHA256);
+        area[last].copy_from_slice(&stripe);
+        Xts::new(&kdf.derive(passphrase, KEY_BYTES)?, 512).encrypt(&mut area, 0);
         let slot = Self {
             kind: "luks2".into(),
-            key_size: KEY_BYTES,
+            key_size: len,
             af: Stripes {
                 kind: "luks1".into(),
                 stripes: STRIPES,
@@ -125,11 +124,18 @@ impl Slot {
             Err(unsupported("a key slot of type", &self.kind))
         } else if area.encryption != CIPHER {
             Err(unsupported("a key slot with the cipher", &area.encryption))
-        } else if let Some(bytes) = key_sizes.iter().find(|&&bytes| bytes != KEY_BYTES) {
+        } else if let Some(bytes) = key_sizes
+            .iter()
+            .find(|bytes| ![KEY_BYTES / 2, KEY_BYTES].contains(bytes))
+        {
             let bits = bytes.saturating_mul(8);
             Err(Error::Unsupported(format!("a key of {bits} bits")))
         } else if self.af.stripes != STRIPES
-            || area.offset.0.saturating_add(AREA_BYTES as u64) > end
+            || area
+                .offset
+                .0
+                .saturating_add((STRIPES * self.key_size) as u64)
+                > end
         {
             Err(Error::Malformed("a key slot does not fit its place"))
         } else {
@@ -139,11 +145,28 @@ impl Slot {
     }
 
     /// The key, if the passphrase is right, and otherwise noise.
-    pub(crate) fn open(&self, passphrase: &[u8], disk: &dyn ReadAt) -> Result<Key, Error> {
-        let (hash, mut area) = (hash(&self.af.hash)?.0, vec![0; STRIPES * KEY_BYTES]);
+    pub(crate) fn open(&self, passphrase: &[u8], disk: &dyn ReadAt) -> Result<Vec<u8>, Error> {
+        let (hash, mut area) = (hash(&self.af.hash)?.0, vec![0; STRIPES * self.key_size]);
         disk.read_at(&mut area, self.area.offset.0)?;
-        Xts::new(&self.kdf.derive(passphrase)?, 512).decrypt(&mut area, 0);
-        Ok(merge(area.as_chunks().0, hash))
+        Xts::new(&self.kdf.derive(passphrase, self.area.key_size)?, 512).decrypt(&mut area, 0);
+        Ok(merge(&area, hash))
+    }
+
+    /// Whether its removal has begun. That overwrites it with zeros.
+    pub(crate) fn is_wiped(&self, disk: &dyn ReadAt) -> Result<bool, Error> {
+        self.cost(disk.size())?;
+        let mut area = vec![0; STRIPES * self.key_size];
+        disk.read_at(&mut area, self.area.offset.0)?;
+        Ok(area.as_chunks().0.contains(&[0; 512]))
+    }
+
+    /// Its way to stretch a passphrase, with a new `salt`.
+    pub(crate) fn into_kdf(mut self, new: Bytes) -> Kdf {
+        let (Kdf::Pbkdf2 { salt, .. }
+        | Kdf::Argon2i(Argon2Cost { salt, .. })
+        | Kdf::Argon2id(Argon2Cost { salt, .. })) = &mut self.kdf;
+        *salt = new;
+        self.kdf
     }
 }
 
@@ -158,8 +181,8 @@ impl Kdf {
         }
     }
 
-    fn derive(&self, passphrase: &[u8]) -> Result<Key, Error> {
-        let mut key = [0; KEY_BYTES];
+    fn derive(&self, passphrase: &[u8], len: usize) -> Result<Vec<u8>, Error> {
+        let mut key = vec![0; len];
         let (variant, cost) = match self {
             Self::Pbkdf2 {
                 hash,
@@ -184,7 +207,7 @@ impl Kdf {
 }
 
 impl Digest {
-    pub(crate) fn of(&self, key: &Key) -> Result<Vec<u8>, Error> {
+    pub(crate) fn of(&self, key: &[u8]) -> Result<Vec<u8>, Error> {
         let mut digest = vec![0; self.digest.0.len()];
         if self.kind != "pbkdf2" {
             return Err(unsupported("a digest of type", &self.kind));
@@ -216,9 +239,10 @@ pub(crate) fn hash(name: &str) -> Result<(&'static digest::Algorithm, pbkdf2::Al
 }
 
 /// LUKS1's AFmerge: adds up the stripes, and hashes the sum between each two.
-fn merge(stripes: &[Key], hash: &'static digest::Algorithm) -> Key {
-    let (mut sum, (last, others)) = ([0; KEY_BYTES], stripes.split_last().expect("4000"));
-    for stripe in others {
+fn merge(stripes: &[u8], hash: &'static digest::Algorithm) -> Vec<u8> {
+    let mut sum = vec![0; stripes.len() / STRIPES];
+    let (others, last) = stripes.split_at(stripes.len() - sum.len());
+    for stripe in others.chunks(sum.len()) {
         xor(&mut sum, stripe);
         for (index, part) in (0_u32..).zip(sum.chunks_mut(hash.output_len())) {
             let mut context = digest::Context::new(hash);

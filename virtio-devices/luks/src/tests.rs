@@ -7,12 +7,17 @@ use serde_json::{Value, json};
 use crate::fuzzing::fuzz_header;
 use crate::{Error, Header, NewSlot, Origin, Xts};
 
-const COPY: usize = 16 << 10;
+const COPY: usize = 128 << 10;
 
 /// A disk whose one slot opens with "fuzz", and its key.
 fn disk() -> (Vec<u8>, Vec<u8>) {
     let (secret, wrapped) = (b"fuzz", "wrapped");
-    let (mut disk, _, key) = crate::format(&[NewSlot::Token { secret, wrapped }]).unwrap();
+    let (mut disk, _, key) = crate::format(&[NewSlot::Token {
+        secret,
+        wrapped,
+        recipients: &[],
+    }])
+    .unwrap();
     disk.resize(17 << 20, 0);
     (disk, key.to_vec())
 }
@@ -88,7 +93,7 @@ fn what_a_hostile_header_asks_for_is_refused_by_name_before_any_work() {
         ("/digests/0/iterations", json!(u32::MAX), "not tried"),
         ("/keyslots/0/af/stripes", json!(1 << 30), "does not fit"),
         ("/keyslots/0/area/offset", json!("16777216"), "does not fit"),
-        ("/keyslots/0/key_size", json!(32), "256 bits"),
+        ("/keyslots/0/key_size", json!(48), "384 bits"),
         ("/segments/0/offset", json!("0"), "detached"),
         ("/segments/0/size", json!(u64::MAX.to_string()), "shorter"),
         ("/segments/0/sector_size", json!(0), "sector"),
@@ -107,7 +112,7 @@ fn what_a_hostile_header_asks_for_is_refused_by_name_before_any_work() {
     ] {
         let mut json = sound.clone();
         *json.pointer_mut(place).unwrap() = value;
-        let copies = crate::create::both_copies(json.to_string().as_bytes(), COPY).unwrap();
+        let copies = crate::create::both_copies(json.to_string().as_bytes(), COPY, None).unwrap();
         disk[..2 * COPY].copy_from_slice(&copies);
         let message = open(&disk, b"fuzz").unwrap_err().to_string();
         assert!(message.contains(named), "{place}: {message}");
@@ -153,7 +158,8 @@ fn a_header_past_the_limits_is_refused() {
         let mut json = sound.clone();
         *json.pointer_mut(place).unwrap() = value;
         json["config"]["keyslots_size"] = "0".into();
-        let copies = crate::create::both_copies(json.to_string().as_bytes(), 4 << 20).unwrap();
+        let copies =
+            crate::create::both_copies(json.to_string().as_bytes(), 4 << 20, None).unwrap();
         disk[..copies.len()].copy_from_slice(&copies);
         let refusal = Header::find(&disk).and_then(|header| header.unwrap().check());
         assert!(matches!(refusal, Err(Error::OverLimit(limit)) if limit.contains(named)));
@@ -189,7 +195,7 @@ fn a_disk_of_the_first_release_with_no_token_is_ours_and_a_luks_partition_is_nob
     let (mut disk, _) = disk();
     let mut json = json_of(&disk);
     json["tokens"] = json!({});
-    let copies = crate::create::both_copies(json.to_string().as_bytes(), COPY).unwrap();
+    let copies = crate::create::both_copies(json.to_string().as_bytes(), COPY, None).unwrap();
     disk[..2 * COPY].copy_from_slice(&copies);
     for at in [208, COPY + 208, crate::origin::MARK_AT] {
         disk[at..][..48].fill(0);
@@ -206,6 +212,7 @@ fn a_disk_opens_wherever_the_adding_of_a_slot_stops() {
         NewSlot::Token {
             secret: b"added",
             wrapped: "other",
+            recipients: &[],
         },
     );
     // The second time, the copy that is read is the only whole one.
@@ -225,5 +232,61 @@ fn a_disk_opens_wherever_the_adding_of_a_slot_stops() {
         let header = Header::find(&disk).unwrap().unwrap();
         assert!(!header.needs_repair && header.tokens().len() == 2 + usize::from(is_damaged));
         assert_eq!(open(&disk, b"added").unwrap(), key);
+    }
+}
+
+fn header(disk: &Vec<u8>) -> Header<'_> {
+    Header::find(disk).unwrap().unwrap()
+}
+
+#[test]
+fn a_slot_counts_as_a_way_in_exactly_while_it_opens_wherever_its_removal_stops() {
+    let (secret, wrapped, recipients) = (b"added", "other", &["a".to_owned()][..]);
+    let (mut disk, key) = disk();
+    let added = header(&disk).with_slot(
+        &key,
+        &NewSlot::Token {
+            secret,
+            wrapped,
+            recipients,
+        },
+    );
+    for (offset, bytes) in added.unwrap() {
+        disk[usize::try_from(offset).unwrap()..][..bytes.len()].copy_from_slice(&bytes);
+    }
+    for (offset, bytes) in header(&disk).without_slots(&[0]).unwrap() {
+        for len in [512, bytes.len()] {
+            disk[usize::try_from(offset).unwrap()..][..len].copy_from_slice(&bytes[..len]);
+            let slots = header(&disk).slots().unwrap().into_iter();
+            assert!(
+                slots
+                    .filter(|it| it.is_a_way_in)
+                    .map(|it| it.number)
+                    .eq([1])
+            );
+            assert!(open(&disk, b"fuzz").is_err() && open(&disk, secret).unwrap() == key);
+        }
+    }
+    let [mut token] = header(&disk).tokens().try_into().ok().unwrap();
+    assert!(token.is_vouched_for(&key) && !token.is_vouched_for(&[0; 64]));
+    token.recipients.push("b".into());
+    assert!(!token.is_vouched_for(&key));
+}
+
+#[test]
+fn a_handover_keeps_the_plaintext_and_the_holes() {
+    let mut rng = fastrand::Rng::with_seed(20);
+    for sector in [512, 4096].repeat(20) {
+        let (old, new) = (Xts::new(&[1; 32], sector), Xts::new(&[2; 64], sector));
+        let mut plain = vec![0; sector * rng.usize(..30)];
+        let (mut bytes, first) = (plain.clone(), rng.u64(..1 << 40));
+        for at in (0..plain.len()).step_by(sector).filter(|_| rng.bool()) {
+            plain[at..][..sector].fill(7);
+            bytes[at..][..sector].fill(7);
+            old.encrypt(&mut bytes[at..][..sector], first + at as u64 / 512);
+        }
+        old.hand_over(&new, &mut bytes, first);
+        new.decrypt_written(&mut bytes, first);
+        assert!(bytes == plain);
     }
 }

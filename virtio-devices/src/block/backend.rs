@@ -1,5 +1,6 @@
 //! The host's side of a disk: an image, which may be encrypted, or bytes that the program supplies.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -8,6 +9,9 @@ use std::sync::Arc;
 
 use memory_backend::PAGE_SIZE;
 use memory_backend::host::OnDisk;
+use parking_lot::Mutex;
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
 
 use super::growth::Growth;
 use super::image::{Image, Staging};
@@ -50,6 +54,19 @@ pub trait Source: Send + Sync + std::fmt::Debug {
     }
 }
 
+/// A copy of a disk as it was at one moment, which is made while the guest writes to that disk.
+pub(super) struct Copying {
+    pub(super) to: Disk,
+    /// The length of the file at that moment.
+    pub(super) len: u64,
+    /// All before this has been copied, and so have the pieces that start at these places.
+    pub(super) cursor: u64,
+    pub(super) ahead: BTreeSet<u64>,
+    pub(super) staging: Staging,
+    /// It spoils the copy, and is none of the guest's concern.
+    pub(super) failure: Option<io::Error>,
+}
+
 enum Medium {
     Image(Image),
     Source(Arc<dyn Source>),
@@ -64,6 +81,8 @@ pub struct Disk {
     pub(super) is_claimed: bool,
     pub(super) encryption: Option<Arc<Encryption>>,
     is_public: bool,
+    /// It goes on when the same file is measured again.
+    pub(super) copying: Arc<Mutex<Option<Copying>>>,
 }
 
 impl Disk {
@@ -102,6 +121,7 @@ impl Disk {
             is_claimed: true,
             encryption: None,
             is_public: false,
+            copying: Arc::default(),
         }
     }
 
@@ -154,6 +174,7 @@ impl Disk {
             is_claimed,
             encryption: self.encryption.clone(),
             is_public: self.is_public,
+            copying: Arc::clone(&self.copying),
             ..Self::new(medium, path, self.read_only)
         }
     }
@@ -229,7 +250,7 @@ impl Disk {
     }
 
     /// Reads an aligned range of the file as it is, which may reach past its end.
-    pub(super) fn read(&self, buffer: &mut [u8], place: u64) -> io::Result<()> {
+    pub fn read(&self, buffer: &mut [u8], place: u64) -> io::Result<()> {
         match &self.medium {
             Medium::Image(image) => image.read(buffer, place),
             Medium::Source(source) => source.read_at(buffer, place),
@@ -237,10 +258,27 @@ impl Disk {
     }
 
     /// Writes one likewise.
-    pub(super) fn write(&self, buffer: &[u8], place: u64) -> io::Result<()> {
+    pub fn write(&self, buffer: &[u8], place: u64) -> io::Result<()> {
         let image = self.image().ok_or(io::ErrorKind::ReadOnlyFilesystem)?;
         self.make_room(place + buffer.len() as u64)?;
         image.write(buffer, place)
+    }
+
+    /// The first place from `place` on that may lie in no hole of the file.
+    pub fn next_data(&self, place: u64) -> Option<u64> {
+        match self.file().map(|file| seek(file, SeekFrom::Data(place))) {
+            Some(Err(Errno::NXIO)) => None,
+            Some(Ok(found)) => Some(found),
+            _ => Some(place),
+        }
+    }
+
+    /// Makes its file that long, unless it is, and reads its length again.
+    pub fn lengthen(&self, len: u64) -> io::Result<()> {
+        let image = self.image().filter(|_| !self.read_only && self.is_claimed);
+        let image = image.ok_or(io::ErrorKind::ReadOnlyFilesystem)?;
+        image.lengthen(len)?;
+        OnDisk(&image.file).sync_data()
     }
 
     /// Does as many of `transfers` as it can at once. They lie inside the disk.
@@ -252,7 +290,7 @@ impl Disk {
         }
     }
 
-    fn growth(&self) -> Option<(&Growth, &Image)> {
+    pub(super) fn growth(&self) -> Option<(&Growth, &Image)> {
         let growth = self.encryption.as_ref()?.growth.as_ref();
         growth.zip(self.image())
     }
@@ -284,7 +322,8 @@ impl Disk {
         self.image().is_some_and(|it| it.direct_alignment.is_some())
     }
 
-    pub(super) fn flush(&self) -> io::Result<()> {
+    /// Makes all that was written durable.
+    pub fn flush(&self) -> io::Result<()> {
         match self.image() {
             Some(image) if !self.read_only && self.is_claimed => OnDisk(&image.file).sync_data(),
             _ => Ok(()),

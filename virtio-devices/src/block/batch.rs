@@ -44,6 +44,10 @@ impl Request<'_> {
 
         let (members, mut results) = (self.members(&all), Vec::new());
         results.resize_with(all.len(), || None);
+        for Member { offset, part, .. } in members.iter().filter(|it| it.is_write) {
+            self.disk
+                .preserve(&(*offset..offset + part.len() as u64), self.memory);
+        }
         let len = members.last().map_or(0, |last| last.part.end);
         let mut buffer = self.memory.buffer(len)?;
         let outcomes = self.transfer(&members, &mut all, &mut buffer, aio)?;

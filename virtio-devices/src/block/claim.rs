@@ -55,7 +55,10 @@ pub(super) fn open(path: &Path, read_only: bool) -> Result<File, Problem> {
         Errno::EAGAIN | Errno::EACCES => Problem::InUse,
         _ => std::io::Error::from(error).into(),
     })?;
+    let (now, held) = (path.metadata()?, file.metadata()?);
     match loop_device_on(&metadata, read_only) {
+        // Its last user has put another file in its place.
+        _ if (now.dev(), now.ino()) != (held.dev(), held.ino()) => Err(Problem::InUse),
         Some(name) => Err(Problem::Looped(name)),
         None => Ok(file),
     }

@@ -103,6 +103,14 @@ impl Drive {
         Ok(())
     }
 
+    /// Makes its disk's file at least that long, and tells the guest.
+    pub fn lengthen(&self, len: u64) -> io::Result<()> {
+        let disk = self.disk();
+        disk.lengthen(len)?;
+        self.link.change(0, &disk.sectors().to_le_bytes());
+        Ok(())
+    }
+
     /// Opens and locks each disk that is [unclaimed](Disk::open_unclaimed), if `check` accepts it at
     /// its place among the `drives`. After an error nothing has changed.
     pub fn claim_all<'a>(

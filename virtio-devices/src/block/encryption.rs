@@ -13,12 +13,12 @@ use super::SECTOR;
 use super::growth::{GROWING_CAPACITY, Growth};
 use crate::balloon::Discard;
 
-/// How a disk is encrypted. Dropping it destroys its key.
+/// How a disk is encrypted. Sectors that were never written read as zeros. Dropping it destroys its key.
 pub struct Encryption {
     pub(super) layout: Layout,
     key_page: usize,
     memory: Arc<dyn Discard>,
-    is_sparse: bool,
+    key_bytes: usize,
     pub(super) growth: Option<Growth>,
 }
 
@@ -32,21 +32,21 @@ impl Encryption {
             layout,
             key_page,
             memory,
-            is_sparse: false,
+            key_bytes: KEY_BYTES,
             growth: None,
         }
     }
 
-    /// Makes sectors that were never written read as zeros, and not as noise.
-    pub fn sparse(mut self) -> Self {
-        self.is_sparse = true;
+    /// For a key that may be shorter than ours.
+    pub fn with_key_of(mut self, bytes: usize) -> Self {
+        self.key_bytes = bytes;
         self
     }
 
-    /// Makes it sparse, and far larger than its file. That follows what the guest writes and discards.
+    /// Makes it far larger than its file. That follows what the guest writes and discards.
     pub fn growing(mut self) -> Self {
         self.growth = Some(Growth::default());
-        self.sparse()
+        self
     }
 
     /// The length of the data, in a file of `len` bytes.
@@ -72,23 +72,7 @@ impl Encryption {
         buffer: &mut Buffer<'_>,
         all: &[Sectors],
     ) -> Result<(), AccessError> {
-        if !self.is_sparse {
-            return self.for_each(buffer, all, Xts::decrypt);
-        }
-        let sector = self.layout.sector;
-        self.for_each(buffer, all, |xts, mut bytes, mut tweak| {
-            let is_hole = |sector: &[u8]| sector.iter().all(|&byte| byte == 0);
-            while !bytes.is_empty() {
-                let starts_with_hole = is_hole(&bytes[..sector]);
-                let alike = (bytes.chunks(sector)).take_while(|it| is_hole(it) == starts_with_hole);
-                let len = alike.count() * sector;
-                let run = bytes.split_off_mut(..len).unwrap_or_default();
-                if !starts_with_hole {
-                    xts.decrypt(run, tweak);
-                }
-                tweak = tweak.wrapping_add(len as u64 / SECTOR);
-            }
-        })
+        self.for_each(buffer, all, Xts::decrypt_written)
     }
 
     fn for_each(
@@ -101,7 +85,7 @@ impl Encryption {
             return Ok(());
         }
         buffer.with_key(self.key_page * PAGE_SIZE, |key: &[u8; KEY_BYTES], bytes| {
-            let xts = Xts::new(key, self.layout.sector);
+            let xts = Xts::new(&key[..self.key_bytes], self.layout.sector);
             for (part, offset) in all {
                 let tweak = self.layout.first_tweak.wrapping_add(offset / SECTOR);
                 work(&xts, &mut bytes[part.clone()], tweak);

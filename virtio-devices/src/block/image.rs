@@ -86,6 +86,15 @@ impl Image {
         Ok(())
     }
 
+    pub(super) fn lengthen(&self, len: u64) -> io::Result<()> {
+        self.len.store(self.measure()?, Relaxed);
+        if self.len() < len {
+            self.set_len(len)
+        } else {
+            Ok(())
+        }
+    }
+
     /// Whether the host keeps copies of what is read and written.
     pub(super) fn is_cached(&self) -> bool {
         // A device's node is on a tmpfs, and its data is not.
@@ -147,11 +156,11 @@ fn bypass_page_cache(file: &File) -> Option<u64> {
 
 /// Room for what is no secret. It is made when first needed.
 #[derive(Default)]
-pub(super) struct Staging(Vec<u8>);
+pub struct Staging(Vec<u8>);
 
 impl Staging {
     /// Aligned for direct I/O.
-    pub(super) fn room(&mut self, len: usize) -> &mut [u8] {
+    pub fn room(&mut self, len: usize) -> &mut [u8] {
         self.0.resize(self.0.len().max(len + PAGE_SIZE), 0);
         let start = self.0.as_ptr().align_offset(PAGE_SIZE);
         &mut self.0[start..][..len]

@@ -3,6 +3,7 @@
 mod backend;
 mod batch;
 mod claim;
+mod copying;
 mod device;
 mod drive;
 mod encryption;
@@ -13,9 +14,11 @@ mod request;
 mod staging;
 
 pub use backend::{Disk, DiskError, Source};
+pub use copying::DiskCopy;
 pub use drive::{Cache, Drive, DriveOptions};
 pub use encryption::Encryption;
 pub use growth::{GROWING_CAPACITY, GROWTH_STEP};
+pub use image::Staging;
 
 /// The unit of the guest's requests.
 const SECTOR: u64 = 512;

@@ -147,8 +147,9 @@ impl Request<'_> {
         drop(range);
         let sectors = sectors.ok().filter(|_| data.len() == 0);
         let len = sectors.ok_or(Failure::Unsupported)? as usize * 512;
-        let discarded = self.disk.discard(self.bytes_of(sector, len)?);
-        discarded.map_err(Failure::Host)
+        let bytes = self.bytes_of(sector, len)?;
+        self.disk.preserve(&bytes, self.memory);
+        self.disk.discard(bytes).map_err(Failure::Host)
     }
 
     /// Makes the buffer what is to be on the disk. From then on no lock or wipe changes it, since
@@ -214,6 +215,7 @@ impl Request<'_> {
             return Err(Failure::Refused);
         }
         let bytes = self.bytes_of(sector, data.len())?;
+        self.disk.preserve(&bytes, self.memory);
         if self.is_worth_staging(&bytes) {
             self.write_staged(bytes.start, data)?;
         } else {

@@ -35,7 +35,7 @@ pub fn memory_with_key() -> Arc<EncryptedMemory> {
     Arc::new(memory)
 }
 
-fn encryption(sector: usize, memory: &Arc<EncryptedMemory>) -> Encryption {
+pub fn encryption(sector: usize, memory: &Arc<EncryptedMemory>) -> Encryption {
     let layout = Layout {
         offset: OFFSET as u64,
         len: None,
@@ -213,7 +213,7 @@ fn a_sparse_disk_reads_as_zeros_until_written_and_its_key_goes_with_it() {
     let (file, memory) = (image(&[0; OFFSET + LEN]), memory_with_key());
     let disk = Disk::open(file.path(), false).unwrap();
     let drive = Drive::new(
-        disk.encrypted(encryption(512, &memory).sparse()),
+        disk.encrypted(encryption(512, &memory)),
         DriveOptions::default(),
     );
     let mut driver = Driver::on(Device::drive(&drive), memory.clone());

@@ -3,6 +3,7 @@
 
 mod balloon;
 mod block;
+mod copying;
 mod drive;
 mod driver;
 mod encrypted;

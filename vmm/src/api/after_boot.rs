@@ -29,7 +29,8 @@ pub(super) fn patch_drive(vm: &Controller, id: &str, new: PartialDrive) -> Outco
         let (mut disk, old) = (config.disks[index].clone(), handle.drive.disk());
         if !old.is_at(&path) {
             // What was said of the file before does not hold for this one.
-            (disk.is_plain, disk.is_public, disk.stamp) = (false, false, None);
+            (disk.is_plain, disk.is_public) = (false, false);
+            (disk.stamp, disk.header) = (None, None);
         } else if old.is_claimed() {
             disk.is_plain |= disk
                 .stamp

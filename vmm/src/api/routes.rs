@@ -88,8 +88,14 @@ impl Api {
                 let save = || vm.snapshot_in_one_file(&to.path);
                 Ok(self.metrics.time("full_create_snapshot", save).map(done)?)
             }
+            ("PUT", ["snapshot", "backup"]) => Ok(vm()?
+                .back_up(&parse::<SnapshotSave>(body)?.path)
+                .map(done)?),
+            ("PUT", ["disks", "grow"]) => to_json(json!({"found": vm()?.lengthen(&parse(body)?)?})),
             ("GET", ["snapshot", "progress"]) => {
-                let progress = vm()?.memory.upgrade().and_then(|it| it.save_progress());
+                let (vm, size) = (vm()?, |(done, all)| (done as u64, all as u64));
+                let progress = vm.memory.upgrade().and_then(|it| it.save_progress());
+                let progress = progress.map(size).or(*vm.copied.lock());
                 let (saved, total) = progress.unwrap_or_default();
                 to_json(json!({"saved_bytes": saved, "total_bytes": total}))
             }

@@ -50,6 +50,9 @@ pub struct DiskConfig {
     /// larger sectors of its cipher or device.
     #[serde(skip)]
     pub sector_size: Option<u32>,
+    /// The file with its LUKS2 header, if that is detached.
+    #[serde(skip)]
+    pub header: Option<PathBuf>,
     /// What the disk was when its guest was saved.
     #[serde(skip)]
     pub(crate) stamp: Option<Stamp>,
@@ -98,6 +101,7 @@ impl DiskConfig {
             is_plain: false,
             is_public: false,
             sector_size: None,
+            header: None,
             stamp: None,
             is_copy: false,
             medium: Medium::Path,
@@ -122,7 +126,7 @@ impl DiskConfig {
         }
     }
 
-    /// Reads `FILE[,ro][,plain][,public][,sector=512|4096]`, in any order. Any other comma belongs to the name.
+    /// Reads `FILE[,ro][,plain][,public][,sector=512|4096][,header=FILE]`, in any order. Any other comma belongs to the name.
     pub fn from_argument(text: &Path) -> Self {
         let (mut disk, mut name) = (Self::new("", false), text.as_os_str().as_bytes());
         while let Some(comma) = name.iter().rposition(|&byte| byte == b',') {
@@ -132,6 +136,9 @@ impl DiskConfig {
                 b"public" if !disk.is_public => disk.is_public = true,
                 b"sector=512" if disk.sector_size.is_none() => disk.sector_size = Some(512),
                 b"sector=4096" if disk.sector_size.is_none() => disk.sector_size = Some(4096),
+                word if word.starts_with(b"header=") && disk.header.is_none() => {
+                    disk.header = Some(OsStr::from_bytes(&word[b"header=".len()..]).into());
+                }
                 _ => break,
             }
             name = &name[..comma];

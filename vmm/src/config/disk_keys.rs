@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use control::host::{self, Keyring, KeyringError};
-use control::{Identity, IdentityError, IdentityFile, read_passphrase};
+use control::{Identity, IdentityError, IdentityFile, read_key_file, read_passphrase};
 use memory_backend::{Secret, scrubbed_deeply};
 use parking_lot::Mutex;
 
@@ -24,13 +24,23 @@ pub struct DiskKeys {
     pub ask_for_passphrase: Option<fn() -> io::Result<String>>,
     /// A passphrase for every LUKS2 disk that the identity does not open.
     pub disk_passphrase_file: Option<PathBuf>,
+    /// The same, but all of its bytes count.
+    pub disk_key_file: Option<PathBuf>,
     read: Arc<Mutex<Read>>,
+}
+
+/// What has opened a disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum KeyFile {
+    Identity,
+    Passphrase,
+    Whole,
 }
 
 #[derive(Default)]
 struct Read {
     identity: Option<Identity>,
-    disk_passphrase: Option<String>,
+    passphrases: Option<Vec<(KeyFile, Vec<u8>)>>,
 }
 
 /// Why a wrapped key stays wrapped.
@@ -80,22 +90,57 @@ impl DiskKeys {
             };
             identity.unwrap(wrapped).map_err(|error| match error {
                 control::WrapError::WrongIdentity => UnwrapError::NotForIt(path),
+                control::WrapError::Plugin(_) => IdentityError::Unusable(path, error).into(),
                 _ => UnwrapError::Damaged,
             })
         })
     }
 
-    pub(crate) fn disk_passphrase(&self) -> io::Result<Option<String>> {
+    /// Takes passphrases that have been read, in the place of those files.
+    pub fn use_passphrases(&self, all: Vec<Vec<u8>>) {
+        self.read.lock().passphrases = Some(
+            all.into_iter()
+                .map(|it| (KeyFile::Passphrase, it))
+                .collect(),
+        );
+    }
+
+    /// Those of its identity's recipients that `wrapped` has, once that has been read.
+    pub(crate) fn recipients_in(&self, wrapped: &str) -> Vec<String> {
+        let read = self.read.lock();
+        scrubbed_deeply(|| {
+            read.identity
+                .iter()
+                .flat_map(|it| it.recipients_in(wrapped))
+                .collect()
+        })
+    }
+
+    pub(crate) fn disk_passphrases(&self) -> io::Result<Vec<(KeyFile, Vec<u8>)>> {
         let mut read = self.read.lock();
-        if let (None, Some(path)) = (&read.disk_passphrase, &self.disk_passphrase_file) {
-            read.disk_passphrase = Some(scrubbed_deeply(|| read_passphrase(path))?);
+        if read.passphrases.is_none() {
+            let line = self
+                .disk_passphrase_file
+                .iter()
+                .map(|it| Ok((KeyFile::Passphrase, read_passphrase(it)?.into())));
+            let whole = self
+                .disk_key_file
+                .iter()
+                .map(|it| Ok((KeyFile::Whole, read_key_file(it)?)));
+            read.passphrases = Some(scrubbed_deeply(|| {
+                line.chain(whole).collect::<io::Result<_>>()
+            })?);
         }
-        Ok(read.disk_passphrase.clone())
+        Ok(read.passphrases.clone().unwrap_or_default())
     }
 
     /// The files that may open a disk.
     pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
-        let files = [&self.identity, &self.disk_passphrase_file];
+        let files = [
+            &self.identity,
+            &self.disk_passphrase_file,
+            &self.disk_key_file,
+        ];
         files.into_iter().filter_map(Option::as_deref)
     }
 

@@ -32,6 +32,7 @@ pub use devices::{
     BalloonConfig, CacheType, DiskConfig, EntropyConfig, Mac, NetConfig, NotACid, RateLimits,
     TokenBucket, VsockConfig,
 };
+pub(crate) use disk_keys::KeyFile;
 pub use disk_keys::{DiskKeys, UnwrapError};
 pub use json::JsonError;
 pub use metadata::{DEFAULT_MMDS_LIMIT, MmdsConfig};
@@ -144,6 +145,7 @@ pub struct VmConfig {
 
 /// What can be put into a bay.
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "a VM has few")]
 pub enum Plug {
     /// A disk, which is opened as one of [`VmConfig::disks`] is.
     Disk(DiskConfig),

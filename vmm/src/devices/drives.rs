@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use virtio_devices::balloon::Discard;
-use virtio_devices::block::{Cache, DiskError, Drive, DriveOptions};
+use virtio_devices::block::{Cache, Disk, DiskError, Drive, DriveOptions};
 use virtio_devices::{GuestRam, RateLimiter};
 
 use crate::config::{CacheType, DiskConfig, VmConfig};
@@ -20,6 +20,7 @@ pub(crate) struct DriveHandle {
     pub(crate) drive: Drive,
     pub(crate) limiter: RateLimiter,
     /// Each disk that is put in takes the next of these, since the one before may still be in use.
+    /// The last is for a copy.
     key_pages: Range<usize>,
     swaps: AtomicUsize,
     ram: Arc<GuestRam>,
@@ -57,10 +58,15 @@ impl DriveHandle {
         })
     }
 
+    /// Seals the key of the disk that this one's is to be copied to.
+    pub(crate) fn seal_for_a_copy(&self, copy: Opened) -> Result<Disk, DiskError> {
+        copy.seal_key(self.key_pages.end - 1, (self.ram.memory(), &self.discard))
+    }
+
     /// Puts in the disk of `config`, opened as at the start.
     pub(crate) fn swap(&self, config: &DiskConfig, vm: &VmConfig) -> Result<(), DiskError> {
         let (_keys, swaps) = (vm.disk_keys.for_now(), self.swaps.load(Relaxed) + 1);
-        let page = self.key_pages.start + swaps % self.key_pages.len();
+        let page = self.key_pages.start + swaps % (self.key_pages.len() - 1);
         // What is in a placeholder now, the guest has not written.
         let was_empty = self.drive.disk().sectors() == 0;
         self.drive.swap_with(&config.path, |disk, is_same_file| {

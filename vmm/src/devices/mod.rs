@@ -11,5 +11,6 @@ pub(crate) mod wiring;
 pub(crate) use bays::Bays;
 pub(crate) use boot_timer::BootTimer;
 pub(crate) use bus::{Bus, Effect};
+pub(crate) use drives::DriveHandle;
 pub(crate) use panic::PanicWatch;
 pub(crate) use virtio::{Devices, Handles, Label, PAGES_PER_MIB, set_limits};

@@ -14,8 +14,8 @@ use virtio_devices::{Bucket, Counters, Device, GuestRam, MmioTransport, RateLimi
 
 use super::drives::DriveHandle;
 use super::wiring;
-use crate::config::{RateLimits, ShareConfig, TokenBucket, VmConfig};
-use crate::disk::{self, KeyFile, Opened};
+use crate::config::{KeyFile, RateLimits, ShareConfig, TokenBucket, VmConfig};
+use crate::disk::{self, Opened};
 use crate::error::{During, Error};
 use crate::layout;
 use crate::memory::Ram;

@@ -1,29 +1,47 @@
 //! The file `NAME.partial`, in which a disk is made. It is marked as unfinished until it is whole.
+//!
+//! Until it has its name it also has the sticky bit, by which the next try knows that it may remove it.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use luks::UNFINISHED;
 use parking_lot::Mutex;
-use tempfile::TempPath;
+use tempfile::{PathPersistError, TempPath};
+use virtio_devices::block::Disk;
+use xattr::FileExt as _;
 
-use super::CreateError;
+use super::CommandError;
 
 const PIECE: usize = 64 << 10;
 
-/// Removes an unfinished disk from any thread, for a process that is about to end.
+const STICKY: u32 = 0o1000;
+
+/// Ends a command from any thread.
 #[derive(Clone, Default)]
-pub struct Canceller(Arc<Mutex<Option<TempPath>>>);
+pub struct Canceller(Arc<Mutex<Option<TempPath>>>, Arc<AtomicBool>);
 
 impl Canceller {
-    /// Removes the draft, and calls `exit` before the disk's making can take another step.
+    /// Makes the command fail soon, which wipes its keys and removes its draft.
+    pub fn ask_to_stop(&self) {
+        self.1.store(true, SeqCst);
+    }
+
+    /// For one that does not: removes the draft, and calls `exit` before the command can take another step.
     pub fn cancel(&self, exit: impl FnOnce()) {
         let mut draft = self.0.lock();
         *draft = None;
         exit();
+    }
+
+    pub(super) fn check(&self) -> Result<(), CommandError> {
+        (!self.1.load(SeqCst))
+            .then_some(())
+            .ok_or(CommandError::Cancelled)
     }
 }
 
@@ -35,8 +53,8 @@ pub(super) struct Draft {
 }
 
 impl Draft {
-    pub(super) fn new(target: &Path, canceller: &Canceller) -> Result<Self, CreateError> {
-        let at = |error: io::Error| CreateError::Write(target.into(), error);
+    pub(super) fn new(target: &Path, canceller: &Canceller) -> Result<Self, CommandError> {
+        let at = |error: io::Error| CommandError::Write(target.into(), error);
         let target = std::path::absolute(target).map_err(at)?;
         let mut prefix = target.clone().into_os_string();
         prefix.push(".partial");
@@ -47,10 +65,11 @@ impl Draft {
         let mut builder = tempfile::Builder::new();
         builder
             .prefix(path.file_name().unwrap_or_default())
+            .permissions(Permissions::from_mode(STICKY | 0o600))
             .rand_bytes(0);
         let draft = builder.tempfile_in(folder_of(&path));
         let draft = draft.map_err(|error| match error.kind() {
-            io::ErrorKind::AlreadyExists => CreateError::Exists(path),
+            io::ErrorKind::AlreadyExists => CommandError::Exists(path),
             _ => at(error),
         })?;
         let (file, path) = draft.into_parts();
@@ -65,8 +84,45 @@ impl Draft {
         })
     }
 
+    /// The same file, `len` bytes long, to be written past the host's cache.
+    pub(super) fn as_disk(&self, len: u64) -> Result<Disk, CommandError> {
+        let path = self.name.0.lock().as_deref().map(Path::to_owned);
+        let path = path.ok_or(CommandError::Cancelled)?;
+        let file = self
+            .file
+            .set_len(len)
+            .and_then(|()| File::options().read(true).write(true).open(path));
+        let file = file.map_err(|error| CommandError::Write(self.target.clone(), error))?;
+        Ok(Disk::in_file(file, &self.target)?)
+    }
+
     /// Puts `header` in place of the mark, and gives the file its name. Its data must be durable.
-    pub(super) fn finish(self, header: &[u8]) -> io::Result<()> {
+    pub(super) fn finish(self, header: &[u8]) -> Result<(), CommandError> {
+        let done = self.publish(header, |path, target| path.persist_noclobber(target));
+        done.map_err(|error| CommandError::Write(self.target.clone(), error))
+    }
+
+    /// The same, in the place of the `earlier` file. It gets that one's owner, mode and attributes.
+    pub(super) fn replace(self, earlier: &File, header: &[u8]) -> Result<(), CommandError> {
+        let attempt = || {
+            let about = earlier.metadata()?;
+            fchown(&self.file, Some(about.uid()), Some(about.gid()))?;
+            for name in earlier.list_xattr().into_iter().flatten() {
+                let value = earlier.get_xattr(&name)?.unwrap_or_default();
+                self.file.set_xattr(name, &value)?;
+            }
+            self.file
+                .set_permissions(Permissions::from_mode(STICKY | about.mode()))?;
+            self.publish(header, |path, target| path.persist(target))
+        };
+        attempt().map_err(|error| CommandError::Write(self.target.clone(), error))
+    }
+
+    fn publish(
+        &self,
+        header: &[u8],
+        rename: fn(TempPath, &Path) -> Result<(), PathPersistError>,
+    ) -> io::Result<()> {
         // Most of it is zeros, which take no room as long as they are not written.
         let zeros = vec![0; PIECE];
         for (index, piece) in header.chunks(PIECE).enumerate().rev() {
@@ -77,7 +133,11 @@ impl Draft {
         self.file.sync_all()?;
         let mut name = self.name.0.lock();
         let path = name.take().ok_or(io::ErrorKind::Interrupted)?;
-        path.persist_noclobber(&self.target)?;
+        rename(path, &self.target)?;
+        // Not every file system has modes.
+        let _ = self
+            .file
+            .set_permissions(Permissions::from_mode(self.file.metadata()?.mode() & 0o777));
         File::open(folder_of(&self.target))?.sync_all()
     }
 }
@@ -104,9 +164,10 @@ fn remove_if_abandoned(path: &Path) {
     if inode().is_some()
         && let Ok(mut file) = File::options().read(true).write(true).open(path)
         && file.try_lock().is_ok()
-        && file.read_exact(&mut start).is_ok()
-        && start == UNFINISHED
-        && file.metadata().is_ok_and(|it| Some(it.ino()) == inode())
+        && let Ok(about) = file.metadata()
+        && (about.mode() & STICKY != 0
+            || file.read_exact(&mut start).is_ok() && start == UNFINISHED)
+        && Some(about.ino()) == inode()
     {
         let _ = fs::remove_file(path);
     }

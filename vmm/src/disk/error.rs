@@ -1,4 +1,4 @@
-//! Why no disk was made.
+//! Why a command on a disk has failed.
 
 use std::io;
 use std::path::PathBuf;
@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use control::WrapError;
 use virtio_devices::block::DiskError;
 
-/// Why no disk was made.
+/// Why a command on a disk has failed.
 #[derive(Debug, thiserror::Error)]
-pub enum CreateError {
+pub enum CommandError {
     /// The settings make no sense.
     #[error("{0}")]
     Usage(&'static str),
@@ -37,6 +37,18 @@ pub enum CreateError {
     /// The disk cannot be written.
     #[error("cannot write {}: {}", .0.display(), .1)]
     Write(PathBuf, io::Error),
+    /// The command does not fit this disk. Nothing has been changed.
+    #[error("disk {}: {}", .0.display(), .1)]
+    Refused(PathBuf, String),
+    /// There is no sealed memory for the key.
+    #[error(transparent)]
+    Memory(#[from] memory_backend::SetupError),
+    /// That memory has failed.
+    #[error(transparent)]
+    Access(#[from] memory_backend::AccessError),
+    /// It was asked to stop.
+    #[error("a signal ended the command. No unfinished file is left.")]
+    Cancelled,
     /// Its header cannot be made.
     #[error(transparent)]
     Header(#[from] luks::Error),

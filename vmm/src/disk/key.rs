@@ -6,25 +6,19 @@
 use std::path::PathBuf;
 use std::{fmt, io};
 
-use luks::{Header, Layout, Origin};
+use luks::{Header, Layout, Origin, ReadAt};
 use memory_backend::{Secret, scrubbed_deeply};
 use virtio_devices::block::{Disk, DiskError};
 
-use crate::config::{Dialect, DiskConfig, DiskKeys, UnwrapError, VmConfig};
+use crate::config::{Dialect, DiskConfig, DiskKeys, KeyFile, UnwrapError, VmConfig};
 
 pub(super) struct Key {
     pub(super) layout: Layout,
     pub(super) bytes: Secret,
-    /// Unless it is a scratch disk's.
+    /// Unless it has just been made.
     pub(super) from: Option<KeyFile>,
     /// Whether the disk's file grows with its data.
     pub(super) grows: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum KeyFile {
-    Identity,
-    Passphrase,
 }
 
 /// A key was given, and has opened nothing.
@@ -44,7 +38,9 @@ enum Problem {
     Luks(#[from] luks::Error),
     #[error(transparent)]
     Unwrap(#[from] UnwrapError),
-    #[error("it is encrypted, and has no token for an identity. Give --disk-passphrase-file FILE.")]
+    #[error(
+        "it is encrypted, and has no token for an identity. Give --disk-passphrase-file FILE, or --disk-key-file FILE."
+    )]
     NoPassphrase,
     #[error("it must be encrypted, and is not a disk from `cryptvmm disk create`")]
     NotEncrypted,
@@ -78,6 +74,14 @@ pub(super) fn find(
     (config, vm): (&DiskConfig, &VmConfig),
     guest_has_it: bool,
 ) -> Result<Option<Key>, DiskError> {
+    if let Some(path) = &config.header {
+        return of(
+            disk,
+            Some(&Disk::open_unclaimed(path, true)?),
+            &vm.disk_keys,
+        )
+        .map(Some);
+    }
     let find = || match Origin::of(disk)? {
         None if config.must_be_encrypted => Err(Problem::NotEncrypted),
         None => Ok(None),
@@ -85,7 +89,7 @@ pub(super) fn find(
         Some(_) if (guest_has_it || config.stamp.is_some()) && !config.must_be_encrypted => {
             Err(Problem::WasPlain)
         }
-        Some(_) => open(disk, &vm.disk_keys).map(Some),
+        Some(_) => open(disk, None, &vm.disk_keys).map(Some),
     };
     find().map_err(|problem| {
         let is_of_a_file = matches!(
@@ -118,17 +122,25 @@ fn passes_as_it_is(
     !config.must_be_encrypted && (was_chosen || was_saved_so || is_the_guests)
 }
 
-/// The key of a disk that no guest is to have.
-pub(super) fn of(disk: &Disk, keys: &DiskKeys) -> Result<Key, DiskError> {
-    let find = || match Origin::of(disk)? {
-        None => Err(Problem::NotEncrypted),
-        Some(_) => open(disk, keys),
-    };
-    find().map_err(|problem| DiskError::new(disk.path(), problem))
+/// The key of a disk that must be encrypted. Its header may be on a `detached` one.
+pub(super) fn of(disk: &Disk, detached: Option<&Disk>, keys: &DiskKeys) -> Result<Key, DiskError> {
+    open(disk, detached, keys)
+        .map_err(|problem| DiskError::new(detached.unwrap_or(disk).path(), problem))
 }
 
-fn open(disk: &Disk, keys: &DiskKeys) -> Result<Key, Problem> {
-    let mut header = Header::find(disk)?.ok_or(luks::Error::Damaged)?;
+pub(super) fn header_of<'a>(
+    disk: &'a Disk,
+    detached: Option<&'a Disk>,
+) -> Result<Option<Header<'a>>, luks::Error> {
+    let mut header = Header::find(detached.unwrap_or(disk))?;
+    header
+        .iter_mut()
+        .for_each(|it| it.detached_from = detached.map(|_| disk.size()));
+    Ok(header)
+}
+
+fn open(disk: &Disk, detached: Option<&Disk>, keys: &DiskKeys) -> Result<Key, Problem> {
+    let mut header = header_of(disk, detached)?.ok_or(Problem::NotEncrypted)?;
     let grows = luks::grows(disk)?;
     header.check()?;
     if header.needs_repair {
@@ -155,13 +167,13 @@ fn open(disk: &Disk, keys: &DiskKeys) -> Result<Key, Problem> {
             Err(error) => refusal = refusal.or(Some(error.into())),
         }
     }
-    match keys.disk_passphrase()? {
-        Some(passphrase) => Ok(key(
-            KeyFile::Passphrase,
-            header.open(passphrase.as_bytes(), None)?,
-        )),
-        None => Err(refusal.unwrap_or(Problem::NoPassphrase)),
+    for (kind, passphrase) in keys.disk_passphrases()? {
+        match header.open(&passphrase, None) {
+            Ok(opened) => return Ok(key(kind, opened)),
+            Err(error) => refusal = Some(error.into()),
+        }
     }
+    Err(refusal.unwrap_or(Problem::NoPassphrase))
 }
 
 /// Refuses any of `keys` that is not among those `used`.
@@ -173,6 +185,7 @@ pub(crate) fn check_all_were_used(keys: &DiskKeys, used: &[KeyFile]) -> Result<(
             "passphrase file",
             &keys.disk_passphrase_file,
         ),
+        (KeyFile::Whole, "key file", &keys.disk_key_file),
     ] {
         if let Some(path) = path.as_ref().filter(|_| !used.contains(&kind)) {
             return Err(UnusedKey(name, path.clone()));

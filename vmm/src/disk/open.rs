@@ -4,14 +4,15 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use luks::{KEY_BYTES, Layout};
+use luks::{KEY_BYTES, Layout, ReadAt, Xts};
 use memory_backend::{LockKey, Memory, PAGE_SIZE, Secret, scrubbed_deeply};
 use virtio_devices::balloon::Discard;
 use virtio_devices::block::{Disk, DiskError, Encryption};
 
-use super::key::{self, Key, KeyFile};
+use super::key::{self, Key};
+use super::pump::{Pump, Sink};
 use super::{partitions, stamp};
-use crate::config::{DiskConfig, Medium, VmConfig};
+use crate::config::{DiskConfig, KeyFile, Medium, VmConfig};
 
 /// Unlike `/tmp`, it is on a disk.
 const SCRATCH_FOLDER: &str = "/var/tmp";
@@ -43,7 +44,11 @@ pub(crate) fn open(
             let folder = vm.scratch_folder.as_deref();
             let folder = folder.unwrap_or(SCRATCH_FOLDER.as_ref());
             let failed = |cause| DiskError::new(path, format!("{}: {cause}", folder.display()));
-            return scratch(folder, *size, path).map_err(failed);
+            let opened = scratch(folder, *size, path).map_err(failed)?;
+            if config.stamp.is_some() {
+                opened.fill_from_backup(config, vm)?;
+            }
+            return Ok(opened);
         }
     };
     if !is_paused {
@@ -80,15 +85,7 @@ fn scratch(folder: &Path, size: u64, name: &Path) -> Result<Opened, Box<dyn Erro
         sector: 512,
         first_tweak: 0,
     };
-    Ok(Opened {
-        key: Some(Key {
-            layout,
-            bytes,
-            from: None,
-            grows: false,
-        }),
-        ..Opened::plain(Disk::in_file(file, name)?, name)
-    })
+    Ok(Opened::made(Disk::in_file(file, name)?, layout, bytes))
 }
 
 /// Gets the disk's key, unless the guest is to have it as it is. See [`key::find`].
@@ -121,6 +118,53 @@ impl Opened {
         }
     }
 
+    /// Gives a scratch disk the data of its copy. It has a key of its own again, which dies with this VM.
+    fn fill_from_backup(&self, config: &DiskConfig, vm: &VmConfig) -> Result<(), DiskError> {
+        let Some(new) = self.key.as_ref().filter(|_| config.is_copy) else {
+            return Err(DiskError::new(
+                &config.path,
+                "its copy is missing. Give --restore the backup's folder.",
+            ));
+        };
+        let copy = Disk::open(&config.path, true)?;
+        let (old, len) = (key::of(&copy, None, &vm.disk_keys)?, self.disk.size());
+        if copy.size() != old.layout.offset + len || old.layout.sector != new.layout.sector {
+            return Err(DiskError::new(
+                &config.path,
+                "it has not the size of the scratch disk",
+            ));
+        }
+        let cipher = |bytes: &mut [u8], offset| {
+            let xts = |key: &Key| Xts::new(&key.bytes, key.layout.sector);
+            scrubbed_deeply(|| xts(&old).hand_over(&xts(new), bytes, offset / 512));
+            Ok(())
+        };
+        let pump = Pump {
+            from: (&copy, old.layout.offset),
+            len,
+            cipher: &cipher,
+            keeps_holes: true,
+            to: Sink::Disk((&self.disk, 0)),
+            canceller: &Default::default(),
+        };
+        pump.run(&mut |_, _| ())
+            .map_err(|error| DiskError::new(&config.path, error))
+    }
+
+    /// A disk that has just been made.
+    pub(crate) fn made(disk: Disk, layout: Layout, bytes: Secret) -> Self {
+        let path = disk.path().to_owned();
+        Self {
+            key: Some(Key {
+                layout,
+                bytes,
+                from: None,
+                grows: false,
+            }),
+            ..Self::plain(disk, &path)
+        }
+    }
+
     pub(crate) fn has_key(&self) -> bool {
         self.key.is_some()
     }
@@ -140,11 +184,12 @@ impl Opened {
         };
         let written = memory.write(page * PAGE_SIZE, &key.bytes);
         written.map_err(|error| DiskError::new(&self.path, error))?;
-        let encryption = Encryption::new(key.layout, page, Arc::clone(discard));
-        Ok(self.disk.encrypted(match key.from {
-            None => encryption.sparse(),
-            Some(_) if key.grows => encryption.growing(),
-            Some(_) => encryption,
+        let encryption =
+            Encryption::new(key.layout, page, Arc::clone(discard)).with_key_of(key.bytes.len());
+        Ok(self.disk.encrypted(if key.grows {
+            encryption.growing()
+        } else {
+            encryption
         }))
     }
 }

@@ -33,8 +33,7 @@ pub(super) fn sector_size(disk: &Disk, key: Option<&Key>) -> io::Result<Option<u
     disk.read_at(&mut start, offset)?;
     scrubbed_deeply(|| {
         if let Some(Key { layout, bytes, .. }) = key {
-            let key = (&bytes[..]).try_into().expect("it has the size");
-            Xts::new(key, layout.sector).decrypt(&mut start, layout.first_tweak);
+            Xts::new(bytes, layout.sector).decrypt(&mut start, layout.first_tweak);
         }
         Ok([512, large]
             .into_iter()

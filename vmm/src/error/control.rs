@@ -22,6 +22,9 @@ pub enum ControlError {
     /// There is no guest just now.
     #[error("the VM is restarting. Try again in a moment.")]
     Restarting,
+    /// A disk's file cannot be made longer.
+    #[error("the VM that has it cannot make it longer: {0}")]
+    Lengthen(std::io::Error),
     /// No snapshot was made.
     #[error(transparent)]
     Snapshot(#[from] SnapshotError),

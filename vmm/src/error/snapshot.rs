@@ -16,8 +16,23 @@ pub enum SnapshotError {
     )]
     NoRecipient,
     /// A restored guest would miss what it had on that disk.
-    #[error("a VM with a scratch disk cannot be saved, since that disk dies with the VM")]
+    #[error(
+        "a snapshot would lack this VM's scratch disk, which dies with it. Use `cryptvmm ctl backup`."
+    )]
     Scratch,
+    /// A restored guest would miss its image, and what is in its bays.
+    #[error("a container's VM cannot be saved. Back up its volumes.")]
+    Container,
+    /// One at a time.
+    #[error("a backup of this VM is being made")]
+    BackingUp,
+    /// The saved guest would corrupt its disks.
+    #[error(
+        "the backup {} has been restored before, and its disks have been written since. Restore another copy of \
+         it, or boot those disks afresh with --disk.",
+        .0.display()
+    )]
+    UsedBackup(PathBuf),
     /// A restored guest would count on files that this process has open.
     #[error("a VM with a shared folder cannot be saved, since its open files are the host's")]
     Share,

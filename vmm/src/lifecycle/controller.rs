@@ -13,9 +13,9 @@ use parking_lot::Mutex;
 use virtio_devices::Counters;
 use virtio_devices::block::{Disk, Drive};
 
-use crate::config::{DiskConfig, Medium, Plug, Stamp, VmConfig};
+use crate::config::{Medium, Plug, Stamp, VmConfig};
 use crate::devices::{Bays, Handles, Label};
-use crate::disk;
+use crate::disk::{self, Lengthen};
 use crate::error::ControlError;
 use crate::event::{Request, Stopper};
 use crate::snapshot::{SnapshotError, files};
@@ -35,6 +35,8 @@ pub struct Controller {
     /// Held by a snapshot, and by what must not happen during one: a resume, or a change of a drive
     /// or of the metadata.
     pub(crate) changing: Arc<Mutex<()>>,
+    /// During a backup: the bytes of the disks that it has been through, and all of them.
+    pub(crate) copied: Arc<Mutex<Option<(u64, u64)>>>,
     pub(crate) devices: Weak<Handles>,
     pub(crate) bays: Weak<Bays>,
     pub(crate) counters: Arc<[(Label, Counters)]>,
@@ -108,32 +110,88 @@ impl Controller {
         self.save(None, path)
     }
 
-    fn save(&self, marker_path: Option<&Path>, memory_path: &Path) -> Result<(), ControlError> {
-        let is_lasting = |disk: &DiskConfig| disk.medium == Medium::Path;
-        if !self.config.lock().encryption {
-            return Err(SnapshotError::NotEncrypted.into());
+    pub(super) fn check_can_be_saved(&self) -> Result<(), SnapshotError> {
+        let config = self.config.lock();
+        if !config.encryption {
+            Err(SnapshotError::NotEncrypted)
         } else if self.life.snapshot_recipients().is_none() {
-            return Err(SnapshotError::NoRecipient.into());
-        } else if !self.config.lock().disks.iter().all(is_lasting) || !self.bays().is_empty() {
+            Err(SnapshotError::NoRecipient)
+        } else if config.bays > 0
+            || config
+                .disks
+                .iter()
+                .any(|it| matches!(it.medium, Medium::Served(_)))
+        {
+            Err(SnapshotError::Container)
+        } else if !config.shares.is_empty() {
+            Err(SnapshotError::Share)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn save(&self, marker_path: Option<&Path>, memory_path: &Path) -> Result<(), ControlError> {
+        self.check_can_be_saved()?;
+        if self
+            .config
+            .lock()
+            .disks
+            .iter()
+            .any(|it| it.medium != Medium::Path)
+        {
             return Err(SnapshotError::Scratch.into());
-        } else if !self.config.lock().shares.is_empty() {
-            return Err(SnapshotError::Share.into());
         }
         let _changing = self.changing.lock();
-        let start = Instant::now();
-        // Slow I/O is waited for here and not in the supervisor, where it would hold up a lock.
-        loop {
-            match files::replace((marker_path, memory_path), |file| self.save_to(file)) {
-                Err(ControlError::Snapshot(SnapshotError::Busy(_)))
-                    if start.elapsed() < PATIENCE => {}
-                outcome => break outcome?,
-            }
-        }
+        self.when_settled(|| {
+            files::replace((marker_path, memory_path), |file| self.save_to(file))
+        })?;
         tracing::info!("the VM is saved in {}", memory_path.display());
         Ok(())
     }
 
-    fn save_to(&self, file: File) -> Result<(), ControlError> {
+    /// Slow I/O is waited for here and not in the supervisor, where it would hold up a lock.
+    pub(super) fn when_settled(
+        &self,
+        save: impl Fn() -> Result<(), ControlError>,
+    ) -> Result<(), ControlError> {
+        let start = Instant::now();
+        loop {
+            match save() {
+                Err(ControlError::Snapshot(SnapshotError::Busy(_)))
+                    if start.elapsed() < PATIENCE => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Makes a disk's file longer, and tells the guest. Returns false if this VM has no such disk.
+    pub fn lengthen(&self, request: &Lengthen) -> Result<bool, ControlError> {
+        let (devices, _changing) = (self.devices()?, self.changing.lock());
+        let plugged = self
+            .bays
+            .upgrade()
+            .map(|it| it.plugged())
+            .unwrap_or_default();
+        let drives = devices.drives.iter().map(|it| &it.drive);
+        let is_it = |drive: &&Drive| {
+            let disk = drive.disk();
+            let about = disk.file().and_then(|it| it.metadata().ok());
+            disk.is_claimed() && about.is_some_and(|it| request.is_for(&it))
+        };
+        match drives
+            .chain(plugged.iter().flat_map(|it| &it.drive))
+            .find(is_it)
+        {
+            None => Ok(false),
+            Some(_) if self.is_locked() => Err(ControlError::Locked),
+            Some(drive) => drive
+                .lengthen(request.file_bytes)
+                .map(|()| true)
+                .map_err(ControlError::Lengthen),
+        }
+    }
+
+    pub(super) fn save_to(&self, file: File) -> Result<(), ControlError> {
         // A flush would wait behind a write that is stuck, so the devices must be still first.
         self.stopper.ask(Request::Settle)?;
         let stamps = self.stamps()?;

@@ -1,5 +1,6 @@
 //! Pauses, saves, locks and ends a VM. A [`Controller`] asks, and the [`Supervisor`] acts.
 
+mod backup;
 mod controller;
 mod machine;
 mod power;

@@ -1,5 +1,6 @@
 //! Snapshots of the whole machine. The memory writes the file, and encrypts our state into it.
 
+pub(crate) mod backup;
 mod chips;
 mod description;
 pub(crate) mod files;
@@ -12,6 +13,7 @@ use memory_backend::{Restore, Secret, Snapshot, scrubbed_deeply};
 
 use crate::config::VmConfig;
 pub use crate::error::{SnapshotError, VERSION};
+pub use backup::Backup;
 pub(crate) use chips::Chips;
 pub use files::version_of;
 use state::State;

@@ -114,7 +114,7 @@ impl Challenge {
                 keys,
             };
             let text = Zeroizing::new(serde_json::to_vec(&answer).map_err(io::Error::from)?);
-            Ok(Recipients::parse(std::slice::from_ref(&self.recipient))?.encrypt(&text)?)
+            Ok(Recipients::of_a_peer(&self.recipient)?.encrypt(&text)?)
         })
     }
 

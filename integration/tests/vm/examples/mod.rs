@@ -10,13 +10,13 @@ use integration::{built, cryptvmm, in_lab, role, run_in_lab, stdout_of, tiny};
 /// The blocks that need more than a script can set up, each with the tests that do the same.
 const ELSEWHERE: &[(&str, &[usize], &str)] = &[
     ("README", &[1, 2, 3], "host::package, install and audit"),
-    ("architecture", &[1], "memory-backend's own"),
     ("audit", &[1], "audit"),
     ("containers", &[1, 2], "containers"),
     ("database", &[1, 2, 3, 4, 5, 6, 7, 8], "containers::guide"),
     ("debian", &[1], "debian"),
     ("devices", &[1, 2], "devices"),
     ("keys", &[2], "lock"),
+    ("kubernetes", &[1], "containers::kubernetes"),
     ("lab", &[1], "lab_command"),
     ("laptop", &[1, 2, 3], "host"),
     ("mmds", &[2], "metadata"),

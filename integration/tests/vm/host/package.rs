@@ -195,6 +195,10 @@ fn run_a_vm_and_a_container(host: &Host) {
          nohup cryptvmm exec -- sleep 99999 >/dev/null 2>&1 </dev/null &
          until cryptvmm status | grep -q program; do sleep 1; done"
     ));
+    // podman has systemd's cgroup driver here.
+    host.sh(r#"sudo systemctl daemon-reload; vm=$(sudo cryptvmm status | awk '/^shop / {print $3}')
+        grep -x "0::/machine.slice/libpod-$(sudo podman inspect -f '{{.Id}}' shop).scope" /proc/$vm/cgroup
+        sudo podman top shop args | grep 'sleep 99999'; sudo podman stats --no-stream shop | grep MB"#);
     assert_has(
         &host.sh("sudo cryptvmm status"),
         &["bzImage  VM", "shop     container", "sleep    program"],

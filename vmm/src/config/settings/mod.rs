@@ -64,6 +64,9 @@ pub struct Settings {
     /// Open LUKS2 disks with the first line of this file, unless --identity opens them; - is stdin
     #[arg(long, value_name = "FILE")]
     pub disk_passphrase_file: Option<PathBuf>,
+    /// The same with all bytes of this file, as cryptsetup's --key-file
+    #[arg(long, value_name = "FILE")]
+    pub disk_key_file: Option<PathBuf>,
     /// Give the guest this drive as it is, even if it is LUKS; repeat for more
     #[arg(long, value_name = "ID")]
     pub plain_drives: Option<Vec<String>>,
@@ -121,9 +124,12 @@ pub struct MemorySettings {
     #[arg(long, value_name = "N", help_heading = "Keys")]
     pub rekey_after_seals: Option<NonZero<u32>>,
 
-    /// An age recipient (age1…) who can unlock the VM; repeat for more [default: the host's]
+    /// An age recipient (age1…) or SSH public key that can unlock the VM; repeat for more [default: the host's]
     #[arg(long, value_name = "RECIPIENT", help_heading = "Locking")]
     pub lock_to: Option<Vec<String>>,
+    /// A file with such a recipient on each line; repeat for more
+    #[arg(long, value_name = "FILE", help_heading = "Locking")]
+    pub lock_to_file: Option<Vec<String>>,
     /// Lock the VM when this long passes with no `cryptvmm ctl ping`
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, help_heading = "Locking")]
     pub lock_unless_pinged: Option<Duration>,
@@ -151,7 +157,7 @@ macro_rules! for_each_field {
 }
 
 for_each_field!(Settings {
-    encryption, boot_clear_pages, boot_clear_for, on_reboot, on_panic, disk_passphrase_file, trace,
+    encryption, boot_clear_pages, boot_clear_for, on_reboot, on_panic, disk_passphrase_file, disk_key_file, trace,
     plain_drives, unpack_kernel, public_pages, no_seccomp, no_landlock; memory
 });
 for_each_field!(MemorySettings {
@@ -167,6 +173,7 @@ for_each_field!(MemorySettings {
     rekey_after,
     rekey_after_seals,
     lock_to,
+    lock_to_file,
     lock_unless_pinged
 });
 
@@ -195,6 +202,10 @@ impl Settings {
         set(&mut config.on_panic, self.on_panic);
         let passphrase_file = self.disk_passphrase_file.clone().map(Some);
         set(&mut config.disk_keys.disk_passphrase_file, passphrase_file);
+        set(
+            &mut config.disk_keys.disk_key_file,
+            self.disk_key_file.clone().map(Some),
+        );
         set(&mut config.plain_drives, self.plain_drives.clone());
         set(&mut config.trace, self.trace.clone().map(Some));
         set(&mut config.seccomp, self.no_seccomp.map(|no| !no));
@@ -215,7 +226,7 @@ impl MemorySettings {
             None => {}
         }
         set(&mut config.policy, self.policy.map(Into::into));
-        set(&mut config.lock_to, self.lock_to.clone());
+        set(&mut config.lock_to, self.recipients()?);
         set(
             &mut config.lock_unless_pinged,
             self.lock_unless_pinged.map(Some),
@@ -223,7 +234,15 @@ impl MemorySettings {
         Ok(())
     }
 
-    /// The same, for those that are about keys and sealed pages.
+    /// Those of `lock_to` and of its files, if either is given.
+    pub fn recipients(&self) -> Result<Option<Vec<String>>, SettingError> {
+        let [given, files] =
+            [&self.lock_to, &self.lock_to_file].map(|it| it.as_deref().unwrap_or_default());
+        let all = control::recipient::with_files(given, files).map_err(SettingError::Recipients)?;
+        Ok((self.lock_to.is_some() || !all.is_empty()).then_some(all))
+    }
+
+    /// As [`Self::apply_to`], for those that are about keys and sealed pages.
     pub fn protect(&self, to: &mut Protection) -> Result<(), SettingError> {
         if self.key_root.is_some() || self.tpm.is_some() {
             to.key_root = root_of_flags(self.key_root.clone(), self.tpm.clone())?;

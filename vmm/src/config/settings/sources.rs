@@ -27,6 +27,9 @@ pub enum SettingError {
     /// One is of no use without another.
     #[error("{0} needs {1}")]
     Needs(&'static str, &'static str),
+    /// A file of recipients is no good.
+    #[error("--lock-to-file {0}")]
+    Recipients(std::io::Error),
     /// The host's choice of a root cannot be read.
     #[error(transparent)]
     Root(#[from] memory_backend::SetupError),

@@ -145,6 +145,12 @@ fn each_container_has_its_own_figures(cluster: &Cluster) {
         of("container_cpu_usage_seconds_total", "sidecar") >= used / 1e6,
         "{page}"
     );
+    let id = cluster.sh("kubectl get pod/db-0 -o jsonpath={..containerID} | cut -d / -f 3");
+    let stats = cluster.on_node(&format!(
+        "cryptvmm-oci --root /run/containerd/runc/k8s.io events --stats {id}"
+    ));
+    let stats: Value = serde_json::from_str(&stats).unwrap();
+    assert_eq!(stats["data"]["memory"]["usage"]["limit"], 100 << 20);
 }
 
 fn pod(name: &str, container: Value) -> String {
@@ -193,7 +199,7 @@ fn a_locked_node_says_why_and_resumes(cluster: &Cluster) {
     cluster.until("kubectl describe pod/late | grep 'this host is locked'");
     cluster.sh(&format!("{WAIT} --for=condition=Ready=false {WEB}"));
     // The kubelet tries to end the database, whose probe fails.
-    cluster.until("kubectl get events | grep 'is locked, and to end it would lose'");
+    cluster.until("grep 'is locked, and to end it would lose' kubelet.log");
     let page = node_metrics(cluster);
     assert_eq!(samples(&page, "cryptvmm_host_locked", ""), [1.0]);
     assert_eq!(samples(&page, "cryptvmm_clear_resident", ""), [0.0; 2]);

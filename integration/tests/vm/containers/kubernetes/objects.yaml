@@ -66,7 +66,6 @@ spec:
     metadata: {labels: {app: db}}
     spec:
       runtimeClassName: cryptvmm
-      terminationGracePeriodSeconds: 600
       securityContext: {runAsUser: 70, fsGroup: 2000, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: db

@@ -1,0 +1,148 @@
+//! The kinds of recipient that age has, and files of them.
+
+use std::io;
+use std::path::Path;
+
+use age::secrecy::SecretString;
+use age::{plugin, pq, ssh, tag, tagpq, x25519};
+
+use crate::input::read_secret;
+use crate::text::OneLine;
+
+/// Why a text is no recipient. None quotes it, since it may be a secret.
+#[derive(Debug, thiserror::Error)]
+pub enum RecipientError {
+    /// It is of no known kind.
+    #[error(
+        "that is not an age recipient. Give the \"age1…\" that `age-keygen` or a plugin prints, or the \
+         line of an ssh-ed25519 or ssh-rsa public key."
+    )]
+    Unknown,
+    /// It is the name of a file.
+    #[error("that is a file. For a file of recipients, the flag ends in -file.")]
+    File,
+    /// It is the secret half.
+    #[error(
+        "that is a secret key, which should not be on this machine. \
+         Give its recipient: `age-keygen -y FILE` prints it."
+    )]
+    SecretKey,
+    /// Its program is missing.
+    #[error("that recipient needs the program age-plugin-{0}, which is not on PATH")]
+    NoPlugin(String),
+}
+
+pub(crate) type Boxed = Box<dyn age::Recipient + Send + Sync>;
+
+/// The recipient, unless it needs a plugin, and the text without any comment.
+#[allow(deprecated, reason = "most people's keys are of the classic kinds")]
+fn read(text: &str) -> Result<(Result<Boxed, plugin::Recipient>, String), RecipientError> {
+    fn native<R>(text: &str) -> Option<(Result<Boxed, plugin::Recipient>, String)>
+    where
+        R: age::Recipient + std::str::FromStr + ToString + Send + Sync + 'static,
+    {
+        let parsed: R = text.parse().ok()?;
+        let text = parsed.to_string();
+        Some((Ok(Box::new(parsed)), text))
+    }
+    let (text, capitals) = (text.trim(), text.to_ascii_uppercase());
+    let marks = ["AGE-SECRET-KEY-", "AGE-PLUGIN-", "PRIVATE KEY-"];
+    if marks.iter().any(|mark| capitals.contains(mark)) {
+        return Err(RecipientError::SecretKey);
+    }
+    let of_a_plugin = || {
+        let parsed: plugin::Recipient = text.parse().ok()?;
+        (!["pq", "tag", "tagpq"].contains(&parsed.plugin())).then(|| (Err(parsed), text.into()))
+    };
+    let kinds = [
+        native::<x25519::Recipient>,
+        native::<pq::Recipient>,
+        native::<tag::Recipient>,
+        native::<tagpq::Recipient>,
+        native::<ssh::Recipient>,
+    ];
+    let found = kinds
+        .iter()
+        .find_map(|kind| kind(text))
+        .or_else(of_a_plugin);
+    found.ok_or_else(|| match Path::new(text).is_file() {
+        true => RecipientError::File,
+        false => RecipientError::Unknown,
+    })
+}
+
+/// It runs no plugin yet.
+pub(crate) fn parse(text: &str) -> Result<Boxed, RecipientError> {
+    read(text)?.0.or_else(|it| {
+        let found =
+            plugin::RecipientPluginV1::new(it.plugin(), std::slice::from_ref(&it), &[], Terminal);
+        Ok(Box::new(found.map_err(|_| {
+            RecipientError::NoPlugin(it.plugin().into())
+        })?))
+    })
+}
+
+/// The one spelling of a recipient, by which two can be compared.
+pub fn canonical(text: &str) -> Result<String, RecipientError> {
+    read(text).map(|(_, text)| text)
+}
+
+/// Whether wrapping a key to it runs another program, which then has that key.
+pub fn needs_plugin(text: &str) -> bool {
+    read(text).is_ok_and(|(native, _)| native.is_err())
+}
+
+/// Whether age would refuse it beside a classic one.
+pub(crate) fn is_post_quantum(text: &str) -> bool {
+    text.parse::<pq::Recipient>().is_ok() || text.parse::<tagpq::Recipient>().is_ok()
+}
+
+/// Those that are `given`, and then those in the `files`, which are as for `age -R`.
+pub fn with_files(given: &[String], files: &[impl AsRef<Path>]) -> io::Result<Vec<String>> {
+    let mut all = Vec::from_iter(given.iter().map(|it| it.trim().to_owned()));
+    for path in files.iter().map(AsRef::as_ref) {
+        let failed = |why: String| io::Error::other(format!("{}: {why}", OneLine(path.display())));
+        let text = String::from_utf8(read_secret(path).map_err(|it| failed(it.to_string()))?);
+        let (text, before) = (
+            text.map_err(|_| failed("it is not text in UTF-8".into()))?,
+            all.len(),
+        );
+        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim))
+        {
+            if !line.is_empty() && !line.starts_with('#') {
+                canonical(line).map_err(|why| failed(format!("line {number}: {why}")))?;
+                all.push(line.into());
+            }
+        }
+        if all.len() == before {
+            return Err(failed("it has no recipient".into()));
+        }
+    }
+    Ok(all)
+}
+
+/// How a plugin reaches the user, as for a PIN or a touch.
+#[derive(Clone)]
+pub(crate) struct Terminal;
+
+impl age::Callbacks for Terminal {
+    fn display_message(&self, message: &str) {
+        tracing::warn!("the plugin says: {}", OneLine(message));
+    }
+
+    fn confirm(&self, message: &str, yes: &str, no: Option<&str>) -> Option<bool> {
+        let question = format!("{message} [y: {yes}, n: {}]", no.unwrap_or("give up"));
+        Some(
+            self.request_public_string(&question)?
+                .starts_with(['y', 'Y']),
+        )
+    }
+
+    fn request_public_string(&self, description: &str) -> Option<String> {
+        rpassword::prompt_password(format!("{} ", OneLine(description))).ok()
+    }
+
+    fn request_passphrase(&self, description: &str) -> Option<SecretString> {
+        self.request_public_string(description).map(Into::into)
+    }
+}
