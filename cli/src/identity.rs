@@ -95,11 +95,23 @@ pub fn new_passphrase(file: Option<&Path>, what: &str) -> Result<String> {
     let ask = |prompt: &str| passphrase(file, prompt).context("the new passphrase");
     let text = ask(&format!("A passphrase for {what}: "))?;
     ensure!(!text.is_empty(), "the new passphrase is empty");
+    check_is_no_key(&text)?;
     ensure!(
         file.is_some() || ask("The same again: ")? == text,
         "the two passphrases differ"
     );
     Ok(text)
+}
+
+/// Refuses a new `passphrase` that is the first line of a key's file, which anyone can guess.
+pub fn check_is_no_key(passphrase: &str) -> Result<(), Usage> {
+    let is_a_keys = ["-----BEGIN ", "# created: ", "age-encryption.org/"]
+        .iter()
+        .any(|it| passphrase.starts_with(it));
+    match is_a_keys || recipient::canonical(passphrase).is_ok() {
+        true => Err(Usage("the file for the new passphrase holds a key, whose first line is no secret. Give that key's recipient with --to.".into())),
+        false => Ok(()),
+    }
 }
 
 /// What is typed at the `prompt`. With no terminal, the error names the `flag` to use instead.

@@ -1,5 +1,6 @@
 //! The kinds of recipient that age has, and files of them.
 
+use std::collections::HashSet;
 use std::io;
 use std::path::Path;
 
@@ -15,16 +16,19 @@ pub enum RecipientError {
     /// It is of no known kind.
     #[error(
         "that is not an age recipient. Give the \"age1…\" that `age-keygen` or a plugin prints, or the \
-         line of an ssh-ed25519 or ssh-rsa public key."
+         line of an ssh-ed25519 or ssh-rsa public key, with nothing before it."
     )]
     Unknown,
+    /// age would take all but the first for its comment.
+    #[error("that is more than one recipient. Give each its own flag, or its own line in a file.")]
+    Several,
     /// It is the name of a file.
-    #[error("that is a file. For a file of recipients, the flag ends in -file.")]
+    #[error("that is a file. For a file of recipients, use --to-file or --lock-to-file.")]
     File,
     /// It is the secret half.
     #[error(
         "that is a secret key, which should not be on this machine. \
-         Give its recipient: `age-keygen -y FILE` prints it."
+         Give its recipient: `age-keygen -y FILE` prints it, and that of an SSH key is in FILE.pub."
     )]
     SecretKey,
     /// Its program is missing.
@@ -45,11 +49,20 @@ fn read(text: &str) -> Result<(Result<Boxed, plugin::Recipient>, String), Recipi
         let text = parsed.to_string();
         Some((Ok(Box::new(parsed)), text))
     }
-    let (text, capitals) = (text.trim(), text.to_ascii_uppercase());
+    let (words, capitals) = (
+        Vec::from_iter(text.split_whitespace()),
+        text.to_ascii_uppercase(),
+    );
     let marks = ["AGE-SECRET-KEY-", "AGE-PLUGIN-", "PRIVATE KEY-"];
     if marks.iter().any(|mark| capitals.contains(mark)) {
         return Err(RecipientError::SecretKey);
     }
+    let is_a_key =
+        |word: &&&str| word.len() > 50 && (word.starts_with("AAAA") || word.starts_with("age1"));
+    if words.iter().filter(is_a_key).count() > 1 {
+        return Err(RecipientError::Several);
+    }
+    let (given, text) = (text, &*words.join(" "));
     let of_a_plugin = || {
         let parsed: plugin::Recipient = text.parse().ok()?;
         (!["pq", "tag", "tagpq"].contains(&parsed.plugin())).then(|| (Err(parsed), text.into()))
@@ -65,7 +78,7 @@ fn read(text: &str) -> Result<(Result<Boxed, plugin::Recipient>, String), Recipi
         .iter()
         .find_map(|kind| kind(text))
         .or_else(of_a_plugin);
-    found.ok_or_else(|| match Path::new(text).is_file() {
+    found.ok_or_else(|| match Path::new(given).is_file() {
         true => RecipientError::File,
         false => RecipientError::Unknown,
     })
@@ -118,6 +131,8 @@ pub fn with_files(given: &[String], files: &[impl AsRef<Path>]) -> io::Result<Ve
             return Err(failed("it has no recipient".into()));
         }
     }
+    let mut seen = HashSet::new();
+    all.retain(|it| seen.insert(canonical(it).unwrap_or_else(|_| it.clone())));
     Ok(all)
 }
 

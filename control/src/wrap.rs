@@ -47,7 +47,7 @@ pub enum WrapError {
     /// The file has no identity.
     #[error(
         "it is not an age identity: it needs a line that starts with AGE-SECRET-KEY- or AGE-PLUGIN-, or \
-         must be a private SSH key of the kind ed25519 or RSA, in OpenSSH's format"
+         must be a private SSH key of the kind ed25519 or RSA, in OpenSSH's format, to which `ssh-keygen -p` converts"
     )]
     NotAnIdentity,
     /// The passphrase could not be had.

@@ -7,8 +7,12 @@ use std::sync::LazyLock;
 /// A small disk that opens with the passphrase that is tried, and its JSON.
 static SOUND: LazyLock<(Vec<u8>, String)> = LazyLock::new(|| {
     let (secret, wrapped) = (b"fuzz", "wrapped");
-    let (mut disk, ..) =
-        luks::format(&[luks::NewSlot::Token { secret, wrapped, recipients: &[] }]).expect("a header");
+    let (mut disk, ..) = luks::format(&[luks::NewSlot::Token {
+        secret,
+        wrapped,
+        recipients: &[],
+    }])
+    .expect("a header");
     disk.resize(1 << 20, 0);
     let json = String::from_utf8_lossy(&disk[4096..16384]);
     let json = json.trim_end_matches('\0').replace("16777216", "524288");

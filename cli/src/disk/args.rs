@@ -23,11 +23,11 @@ pub enum Action {
         #[arg(long)]
         json: bool,
     },
-    /// Make a disk larger, also under a VM that runs
+    /// Make a disk or a plain image larger, also under a VM that runs
     Grow {
         #[command(flatten)]
         disk: Existing,
-        /// What the guest is to see in all, such as 20G
+        /// What the guest is to see in all, such as 20G. A bare number is in MiB
         #[arg(long, value_name = "SIZE", value_parser = vmm::parse_size)]
         size: usize,
     },
@@ -48,7 +48,7 @@ pub enum Action {
         #[command(flatten)]
         to: To,
         /// A key slot, by the number that info shows; repeat for more
-        #[arg(long, value_name = "N", required_unless_present = "To")]
+        #[arg(long, value_name = "N")]
         slot: Vec<u8>,
     },
     /// Encrypt a disk again under a new master key, for the same recipients and passphrases. It needs room for a copy

@@ -4,7 +4,7 @@ use control::host::HostRecipients;
 use control::text::OneLine;
 use vmm::disk::{Info, SlotInfo};
 
-fn in_units(bytes: u64) -> String {
+pub fn in_units(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() / 10).min(4);
     let unit = ["bytes", "KiB", "MiB", "GiB", "TiB"][power as usize];
     let number = format!("{:.1}", bytes as f64 / 1024_f64.powf(power.into()));

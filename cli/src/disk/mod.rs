@@ -16,7 +16,7 @@ use control::{Client, ClientError, Signals};
 use vmm::disk::{Canceller, CommandError, Growth, NewDisk, Target};
 
 use crate::host::protect_own_memory;
-use crate::identity::{To, new_passphrase};
+use crate::identity::{To, check_is_no_key, new_passphrase};
 use crate::messages::print;
 use crate::progress::Progress;
 use crate::{Usage, forbid_core_dumps};
@@ -51,7 +51,12 @@ fn act(action: Action) -> Result<()> {
             new_passphrase_file,
         } => add_key(&disk.with_keys()?, &to, new_passphrase_file.as_deref())?,
         Action::RemoveKey { disk, to, slot } => {
-            disk.with_keys()?.remove_key(&to.read()?, &slot)?;
+            let recipients = to.read()?;
+            ensure!(
+                !recipients.is_empty() || !slot.is_empty(),
+                Usage("give --to RECIPIENT, or --slot N".into())
+            );
+            disk.with_keys()?.remove_key(&recipients, &slot)?;
             tracing::info!(
                 "removed. Whoever has kept the master key, or an earlier copy of the header, can still read the disk: \
                  only `cryptvmm disk rekey` shuts them out."
@@ -97,17 +102,26 @@ fn add_key(target: &Target, to: &To, passphrase_file: Option<&Path>) -> Result<(
     let passphrase = passphrase_file
         .map(|file| new_passphrase(Some(file), "the disk"))
         .transpose()?;
-    let no_recipient = Usage("give --to RECIPIENT, or first run `cryptvmm setup`".into());
+    let no_recipient = Usage(
+        "give --to RECIPIENT or --new-passphrase-file FILE, or first run `cryptvmm setup`".into(),
+    );
     ensure!(!recipients.is_empty() || passphrase.is_some(), no_recipient);
-    Ok(target.add_key(&recipients, passphrase.as_deref().map(str::as_bytes))?)
+    let (count, has_added) =
+        target.add_key(&recipients, passphrase.as_deref().map(str::as_bytes))?;
+    let passphrase = if has_added { "a" } else { "no" };
+    tracing::info!(
+        "done. It has {count} more among its recipients, and {passphrase} new passphrase."
+    );
+    Ok(())
 }
 
 fn grow(target: &Target, size: u64) -> Result<()> {
+    let in_units = info::in_units(size);
     let (mut refusal, request) = match target.grow(size)? {
         Growth::Busy(why, request) => (anyhow!(why), serde_json::to_string(&request)?),
         Growth::Done => {
             tracing::info!(
-                "done. In a guest, `resize2fs` or its like makes a file system use the room."
+                "done: it has {in_units}. In a guest, `resize2fs` or its like makes a file system use the room."
             );
             return Ok(());
         }
@@ -127,7 +141,7 @@ fn grow(target: &Target, size: u64) -> Result<()> {
             Some(PATIENCE),
         ) {
             Ok(reply) if serde_json::from_str::<serde_json::Value>(&reply)?["found"] == true => {
-                tracing::info!("done. The {member} sees the new size.");
+                tracing::info!("done. The {member} sees {in_units}.");
                 return Ok(());
             }
             Err(ClientError::Refused(why)) => {
@@ -168,6 +182,7 @@ fn create(args: args::Create) -> Result<()> {
         from: args.from,
         ..NewDisk::default()
     };
+    disk.passphrase.as_deref().map_or(Ok(()), check_is_no_key)?;
     stop_on_a_signal(disk.canceller.clone())?;
     let mut progress = Progress::of("encrypting");
     disk.create(&args.file, |done, all| progress.show(done, all))?;

@@ -36,7 +36,7 @@ const SEAMS: &[[&str; 3]] = &[
     ["space/calls/remap.rs", "Mapping::anonymous(", "crate::seams::anonymous("],
     ["space/pager.rs", "wait_for(files", "crate::seams::wait_for(files"],
     ["space/pager.rs", "std::time::{Duration, Instant}", "{std::time::Duration, crate::seams::Instant}"],
-    ["space/paging.rs", "std::time::{Duration, Instant}", "{std::time::Duration, crate::seams::Instant}"],
+    ["units.rs", "std::time::{Duration, Instant}", "{std::time::Duration, crate::seams::Instant}"],
     ["space/paging.rs", "std::thread::sleep", "crate::seams::sleep"],
     ["space/frames.rs", "crate::sys::wait_until", "crate::seams::wait_until"],
     ["space/pager.rs", "Budget::for_a_process(", "crate::seams::budget("],

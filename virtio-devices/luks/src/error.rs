@@ -51,7 +51,7 @@ pub enum Error {
     /// The data's end, or a key slot, is missing.
     #[error("it is shorter than its LUKS2 header says: it was cut, or is a detached header")]
     Cut,
-    /// A file that grows has lost its end.
+    /// The file has lost its end.
     #[error("it has been cut short, as by a copy that did not finish. It had {0} bytes or more.")]
     Shortened(u64),
     /// The passphrase opens no key slot.

@@ -29,7 +29,7 @@ pub use error::Error;
 #[cfg(feature = "fuzzing")]
 pub use fuzzing::fuzz_header;
 pub use header::{Header, KeySlot};
-pub use length::{grows, record_of_length};
+pub use length::{grows, record_of_length, record_of_size};
 pub use metadata::Layout;
 pub use origin::{Origin, UNFINISHED};
 pub use token::Token;

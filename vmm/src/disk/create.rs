@@ -45,7 +45,8 @@ impl NewDisk {
         if path.file_name().is_none() || path.symlink_metadata().is_ok() {
             return Err(CommandError::Exists(path.into()));
         }
-        let (header, layout, key) = self.header()?;
+        let (mut header, layout, key) = self.header()?;
+        record_length(&mut header, layout.offset + size, false);
 
         let draft = Draft::new(path, &self.canceller)?;
         let disk = draft.as_disk(layout.offset + size)?;
@@ -77,7 +78,7 @@ impl NewDisk {
     pub fn create_growing(&self, path: &Path) -> Result<(), CommandError> {
         let (mut header, layout, _) = self.header()?;
         let len = layout.offset + GROWTH_STEP;
-        record_length(&mut header, len);
+        record_length(&mut header, len, true);
         let draft = Draft::new(path, &self.canceller)?;
         draft.as_disk(len).and_then(|_| draft.finish(&header))
     }
@@ -111,9 +112,13 @@ impl NewDisk {
     }
 }
 
-/// Makes `header` that of a disk that grows, whose file has `len` bytes.
-pub(super) fn record_length(header: &mut Vec<u8>, len: u64) {
-    let (place, record) = luks::record_of_length(len);
+/// Records in `header` that its file has `len` bytes, and whether it `grows`.
+pub(super) fn record_length(header: &mut Vec<u8>, len: u64, grows: bool) {
+    let (place, record) = if grows {
+        luks::record_of_length(len)
+    } else {
+        luks::record_of_size(len)
+    };
     header.truncate(usize::try_from(place).expect("it is in the header"));
     header.extend(record);
 }

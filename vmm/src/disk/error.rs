@@ -20,8 +20,8 @@ pub enum CommandError {
     From(#[from] DiskError),
     /// It would be encrypted twice, and a guest would take the result for a blank disk.
     #[error(
-        "{} is encrypted already, and --from takes a plain image. To copy what is in it, open it \
-         with cryptsetup and give its /dev/mapper device.",
+        "{} is encrypted already, and --from takes a plain image. `cryptvmm disk export` gives one, and \
+         so does cryptsetup, as a /dev/mapper device.",
         .0.display()
     )]
     FromLuks(PathBuf),

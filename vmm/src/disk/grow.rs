@@ -57,7 +57,8 @@ impl Target {
         );
         if size < now && about.is_file() {
             return Err(self.refusal(format_args!(
-                "it has {now} bytes, and cannot shrink. --size is the new size, in all."
+                "it has {} MiB, and cannot shrink. --size is the new size, in all.",
+                now.div_ceil(1 << 20)
             )));
         } else if size > now && !about.is_file() {
             return Err(self.refusal("it is a device. Enlarge that first, as with lvextend."));

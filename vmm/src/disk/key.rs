@@ -170,6 +170,10 @@ fn open(disk: &Disk, detached: Option<&Disk>, keys: &DiskKeys) -> Result<Key, Pr
     for (kind, passphrase) in keys.disk_passphrases()? {
         match header.open(&passphrase, None) {
             Ok(opened) => return Ok(key(kind, opened)),
+            // It may only have been the passphrase of that identity.
+            Err(_)
+                if matches!(refusal, Some(Problem::Unwrap(UnwrapError::NotForIt(_))))
+                    && header.slots()?.iter().all(|it| it.token.is_some()) => {}
             Err(error) => refusal = Some(error.into()),
         }
     }

@@ -73,9 +73,7 @@ impl Target {
             canceller: &self.canceller,
         };
         pump.run(&mut progress)?;
-        if grows {
-            record_length(&mut start, new.offset + len);
-        }
+        record_length(&mut start, new.offset + len, grows);
         draft.replace(files.data.file().expect("it is a file"), &start)
     }
 
@@ -116,7 +114,7 @@ impl Target {
                 if let Some((_, passphrase)) = all.into_iter().find(|(_, it)| opens(it)) {
                     return Ok(Kept::Passphrase(passphrase));
                 }
-                "its passphrase, in --disk-passphrase-file or --disk-key-file"
+                "its passphrase, in --disk-passphrase-file or --disk-key-file. Nothing that was given opens it"
             }
         };
         Err(self.refusal(format_args!(

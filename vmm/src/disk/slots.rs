@@ -68,39 +68,30 @@ impl Target {
     }
 
     /// Gives it a key slot for those `recipients` that lack one, and one for a `passphrase`.
+    /// Returns how many those are, and whether the passphrase is new.
     pub fn add_key(
         &self,
         recipients: &[String],
         passphrase: Option<&[u8]>,
-    ) -> Result<(), CommandError> {
+    ) -> Result<(usize, bool), CommandError> {
         let (files, _keys) = (self.claim(false)?, self.keys.for_now());
         let key = files.key(&self.keys)?.bytes;
-        let groups = self.groups(&files.at(files.header()?.slots())?, &key);
+        let mut groups = self.groups(&files.at(files.header()?.slots())?, &key);
+        groups.retain(|it| it.unknown == 0);
         // A later removal can then tell whom a slot of an earlier release is for.
-        for Group { token, known, .. } in
-            groups.iter().filter(|it| !it.is_listed && it.unknown == 0)
-        {
+        for Group { token, known, .. } in groups.iter().filter(|it| !it.is_listed) {
             files.amend(|header| header.with_list(&key, token, known))?;
         }
-        add_group(
-            &files,
-            &key,
-            &without(
-                recipients,
-                &served_by(groups.iter().filter(|it| it.unknown == 0)),
-            ),
-        )?;
-        if let Some(new) = passphrase.filter(|it| {
-            files
-                .header()
-                .is_ok_and(|mut header| header.open(it, None).is_err())
-        }) {
-            files.amend(|header| header.with_slot(&key, &NewSlot::Passphrase(new)))?;
+        let (new, mut header) = (without(recipients, &served_by(&groups)), files.header()?);
+        let passphrase = passphrase.filter(|it| header.open(it, None).is_err());
+        add_group(&files, &key, &new)?;
+        if let Some(passphrase) = passphrase {
+            files.amend(|header| header.with_slot(&key, &NewSlot::Passphrase(passphrase)))?;
         }
-        match files.header()?.is_half_changed {
-            true => files.amend(|header| header.without_slots(&[])),
-            false => Ok(()),
+        if files.header()?.is_half_changed {
+            files.amend(|header| header.without_slots(&[]))?;
         }
+        Ok((new.len(), passphrase.is_some()))
     }
 
     /// Takes away these `recipients`, and the slots with these `numbers`. Whoever shares a slot with

@@ -104,6 +104,10 @@ fn an_export_streams_and_overwrites_nothing() {
         "cryptvmm disk export disk --identity a --out - | true",
         "Broken pipe",
     );
+    desk.refuses(
+        "head -c 18M disk >cut; cryptvmm disk export cut --identity a --out new",
+        "cut short",
+    );
     for command in [
         "export --out new",
         "rekey",

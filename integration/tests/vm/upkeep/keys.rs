@@ -11,7 +11,7 @@ fn a_disk_and_a_signers_key_take_all_that_age_does() {
     let desk = Desk::new();
     desk.sh(&format!(
         r#"{SSH}
-        {{ printf '\xef\xbb\xbf# The team\r\n\r\n%s \r\n' $A; cat rsa.pub; echo $TOY; }} >team
+        {{ printf '\xef\xbb\xbf# The team\r\n\r\n%s \r\n' $A; tr ' ' '\t' <rsa.pub; echo $TOY; }} >team
         cryptvmm disk create disk --from raw --to "$(cat ed.pub)" --to-file team
         cryptvmm disk rekey disk --identity ed; sed 's/$/\r/' ed >ed.dos"#
     ));
@@ -30,6 +30,17 @@ fn a_disk_and_a_signers_key_take_all_that_age_does() {
     desk.sh("ssh-keygen -q -t ecdsa -N '' -f ecdsa; echo wrong >wrong; echo '# none' >none");
     for (flags, words) in [
         ("--to ed.pub", "that is a file"),
+        (r#"--to "$(cat ed.pub rsa.pub)""#, "more than one"),
+        (
+            r"--to-file <(cat ed.pub rsa.pub | tr -d '\n')",
+            "more than one",
+        ),
+        ("--identity a --new-passphrase-file ed", "holds a key"),
+        ("--identity a --new-passphrase-file b", "holds a key"),
+        (
+            "--to $B --identity b --passphrase-file word",
+            "not encrypted to",
+        ),
         ("--to-file ed", "line 1: that is a secret key"),
         ("--to-file toy", "that is a secret key"),
         ("--to-file ecdsa.pub", "ssh-ed25519 or ssh-rsa"),

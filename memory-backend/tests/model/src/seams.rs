@@ -173,8 +173,9 @@ pub fn budget(frames: usize) -> Result<Budget, ResizeError> {
 pub struct Instant(Duration);
 
 impl Instant {
+    /// The model of a region has no world, and its clock stands still.
     pub fn now() -> Self {
-        Self(world(|world| world.now))
+        Self(WORLD.with_borrow(|world| world.as_ref().map_or(Duration::ZERO, |it| it.now)))
     }
 
     pub fn elapsed(self) -> Duration {
