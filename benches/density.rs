@@ -25,7 +25,7 @@ fn main() {
             "To start, s",
         ];
         let mut table = Table::new("density", &method, &columns);
-        cluster.sh("kubectl rollout status -n kube-system daemonset/cryptvmm-metrics");
+        cluster.sh("kubectl rollout status -n kube-system daemonset/cryptvmm");
         for (name, class) in [("runc", Value::Null), ("cryptvmm", json!("cryptvmm"))] {
             let cells = measure(cluster, name, &class)
                 .map(|it| Samples::from_iter([it / PODS as f64]).into());

@@ -80,6 +80,9 @@ enum Command {
     Status(host::status::Args),
     /// Print or serve Prometheus metrics for all of those
     Metrics(host::metrics::Args),
+    /// Keep a Kubernetes node tainted while this host is locked
+    #[command(hide = true)]
+    TaintNode(host::taint::Args),
     /// Lock all of those, and as root the host. It needs no secret, and a VM then leaves no page and no key in RAM
     Lock(host::Patience),
     /// Undo a lock, or unlock the host after a boot; also from another machine
@@ -151,6 +154,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Setup(args) => host::setup::run(&args),
         Command::Status(args) => host::status::run(&args),
         Command::Metrics(args) => host::metrics::run(&args),
+        Command::TaintNode(args) => host::taint::run(&args),
         Command::Lock(args) => host::lock(&args),
         Command::Unlock(args) => host::unlock::run(&args),
         Command::Wipe(args) => host::wipe(&args),

@@ -1,5 +1,7 @@
 //! The kinds of recipient that age has, and files of them.
 
+#![allow(deprecated, reason = "most people's keys are of the classic kinds")]
+
 use std::collections::HashSet;
 use std::io;
 use std::path::Path;
@@ -39,7 +41,6 @@ pub enum RecipientError {
 pub(crate) type Boxed = Box<dyn age::Recipient + Send + Sync>;
 
 /// The recipient, unless it needs a plugin, and the text without any comment.
-#[allow(deprecated, reason = "most people's keys are of the classic kinds")]
 fn read(text: &str) -> Result<(Result<Boxed, plugin::Recipient>, String), RecipientError> {
     fn native<R>(text: &str) -> Option<(Result<Boxed, plugin::Recipient>, String)>
     where
@@ -110,6 +111,12 @@ pub(crate) fn is_post_quantum(text: &str) -> bool {
     text.parse::<pq::Recipient>().is_ok() || text.parse::<tagpq::Recipient>().is_ok()
 }
 
+/// Whether it is a sound SSH key that age cannot use. Lists of a person's keys often have one.
+fn is_passed_over(line: &str) -> bool {
+    let error = line.parse::<ssh::Recipient>().err();
+    error.is_some_and(|it| !matches!(it, ssh::ParseRecipientKeyError::Invalid(_)))
+}
+
 /// Those that are `given`, and then those in the `files`, which are as for `age -R`.
 pub fn with_files(given: &[String], files: &[impl AsRef<Path>]) -> io::Result<Vec<String>> {
     let mut all = Vec::from_iter(given.iter().map(|it| it.trim().to_owned()));
@@ -122,7 +129,12 @@ pub fn with_files(given: &[String], files: &[impl AsRef<Path>]) -> io::Result<Ve
         );
         for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim))
         {
-            if !line.is_empty() && !line.starts_with('#') {
+            if is_passed_over(line) {
+                let file = OneLine(path.display());
+                tracing::warn!(
+                    "{file}: line {number} is left out, as by age, which takes only ssh-ed25519 or ssh-rsa of 2048 to 4096 bits"
+                );
+            } else if !line.is_empty() && !line.starts_with('#') {
                 canonical(line).map_err(|why| failed(format!("line {number}: {why}")))?;
                 all.push(line.into());
             }

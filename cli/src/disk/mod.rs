@@ -2,6 +2,7 @@
 
 mod args;
 mod info;
+mod job;
 
 use std::fs::File;
 use std::io::{IsTerminal, stdout};
@@ -12,18 +13,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use control::host::{HostRecipients, Kind};
-use control::{Client, ClientError, Signals};
-use vmm::disk::{Canceller, CommandError, Growth, NewDisk, Target};
+use control::{Client, ClientError};
+use vmm::disk::{CommandError, Growth, NewDisk, SealedKeys, Target};
 
-use crate::host::protect_own_memory;
 use crate::identity::{To, check_is_no_key, new_passphrase};
 use crate::messages::print;
 use crate::progress::Progress;
 use crate::{Usage, forbid_core_dumps};
 pub use args::Action;
 
-/// How long a command has to end by itself after a signal, which wipes its keys.
-const ENDING: Duration = Duration::from_secs(2);
 /// How long a VM may take to answer, since it syncs the disk.
 const PATIENCE: Duration = Duration::from_secs(120);
 
@@ -63,28 +61,20 @@ fn act(action: Action) -> Result<()> {
             );
         }
         Action::Rekey { disk, root } => {
-            let target = for_a_long_job(Target {
-                key_root: root.chosen()?,
-                ..disk.with_keys()?
+            let (target, mut progress) = (disk.with_keys()?, Progress::of("rekeying"));
+            job::with_sealed_keys(&target.path, root.chosen()?, |keys| {
+                Ok(target.rekey(keys, |done, all| progress.show(done, all))?)
             })?;
-            let mut progress = Progress::of("rekeying");
-            target.rekey(|done, all| progress.show(done, all))?;
             tracing::info!("done. Earlier copies of the disk are still under the old key.");
         }
-        Action::Export { disk, out, root } => export(
-            &for_a_long_job(Target {
-                key_root: root.chosen()?,
-                ..disk.with_keys()?
-            })?,
-            &out,
-        )?,
+        Action::Export { disk, out, root } => {
+            let target = disk.with_keys()?;
+            job::with_sealed_keys(&target.path, root.chosen()?, |keys| {
+                export(&target, keys, &out)
+            })?;
+        }
     }
     Ok(())
-}
-
-fn for_a_long_job(target: Target) -> Result<Target> {
-    protect_own_memory()?;
-    stop_on_a_signal(target.canceller.clone()).map(|()| target)
 }
 
 /// With none given and no passphrase, the host's.
@@ -153,11 +143,11 @@ fn grow(target: &Target, size: u64) -> Result<()> {
     Err(refusal)
 }
 
-fn export(target: &Target, out: &Path) -> Result<()> {
+fn export(target: &Target, keys: &SealedKeys, out: &Path) -> Result<()> {
     let mut progress = Progress::of("decrypting");
     let show = |done, all| progress.show(done, all);
     if out != Path::new("-") {
-        target.export(out, show)?;
+        target.export(keys, out, show)?;
         tracing::info!("done. {} is plaintext.", out.display());
         return Ok(());
     }
@@ -165,7 +155,11 @@ fn export(target: &Target, out: &Path) -> Result<()> {
         !stdout().is_terminal(),
         Usage("--out - needs a pipe or a file, and not a terminal".into())
     );
-    Ok(target.stream(&File::from(stdout().as_fd().try_clone_to_owned()?), show)?)
+    Ok(target.stream(
+        keys,
+        &File::from(stdout().as_fd().try_clone_to_owned()?),
+        show,
+    )?)
 }
 
 fn create(args: args::Create) -> Result<()> {
@@ -183,25 +177,11 @@ fn create(args: args::Create) -> Result<()> {
         ..NewDisk::default()
     };
     disk.passphrase.as_deref().map_or(Ok(()), check_is_no_key)?;
-    stop_on_a_signal(disk.canceller.clone())?;
+    job::stop_on_a_signal(disk.canceller.clone())?;
     let mut progress = Progress::of("encrypting");
     disk.create(&args.file, |done, all| progress.show(done, all))?;
     if let Some(from) = &disk.from {
         tracing::info!("done. {} is still there, in plaintext.", from.display());
     }
     Ok(())
-}
-
-fn stop_on_a_signal(job: Canceller) -> Result<()> {
-    let signals = Signals::block().context("cannot block signals")?;
-    let end = move |_| {
-        job.ask_to_stop();
-        std::thread::sleep(ENDING);
-        job.cancel(|| {
-            tracing::error!("{}", CommandError::Cancelled);
-            std::process::exit(1);
-        });
-    };
-    // SIGUSR1 locks VMs, and may be sent to all of our processes.
-    Ok(signals.obey_with(|| None, end)?)
 }

@@ -8,7 +8,6 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use control::metrics::Kind::{Counter, Gauge};
 use control::metrics::{family, labels, serve, single};
-use keyring::KeyringState;
 
 use crate::messages::print;
 
@@ -56,14 +55,12 @@ fn page() -> String {
             }
         }
     }
-    let is_locked = match status.keyring {
-        KeyringState::Locked | KeyringState::Stopped => Some(true),
-        KeyringState::Unlocked => Some(false),
-        KeyringState::None | KeyringState::Hidden | KeyringState::Unknown => None,
-    };
     let of_the_host = [
         Some(single(Gauge, "host_unlisted", status.unlisted.len() as u64)),
-        is_locked.map(|it| single(Gauge, "host_locked", it.into())),
+        status
+            .keyring
+            .is_locked()
+            .map(|it| single(Gauge, "host_locked", it.into())),
     ];
     let of_members = all
         .into_iter()

@@ -3,6 +3,7 @@
 pub mod metrics;
 pub mod setup;
 pub mod status;
+pub mod taint;
 pub mod unlock;
 
 use std::process::ExitCode;

@@ -29,6 +29,8 @@ pub enum Kind {
     Program,
     /// `cryptvmm signer serve`.
     Signer,
+    /// `cryptvmm disk export` or `rekey`.
+    Job,
 }
 
 impl Kind {
@@ -39,6 +41,7 @@ impl Kind {
             Self::Container => "container",
             Self::Program => "program",
             Self::Signer => "signer",
+            Self::Job => "job",
         }
     }
 }
@@ -74,7 +77,13 @@ fn socket_name(kind: Kind, name: &str) -> String {
 /// What [`enrol`] was told, from the name of its socket.
 pub fn read_socket_name(file: &str) -> Option<(Kind, &str)> {
     let (word, rest) = file.split_once('.')?;
-    let kinds = [Kind::Vm, Kind::Container, Kind::Program, Kind::Signer];
+    let kinds = [
+        Kind::Vm,
+        Kind::Container,
+        Kind::Program,
+        Kind::Signer,
+        Kind::Job,
+    ];
     let kind = kinds.into_iter().find(|kind| kind.word() == word)?;
     Some((kind, rest.split_once('.')?.1))
 }

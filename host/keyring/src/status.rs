@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use control::host::{Keyring, KeyringError, Kind, is_set_up};
+use control::host::{Keyring, KeyringError, KeyringStatus, Kind, is_set_up};
 use control::{ClearStatus, ClientError, NoOutcome, Report, fan_out};
 use memory_backend::KeyRoot;
 use serde::Serialize;
@@ -44,6 +44,33 @@ pub enum KeyringState {
     Hidden,
     /// It does not answer.
     Unknown,
+}
+
+impl KeyringState {
+    /// Asks it.
+    pub fn now() -> Self {
+        Self::of(is_set_up().then(Keyring::status).as_ref())
+    }
+
+    fn of(reply: Option<&Result<KeyringStatus, KeyringError>>) -> Self {
+        match reply {
+            None => Self::None,
+            Some(Ok(status)) if status.memory.is_some() => Self::Unlocked,
+            Some(Ok(_)) => Self::Locked,
+            Some(Err(KeyringError::Locked)) => Self::Stopped,
+            Some(Err(KeyringError::Forbidden)) => Self::Hidden,
+            Some(Err(_)) => Self::Unknown,
+        }
+    }
+
+    /// Whether the host is locked, if that is known.
+    pub fn is_locked(self) -> Option<bool> {
+        match self {
+            Self::Locked | Self::Stopped => Some(true),
+            Self::Unlocked | Self::None => Some(false),
+            Self::Hidden | Self::Unknown => None,
+        }
+    }
 }
 
 /// One member.
@@ -130,14 +157,7 @@ pub fn status(patience: Duration) -> HostStatus {
     let members = Vec::from_iter(found.into_iter().map(|(_, status)| status));
 
     let reply = is_set_up().then(Keyring::status);
-    let keyring = match &reply {
-        None => KeyringState::None,
-        Some(Ok(status)) if status.memory.is_some() => KeyringState::Unlocked,
-        Some(Ok(_)) => KeyringState::Locked,
-        Some(Err(KeyringError::Locked)) => KeyringState::Stopped,
-        Some(Err(KeyringError::Forbidden)) => KeyringState::Hidden,
-        Some(Err(_)) => KeyringState::Unknown,
-    };
+    let keyring = KeyringState::of(reply.as_ref());
     let reply = reply.and_then(Result::ok);
     let mut known = HashSet::<u32>::from_iter(members.iter().flat_map(MemberStatus::processes));
     known.extend(server_of(Keyring::SOCKET.as_ref()).map(|it| it.pid.as_raw_pid().cast_unsigned()));
@@ -196,6 +216,10 @@ fn in_an_image(
             .map(|names| format!("with the key file on this host the disks of {names}")),
         names(&|it| !it.plaintext_folders.is_empty())
             .map(|names| format!("what the host has cached of the shared folders of {names}")),
+        members
+            .iter()
+            .any(|it| it.member.kind == Kind::Job)
+            .then(|| "what any export has decrypted".into()),
         (unknown > 0).then(|| format!("whatever the {unknown} of unknown state hold")),
     ];
     match Vec::from_iter(parts.into_iter().flatten()) {

@@ -5,7 +5,8 @@ set -eu
 # One certificate stands for every server and client, and signs the tokens.
 prepare() {
     openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -keyout all.key -out all.crt \
-        -subj /O=system:masters/CN=test -addext "subjectAltName=IP:127.0.0.1,IP:$OUTSIDE,DNS:localhost"
+        -subj /O=system:masters/CN=test -addext basicConstraints=CA:FALSE \
+        -addext "subjectAltName=IP:127.0.0.1,IP:10.78.0.1,IP:$OUTSIDE,DNS:localhost"
     for side in outside:127.0.0.1 "inside:$OUTSIDE"; do
         cat >"${side%:*}.conf" <<END
 {"apiVersion": "v1", "kind": "Config", "current-context": "test",

@@ -4,7 +4,11 @@ set -eu
 ip address add "$INSIDE/24" dev eth0
 ip link set eth0 up
 ip route add default via "$OUTSIDE"
+# In the place of kube-proxy, for the API server's Service.
+iptables -t nat -A PREROUTING -d 10.78.0.1 -p tcp -j DNAT --to-destination "$OUTSIDE:$API"
+iptables -t nat -A POSTROUTING -o eth0 -j MASQUERADE
 mount --make-rshared /
+mkdir -p /mnt
 for folder in /var/lib/kubelet /var/lib/claims /var/log; do
     mkdir -p $folder
     mount -t tmpfs tmpfs $folder

@@ -137,7 +137,7 @@ fn bad_usage_has_status_2_and_says_the_way_out() {
         (&["--tap=a-name-that-is-too-long"], "1 to 15 bytes"),
         (&many, "at most 19"),
         (&["--lock-to=age1nonsense"], "not an age recipient"),
-        (&["--lock-to=ssh-ed25519 AAAA"], "SSH keys"),
+        (&["--lock-to=ssh-ed25519 AAAA"], "not an age recipient"),
         (&["--lock-unless-pinged=5m"], "needs --lock-to"),
         (&[&lock_to, "--encryption=off"], "needs --encryption on"),
         (&["--seal-idle-after=soon"], "500ms, 30s, 5m or 1h"),

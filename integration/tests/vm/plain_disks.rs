@@ -172,7 +172,7 @@ fn a_create_that_is_cut_short_leaves_no_disk_and_can_be_run_again() {
         command.current_dir(&folder);
         command
     };
-    let create = || command(&["disk", "create", "disk", "--size=8M", &to]);
+    let create = || command(&["disk", "create", "disk", "--from=tiny", "--size=8M", &to]);
     for signal in [
         Signal::SIGINT,
         Signal::SIGTERM,

@@ -15,7 +15,7 @@ const PIECE: usize = 4096;
 /// Tweaks count in these, whatever the size of a sector.
 const UNIT: usize = 512;
 
-/// An expanded key. It wipes nothing, so it belongs on stack that will be scrubbed.
+/// An expanded key. It leaves copies behind, so it belongs on stack that will be scrubbed.
 pub struct Xts {
     data: Aes,
     tweak: Aes,

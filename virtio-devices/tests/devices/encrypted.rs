@@ -263,7 +263,8 @@ fn no_part_of_the_key_is_left_on_the_stack() {
     }
     #[inline(never)]
     fn cipher(key: &[u8; 64], bytes: &mut [u8]) {
-        let xts = Xts::new(key, 512);
+        // With a feature that another crate turns on, `aes` wipes its last copy at a drop.
+        let xts = std::mem::ManuallyDrop::new(Xts::new(key, 512));
         xts.encrypt(bytes, 0);
         xts.decrypt(bytes, 0);
     }

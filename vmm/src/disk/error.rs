@@ -47,7 +47,7 @@ pub enum CommandError {
     #[error(transparent)]
     Access(#[from] memory_backend::AccessError),
     /// It was asked to stop.
-    #[error("a signal ended the command. No unfinished file is left.")]
+    #[error("a signal or a wipe ended the command. No unfinished file is left.")]
     Cancelled,
     /// Its header cannot be made.
     #[error(transparent)]

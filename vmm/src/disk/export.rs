@@ -36,39 +36,43 @@ impl Target {
     /// To a new file, which appears when it is whole, and has holes for zeros. `progress` gets the bytes so far, and all.
     pub fn export(
         &self,
+        keys: &SealedKeys,
         out: &Path,
         progress: impl FnMut(u64, u64) + Send,
     ) -> Result<(), CommandError> {
         if out.file_name().is_none() || out.symlink_metadata().is_ok() {
             return Err(CommandError::Exists(out.into()));
         }
-        self.decrypt(Out::File(out), progress)
+        self.decrypt(keys, Out::File(out), progress)
     }
 
     /// The same to a pipe.
     pub fn stream(
         &self,
+        keys: &SealedKeys,
         out: &File,
         progress: impl FnMut(u64, u64) + Send,
     ) -> Result<(), CommandError> {
-        self.decrypt(Out::Stream(out), progress)
+        self.decrypt(keys, Out::Stream(out), progress)
     }
 
     fn decrypt(
         &self,
+        keys: &SealedKeys,
         out: Out<'_>,
         mut progress: impl FnMut(u64, u64) + Send,
     ) -> Result<(), CommandError> {
         let files = self.claim(true)?;
         files.header()?;
-        let (mut keys, given) = (SealedKeys::new(&self.key_root)?, self.keys.for_now());
+        let (in_use, given) = (keys.in_use()?, self.keys.for_now());
         let key = files.key(&self.keys)?;
-        let (layout, grows, number) = (key.layout, key.grows, keys.seal(key.bytes)?);
-        drop(given);
+        let (layout, grows, place) = (key.layout, key.grows, in_use.seal(0, key.bytes)?);
+        drop((given, in_use));
         let cipher = |bytes: &mut [u8], offset| {
-            keys.with_cipher((number, layout), offset, |xts, tweak| {
-                xts.decrypt_written(bytes, tweak)
-            })
+            keys.in_use()?
+                .with_cipher((&place, layout), offset, |xts, tweak| {
+                    xts.decrypt_written(bytes, tweak)
+                })
         };
         let (mut len, mut start) = (files.len(layout), vec![0; PAGE_SIZE]);
         if grows {
@@ -78,7 +82,7 @@ impl Target {
             len = len.max(size_of_ext4(&start).unwrap_or(0));
         }
         let mut pump = |to: Sink<'_>| {
-            let (from, canceller) = ((&files.data, layout.offset), &self.canceller);
+            let (from, canceller) = ((&files.data, layout.offset), &keys.canceller);
             Pump {
                 from,
                 len,
@@ -93,7 +97,7 @@ impl Target {
             Out::File(path) => path,
             Out::Stream(stream) => return pump(Sink::Stream(stream)),
         };
-        let draft = Draft::new(path, &self.canceller)?;
+        let draft = Draft::new(path, &keys.canceller)?;
         // Its mark would show through a hole.
         draft
             .file

@@ -25,4 +25,5 @@ pub use info::{Info, SlotInfo};
 pub use key::UnusedKey;
 pub(crate) use key::check_all_were_used;
 pub(crate) use open::{Opened, check_restored, open, unlock};
+pub use sealed::SealedKeys;
 pub use target::Target;

@@ -20,7 +20,11 @@ enum Kept {
 
 impl Target {
     /// Keeps every way in. A slot for a passphrase needs that among the keys. `progress` gets the bytes so far, and all.
-    pub fn rekey(&self, mut progress: impl FnMut(u64, u64) + Send) -> Result<(), CommandError> {
+    pub fn rekey(
+        &self,
+        keys: &SealedKeys,
+        mut progress: impl FnMut(u64, u64) + Send,
+    ) -> Result<(), CommandError> {
         let files = self.claim(false)?;
         let path = self
             .path
@@ -37,12 +41,12 @@ impl Target {
             ));
         }
 
-        let (mut keys, given) = (SealedKeys::new(&self.key_root)?, self.keys.for_now());
+        let (in_use, given) = (keys.in_use()?, self.keys.for_now());
         let key = files.key(&self.keys)?;
-        let (grows, old_key) = (key.grows, keys.seal(key.bytes)?);
+        let (grows, old_key) = (key.grows, in_use.seal(0, key.bytes)?);
         let mut kept = Vec::new();
         for slot in files.at(header.slots())?.iter().filter(|it| it.is_a_way_in) {
-            let is_listed = keys.with(old_key, |key| {
+            let is_listed = in_use.with(&old_key, |key| {
                 slot.token.as_ref().is_some_and(|it| it.is_vouched_for(key))
             })?;
             kept.push((slot.number, self.keep(slot, is_listed, &mut header)?));
@@ -53,13 +57,14 @@ impl Target {
         }));
         let numbered = Vec::from_iter(kept.iter().map(|(number, _)| *number).zip(&slots));
         let (mut start, new, key) = files.at(header.successor(&numbered))?;
-        let new_key = keys.seal(key)?;
-        drop((kept, given));
+        let new_key = in_use.seal(1, key)?;
+        drop((kept, given, in_use));
 
-        let (len, draft) = (files.len(old), Draft::new(&path, &self.canceller)?);
+        let (len, draft) = (files.len(old), Draft::new(&path, &keys.canceller)?);
         let cipher = |bytes: &mut [u8], offset| {
-            keys.with_cipher((old_key, old), offset, |old, tweak| {
-                keys.with_cipher((new_key, new), offset, |new, _| {
+            let in_use = keys.in_use()?;
+            in_use.with_cipher((&old_key, old), offset, |old, tweak| {
+                in_use.with_cipher((&new_key, new), offset, |new, _| {
                     old.hand_over(new, bytes, tweak)
                 })
             })?
@@ -70,7 +75,7 @@ impl Target {
             cipher: &cipher,
             keeps_holes: true,
             to: Sink::Disk((&draft.as_disk(new.offset + len)?, new.offset)),
-            canceller: &self.canceller,
+            canceller: &keys.canceller,
         };
         pump.run(&mut progress)?;
         record_length(&mut start, new.offset + len, grows);

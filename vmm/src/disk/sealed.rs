@@ -1,42 +1,84 @@
 //! Keeps the keys of a long command as a VM keeps its disks': sealed, and opened for each piece of work.
+//!
+//! A lock holds the command up until an unlock, and a wipe ends it.
 
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use control::{Attempt, Failure, Subject};
 use luks::{KEY_BYTES, Layout, Xts};
 use memory_backend::{
     Config, EncryptedMemory, KeyRoot, Memory, PAGE_SIZE, Secret, scrubbed_deeply,
 };
+use parking_lot::{RwLock, RwLockReadGuard};
 
-use super::CommandError;
+use super::{Canceller, CommandError};
 
-pub(super) struct SealedKeys {
+/// How often a locked command looks whether it is to go on, or to end.
+const LOOK: Duration = Duration::from_millis(200);
+
+/// The memory for the keys of one command.
+pub struct SealedKeys {
     /// Only its accessor is used, so its Clear stays empty.
-    memory: EncryptedMemory,
-    lens: Vec<usize>,
+    memory: Arc<EncryptedMemory>,
+    is_locked: RwLock<bool>,
+    pub(super) canceller: Canceller,
 }
 
+/// A lock waits for as long as there is one, so a key may be unsealed meanwhile.
+pub(super) struct InUse<'a> {
+    memory: &'a EncryptedMemory,
+    _no_lock: RwLockReadGuard<'a, bool>,
+}
+
+/// Where a key is in that memory.
+pub(super) struct Place(Range<usize>);
+
 impl SealedKeys {
-    pub(super) fn new(root: &KeyRoot) -> Result<Self, CommandError> {
+    /// A clone of the `canceller` can end the command.
+    pub fn new(root: KeyRoot, canceller: Canceller) -> Result<Self, CommandError> {
         let mut config = Config::new(PAGE_SIZE);
-        config.protection.key_root = root.clone();
-        let (memory, lens) = (EncryptedMemory::new(config)?, Vec::new());
-        Ok(Self { memory, lens })
+        config.protection.key_root = root;
+        let (memory, is_locked) = (Arc::new(EncryptedMemory::new(config)?), RwLock::new(false));
+        Ok(Self {
+            memory,
+            is_locked,
+            canceller,
+        })
     }
 
-    /// Returns its number.
-    pub(super) fn seal(&mut self, key: Secret) -> Result<usize, CommandError> {
-        self.memory.write(self.lens.len() * KEY_BYTES, &key)?;
-        self.lens.push(key.len());
-        Ok(self.lens.len() - 1)
+    /// Waits out any lock. A thread may have only one at a time.
+    pub(super) fn in_use(&self) -> Result<InUse<'_>, CommandError> {
+        loop {
+            let (memory, _no_lock) = (&*self.memory, self.is_locked.read());
+            self.canceller.check()?;
+            if !*_no_lock {
+                return Ok(InUse { memory, _no_lock });
+            }
+            drop(_no_lock);
+            std::thread::sleep(LOOK);
+        }
+    }
+}
+
+impl InUse<'_> {
+    /// Each key of a command has its own `number`.
+    pub(super) fn seal(&self, number: usize, key: Secret) -> Result<Place, CommandError> {
+        let start = number * KEY_BYTES;
+        self.memory.write(start, &key)?;
+        Ok(Place(start..start + key.len()))
     }
 
     /// `work` runs on stack that is then scrubbed.
     pub(super) fn with<T>(
         &self,
-        number: usize,
+        Place(place): &Place,
         work: impl FnOnce(&[u8]) -> T,
     ) -> Result<T, CommandError> {
         scrubbed_deeply(|| {
-            let key = &mut [0; KEY_BYTES][..self.lens[number]];
-            self.memory.read(number * KEY_BYTES, key)?;
+            let key = &mut [0; KEY_BYTES][..place.len()];
+            self.memory.read(place.start, key)?;
             Ok(work(key))
         })
     }
@@ -44,11 +86,44 @@ impl SealedKeys {
     /// The same, with the key expanded, and the tweak of the data at `offset`.
     pub(super) fn with_cipher<T>(
         &self,
-        (number, layout): (usize, Layout),
+        (place, layout): (&Place, Layout),
         offset: u64,
         work: impl FnOnce(&Xts, u64) -> T,
     ) -> Result<T, CommandError> {
         let tweak = layout.first_tweak.wrapping_add(offset / 512);
-        self.with(number, |key| work(&Xts::new(key, layout.sector), tweak))
+        self.with(place, |key| work(&Xts::new(key, layout.sector), tweak))
+    }
+}
+
+impl Subject for SealedKeys {
+    fn name(&self) -> &'static str {
+        "job"
+    }
+
+    fn lock(&self, attempt: &Attempt<'_>) -> Result<(), Failure> {
+        if !attempt.is_first() {
+            return Ok(());
+        }
+        attempt.seal(|key| {
+            let mut is_locked = self.is_locked.write();
+            self.memory.lock(key, &[])?;
+            *is_locked = true;
+            Ok(())
+        })
+    }
+
+    fn unlock(&self, keys: &[Secret]) -> Result<(), Failure> {
+        self.memory.unlock(&keys[0])?;
+        *self.is_locked.write() = false;
+        Ok(())
+    }
+
+    fn wipe(&self) -> Result<(), Failure> {
+        self.canceller.ask_to_stop();
+        Ok(self.memory.wipe()?)
+    }
+
+    fn memory(&self) -> Result<Arc<EncryptedMemory>, Failure> {
+        Ok(Arc::clone(&self.memory))
     }
 }

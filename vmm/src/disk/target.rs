@@ -4,11 +4,10 @@ use std::fmt::Display;
 use std::path::PathBuf;
 
 use luks::{Header, Layout, ReadAt, Writes};
-use memory_backend::KeyRoot;
 use virtio_devices::block::{Disk, DiskError, Staging};
 
+use super::CommandError;
 use super::key::{self, Key};
-use super::{Canceller, CommandError};
 use crate::config::DiskKeys;
 
 /// An encrypted disk that exists, and the means to open it.
@@ -20,10 +19,6 @@ pub struct Target {
     pub header: Option<PathBuf>,
     /// What opens it.
     pub keys: DiskKeys,
-    /// Where a long command keeps the root under which the disk's key is sealed.
-    pub key_root: KeyRoot,
-    /// A clone of this can end such a command.
-    pub canceller: Canceller,
 }
 
 /// The same, open.

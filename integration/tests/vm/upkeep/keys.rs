@@ -10,8 +10,8 @@ const SSH: &str = "ssh-keygen -q -t ed25519 -N '' -C 'me, at home' -f ed; ssh-ke
 fn a_disk_and_a_signers_key_take_all_that_age_does() {
     let desk = Desk::new();
     desk.sh(&format!(
-        r#"{SSH}
-        {{ printf '\xef\xbb\xbf# The team\r\n\r\n%s \r\n' $A; tr ' ' '\t' <rsa.pub; echo $TOY; }} >team
+        r#"{SSH}; ssh-keygen -q -t ecdsa -N '' -f ecdsa
+        {{ printf '\xef\xbb\xbf# The team\r\n\r\n%s \r\n' $A; tr ' ' '\t' <rsa.pub; cat ecdsa.pub; echo $TOY; }} >team
         cryptvmm disk create disk --from raw --to "$(cat ed.pub)" --to-file team
         cryptvmm disk rekey disk --identity ed; sed 's/$/\r/' ed >ed.dos"#
     ));
@@ -27,7 +27,7 @@ fn a_disk_and_a_signers_key_take_all_that_age_does() {
     );
     assert!(!desk.opens("--identity ed") && desk.opens("--identity toy"));
 
-    desk.sh("ssh-keygen -q -t ecdsa -N '' -f ecdsa; echo wrong >wrong; echo '# none' >none");
+    desk.sh("echo wrong >wrong; echo '# none' >none");
     for (flags, words) in [
         ("--to ed.pub", "that is a file"),
         (r#"--to "$(cat ed.pub rsa.pub)""#, "more than one"),
@@ -94,7 +94,19 @@ fn a_host_is_unlocked_by_a_plugin_or_an_ssh_key() {
             rm calls; cryptvmm disk create disk --from raw; cryptvmm disk rekey disk; test ! -e calls
             cryptvmm disk info disk | grep 'this host'; age -d -i toy /etc/cryptvmm/identity.age >host"));
         assert!(desk.opens("") && desk.opens("--identity ed") && desk.opens("--identity host"));
-        desk.sh("cryptvmm lock");
+        a_lock_holds_up_an_export_and_a_wipe_ends_it(&desk);
         assert!(!desk.opens(""));
     });
+}
+
+/// Each waits for its reader, with more to decrypt than its threads can hold.
+fn a_lock_holds_up_an_export_and_a_wipe_ends_it(desk: &Desk) {
+    desk.sh(r#"for it in $(seq 8); do cat raw; done >large; cryptvmm disk create large.luks --from large; mkfifo pipe
+        start() { cryptvmm disk export large.luks --out - >pipe 2>said & exec 3<pipe; dd bs=1 count=1 <&3 >seen; }
+        start; export=$!; cryptvmm lock; cat <&3 >>seen &
+        cryptvmm status --json | jq -e '.members[0] | .kind == "job" and .name == "large.luks" and .state == "locked"'
+        [ $(wc -c <seen) -lt $(wc -c <large) ]
+        cryptvmm unlock --identity ed; wait $export; wait; cmp large seen
+        start; cryptvmm wipe; cat <&3 >>seen
+        if wait $! || cmp large seen; then exit 1; fi; grep wipe said"#);
 }

@@ -163,13 +163,16 @@ mod tests {
     #[test]
     fn every_setting_is_the_same_as_a_flag_and_by_name_and_changes_the_vm() {
         Flags::command().debug_assert();
+        let team = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&team, control::Identity::generate().1).unwrap();
         let line = "--encryption=off --boot-clear-pages=9000 --boot-clear-for=2s --trace=é \
                     --no-seccomp --no-landlock --clear-pages=300 --policy=second-chance \
                     --seal-idle-after=2s --arena-file=a --paging=memfd --key-root=tpm --tpm=t \
                     --warm-keys=3 --drop-keys-after=4s --rekey-after=5s --rekey-after-seals=6 \
                     --lock-to=b --lock-unless-pinged=7s --on-reboot=restart --on-panic=exit \
                     --disk-passphrase-file=p --unpack-kernel=off --plain-drives=d \
-                    --public-pages=off";
+                    --public-pages=off --disk-key-file=k";
+        let line = format!("{line} --lock-to-file={}", team.path().display());
         let (mut by_name, mut config) = (Settings::default(), VmConfig::new(""));
         assert_eq!(by_name.fields().count(), line.split(' ').count());
         for flag in line.split(' ') {

@@ -41,7 +41,7 @@ fn page_from_another_pod(cluster: &Cluster) -> String {
 }
 
 fn node_metrics(cluster: &Cluster) -> String {
-    let pod = "-n kube-system pod -l app=cryptvmm-metrics";
+    let pod = "-n kube-system pod -l app=cryptvmm";
     cluster.sh(&format!("{WAIT} --for=condition=Ready {pod}"));
     cluster.on_node(&format!(
         "curl -fsS {}:9477/metrics",
@@ -153,10 +153,11 @@ fn each_container_has_its_own_figures(cluster: &Cluster) {
     assert_eq!(stats["data"]["memory"]["usage"]["limit"], 100 << 20);
 }
 
-fn pod(name: &str, container: Value) -> String {
+/// With no `node`, the scheduler chooses.
+fn pod(name: &str, node: Option<&str>, container: Value) -> String {
     let mut all = json!([container]);
     (all[0]["name"], all[0]["image"]) = (json!(name), json!("busybox:1.37"));
-    let spec = json!({"runtimeClassName": "cryptvmm", "restartPolicy": "Never", "containers": all});
+    let spec = json!({"runtimeClassName": "cryptvmm", "nodeName": node, "restartPolicy": "Never", "containers": all});
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}).to_string()
 }
 
@@ -168,6 +169,7 @@ fn limits_hold(cluster: &Cluster) {
     let resources = json!({"limits": {"memory": "64Mi"}});
     cluster.apply(&pod(
         "greedy",
+        None,
         json!({"command": ["tail", "/dev/zero"], "resources": resources}),
     ));
     let end = cluster.sh(&format!(
@@ -190,13 +192,20 @@ fn settings_are_renewed(cluster: &Cluster) {
 fn a_locked_node_says_why_and_resumes(cluster: &Cluster) {
     let vms = || {
         cluster
-            .on_node("cryptvmm status --json | jq '.members[] | select(.name != \"late\") | .pid'")
+            .on_node("cryptvmm status --json | jq '.members[] | select(.name | test(\"late\") | not) | .pid'")
     };
     cluster.until("kubectl get pod/greedy -o jsonpath='{..conditions[?(@.type==\"PodReadyToStartContainers\")].status}' | grep False");
     let before = vms();
     cluster.on_node("cryptvmm lock --timeout 10m");
-    cluster.apply(&pod("late", json!({"command": ["true"]})));
-    cluster.until("kubectl describe pod/late | grep 'this host is locked'");
+    cluster.until("kubectl describe node/localhost | grep cryptvmm/locked:NoSchedule");
+    for (name, node, why) in [
+        ("late", None, "cryptvmm/locked"),
+        ("late-here", Some("localhost"), "this host is locked"),
+    ] {
+        cluster.apply(&pod(name, node, json!({"command": ["true"]})));
+        cluster.until(&format!("kubectl describe pod/{name} | grep '{why}'"));
+    }
+    a_nodes_token_changes_nothing_else(cluster);
     cluster.sh(&format!("{WAIT} --for=condition=Ready=false {WEB}"));
     // The kubelet tries to end the database, whose probe fails.
     cluster.until("grep 'is locked, and to end it would lose' kubelet.log");
@@ -205,11 +214,36 @@ fn a_locked_node_says_why_and_resumes(cluster: &Cluster) {
     assert_eq!(samples(&page, "cryptvmm_clear_resident", ""), [0.0; 2]);
 
     cluster.on_node("cryptvmm unlock --identity /run/key --timeout 10m");
-    cluster.sh(&format!("{WAIT} --for=condition=Ready {WEB}; {WAIT} --for=jsonpath={{.status.phase}}=Succeeded pod/late"));
+    cluster.sh(&format!("{WAIT} --for=condition=Ready {WEB}; {WAIT} --for=jsonpath={{.status.phase}}=Succeeded pod/late pod/late-here"));
     assert_eq!(
         (vms(), page_from_another_pod(cluster)),
         (before, "one\n".into())
     );
+}
+
+fn a_nodes_token_changes_nothing_else(cluster: &Cluster) {
+    cluster.apply(r#"{"apiVersion": "v1", "kind": "Node", "metadata": {"name": "other"}, "spec": {"unschedulable": true}}"#);
+    let token = cluster.sh("pod=$(kubectl get -n kube-system pod --field-selector spec.nodeName=localhost -o jsonpath={.items[0].metadata.name})
+        kubectl create -n kube-system token cryptvmm --bound-object-kind Pod --bound-object-name $pod");
+    let kubectl = format!(
+        "KUBECONFIG=/dev/null kubectl -s https://127.0.0.1:$API --certificate-authority all.crt --token {}",
+        token.trim()
+    );
+    for (change, why) in [
+        (
+            "taint node other cryptvmm/locked:NoSchedule",
+            "another node",
+        ),
+        (
+            "taint node localhost cryptvmm/locked:NoExecute",
+            "only the taint",
+        ),
+        ("label node localhost trusted=yes", "only the taint"),
+        ("cordon localhost", "only the taint"),
+    ] {
+        cluster.sh(&format!("{kubectl} {change} 2>&1 | grep '{why}'"));
+    }
+    cluster.sh("kubectl delete node other");
 }
 
 fn a_rolling_update_replaces_the_pod(cluster: &Cluster) {
