@@ -3,18 +3,20 @@
 use std::ffi::OsStr;
 use std::path::Path;
 use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use control::host::{Kind, enrol};
-use control::{Lifecycle, LockSettings, Server, Signals};
+use control::{Lifecycle, LockSettings, Server, Signals, Subject};
 use memory_backend::KeyRoot;
 use vmm::disk::{Canceller, CommandError, SealedKeys};
 
 use crate::host::protect_own_memory;
 
-/// How long a command has to end by itself after a signal, which wipes its keys.
-const ENDING: Duration = Duration::from_secs(2);
+/// How long a command has to end by itself when it is asked to, which wipes its keys. A wipe of the
+/// host waits twice as long.
+const ENDING: Duration = Duration::from_secs(1);
 
 /// Does `work` as a job that has the name of its `disk`.
 pub fn with_sealed_keys(
@@ -37,8 +39,9 @@ pub fn with_sealed_keys(
     let _api = Server::serve_all(&listed, Arc::new(life.clone()))?;
     obey(signals, canceller, Some(life.clone()))?;
     let outcome = work(&keys);
-    // The thread for signals keeps them from being dropped.
-    outcome.and(life.wipe().map_err(Into::into))
+    // The threads that wait for a signal keep them from being dropped.
+    let wiped = keys.memory().and_then(|it| Ok(it.wipe()?));
+    outcome.and(wiped.map_err(|error| anyhow!(error)))
 }
 
 /// Has a signal end the command that `canceller` is for.
@@ -51,15 +54,15 @@ fn block_signals() -> Result<Signals> {
 }
 
 fn obey(signals: Signals, canceller: Canceller, life: Option<Lifecycle>) -> Result<()> {
-    let to_wipe = life.clone();
-    let end = move |_| {
-        canceller.ask_to_stop();
-        std::thread::sleep(ENDING);
+    let (to_wipe, to_ask) = (life.clone(), canceller.clone());
+    thread::Builder::new().spawn(move || {
+        canceller.wait();
+        thread::sleep(ENDING);
         canceller.cancel(|| {
             drop(to_wipe.as_ref().map(Lifecycle::wipe));
             tracing::error!("{}", CommandError::Cancelled);
             std::process::exit(1);
         });
-    };
-    Ok(signals.obey_with(move || life.clone(), end)?)
+    })?;
+    Ok(signals.obey_with(move || life.clone(), move |_| to_ask.ask_to_stop())?)
 }

@@ -6,8 +6,7 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 
 use luks::UNFINISHED;
 use parking_lot::Mutex;
@@ -23,12 +22,17 @@ const STICKY: u32 = 0o1000;
 
 /// Ends a command from any thread.
 #[derive(Clone, Default)]
-pub struct Canceller(Arc<Mutex<Option<TempPath>>>, Arc<AtomicBool>);
+pub struct Canceller(Arc<Mutex<Option<TempPath>>>, Arc<OnceLock<()>>);
 
 impl Canceller {
     /// Makes the command fail soon, which wipes its keys and removes its draft.
     pub fn ask_to_stop(&self) {
-        self.1.store(true, SeqCst);
+        self.1.get_or_init(|| ());
+    }
+
+    /// Returns once that has been asked.
+    pub fn wait(&self) {
+        self.1.wait();
     }
 
     /// For one that does not: removes the draft, and calls `exit` before the command can take another step.
@@ -39,9 +43,9 @@ impl Canceller {
     }
 
     pub(super) fn check(&self) -> Result<(), CommandError> {
-        (!self.1.load(SeqCst))
-            .then_some(())
-            .ok_or(CommandError::Cancelled)
+        self.1
+            .get()
+            .map_or(Ok(()), |()| Err(CommandError::Cancelled))
     }
 }
 
