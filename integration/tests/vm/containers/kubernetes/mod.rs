@@ -199,7 +199,7 @@ fn a_locked_node_says_why_and_resumes(cluster: &Cluster) {
     cluster.on_node("cryptvmm lock --timeout 10m");
     cluster.until("kubectl describe node/localhost | grep cryptvmm/locked:NoSchedule");
     for (name, node, why) in [
-        ("late", None, "cryptvmm/locked"),
+        ("late", None, "untolerated taint"),
         ("late-here", Some("localhost"), "this host is locked"),
     ] {
         cluster.apply(&pod(name, node, json!({"command": ["true"]})));
