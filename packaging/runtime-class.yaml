@@ -9,7 +9,7 @@ overhead:
   podFixed:
     # The guest's kernel, the largest Clear, and the processes on the host.
     memory: 256Mi
-# If only some nodes have the package, label them, and add this:
+# If only some nodes have the package, label them, and add this. Give the DaemonSet that nodeSelector too.
 #   scheduling: {nodeSelector: {cryptvmm: "true"}}
 ---
 # With each node's own program, it serves the node's metrics, and taints the node while that is locked.

@@ -222,7 +222,10 @@ fn a_locked_node_says_why_and_resumes(cluster: &Cluster) {
 }
 
 fn a_nodes_token_changes_nothing_else(cluster: &Cluster) {
-    cluster.apply(r#"{"apiVersion": "v1", "kind": "Node", "metadata": {"name": "other"}, "spec": {"unschedulable": true}}"#);
+    let spec = json!({"taints": [{"key": "imaginary", "effect": "NoExecute"}]});
+    let node =
+        json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "other"}, "spec": spec});
+    cluster.apply(&node.to_string());
     let token = cluster.sh("pod=$(kubectl get -n kube-system pod --field-selector spec.nodeName=localhost -o jsonpath={.items[0].metadata.name})
         kubectl create -n kube-system token cryptvmm --bound-object-kind Pod --bound-object-name $pod");
     let kubectl = format!(
