@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use container_protocol::{Answer, PORT, Request, Seen, Usage, receive, send};
+use container_protocol::{Answer, LAST_WORDS, PORT, Request, Seen, Usage, receive, send};
 
 use crate::error::{During, Error, Result, printable};
 
@@ -47,6 +47,13 @@ impl Agent {
         let asked = self.ask_within(&Request::Look(path), Some(PATIENCE));
         let answer: Result<Seen, i32> = asked.and_then(receive).unwrap_or(Err(libc::EHOSTDOWN));
         answer.map_err(io::Error::from_raw_os_error)
+    }
+
+    pub(crate) fn last_words(&self, name: &str) -> io::Result<Vec<u8>> {
+        let asked = self.ask_within(&Request::LastWords(name.into()), Some(PATIENCE));
+        let mut words: Vec<u8> = asked.and_then(receive)?;
+        words.truncate(LAST_WORDS);
+        Ok(words)
     }
 
     /// Sends a `request` that has only an [`Answer`], and waits for that.

@@ -54,7 +54,8 @@ pub fn processes(runtime: &Runtime, id: &str, format: Format) -> Result<()> {
         let pid = Some(runtime.state(id)?.pid).filter(|&pid| pid != 0);
         return Ok(print_line(serde_json::to_string(pid.as_slice())?)?);
     }
-    let processes = runtime.processes(id)?;
+    let (runtime, id) = runtime.or_of_its_engine(id)?;
+    let processes = runtime.processes(&id)?;
     print_line(format_args!("{:7}  {:7}  CMD", "UID", "PID"))?;
     for process in processes {
         print_line(format_args!(
@@ -67,6 +68,7 @@ pub fn processes(runtime: &Runtime, id: &str, format: Format) -> Result<()> {
 
 /// As runc prints it. With an `interval` it goes on until the container ends.
 pub fn usage(runtime: &Runtime, id: &str, interval: Option<Duration>) -> Result<()> {
+    let (runtime, id) = &runtime.or_of_its_engine(id)?;
     let mut usage = runtime.usage(id)?;
     loop {
         let [total, user, kernel] = [usage.usage_usec, usage.user_usec, usage.system_usec]

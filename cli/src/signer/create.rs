@@ -122,6 +122,10 @@ impl NewFile {
         let recipients = Recipients::parse_any(&self.to.read()?);
         let recipients = recipients.map_err(|error| Usage(format!("--to: {error}")))?;
         ensure!(
+            self.out.as_os_str() != "-",
+            "--out needs a file, since its name is the key's label"
+        );
+        ensure!(
             self.out.symlink_metadata().is_err(),
             "{out} exists, and is left alone. Choose another name."
         );

@@ -17,7 +17,7 @@ use crate::ext4::Disk;
 use crate::files::{self, mount_new};
 use crate::merge::merge;
 use crate::places::{self, Places};
-use crate::{bays, copy, sys};
+use crate::{bays, copy, kubelet, sys};
 
 /// The largest served file that is read at the start, since engines rewrite theirs.
 const SMALL: u64 = 1 << 20;
@@ -47,7 +47,7 @@ pub fn path_of(source: &Source, container: &Container) -> Option<PathBuf> {
                 .find(|path| path.exists())
         }
         Source::Volume(disk) => Some(places::volume(container.devices.kept[*disk])),
-        Source::PodsMemory(_) => Some(places::pods_memory()),
+        Source::PodsMemory { name, .. } => Some(places::pods_memory(name)),
         Source::Shared(path) => Some(places.shared().join(path)),
     }
 }
@@ -110,15 +110,9 @@ pub fn mount_all(container: &Container) -> Answer<()> {
                 make_writable(name, &places)
             }
             Source::Ephemeral(name) => make_writable(name, &places),
-            Source::PodsMemory(size) if !places::pods_memory().exists() => {
-                let options = format!("mode=1777,size={size}");
-                mount_new(
-                    "tmpfs",
-                    "shm",
-                    places::pods_memory(),
-                    MountFlags::empty(),
-                    &options,
-                )
+            Source::PodsMemory { name, options } if !places::pods_memory(name).exists() => {
+                let path = places::pods_memory(name);
+                mount_new("tmpfs", "shm", path, MountFlags::empty(), options)
             }
             _ => Ok(()),
         }
@@ -178,10 +172,13 @@ fn mount_volume(volume: &Volume, bay: Bay, places: &Places) -> Answer<()> {
         folder: None,
         keeps_owner: false,
     });
-    match filling.or(volume.filling.as_ref()) {
-        Some(filling) => fill(&path, filling, &volume.place, places).during("fill the volume"),
-        None => Ok(()),
+    if let Some(filling) = filling.or(volume.filling.as_ref()) {
+        fill(&path, filling, &volume.place, places).during("fill the volume")?;
     }
+    volume.group.map_or(Ok(()), |group| {
+        let given = kubelet::give_to_group(&path, group).and_then(|()| sync(&path));
+        given.during("apply fsGroup")
+    })
 }
 
 fn fill(path: &Path, filling: &Filling, place: &Path, places: &Places) -> io::Result<()> {

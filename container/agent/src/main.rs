@@ -26,6 +26,7 @@ mod ext4;
 #[forbid(unsafe_code)]
 mod files;
 #[forbid(unsafe_code)]
+mod kubelet;
 mod look;
 #[forbid(unsafe_code)]
 mod machine;

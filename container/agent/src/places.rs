@@ -12,8 +12,8 @@ pub fn volume(bay: Bay) -> PathBuf {
     format!("{ALL}/volume{bay}").into()
 }
 
-pub fn pods_memory() -> PathBuf {
-    Path::new(ALL).join("shm")
+pub fn pods_memory(name: &str) -> PathBuf {
+    format!("{ALL}/memory-{name}").into()
 }
 
 /// Those of one container.

@@ -13,7 +13,7 @@ use crate::error::{Answer, During};
 use crate::ext4::{self, Disk};
 use crate::places::{self, Places};
 use crate::processes::Processes;
-use crate::{bays, disks};
+use crate::{bays, disks, kubelet};
 
 #[derive(Default)]
 pub struct Pod {
@@ -47,6 +47,10 @@ impl Pod {
             (Request::Remove(bays), _) => answer(self.remove(&id, &bays)),
             (Request::Connect(port), _) => _ = connect(port, &host),
             (Request::Look(path), Some(it)) => _ = send(&host, &it.look(&path)),
+            (Request::LastWords(name), Some(_)) => {
+                let words = kubelet::last_words(&Places::of(&id).staged(&name));
+                _ = send(&host, &words.unwrap_or_default());
+            }
             (Request::Usage, Some(it)) => _ = send(&host, &it.cgroup.usage()),
             (Request::Freeze(is_wanted), Some(it)) => answer(it.cgroup.freeze(is_wanted)),
             (Request::Run(process), Some(it)) => it.run(process, &host),

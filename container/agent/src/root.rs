@@ -6,14 +6,14 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use container_protocol::{Container, Source};
+use container_protocol::{Container, Mount, Source};
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use rustix::mount::{self, MountFlags, UnmountFlags};
 
 use crate::error::{Answer, During, Reason};
 use crate::files::{bind, mount_new, resolve};
 use crate::places::{self, Places};
-use crate::{copy, disks};
+use crate::{copy, disks, kubelet};
 
 const DEVICES: [(&str, u32, u32); 6] = [
     ("/dev/null", 1, 3),
@@ -58,11 +58,11 @@ fn add_mounts(root: &Path, container: &Container) -> Answer<()> {
         let mut attempt = || {
             let path = resolve(root, &mount.destination).during("follow its links")?;
             if matches!(mount.source, Source::Served(_)) && disks::holds_another(container, mount) {
-                add(&mount.source, &path, flags - MountFlags::RDONLY, container)?;
+                add(mount, &path, flags - MountFlags::RDONLY, container)?;
                 still_writable.push((File::open(path).during("open it")?, flags));
                 return Ok(());
             }
-            add(&mount.source, &path, flags, container)
+            add(mount, &path, flags, container)
         };
         attempt().during(format_args!("make {}", mount.destination.display()))?;
     }
@@ -72,8 +72,8 @@ fn add_mounts(root: &Path, container: &Container) -> Answer<()> {
     })
 }
 
-fn add(source: &Source, path: &Path, flags: MountFlags, container: &Container) -> Answer<()> {
-    match source {
+fn add(wanted: &Mount, path: &Path, flags: MountFlags, container: &Container) -> Answer<()> {
+    match &wanted.source {
         Source::Kernel {
             kind,
             data,
@@ -95,7 +95,11 @@ fn add(source: &Source, path: &Path, flags: MountFlags, container: &Container) -
         source => {
             let source = disks::path_of(source, container)
                 .ok_or(Reason::new("it is not on the served disk"))?;
-            bind(&source, path, flags).during("bind it")
+            match &wanted.part {
+                Some(part) => kubelet::bind_part((&source, part), path, flags),
+                None => bind(&source, path, flags),
+            }
+            .during("bind it")
         }
     }
 }

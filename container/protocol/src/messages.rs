@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::Tables;
 
+/// How many bytes a termination message has at most.
+pub const LAST_WORDS: usize = 4096;
+
 /// A result, or why there is none.
 pub type Answer<T> = Result<T, Reason>;
 
@@ -125,6 +128,8 @@ pub struct Volume {
     pub grows: bool,
     /// What to copy into it.
     pub filling: Option<Filling>,
+    /// The group that all its files are to get.
+    pub group: Option<u32>,
 }
 
 /// What a volume is given. Each name is that of an entry of the served disk.
@@ -153,6 +158,8 @@ pub struct Mount {
     pub destination: PathBuf,
     /// What.
     pub source: Source,
+    /// A path in that, if it is not mounted whole.
+    pub part: Option<PathBuf>,
     /// The flags of `mount(2)`.
     pub flags: u32,
 }
@@ -175,8 +182,13 @@ pub enum Source {
     Ephemeral(String),
     /// The volume that is this one of [`Devices::kept`].
     Volume(usize),
-    /// The `/dev/shm` of the pod, with its size in bytes.
-    PodsMemory(u64),
+    /// A tmpfs that the containers of a pod share.
+    PodsMemory {
+        /// Fit for a file.
+        name: String,
+        /// Those that it is made with.
+        options: String,
+    },
     /// This path among the shared folders.
     Shared(PathBuf),
 }
@@ -276,6 +288,8 @@ pub enum Request {
     List,
     /// Asks what a container that runs has at this path. The answer is a [`Seen`], or an error's number.
     Look(String),
+    /// Asks for the last [`LAST_WORDS`] bytes of the file that is this [`Source::Ephemeral`].
+    LastWords(String),
     /// Asks for its [`Usage`].
     Usage,
     /// Makes the connection one to this TCP port of the guest's loopback, or closes it.

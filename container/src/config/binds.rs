@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use container_protocol::Source;
 use rustix::mount::MountFlags as Flags;
 
-use super::engines;
 use super::fate::Fate;
 use super::operator::Choices;
 use super::storage::{Plaintext, Storage};
+use super::{engines, kubelet};
 use crate::error::{Error, Result, refuse};
 use crate::kept::{self, Listing, VOLUME_FILE};
 
@@ -26,6 +26,8 @@ pub(super) struct Binder<'a> {
     pub(super) written: Vec<PathBuf>,
     pub(super) is_kubernetes: bool,
     pub(super) shares_ipc: bool,
+    /// Whether the VM lasts as long as the pod.
+    pub(super) has_lasting_vm: bool,
 }
 
 impl Binder<'_> {
@@ -37,17 +39,25 @@ impl Binder<'_> {
         storage: &mut Storage,
     ) -> Result<Source> {
         if let Some(size) = engines::shared_memory(place, given) {
+            let (name, options) = ("shm".into(), format!("mode=1777,size={size}"));
             if self.shares_ipc {
-                return Ok(Source::PodsMemory(size));
+                return Ok(Source::PodsMemory { name, options });
             }
-            let (kind, data) = ("tmpfs".into(), format!("mode=1777,size={size}"));
             return Ok(Source::Kernel {
-                kind,
-                data,
+                kind: "tmpfs".into(),
+                data: options,
                 copy_up: false,
             });
         }
         let path = &real_path(given)?;
+        if self.is_kubernetes && kubelet::is_for_last_words(path) {
+            let name = storage.serve(path);
+            // They are as public as the output.
+            if self.choices.output.is_none() {
+                storage.last_words = Some((name.clone(), path.clone()));
+            }
+            return Ok(Source::Ephemeral(name));
+        }
         let (is_named, is_plaintext) = (
             self.choices.is_ephemeral(place),
             self.choices.is_plaintext(place),
@@ -65,7 +75,10 @@ impl Binder<'_> {
             read_only && !is_usual && is_written && path.is_dir() && !Listing::has_any(path)
         };
         // The pod's writer may start after its reader.
-        let is_pods = engines::is_empty_dir(path) && !is_plaintext && !is_named;
+        let is_pods = kubelet::is_empty_dir(path) && !is_plaintext && !is_named;
+        if let Some(memory) = kubelet::memory(path).filter(|_| is_pods && self.has_lasting_vm) {
+            return Ok(memory);
+        }
         let is_volume = is_pods || kept::holds(path, VOLUME_FILE)? || is_becoming_one();
 
         if is_plaintext && is_volume {
@@ -97,10 +110,10 @@ impl Binder<'_> {
 
     /// An engine fills its new volume from the image before we are asked. Any other file is the user's.
     fn look_in(&self, given: &Path, folder: &Path, place: &Path) -> Result<Plaintext> {
-        let is_empty = !Listing::has_any(folder);
-        if is_empty && self.is_kubernetes {
+        // The kubelet makes a folder for each `subPath`.
+        if self.is_kubernetes && Listing::has_only_folders(folder) {
             Ok(Plaintext::NoneAndStaysEmpty)
-        } else if is_empty {
+        } else if !Listing::has_any(folder) {
             let is_users = fs::metadata(folder).is_ok_and(|it| it.uid() == self.user);
             Ok(Plaintext::None {
                 keeps_owner: is_users && self.user != 0,

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
+use super::kubelet;
 use crate::kept::is_mount_point;
 
 /// Engines write these anew for each start, so what a container writes to them need not last.
 const MADE_FOR_EACH_START: [&str; 3] = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"];
 /// Engines mount these as writable without being asked.
-const UNASKED: [&str; 9] = [
-    "/dev/termination-log",
+const UNASKED: [&str; 8] = [
     "/etc/group",
     "/etc/hostname",
     "/etc/hosts",
@@ -27,9 +27,8 @@ pub(super) fn shared_memory(destination: &Path, source: &Path) -> Option<u64> {
 }
 
 pub(super) fn is_made_for_each_start(destination: &Path, source: &Path) -> bool {
-    let is_kubelets = source.ends_with("etc-hosts") && source.with_file_name("volumes").is_dir();
     MADE_FOR_EACH_START.map(Path::new).contains(&destination)
-        && (is_kubelets || is_in_engines_folder(source))
+        && (kubelet::is_hosts_file(source) || is_in_engines_folder(source))
 }
 
 /// Whether an engine would mount something here unasked.
@@ -71,12 +70,6 @@ fn named_folder(path: &Path) -> Option<&Path> {
 /// Whether the engine keeps this folder. A volume with `o=bind` is the user's folder, mounted there.
 pub(super) fn is_volume(path: &Path) -> bool {
     named_folder(path).is_some() && !is_mount_point(path)
-}
-
-/// Whether it is the `emptyDir` of a pod, which the kubelet has made for its containers to share.
-pub(super) fn is_empty_dir(path: &Path) -> bool {
-    path.parent()
-        .is_some_and(|it| it.ends_with("volumes/kubernetes.io~empty-dir"))
 }
 
 /// What an engine makes for an image's `VOLUME`.

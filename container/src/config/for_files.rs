@@ -74,6 +74,7 @@ impl Plan {
             is_kubernetes: false,
             is_podmans: false,
             mount_points: Vec::new(),
+            last_words: None,
             guest: operator.guest,
             has_network: false,
             annotations: BTreeMap::new(),

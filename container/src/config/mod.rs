@@ -6,6 +6,7 @@ mod engines;
 mod fate;
 mod features;
 mod for_files;
+mod kubelet;
 mod machine;
 mod mounts;
 mod name;
@@ -61,6 +62,8 @@ pub(crate) struct Plan {
     pub(crate) scratch_size: Option<u64>,
     pub(crate) exports: Vec<Export>,
     pub(crate) mount_points: Vec<MountPoint>,
+    /// The served name, and the host's path, of the file in which the kubelet looks for a termination message.
+    pub(crate) last_words: Option<(String, PathBuf)>,
     /// Whether the VM takes over the interfaces that its process has.
     pub(crate) has_network: bool,
     /// Without its kernel and its network. In a pod, that of the first container to start is used.
@@ -153,6 +156,7 @@ impl Plan {
                 written,
                 is_kubernetes: pod.is_kubernetes,
                 shares_ipc: shares(LinuxNamespaceType::Ipc),
+                has_lasting_vm: in_pod.as_ref().is_some_and(|it| it.keeper.is_some()),
             };
             (mounts, mount_points) = mounts::plan(&asked, &binder, &mut storage)?;
         }
@@ -208,6 +212,7 @@ impl Plan {
             is_kubernetes: pod.is_kubernetes,
             is_podmans: pod.is_podmans,
             mount_points,
+            last_words: storage.last_words,
             has_network: true,
             vm,
             guest: operator.guest,
@@ -237,8 +242,12 @@ impl Plan {
     pub(crate) fn as_of_now(&self) -> (Container, Vec<Kept>) {
         let (mut container, mut kept) = (self.container.clone(), self.kept.clone());
         for volume in &mut container.volumes {
-            if kept[volume.disk].look_again() {
+            let disk = &mut kept[volume.disk];
+            if disk.look_again() {
                 volume.filling = None;
+            }
+            if self.is_kubernetes && volume.grows {
+                volume.group = disk.look_for_a_group();
             }
         }
         (container, kept)

@@ -7,9 +7,11 @@ use oci_spec::runtime::Mount as Wanted;
 use rustix::mount::MountFlags as Flags;
 
 use super::binds::Binder;
+use super::kubelet;
 use super::operator::Choices;
 use super::storage::Storage;
 use crate::error::{Error, Result, refuse};
+use crate::kept::{self, VOLUME_FILE};
 
 const OF_THE_KERNEL: [&str; 7] = [
     "proc", "sysfs", "tmpfs", "devpts", "mqueue", "cgroup", "cgroup2",
@@ -54,6 +56,8 @@ pub(super) struct Asked {
     destination: PathBuf,
     flags: Flags,
     what: What,
+    /// A path in that, if it is not mounted whole.
+    part: Option<PathBuf>,
 }
 
 enum What {
@@ -72,8 +76,15 @@ pub(super) fn read(wanted: &[Wanted], bundle: &Path, choices: &Choices) -> Resul
         .iter()
         .map(|one| (one, Path::new("/").join(one.destination())));
     let all = all.filter(|(_, place)| choices.volumes.iter().all(|it| it.destination != *place));
-    all.map(|(one, place)| Asked::new(one, &place, bundle).map_err(at(&place)))
-        .collect()
+    let all = all.map(|(one, place)| Asked::new(one, &place, bundle).map_err(at(&place)));
+    let mut all = all.collect::<Result<Vec<_>>>()?;
+    let written = written(&all);
+    for one in &mut all {
+        if !choices.is_ephemeral(&one.destination) && !choices.is_plaintext(&one.destination) {
+            one.look_for_its_whole(&written)?;
+        }
+    }
+    Ok(all)
 }
 
 /// The real paths of what is mounted as writable.
@@ -94,6 +105,7 @@ pub(super) fn plan(
         destination,
         flags,
         what,
+        part,
     } in all
     {
         let mut flags = *flags;
@@ -106,6 +118,7 @@ pub(super) fn plan(
         let mount = Mount {
             destination: destination.clone(),
             source,
+            part: part.clone(),
             flags: flags.bits(),
         };
         mounts.push((mount, what.host_path()));
@@ -126,6 +139,7 @@ pub(super) fn plan(
                 Mount {
                     destination,
                     source,
+                    part: None,
                     flags,
                 },
                 None,
@@ -206,6 +220,27 @@ impl Asked {
             destination: destination.into(),
             flags,
             what,
+            part: None,
         })
+    }
+
+    /// A `subPath` lies inside the volume that its whole is, or is about to be. Any other stands for
+    /// itself, so that pods can each write to their own part of one claim.
+    fn look_for_its_whole(&mut self, written: &[PathBuf]) -> Result<()> {
+        let path = self.what.host_path();
+        let Some((path, whole)) = path.zip(path.and_then(kubelet::whole_of)) else {
+            return Ok(());
+        };
+        let is_volume = kubelet::is_empty_dir(&whole)
+            || written.contains(&whole)
+            || kept::holds(&whole, VOLUME_FILE)?;
+        if is_volume
+            && !kept::holds(path, VOLUME_FILE)?
+            && let Some(part) = kubelet::path_in(&whole, path)
+        {
+            self.part = Some(part).filter(|it| !it.as_os_str().is_empty());
+            self.what = What::Bind(whole);
+        }
+        Ok(())
     }
 }

@@ -9,6 +9,8 @@ const SANDBOX_MARKS: [&str; 2] = [
 ];
 /// podman 4 marks none, but its own has this command, which only waits for a signal.
 const PODMANS_PAUSE: [&str; 2] = ["/catatonit", "-P"];
+/// The same in Kubernetes' image for that, which podman takes as an `--infra-image`.
+const PAUSE: [&str; 1] = ["/pause"];
 /// Where containerd and CRI-O put a pod's Kubernetes namespace and its name.
 const KUBERNETES_NAMES: [(&str, &str); 2] = [
     (
@@ -63,7 +65,7 @@ impl Pod {
             is_kubernetes,
             is_podmans: is_podman,
             is_containerds: is_kubernetes && get(SANDBOX_MARKS[0]).is_some(),
-            is_sandbox: is_marked || command == PODMANS_PAUSE,
+            is_sandbox: is_marked || command == PODMANS_PAUSE || is_podman && command == PAUSE,
         }
     }
 

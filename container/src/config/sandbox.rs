@@ -52,9 +52,12 @@ impl InPod {
         let room = number(MEMORY).and(cgroup.as_ref().and_then(Cgroup::parents_memory));
         let spec = bundle.as_deref().map(super::read_spec).transpose()?;
         let cpus = number(QUOTA).zip(number(PERIOD));
+        // podman tells a pod's name only as its host name.
+        let host_name = spec.as_ref().and_then(|it| it.hostname().clone());
+        let name = host_name.filter(|it| pod.is_podmans && !it.is_empty());
         Ok(Self {
             folder: store::folder_of_pod(network)?,
-            name: pod.name.clone(),
+            name: name.unwrap_or(pod.name.clone()),
             keeper: pid.filter(|_| pod.is_kubernetes),
             sysctls: spec
                 .and_then(|it| it.linux().as_ref().map(super::sysctls))

@@ -23,6 +23,7 @@ pub(super) struct Storage {
     pub(super) served: Vec<(String, PathBuf)>,
     pub(super) exports: Vec<Export>,
     pub(super) needs_scratch: bool,
+    pub(super) last_words: Option<(String, PathBuf)>,
 }
 
 /// The files that lie in a volume's folder.
@@ -45,6 +46,7 @@ impl Storage {
             served: Vec::new(),
             exports: Vec::new(),
             needs_scratch: false,
+            last_words: None,
         }
     }
 
@@ -83,6 +85,7 @@ impl Storage {
             read_only,
             grows,
             filling,
+            group: None,
         });
         Source::Volume(disk)
     }

@@ -29,7 +29,12 @@ fn plan(changes: &[(&str, Value)], operator: Value) -> Result<Plan, String> {
     let script = format!(
         "mkdir -p userdata/run/secrets empty image/data kept linked volumes/{}/_data volumes/db/_data volumes/used/_data own
         for it in image/data volumes/db/_data volumes/used/_data own; do echo seed >$it/file; done
-        echo rows >volumes/used/_data/file; touch kept/cryptvmm.luks; ln -s ../v.img linked/cryptvmm.luks",
+        echo rows >volumes/used/_data/file; touch kept/cryptvmm.luks; ln -s ../v.img linked/cryptvmm.luks
+        mkdir -p containers/app; touch containers/app/end
+        for it in empty-dir/tmp csi/new/mount csi/used/mount; do
+            name=$(echo $it | cut -d / -f 2); mkdir -p volumes/kubernetes.io~$it/a/b volume-subpaths/$name/app
+            ln -s $PWD/volumes/kubernetes.io~$it/a/b volume-subpaths/$name/app/0
+        done; touch volumes/kubernetes.io~csi/used/mount/cryptvmm.luks",
         "0".repeat(64)
     );
     let mut shell = std::process::Command::new("sh");
@@ -231,7 +236,7 @@ fn each_mount_is_live_ephemeral_plaintext_or_a_volume() {
     let kind = |mount: &Mount| match mount.source {
         Source::Shared(_) if mount.flags == 1 => "live",
         Source::Shared(_) => "plaintext",
-        Source::Kernel { .. } | Source::PodsMemory(_) => "guest's",
+        Source::Kernel { .. } | Source::PodsMemory { .. } => "guest's",
         Source::Ephemeral(_) => "ephemeral",
         Source::Served(_) => "as it was",
         Source::Volume(disk) => match plan
@@ -258,6 +263,42 @@ fn each_mount_is_live_ephemeral_plaintext_or_a_volume() {
         [false; 5]
     );
     assert!(plan.scratch_size.is_some() && plan.vm.bays == 8);
+}
+
+fn in_kubernetes(mounts: Value, mut annotations: Value) -> Plan {
+    annotations["io.kubernetes.cri.container-type"] = json!("container");
+    let changes = [("mounts", mounts), ("annotations", annotations)];
+    plan(&changes, json!({})).unwrap()
+}
+
+#[test]
+fn a_sub_path_lies_in_its_whole_where_that_is_a_volume() {
+    let whole = bind("/whole", "volumes/kubernetes.io~csi/new/mount", "rw");
+    for (name, beside, folder, part) in [
+        ("tmp", None, "tmp", Some("a/b")),
+        ("used", None, "mount", Some("a/b")),
+        ("new", Some(whole), "mount", Some("a/b")),
+        ("new", None, "b", None),
+    ] {
+        let first = bind("/part", &format!("volume-subpaths/{name}/app/0"), "rw");
+        let plan = in_kubernetes([first].into_iter().chain(beside).collect(), json!({}));
+        let [disk] = &plan.kept[..] else {
+            panic!("{name} has {} disks", plan.kept.len())
+        };
+        assert!(disk.file.parent().unwrap().ends_with(folder), "{name}");
+        assert_eq!(plan.container.mounts[0].part, part.map(Into::into));
+    }
+}
+
+#[test]
+fn a_termination_message_reaches_the_host_only_if_the_output_does() {
+    let mounts = json!([bind("/anywhere", "containers/app/end", "rw")]);
+    let passes = |annotations| {
+        let plan = in_kubernetes(mounts.clone(), annotations);
+        assert!(plan.exports.is_empty());
+        plan.last_words.is_some()
+    };
+    assert!(passes(json!({})) && !passes(json!({"cryptvmm.output": "/log"})));
 }
 
 #[test]

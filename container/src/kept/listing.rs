@@ -86,6 +86,10 @@ impl Listing {
         walk(folder).next().is_some()
     }
 
+    pub(crate) fn has_only_folders(folder: &Path) -> bool {
+        walk(folder).all(|entry| entry.is_ok_and(|(_, about)| about.is_dir()))
+    }
+
     /// Whether each file in `folder` is the same as the one that the image in `root` has at `place`.
     pub(crate) fn is_from_image(folder: &Path, root: &Path, place: &Path) -> bool {
         let Ok(covered) = open_in(root, place, ResolveFlags::IN_ROOT) else {

@@ -6,8 +6,9 @@
 mod claims;
 mod listing;
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use control::host::HostRecipients;
@@ -54,6 +55,8 @@ pub(crate) struct Kept {
     pub(crate) is_new: bool,
     /// The files beside it, which it holds once the container is made.
     pub(crate) plaintext: Listing,
+    /// The `fsGroup` that its files get once the container is made.
+    pub(crate) group: Option<u32>,
 }
 
 impl Kept {
@@ -66,6 +69,7 @@ impl Kept {
             read_only,
             is_new,
             plaintext,
+            group: None,
         }
     }
 
@@ -89,6 +93,16 @@ impl Kept {
         !self.is_new && self.plaintext.is_empty()
     }
 
+    /// The kubelet applies an `fsGroup` to the only file that it sees, which then stays open to that
+    /// group until the files inside have followed.
+    pub(crate) fn look_for_a_group(&mut self) -> Option<u32> {
+        let about = fs::metadata(&self.file).ok().filter(|_| !self.read_only);
+        let is_given = fs::metadata(self.folder()).is_ok_and(|it| it.mode() & libc::S_ISGID != 0);
+        let about = about.filter(|it| is_given && it.mode() & 0o060 == 0o060);
+        self.group = about.map(|it| it.gid());
+        self.group
+    }
+
     /// Gives a draft its lasting name, and removes the plaintext.
     pub(crate) fn finish(&self) -> Result<()> {
         let folder = self.folder();
@@ -103,6 +117,10 @@ impl Kept {
         };
         if self.is_new {
             publish().during(format_args!("make {:?}", self.file))?;
+        }
+        if self.group.is_some() {
+            fs::set_permissions(&self.file, Permissions::from_mode(0o600))
+                .during(format_args!("change the mode of {:?}", self.file))?;
         }
         self.plaintext.remove_from(folder)
     }

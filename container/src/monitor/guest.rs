@@ -151,6 +151,7 @@ impl Guest {
         let (id, mut removed) = (&tenant.folder.id, Ok(()));
         let its = bays.only_of(id);
         if !its.is_empty() {
+            tenant.pass_on_last_words();
             removed = tenant.folder.agent().call(&Request::Remove(its));
         }
         bays.take_back(id);

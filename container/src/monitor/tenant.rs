@@ -93,6 +93,14 @@ impl Tenant {
         Drafts::make(kept).map(|made| *drafts = made)
     }
 
+    /// Gives the kubelet the container's termination message, if it has left one.
+    pub(super) fn pass_on_last_words(&self) {
+        if let Some((name, file)) = &self.plan.last_words {
+            let words = self.folder.agent().last_words(name);
+            let _ = words.and_then(|words| fs::write(file, words));
+        }
+    }
+
     /// Removes the drafts that were not finished, and lets others have its disks.
     pub(super) fn release_disks(&self) {
         if let Some((claims, drafts)) = self.disks.lock().take() {

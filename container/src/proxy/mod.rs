@@ -107,6 +107,15 @@ impl<'a> Proxy<'a> {
     ) -> Result<Self> {
         terminal::start_session(terminal).during("start a session")?;
         take_oom_score(plan)?;
+        // With no FUSE, `podman top` fails. A pod's cgroup forbids the device.
+        let open = || {
+            File::options()
+                .read(true)
+                .write(true)
+                .open("/dev/fuse")
+                .ok()
+        };
+        let window = (plan.is_podmans && monitor.is_some()).then(open).flatten();
         plan.cgroup.iter().try_for_each(Cgroup::join)?;
         confine::enter_network(plan)?;
         let lock = folder.hold(PROXY_LOCK)?;
@@ -123,15 +132,6 @@ impl<'a> Proxy<'a> {
             None
         });
         let memory = memory::Limits::open(plan.cgroup.as_ref());
-        // With no FUSE, `podman top` fails.
-        let open = || {
-            File::options()
-                .read(true)
-                .write(true)
-                .open("/dev/fuse")
-                .ok()
-        };
-        let window = (plan.is_podmans && monitor.is_some()).then(open).flatten();
         confine::leave_host(folder, window.as_ref())?;
         if let Some(device) = window {
             let agent = agent_from_inside(folder);

@@ -66,6 +66,16 @@ impl Runtime {
         }
     }
 
+    /// The same for the engine that runs the container `wanted`, with its whole id, if there is none such here.
+    pub fn or_of_its_engine(&self, wanted: &str) -> Result<(Self, String)> {
+        let elsewhere = match Folder::open(&self.root, wanted) {
+            Ok(_) => None,
+            Err(_) => store::find_running(wanted)?,
+        };
+        let found = elsewhere.and_then(|it| Some((Self::new(it.path.parent()?), it.id)));
+        Ok(found.unwrap_or((self.clone(), wanted.into())))
+    }
+
     /// Boots the VM, and returns when the container's command runs.
     pub fn start(&self, id: &str) -> Result<()> {
         let (folder, mut record) = self.in_status(id, Status::Created, "start")?;

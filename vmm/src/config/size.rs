@@ -69,10 +69,10 @@ pub fn parse_size(text: &str) -> Result<usize, SizeError> {
 fn bytes(text: &str) -> Option<u128> {
     let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let unit: u128 = match &text[number.len()..] {
-        "k" | "kb" | "kib" => 1 << 10,
-        "" | "m" | "mb" | "mib" => MIB,
-        "g" | "gb" | "gib" => 1 << 30,
-        "t" | "tb" | "tib" => 1 << 40,
+        "k" | "kb" | "ki" | "kib" => 1 << 10,
+        "" | "m" | "mb" | "mi" | "mib" => MIB,
+        "g" | "gb" | "gi" | "gib" => 1 << 30,
+        "t" | "tb" | "ti" | "tib" => 1 << 40,
         _ => return None,
     };
     let number = number.trim_end();
@@ -98,7 +98,7 @@ mod tests {
     #[test]
     fn every_usual_spelling_is_binary() {
         for text in [
-            "512", "512M", "512m", "512MiB", "512MB", " 512 MB ", "0.5G", "524288k",
+            "512", "512M", "512m", "512Mi", "512MiB", "512MB", " 512 MB ", "0.5G", "524288k",
         ] {
             assert_eq!(parse_size(text), Ok(512 << 20), "{text}");
         }

@@ -48,8 +48,8 @@ pub enum SnapshotError {
     /// One would overwrite the other.
     #[error("snapshot_path and mem_file_path are the same file")]
     SamePath,
-    /// A file cannot be used.
-    #[error("snapshot file {}: {}", .0.display(), .1)]
+    /// A file or a backup's folder cannot be used.
+    #[error("cannot use {}: {}", .0.display(), .1)]
     File(PathBuf, io::Error),
     /// The memory file cannot be written.
     #[error("cannot save the snapshot: {0}")]

@@ -39,6 +39,8 @@ fn a_pods_containers_share_loopback_ipc_and_a_volume_and_have_their_own_roots_an
             (vms(), inside("web", "cat /srv/page").as_str()),
             (1, "page\n")
         );
+        sh("podman top web args | grep httpd; cryptvmm-oci --root /run/elsewhere ps web | grep httpd
+            cryptvmm ctl --container shop status; cryptvmm status | grep ^shop");
         sh(&format!("{POD} rm --force --time 0 shop"));
     });
 }

@@ -137,6 +137,7 @@ fn what_is_no_usable_key_is_refused_by_name_and_nothing_is_overwritten() {
     for (arguments, named) in [
         (&["import", "ec.pem", "--out=ec.pem", &to][..], "left alone"),
         (&["module", "--out=ec.pem"], "left alone"),
+        (&["generate", "--out=-", &to], "needs a file"),
         (&["serve", "--socket=s", "--key=ec.age"], "needs --identity"),
         (&["serve", "--socket=s", "--key=ec.pem"], "signer import"),
     ] {

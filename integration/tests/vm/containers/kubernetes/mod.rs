@@ -22,6 +22,7 @@ fn a_cluster_runs_its_usual_workloads() {
         the_probes_decide(cluster);
         each_container_has_its_own_figures(cluster);
         limits_hold(cluster);
+        memory_sub_paths_and_last_words_are_as_under_runc(cluster);
         settings_are_renewed(cluster);
         a_locked_node_says_why_and_resumes(cluster);
         a_rolling_update_replaces_the_pod(cluster);
@@ -179,6 +180,24 @@ fn limits_hold(cluster: &Cluster) {
     assert_eq!(end, "OOMKilled 137");
 }
 
+fn memory_sub_paths_and_last_words_are_as_under_runc(cluster: &Cluster) {
+    let under = |name: &str, class: &str| {
+        let pod = include_str!("parts.yaml").replace("NAME", name);
+        cluster.apply(&pod.replace("CLASS", class));
+        cluster.until(&format!(
+            "kubectl get pod/{name} -o jsonpath={{.status.phase}} | grep -e Succeeded -e Failed"
+        ));
+        let seen = cluster.sh(&format!(
+            "kubectl logs {name} -c main; kubectl get pod/{name} -o jsonpath={{..terminated.message}}"
+        ));
+        cluster.sh(&format!("kubectl delete pod/{name} --timeout 15m"));
+        seen
+    };
+    let ours = under("parts", "cryptvmm");
+    assert!(ours.ends_with("last words\n"), "{ours}");
+    assert_eq!(ours, under("plain-parts", "null"));
+}
+
 fn settings_are_renewed(cluster: &Cluster) {
     let read = format!("{SIDECAR} cat /settings/colour /secret/password");
     assert_eq!(cluster.sh(&read), "redfirst");
@@ -263,9 +282,20 @@ fn a_claim_outlives_a_drain_as_ciphertext(cluster: &Cluster) {
     let search =
         "cd /var/lib/claims; for it in *; do tar -cS $it | grep -ac 'secret row' || true; done";
     assert_eq!(cluster.on_node(search), "0\n1\n");
+    let group = json!({"spec": {"template": {"spec": {"securityContext": {"fsGroup": 3000}}}}});
+    cluster.sh(&format!(
+        "kubectl patch statefulset/db -p '{group}'; kubectl delete pod/db-0 --ignore-not-found"
+    ));
+    cluster.until("kubectl get pod/db-0 -o jsonpath={..fsGroup} | grep 3000");
     cluster.sh("kubectl uncordon localhost");
     assert_eq!(
         cluster.until(&format!("{DB} cat /data/row")),
         "a secret row\n"
     );
+    assert_eq!(
+        cluster.sh(&format!("{DB} stat -c '%g %a' /data/row")),
+        "3000 664\n"
+    );
+    // So a restart of the container changes no mode again.
+    cluster.on_node("[ $(stat -c %a /var/lib/claims/db/cryptvmm.luks) = 600 ]");
 }
