@@ -160,9 +160,15 @@ impl DiskKeys {
     }
 }
 
-/// Shows no path, since a user may have given the secret in its place.
+/// Shows which files are given, and no path, since a user may have given the secret in its place.
 impl std::fmt::Debug for DiskKeys {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "DiskKeys(given: {})", self.are_given())
+        formatter
+            .debug_struct("DiskKeys")
+            .field("identity", &self.identity.is_some())
+            .field("passphrase_file", &self.passphrase_file.is_some())
+            .field("disk_passphrase_file", &self.disk_passphrase_file.is_some())
+            .field("disk_key_file", &self.disk_key_file.is_some())
+            .finish_non_exhaustive()
     }
 }
