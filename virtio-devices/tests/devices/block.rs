@@ -7,7 +7,7 @@ use tempfile::NamedTempFile;
 use virtio_devices::Device;
 use virtio_devices::block::Disk;
 
-use crate::driver::{Driver, PAYLOAD};
+use crate::driver::{Driver, PAYLOAD, eventually};
 use crate::random_bytes;
 
 pub const HEADER: usize = 0x1_0000;
@@ -166,8 +166,7 @@ fn locks_in_the_middle_of_requests_lose_nothing() {
     let file = image(&vec![0; LEN]);
     let mut driver = attach(&file, false);
     let (memory, transport) = (driver.memory.clone(), driver.transport.clone());
-    let mut cut_short = 0;
-    for seed in 0..40 {
+    let cuts_a_request_short = |seed: u64| {
         let data = random_bytes(LEN, seed);
         memory.write(PAYLOAD, &data).unwrap();
         memory
@@ -184,7 +183,7 @@ fn locks_in_the_middle_of_requests_lose_nothing() {
         let key = LockKey::generate().unwrap();
         let bytes = key.expose().to_vec();
         memory.lock(key, &state).unwrap();
-        cut_short += usize::from(memory.stats().bounced < start + 256);
+        let is_cut_short = memory.stats().bounced < start + 256;
         frozen
             .put_state(&mut &memory.unlock(&bytes).unwrap()[..])
             .unwrap();
@@ -195,8 +194,11 @@ fn locks_in_the_middle_of_requests_lose_nothing() {
             (Some(1), vec![0])
         );
         assert!(fs::read(&file).unwrap() == data);
-    }
-    assert!(cut_short > 0);
+        is_cut_short
+    };
+    let mut rounds = (0..40).cycle().map(cuts_a_request_short);
+    // On a busy machine the device may finish first, many times in a row.
+    eventually(|| (rounds.by_ref().take(40).filter(|&it| it).count() > 0).then_some(()));
 }
 
 #[test]

@@ -64,8 +64,8 @@ fn streams_many_times_the_size_of_clear_never_enter_it() {
     guest.driver.assert_no_payload_entered_clear();
 }
 
-#[test]
-fn locks_in_the_middle_of_a_stream_lose_nothing() {
+/// Returns how many locks came before the stream's end.
+fn echo_under_locks() -> usize {
     let (mut guest, data) = (Guest::new(), random_bytes(4 << 20, 2));
     let (transport, memory) = (guest.driver.transport.clone(), guest.driver.memory.clone());
     let is_done = std::sync::Arc::new(AtomicBool::new(false));
@@ -82,7 +82,12 @@ fn locks_in_the_middle_of_a_stream_lose_nothing() {
     });
     assert!(echo(&mut guest, &data) == data);
     is_done.store(true, SeqCst);
-    assert!(locker.join().unwrap() > 0);
+    locker.join().unwrap()
+}
+
+#[test]
+fn locks_in_the_middle_of_a_stream_lose_nothing() {
+    eventually(|| (echo_under_locks() > 0).then_some(()));
 }
 
 #[test]
