@@ -40,6 +40,8 @@ pub enum Action {
         /// Let the first line of this file open it too
         #[arg(long, value_name = "FILE")]
         new_passphrase_file: Option<PathBuf>,
+        #[command(flatten)]
+        root: Root,
     },
     /// Take away recipients, or a key slot. Only rekey shuts out someone who has kept the master key
     RemoveKey {
@@ -50,6 +52,8 @@ pub enum Action {
         /// A key slot, by the number that info shows; repeat for more
         #[arg(long, value_name = "N")]
         slot: Vec<u8>,
+        #[command(flatten)]
+        root: Root,
     },
     /// Encrypt a disk again under a new master key, for the same recipients and passphrases. It needs room for a copy
     Rekey {

@@ -1,4 +1,4 @@
-//! Runs a command that takes long, so that signals and the host's commands reach it.
+//! Runs a command that holds a disk's key, so that signals and the host's commands reach it.
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -19,11 +19,11 @@ use crate::host::protect_own_memory;
 const ENDING: Duration = Duration::from_secs(1);
 
 /// Does `work` as a job that has the name of its `disk`.
-pub fn with_sealed_keys(
+pub fn with_sealed_keys<T>(
     disk: &Path,
     root: KeyRoot,
-    work: impl FnOnce(&SealedKeys) -> Result<()>,
-) -> Result<()> {
+    work: impl FnOnce(&SealedKeys) -> Result<T>,
+) -> Result<T> {
     protect_own_memory()?;
     let (signals, canceller) = (block_signals()?, Canceller::default());
     let keys = Arc::new(SealedKeys::new(root, canceller.clone())?);
@@ -41,7 +41,7 @@ pub fn with_sealed_keys(
     let outcome = work(&keys);
     // The threads that wait for a signal keep them from being dropped.
     let wiped = keys.memory().and_then(|it| Ok(it.wipe()?));
-    outcome.and(wiped.map_err(|error| anyhow!(error)))
+    outcome.and_then(|done| wiped.map(|()| done).map_err(|error| anyhow!(error)))
 }
 
 /// Has a signal end the command that `canceller` is for.

@@ -47,14 +47,28 @@ fn act(action: Action) -> Result<()> {
             disk,
             to,
             new_passphrase_file,
-        } => add_key(&disk.with_keys()?, &to, new_passphrase_file.as_deref())?,
-        Action::RemoveKey { disk, to, slot } => {
+            root,
+        } => add_key(
+            &disk.with_keys()?,
+            root,
+            &to,
+            new_passphrase_file.as_deref(),
+        )?,
+        Action::RemoveKey {
+            disk,
+            to,
+            slot,
+            root,
+        } => {
             let recipients = to.read()?;
             ensure!(
                 !recipients.is_empty() || !slot.is_empty(),
                 Usage("give --to RECIPIENT, or --slot N".into())
             );
-            disk.with_keys()?.remove_key(&recipients, &slot)?;
+            let target = disk.with_keys()?;
+            job::with_sealed_keys(&target.path, root.chosen()?, |keys| {
+                Ok(target.remove_key(keys, &recipients, &slot)?)
+            })?;
             tracing::info!(
                 "removed. Whoever has kept the master key, or an earlier copy of the header, can still read the disk: \
                  only `cryptvmm disk rekey` shuts them out."
@@ -87,7 +101,12 @@ fn recipients(to: &To, has_passphrase: bool) -> Result<Vec<String>> {
         .map_or(given, |it| it.of_storage()))
 }
 
-fn add_key(target: &Target, to: &To, passphrase_file: Option<&Path>) -> Result<()> {
+fn add_key(
+    target: &Target,
+    root: args::Root,
+    to: &To,
+    passphrase_file: Option<&Path>,
+) -> Result<()> {
     let recipients = recipients(to, passphrase_file.is_some())?;
     let passphrase = passphrase_file
         .map(|file| new_passphrase(Some(file), "the disk"))
@@ -96,8 +115,9 @@ fn add_key(target: &Target, to: &To, passphrase_file: Option<&Path>) -> Result<(
         "give --to RECIPIENT or --new-passphrase-file FILE, or first run `cryptvmm setup`".into(),
     );
     ensure!(!recipients.is_empty() || passphrase.is_some(), no_recipient);
-    let (count, has_added) =
-        target.add_key(&recipients, passphrase.as_deref().map(str::as_bytes))?;
+    let (count, has_added) = job::with_sealed_keys(&target.path, root.chosen()?, |keys| {
+        Ok(target.add_key(keys, &recipients, passphrase.as_deref().map(str::as_bytes))?)
+    })?;
     let passphrase = if has_added { "a" } else { "no" };
     tracing::info!(
         "done. It has {count} more among its recipients, and {passphrase} new passphrase."

@@ -1,4 +1,4 @@
-//! Keeps the keys of a long command as a VM keeps its disks': sealed, and opened for each piece of work.
+//! Keeps the keys of a command as a VM keeps its disks': sealed, and opened for each piece of work.
 //!
 //! A lock holds the command up until an unlock, and a wipe ends it.
 

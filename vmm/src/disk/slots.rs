@@ -2,10 +2,10 @@
 
 use control::Recipients;
 use control::recipient::canonical;
-use luks::{KeySlot, NewSlot, Token};
-use memory_backend::scrubbed_deeply;
+use luks::{Header, KeySlot, NewSlot, Token, Writes};
 
 use super::create::TokenSecret;
+use super::sealed::{InUse, Place, SealedKeys};
 use super::target::Files;
 use super::{CommandError, Target};
 
@@ -35,19 +35,51 @@ fn served_by<'a>(groups: impl IntoIterator<Item = &'a Group>) -> Vec<String> {
     ways.flat_map(|it| it.known.clone()).collect()
 }
 
-fn add_group(files: &Files, key: &[u8], recipients: &[String]) -> Result<(), CommandError> {
-    if recipients.is_empty() {
-        return Ok(());
+/// A disk with its key sealed. A lock waits for as long as it lasts, since it makes new secrets.
+struct Opened<'a> {
+    files: Files,
+    in_use: InUse<'a>,
+    key: Place,
+}
+
+impl Opened<'_> {
+    /// The key is unsealed to work out the writes, and not while they wait for the disk.
+    fn amend(
+        &self,
+        change: impl FnOnce(&Header<'_>, &[u8]) -> Result<Writes, luks::Error>,
+    ) -> Result<(), CommandError> {
+        let header = self.files.header()?;
+        let writes = self.in_use.with(&self.key, |key| change(&header, key))?;
+        self.files.amend(writes)
     }
-    let token = TokenSecret::new(&Recipients::parse(recipients)?)?;
-    files.amend(|header| header.with_slot(key, &token.slot()))
+
+    fn add_group(&self, recipients: &[String]) -> Result<(), CommandError> {
+        if recipients.is_empty() {
+            return Ok(());
+        }
+        let token = TokenSecret::new(&Recipients::parse(recipients)?)?;
+        self.amend(|header, key| header.with_slot(key, &token.slot()))
+    }
+
+    fn remove_slots(&self, numbers: &[u8]) -> Result<(), CommandError> {
+        (self.files).amend(self.files.header()?.without_slots(numbers))
+    }
 }
 
 impl Target {
+    /// What has opened it is forgotten on return.
+    fn open<'a>(&self, keys: &'a SealedKeys) -> Result<(Opened<'a>, Vec<Group>), CommandError> {
+        let (files, in_use, _given) = (self.claim(false)?, keys.in_use()?, self.keys.for_now());
+        let key = in_use.seal(0, files.key(&self.keys)?.bytes)?;
+        let slots = files.at(files.header()?.slots())?;
+        let groups = in_use.with(&key, |key| self.groups(&slots, key))?;
+        Ok((Opened { files, in_use, key }, groups))
+    }
+
     fn groups(&self, slots: &[KeySlot], key: &[u8]) -> Vec<Group> {
         let read = |slot: &KeySlot| {
             let token = slot.token.clone()?;
-            let is_listed = scrubbed_deeply(|| token.is_vouched_for(key));
+            let is_listed = token.is_vouched_for(key);
             let (known, all) = match is_listed {
                 true => (token.recipients.clone(), 0),
                 false => (
@@ -71,36 +103,42 @@ impl Target {
     /// Returns how many those are, and whether the passphrase is new.
     pub fn add_key(
         &self,
+        keys: &SealedKeys,
         recipients: &[String],
         passphrase: Option<&[u8]>,
     ) -> Result<(usize, bool), CommandError> {
-        let (files, _keys) = (self.claim(false)?, self.keys.for_now());
-        let key = files.key(&self.keys)?.bytes;
-        let mut groups = self.groups(&files.at(files.header()?.slots())?, &key);
+        let (disk, mut groups) = self.open(keys)?;
         groups.retain(|it| it.unknown == 0);
         // A later removal can then tell whom a slot of an earlier release is for.
         for Group { token, known, .. } in groups.iter().filter(|it| !it.is_listed) {
-            files.amend(|header| header.with_list(&key, token, known))?;
+            disk.amend(|header, key| header.with_list(key, token, known))?;
         }
-        let (new, mut header) = (without(recipients, &served_by(&groups)), files.header()?);
+        let (new, mut header) = (
+            without(recipients, &served_by(&groups)),
+            disk.files.header()?,
+        );
         let passphrase = passphrase.filter(|it| header.open(it, None).is_err());
-        add_group(&files, &key, &new)?;
+        disk.add_group(&new)?;
         if let Some(passphrase) = passphrase {
-            files.amend(|header| header.with_slot(&key, &NewSlot::Passphrase(passphrase)))?;
+            disk.amend(|header, key| header.with_slot(key, &NewSlot::Passphrase(passphrase)))?;
         }
-        if files.header()?.is_half_changed {
-            files.amend(|header| header.without_slots(&[]))?;
+        if disk.files.header()?.is_half_changed {
+            disk.remove_slots(&[])?;
         }
         Ok((new.len(), passphrase.is_some()))
     }
 
     /// Takes away these `recipients`, and the slots with these `numbers`. Whoever shares a slot with
     /// one of the recipients gets a new one.
-    pub fn remove_key(&self, recipients: &[String], numbers: &[u8]) -> Result<(), CommandError> {
-        let (files, _keys) = (self.claim(false)?, self.keys.for_now());
-        let (key, header) = (files.key(&self.keys)?.bytes, files.header()?);
-        let slots = files.at(header.slots())?;
-        let mut groups = self.groups(&slots, &key);
+    pub fn remove_key(
+        &self,
+        keys: &SealedKeys,
+        recipients: &[String],
+        numbers: &[u8],
+    ) -> Result<(), CommandError> {
+        let (disk, mut groups) = self.open(keys)?;
+        let header = disk.files.header()?;
+        let slots = disk.files.at(header.slots())?;
         let (all, is_finishing) = (
             Vec::from_iter(groups.iter().flat_map(|it| it.known.clone())),
             header.is_half_changed,
@@ -134,8 +172,8 @@ impl Target {
                 "that is its last way in. First give it another, with `cryptvmm disk add-key`.",
             ));
         }
-        stay.iter().try_for_each(|it| add_group(&files, &key, it))?;
-        files.amend(|header| header.without_slots(&doomed))?;
+        stay.iter().try_for_each(|it| disk.add_group(it))?;
+        disk.remove_slots(&doomed)?;
         for Group { slot, .. } in kept
             .iter()
             .filter(|it| it.unknown > 0 && !recipients.is_empty())

@@ -83,12 +83,9 @@ impl Files {
     }
 
     /// Makes each write durable before the next.
-    pub(super) fn amend(
-        &self,
-        change: impl FnOnce(&Header<'_>) -> Result<Writes, luks::Error>,
-    ) -> Result<(), CommandError> {
+    pub(super) fn amend(&self, writes: Result<Writes, luks::Error>) -> Result<(), CommandError> {
         let (disk, mut staging) = (self.with_header(), Staging::default());
-        for (place, bytes) in self.at(change(&self.header()?))? {
+        for (place, bytes) in self.at(writes)? {
             let aligned = staging.room(bytes.len());
             aligned.copy_from_slice(&bytes);
             let written = disk.write(aligned, place).and_then(|()| disk.flush());

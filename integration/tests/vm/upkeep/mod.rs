@@ -4,6 +4,7 @@ mod commands;
 mod keys;
 mod kills;
 mod running;
+mod sealed;
 mod with_cryptsetup;
 
 use std::fs;
