@@ -12,8 +12,8 @@ fn a_lock_leaves_no_page_and_no_key_and_its_own_key_undoes_it() {
     let memory = memory(4096, 1024, 1);
     let state: Vec<u8> = (0..=250).cycle().take(10_000).collect();
     let has_keys = || memory.hook_vault().iter().any(|&byte| byte != 0);
-    // The evictor and a pager may both have just made room, of up to 128 frames together.
-    let is_mostly_full = || memory.stats().resident > 512;
+    // The evictor and a pager may both have just made room, of up to 128 of the 1000 frames.
+    let is_mostly_full = || memory.stats().resident > 800;
     for _ in 0..3 {
         fill(&memory);
         assert!(has_keys(), "the control");

@@ -166,7 +166,7 @@ fn locks_in_the_middle_of_requests_lose_nothing() {
     let file = image(&vec![0; LEN]);
     let mut driver = attach(&file, false);
     let (memory, transport) = (driver.memory.clone(), driver.transport.clone());
-    let cuts_a_request_short = |seed: u64| {
+    let mut cuts_a_request_short = |seed: u64| {
         let data = random_bytes(LEN, seed);
         memory.write(PAYLOAD, &data).unwrap();
         memory
@@ -196,9 +196,11 @@ fn locks_in_the_middle_of_requests_lose_nothing() {
         assert!(fs::read(&file).unwrap() == data);
         is_cut_short
     };
-    let mut rounds = (0..40).cycle().map(cuts_a_request_short);
     // On a busy machine the device may finish first, many times in a row.
-    eventually(|| (rounds.by_ref().take(40).filter(|&it| it).count() > 0).then_some(()));
+    eventually(|| {
+        let cut_short = (0..40).filter(|&seed| cuts_a_request_short(seed)).count();
+        (cut_short > 0).then_some(())
+    });
 }
 
 #[test]

@@ -40,6 +40,8 @@ struct Opened<'a> {
     files: Files,
     in_use: InUse<'a>,
     key: Place,
+    /// As they were before any change.
+    slots: Vec<KeySlot>,
 }
 
 impl Opened<'_> {
@@ -73,7 +75,15 @@ impl Target {
         let key = in_use.seal(0, files.key(&self.keys)?.bytes)?;
         let slots = files.at(files.header()?.slots())?;
         let groups = in_use.with(&key, |key| self.groups(&slots, key))?;
-        Ok((Opened { files, in_use, key }, groups))
+        Ok((
+            Opened {
+                files,
+                in_use,
+                key,
+                slots,
+            },
+            groups,
+        ))
     }
 
     fn groups(&self, slots: &[KeySlot], key: &[u8]) -> Vec<Group> {
@@ -137,11 +147,10 @@ impl Target {
         numbers: &[u8],
     ) -> Result<(), CommandError> {
         let (disk, mut groups) = self.open(keys)?;
-        let header = disk.files.header()?;
-        let slots = disk.files.at(header.slots())?;
+        let slots = &disk.slots;
         let (all, is_finishing) = (
             Vec::from_iter(groups.iter().flat_map(|it| it.known.clone())),
-            header.is_half_changed,
+            disk.files.header()?.is_half_changed,
         );
         groups.retain(|it| !numbers.contains(&it.slot));
         self.place(without(recipients, &all), &mut groups, is_finishing)?;

@@ -1,6 +1,5 @@
 //! Images of the lab's RAM, while a command has a disk's master key.
 
-use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 
@@ -40,28 +39,21 @@ fn the_master_key_is_sealed_while_a_change_of_slots_waits() {
     if role().is_some() {
         return change_the_slots();
     }
-    let (search, mut found) = (OnceCell::new(), BTreeMap::new());
+    let desk = Desk::new();
+    let disk = NewDisk {
+        size: Some(1 << 20),
+        recipients: vec![desk.sh("printf %s $A")],
+        ..NewDisk::default()
+    };
+    let key = disk.create(&desk.0.path().join("disk"), |_, _| {}).unwrap();
     let prepare = |lab: &mut Lab| {
-        let desk = Desk::new();
-        let disk = NewDisk {
-            size: Some(1 << 20),
-            recipients: vec![desk.sh("printf %s $A")],
-            ..NewDisk::default()
-        };
-        let key = disk.create(&lab.folder.join("disk"), |_, _| {}).unwrap();
-        fs::copy(desk.0.path().join("a"), lab.folder.join("a")).unwrap();
+        desk.sh(&format!("cp disk a {:?}", lab.folder));
         fs::write(lab.folder.join("key"), &*key).unwrap();
-        search
-            .set(AhoCorasick::new(key.chunks(16)).unwrap())
-            .unwrap();
         lab.memory_mib = 512;
     };
+    let (search, mut found) = (AhoCorasick::new(key.chunks(16)).unwrap(), BTreeMap::new());
     observe_in_lab(prepare, |label, ram, _| {
-        let pieces = search
-            .get()
-            .unwrap()
-            .find_iter(&fs::read(ram).unwrap())
-            .count();
+        let pieces = search.find_iter(&fs::read(ram).unwrap()).count();
         found.insert(label.to_owned(), pieces);
     });
     assert!(found["the control"] >= 4);
